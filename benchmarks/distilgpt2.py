@@ -68,12 +68,16 @@ def _every_row(x):
     return x
 
 
-def _logits(params, tokens, linear=_linear, rows=_every_row):
+def _features(params, tokens, linear=_linear, rows=_every_row):
     """The forward pass. The experts pass `rows`, to drop unused positions after the last attention."""
     x = params["wte.weight"][tokens] + params["wpe.weight"][: len(tokens)]
     for layer in range(LAYERS):
         x = _block(params, f"h.{layer}", x, linear, rows if layer == LAYERS - 1 else _every_row)
-    return _layer_norm(params, "ln_f", x) @ params["wte.weight"].T
+    return _layer_norm(params, "ln_f", x)
+
+
+def _logits(params, tokens, linear=_linear, rows=_every_row):
+    return _features(params, tokens, linear, rows) @ params["wte.weight"].T
 
 
 def _log_probabilities(logits, targets):
@@ -89,7 +93,7 @@ def generate_text():
 
     def expert(params, tokens, position):
         """Only one position passes the last feed-forward layer and the vocabulary projection."""
-        return _logits(params, tokens, rows=lambda x: x[position])
+        return params["wte.weight"] @ _features(params, tokens, rows=lambda x: x[position])
 
     def generate(next_logits):
         def run(params, prompt):
