@@ -1,0 +1,22 @@
+"""What remapping needs of JAX's arrays, and their public interface lacks."""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+
+def release(array: Any) -> None:
+    """Makes `array` a deleted array, and leaves its buffers to the other arrays that share them.
+
+    `delete` and donation destroy the buffers for all of them. So the array first trades its buffers
+    for empty ones, and only those are deleted.
+    """
+    if jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key):
+        array = array._base_array
+    nothing = np.zeros((0,) * array.ndim, array.dtype)
+    shards = [jax.device_put(nothing, shard.data.sharding) for shard in array.addressable_shards]
+    hollow = type(array)(array.aval, array.sharding, shards, committed=array.committed, _skip_checks=True)
+    array._replace_with(hollow)
+    vars(array).pop("addressable_shards", None)  # this cache would keep the buffers alive
+    array.delete()
