@@ -1,0 +1,68 @@
+"""The parameters of `scan`, `while` and `cond`, read and written alike on every version of JAX."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+
+T = TypeVar("T")
+
+# Since 0.11, `scan` groups its operands with flat trees where it used to count them.
+_HAS_FLAT_TREES = jax.__version_info__ >= (0, 11)
+
+
+class ScanLayout(NamedTuple):
+    """How a scan's operands divide into (consts, carry, xs), and its results into (carry, ys)."""
+
+    num_consts: int
+    num_carry: int
+
+    def split_inputs(self, values: Sequence[T]) -> tuple[list[T], list[T], list[T]]:
+        """The consts, carry and xs among the operands of the scan, or among the inputs of its body."""
+        first_x = self.num_consts + self.num_carry
+        return (
+            list(values[: self.num_consts]),
+            list(values[self.num_consts : first_x]),
+            list(values[first_x:]),
+        )
+
+    def split_outputs(self, values: Sequence[T]) -> tuple[list[T], list[T]]:
+        """The carry and ys among the results of the scan, or among the outputs of its body."""
+        return list(values[: self.num_carry]), list(values[self.num_carry :])
+
+
+def scan_layout(params: Mapping[str, Any]) -> ScanLayout:
+    if _HAS_FLAT_TREES:
+        consts, carry, _ = params["ft_in"].unpack()
+        return ScanLayout(len(consts), len(carry))
+    return ScanLayout(params["num_consts"], params["num_carry"])
+
+
+def scan_layout_params(*, num_consts: int, num_carry: int, num_xs: int, num_ys: int) -> dict[str, Any]:
+    """What a scan needs beside `jaxpr`, `length`, `reverse` and `unroll`."""
+    if _HAS_FLAT_TREES:
+        from jax._src.flattree import nones, pack  # type: ignore[import-not-found, unused-ignore]
+
+        return {
+            "ft_in": pack((nones(num_consts), nones(num_carry), nones(num_xs))),
+            "ft_out": pack((nones(num_carry), nones(num_ys))),
+        }
+    return {"num_consts": num_consts, "num_carry": num_carry}
+
+
+def split_while_inputs(params: Mapping[str, Any], values: Sequence[T]) -> tuple[list[T], list[T], list[T]]:
+    """The consts of the condition, the consts of the body and the carry among a `while`'s operands.
+
+    `cond_jaxpr` takes the first and the third, and `body_jaxpr` the second and the third.
+    """
+    first_body = params["cond_nconsts"]
+    first_carry = first_body + params["body_nconsts"]
+    return list(values[:first_body]), list(values[first_body:first_carry]), list(values[first_carry:])
+
+
+def branch_platforms(params: Mapping[str, Any]) -> tuple[tuple[str, ...] | None, ...] | None:
+    """The platforms of each branch of a `lax.platform_dependent`, or None for an ordinary `cond`.
+
+    The default branch has None. A `cond`'s first operand picks one of `branches`, which takes the others.
+    """
+    return params.get("branches_platforms")
