@@ -34,8 +34,8 @@ class Estimate:
 
     @property
     def spread(self) -> float:
-        """Half the width of the interval, as a share of the value."""
-        return (self.high - self.low) / (2 * self.value)
+        """The share by which the interval reaches up and down from its geometric middle."""
+        return (self.high / self.low) ** 0.5 - 1
 
 
 def time_in_turns(timers: Mapping[Key, Callable[[], float]], budget: float) -> dict[Key, Estimate]:

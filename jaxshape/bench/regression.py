@@ -1,0 +1,62 @@
+"""What has changed between two runs."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from jaxshape.bench.metrics import METRICS
+from jaxshape.bench.results import Result, Run
+from jaxshape.bench.table import Row, format_ratio
+
+
+class Changes(NamedTuple):
+    tables: list[list[Row]]
+    remarks: list[str]
+    regressions: list[str]
+
+    @property
+    def verdict(self) -> str:
+        return f"Regressions: {len(self.regressions) or 'none'}."
+
+
+def changes(baseline: Run, run: Run, tolerance: float) -> Changes:
+    """Compares jaxshape's figures. Those of `jax.jit` are shown too, to tell a slower machine apart."""
+    before = {result.title: result for result in baseline.results}
+    pairs = [(before[result.title], result) for result in run.results if result.title in before]
+    if not pairs:
+        raise ValueError("the two runs have no case in common")
+    remarks = [
+        f"{key} differs: {baseline.environment.get(key, 'none')} then, {run.environment.get(key, 'none')} now"
+        for key in baseline.environment | run.environment
+        if baseline.environment.get(key) != run.environment.get(key)
+    ]
+    measured = [(old, new) for old, new in pairs if old.status == new.status == "ok"]
+    if unmeasured := len(before.keys() | {result.title for result in run.results}) - len(measured):
+        remarks.append(f"cases without figures in both runs, which are left out: {unmeasured}")
+    regressions = [
+        f"{new.title} was ok, and is now {new.status}: {new.message}"
+        for old, new in pairs
+        if old.status == "ok" and new.is_broken
+    ]
+    metrics = [name for name in run.metrics if name in baseline.metrics]
+    remarks += [f"{METRICS[name].title} is in one run only" for name in {*run.metrics} ^ {*baseline.metrics}]
+    tables = [list(_rows(name, measured, tolerance, regressions)) for name in metrics]
+    return Changes(tables, remarks, regressions)
+
+
+def _rows(
+    name: str, pairs: list[tuple[Result, Result]], tolerance: float, regressions: list[str]
+) -> Iterator[Row]:
+    metric = METRICS[name]
+    yield Row("head", metric.title, ["baseline", "now", "now/baseline", "for jax.jit", ""])
+    for old, new in pairs:
+        then, now = metric.of(old, "ours"), metric.of(new, "ours")
+        if then is None or now is None:
+            continue
+        jit_then, jit_now = metric.of(old, "jit"), metric.of(new, "jit")
+        control = jit_now / jit_then if jit_then and jit_now else None
+        figures = [metric.format(then.value), metric.format(now.value)]
+        worse = now.low > then.high * (1 + metric.noise * tolerance) + metric.slack
+        if worse:
+            regressions.append(f"{new.title}: {metric.title} rose from {figures[0]} to {figures[1]}")
+        cells = [*figures, format_ratio(now / then), format_ratio(control), "REGRESSION" if worse else ""]
+        yield Row("failed" if worse else "case", new.title, cells)

@@ -1,0 +1,86 @@
+"""Results as rows of cells, and those as text."""
+
+import itertools
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Literal, NamedTuple
+
+from jaxshape.bench.metrics import METRICS, Metric
+from jaxshape.bench.results import VERSIONS, Result, Run
+from jaxshape.measure.measurement import format_number
+from jaxshape.measure.timing import Estimate
+
+_CELL_WIDTH = 13
+
+
+class Row(NamedTuple):
+    kind: Literal["head", "suite", "case", "mean", "ok", "wrong", "failed", "skipped"]
+    label: str
+    cells: Sequence[str] = ()
+    remark: str = ""  # stands in place of cells
+
+
+def rows(metric: Metric | None, versions: Sequence[str], results: Iterable[Result]) -> Iterator[Row]:
+    """The table of one metric, or of the checks alone. Each row comes as soon as its result does."""
+    others = [version for version in versions if version != "ours"]
+
+    def means(label: str, group: Sequence[Result]) -> Iterator[Row]:
+        if metric and any(result.status == "ok" for result in group):
+            ratios = [metric.mean_ratio(group, other, "ours") for other in others]
+            yield Row("mean", label, [""] * len(versions) + [format_number(x) if x else "-" for x in ratios])
+
+    if metric:
+        yield Row("head", metric.title, [*(VERSIONS[v] for v in versions), *(f"{v}/ours" for v in others)])
+    groups: list[list[Result]] = []
+    for suite, group in itertools.groupby(results, lambda result: result.suite):
+        yield Row("suite", suite)
+        groups.append([])
+        for result in group:
+            groups[-1].append(result)
+            if metric and result.status == "ok":
+                figures = [metric.of(result, version) for version in versions]
+                ratios = [format_ratio(metric.ratio(result, other, "ours")) for other in others]
+                yield Row(
+                    "case", result.name, [metric.format(x.value) if x else "-" for x in figures] + ratios
+                )
+            else:
+                status = result.status.upper() if result.is_broken else result.status
+                yield Row(
+                    result.status, result.name, remark=": ".join(filter(None, [status, result.message]))
+                )
+        yield from means("geometric mean", groups[-1])
+    if len(groups) > 1:
+        yield from means("geometric mean of all", list(itertools.chain(*groups)))
+
+
+def format_ratio(ratio: Estimate | None) -> str:
+    if ratio is None:
+        return "-"
+    return format_number(ratio.value) + (f" ±{ratio.spread:.0%}" if ratio.spread else "")
+
+
+def as_text(table: Iterable[Row], names: Iterable[str]) -> Iterator[str]:
+    """The lines of a table. `names` are those of its cases, which may still be running."""
+    width = max(len(name) for name in [*names, "geometric mean of all"]) + 2
+    for row in table:
+        label = row.label if row.kind in ("head", "suite") else f"  {row.label}"
+        cells = "".join(f" {cell:>{_CELL_WIDTH - 1}}" for cell in row.cells)
+        yield f"{label:{width}}{cells}  {row.remark}".rstrip()
+
+
+def describe_environment(run: Run) -> str:
+    return "; ".join(f"{key}: {value}" for key, value in run.environment.items())
+
+
+def notes(run: Run) -> list[str]:
+    return [f"{result.title}: {note}" for result in run.results for note in result.notes]
+
+
+def summary(run: Run) -> str:
+    counts = Counter(result.status for result in run.results)
+    text = "Cases: " + (", ".join(f"{count} {status}" for status, count in counts.items()) or "none") + "."
+    if gain := METRICS["speed"].mean_ratio(run.results, "jit", "ours"):
+        text += f" jaxshape runs at {format_number(gain)} times the speed of jax.jit"
+        share = METRICS["speed"].mean_ratio(run.results, "expert", "ours")
+        text += f", and {format_number(share)} times that of the expert." if share else "."
+    return text
