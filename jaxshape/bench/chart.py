@@ -1,39 +1,25 @@
 """The plot of one metric, as SVG that takes its colours from the page. Needs Matplotlib."""
 
-import io
 from collections.abc import Sequence
 
-import matplotlib
-from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullLocator
 
 from jaxshape.bench.metrics import Metric
 from jaxshape.bench.results import VERSIONS, Result
+from jaxshape.report.html.figure import COLOURS, as_svg, drawing
 
-# Matplotlib wants real colours. Each of these stands for a variable of the page's style sheet.
-_COLOURS = {"text": "#010101", "line": "#020202", "ours": "#030303", "expert": "#040404", "enzyme": "#050505"}
+_COLOURS = COLOURS | {"expert": COLOURS["warm"], "enzyme": COLOURS["good"]}
 _MARKS = {
     "ours": {"marker": "o", "markersize": 6, "zorder": 4},
     "expert": {"marker": "D", "markersize": 7, "markerfacecolor": "none", "zorder": 3},
     "enzyme": {"marker": "x", "markersize": 6, "zorder": 3},
-}
-_STYLE = {
-    "svg.fonttype": "none",
-    "svg.hashsalt": "jaxshape",
-    "text.parse_math": False,
-    "font.size": 9.5,
-    "text.color": _COLOURS["text"],
-    "axes.labelcolor": _COLOURS["text"],
-    "xtick.color": _COLOURS["text"],
-    "ytick.color": _COLOURS["text"],
 }
 _ROW_INCHES = 0.25
 
 
 def gain_chart(metric: Metric, versions: Sequence[str], results: Sequence[Result]) -> str:
     """One row for each case, with the gain of each version over `jax.jit` and its interval."""
-    with matplotlib.rc_context(_STYLE):  # type: ignore[arg-type]
-        figure = Figure(figsize=(7, _ROW_INCHES * (len(results) + 1)))
+    with drawing(7, _ROW_INCHES * (len(results) + 1)) as figure:
         axes = figure.add_axes((0, 0, 1, 1), xscale="log", frame_on=False)
         extent = [1.0]
         for version in (version for version in versions if version != "jit"):
@@ -54,12 +40,6 @@ def gain_chart(metric: Metric, versions: Sequence[str], results: Sequence[Result
         axes.xaxis.set_major_formatter("{x:g}\N{MULTIPLICATION SIGN}")
         axes.set_xlabel(f"{metric.title} of jax.jit, divided by that of each version: right is better")
         axes.tick_params(length=0, pad=6)
-        axes.grid(color=_COLOURS["line"], linewidth=0.6)
-        axes.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=len(_MARKS), frameon=False)
-        buffer = io.StringIO()
-        metadata = dict.fromkeys(("Creator", "Date", "Format", "Type"))
-        figure.savefig(buffer, format="svg", transparent=True, bbox_inches="tight", metadata=metadata)
-    svg = "<svg" + buffer.getvalue().partition("<svg")[2]
-    for name, colour in _COLOURS.items():
-        svg = svg.replace(f": {colour}", f": var(--{name})")
-    return svg
+        axes.grid()
+        axes.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=len(_MARKS))
+        return as_svg(figure)

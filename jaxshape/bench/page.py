@@ -8,28 +8,16 @@ from jaxshape.bench import table
 from jaxshape.bench.metrics import METRICS
 from jaxshape.bench.regression import Changes
 from jaxshape.bench.results import Run
+from jaxshape.report.html.document import fragment, standalone
 
 PLOTS_HINT = "Plots need Matplotlib: pip install matplotlib"
 
 _STYLE = """
-:root { color-scheme: light dark; --page: #fff; --text: #1f2328; --faint: #59636e; --line: #dfe3e8;
-  --bad: #c21f2b; --ours: #0969da; --expert: #b35900; --enzyme: #1a7f37; }
-@media (prefers-color-scheme: dark) { :root { --page: #14171c; --text: #e3e8ee; --faint: #9aa4af;
-  --line: #30363d; --bad: #ff8078; --ours: #58a6ff; --expert: #f0a04b; --enzyme: #56d364; } }
-body { max-width: 62rem; margin: 2rem auto; padding: 0 1rem; background: var(--page); color: var(--text);
-  font: 15px/1.5 system-ui, sans-serif; }
-h2 { margin-top: 2.5rem; }
 dl { display: grid; grid-template-columns: max-content auto; gap: 0 1rem; }
-dt, .skipped, .faint { color: var(--faint); }
+dt, .skipped { color: var(--faint); }
 dd { margin: 0; overflow-wrap: anywhere; }
-svg { display: block; max-width: 100%; height: auto; margin: 0 auto 1.5rem; }
-.scroll, pre { overflow-x: auto; }
-table { width: 100%; margin-bottom: 1rem; border-collapse: collapse; font-variant-numeric: tabular-nums; }
-td, th { padding: .2rem .6rem; border-bottom: 1px solid var(--line); text-align: right; white-space: nowrap; }
-tr > :first-child, td[colspan] { text-align: left; }
-td[colspan] { white-space: normal; }
 .suite, .mean { font-weight: 600; }
-.suite td { padding-top: .9rem; }
+.jaxshape .suite td { padding-top: .9rem; }
 .wrong, .failed { color: var(--bad); }
 """
 
@@ -39,13 +27,10 @@ def can_plot() -> bool:
 
 
 def as_html(run: Run, changes: Changes | None = None) -> str:
-    return "\n".join(_page(run, changes)) + "\n"
+    return standalone("jaxshape bench", fragment("\n".join(_page(run, changes)), _STYLE))
 
 
 def _page(run: Run, changes: Changes | None) -> Iterator[str]:
-    yield '<!doctype html><html lang="en"><meta charset="utf-8">'
-    yield '<meta name="viewport" content="width=device-width, initial-scale=1">'
-    yield f"<title>jaxshape bench</title><style>{_STYLE}</style>"
     yield f"<h1>jaxshape bench</h1><p>{escape(table.summary(run))}</p>"
     facts = run.environment | {"started": run.started, "timing budget": f"{run.budget:g} s for each case"}
     yield "<dl>" + "".join(f"<dt>{escape(k)}</dt><dd>{escape(v)}</dd>" for k, v in facts.items()) + "</dl>"
@@ -74,7 +59,6 @@ def _page(run: Run, changes: Changes | None) -> Iterator[str]:
         for result in failures:
             summary = escape(f"{result.title}: {result.message}")
             yield f"<details><summary>{summary}</summary><pre>{escape(result.details)}</pre></details>"
-    yield "</html>"
 
 
 def _list(items: list[str], kind: str) -> str:

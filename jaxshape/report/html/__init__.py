@@ -1,0 +1,1 @@
+"""Reports as HTML, for a notebook or a file. They need no network and run no script."""
