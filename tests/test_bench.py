@@ -17,6 +17,8 @@ from jaxshape.bench.results import Result, Run
 from jaxshape.measure.measurement import Measurement
 from jaxshape.measure.timing import Estimate
 
+pytestmark = pytest.mark.slow
+
 MIB = 2**20
 
 CASES = """

@@ -1,0 +1,44 @@
+"""Runs the ```python blocks of each page, top to bottom, as one script. A ```py block is only shown."""
+
+import re
+import runpy
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def script_of(markdown):
+    """The page's code, on the lines where the page has it, so that a traceback points into the page."""
+    lines, inside = [], False
+    for line in markdown.splitlines():
+        is_fence = line.startswith("```")
+        lines.append(line if inside and not is_fence else "")
+        if is_fence:
+            inside = line.rstrip() == "```python"
+    return "\n".join(lines)
+
+
+def name_of(page):
+    return page.name
+
+
+def test_only_python_blocks_are_taken():
+    assert script_of("a\n```python\nb\n```\n```py\nc\n```\nd") == "\n\nb\n\n\n\n\n"
+
+
+@pytest.mark.parametrize("page", [p for p in PAGES if script_of(p.read_text("utf-8")).strip()], ids=name_of)
+def test_the_examples_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    script = tmp_path / f"{page.stem}_md.py"
+    script.write_text(script_of(page.read_text("utf-8")), "utf-8")
+    runpy.run_path(str(script), run_name="__main__")
+
+
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
+def test_links_lead_to_files(page):
+    prose = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text("utf-8"), flags=re.DOTALL)
+    targets = re.findall(r"\]\((?!\w+:)([^)#]+)", prose)
+    assert [target for target in targets if not (page.parent / target).exists()] == []
