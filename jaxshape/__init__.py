@@ -1,1 +1,23 @@
 """Write the maths as the textbook does, and get what an expert would have tuned."""
+
+from jaxshape.api.explain import explain
+from jaxshape.api.optimize import optimize
+from jaxshape.api.transform import keep, transform
+from jaxshape.report.report import Report
+from jaxshape.rewrite.errors import MismatchError, OptimizationWarning
+from jaxshape.rewrite.rule import rule
+from jaxshape.runtime.remap import merge_shards, remap, split_shards
+
+__all__ = [
+    "MismatchError",
+    "OptimizationWarning",
+    "Report",
+    "explain",
+    "keep",
+    "merge_shards",
+    "optimize",
+    "remap",
+    "rule",
+    "split_shards",
+    "transform",
+]

@@ -1,0 +1,92 @@
+"""`check=True`: compares the rewritten function with the original, and finds the rule at fault."""
+
+import bisect
+import dataclasses
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxshape import pipeline
+from jaxshape.api.wrapper import Wrapper, flat_arguments
+from jaxshape.ir import compat
+from jaxshape.ir.compat import ClosedJaxpr
+from jaxshape.ir.compat_calls import default_machine, keep_p, optimized_p
+from jaxshape.measure.call import Call
+from jaxshape.measure.error import largest_difference
+from jaxshape.rewrite.errors import MismatchError
+from jaxshape.rewrite.options import Options
+
+_jit = jax.jit  # `jaxshape run` puts `optimize` in its place
+
+
+class Checked(Wrapper):
+    def __init__(self, jitted: Any, options: Options) -> None:
+        super().__init__(jitted)
+        self._options = options
+        self._passed: weakref.WeakSet[Any] = weakref.WeakSet()
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        leaves = flat_arguments(self.jitted, args, kwargs)
+        if compat.is_jit_disabled() or compat.is_tracing():
+            return self.jitted(*args, **kwargs)
+        jaxpr = self.jitted.trace(*args, **kwargs).jaxpr
+        if jaxpr in self._passed:
+            return self.jitted(*args, **kwargs)
+        _Check(jaxpr, leaves, self._options).run()
+        self._passed.add(jaxpr)
+        return self.jitted(*args, **kwargs)
+
+
+@dataclasses.dataclass
+class _Check:
+    """Runs on copies of refs and without donation, so that the call itself comes after, untouched."""
+
+    jaxpr: ClosedJaxpr
+    leaves: Sequence[Any]
+    options: Options
+
+    def run(self) -> None:
+        (call,) = (eqn for eqn in self.jaxpr.eqns if eqn.primitive is optimized_p)
+        self._call, self._body = call, call.params["call_jaxpr"]
+        outcome = pipeline.rewrite(self._body, self.options, default_machine())
+        if outcome.runnable is self._body:
+            return
+        self._wanted = self._results(self._body)
+        if (problem := self._problem(outcome.runnable)) is None:
+            return
+        rewrites = outcome.context.rewrites
+        names = list(dict.fromkeys(rewrite.rule for rewrite in rewrites))
+        count = bisect.bisect_left(range(1, len(names)), True, key=lambda n: self._fails_without(names[n:]))
+        lines = ", ".join(dict.fromkeys(rewrite.source for rewrite in rewrites if rewrite.rule == names[count]))
+        raise MismatchError(
+            f"The rule {names[count]} changed the results, at {lines}: {problem}. "
+            f"Pass disable=[{names[count]!r}] to leave it out."
+        )
+
+    def _fails_without(self, names: Sequence[str]) -> bool:
+        options = dataclasses.replace(self.options, disable=self.options.disable | set(names))
+        return self._problem(pipeline.rewrite(self._body, options, default_machine()).rewritten) is not None
+
+    def _problem(self, body: ClosedJaxpr) -> str | None:
+        for index, (got, wanted) in enumerate(zip(self._results(body), self._wanted, strict=True)):
+            difference = largest_difference(got, wanted)
+            if difference.error > _tolerance(wanted.dtype, self.options):
+                return difference.description.replace("output 0", f"output {index}")
+        return None
+
+    def _results(self, body: ClosedJaxpr) -> list[Any]:
+        """The outputs with `body` in place of the optimized call, and then the contents of the refs."""
+        plain = self._call.replace(primitive=keep_p, params={"call_jaxpr": body})
+        run = lambda *inputs: compat.evaluate_replacing(self.jaxpr, inputs, self._call, plain)
+        return jax.tree.leaves(Call(_jit(run), (*self.jaxpr.consts, *self.leaves)).outcome()[0])
+
+
+def _tolerance(dtype: Any, options: Options) -> float:
+    """As a share of the largest magnitude. Even under "exact", XLA rounds differently as it fuses differently."""
+    if not jnp.issubdtype(dtype, jnp.inexact):
+        return 0.0
+    epsilon = float(jnp.finfo(dtype).eps)
+    return {"exact": epsilon**0.75, "real": epsilon**0.4, "fast": epsilon**0.25}[options.numerics]

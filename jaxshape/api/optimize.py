@@ -1,0 +1,43 @@
+"""`optimize`, which stands in for `jax.jit`."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from jaxshape.api.check import Checked
+from jaxshape.api.options import is_switched_off, parse
+from jaxshape.api.transform import remember, rewritten_late, unwrap
+
+__all__ = ["optimize", "unwrap"]
+
+_jit = jax.jit  # `jaxshape run` puts `optimize` in its place
+
+
+def optimize(fun: Callable[..., Any] | None = None, /, **keywords: Any) -> Any:
+    """Compiles `fun` as `jax.jit` does, after rewriting it into what an expert would have written.
+
+    It takes every keyword of `jax.jit`, and these:
+
+    Args:
+      numerics: "exact", "real" (the default) or "fast": how far floating-point results may move.
+      rules: your own rules, declared with `rule`, to try before the built-in ones.
+      disable: the names of rules or families to leave out.
+      strict: whether a failure inside jaxshape raises. Otherwise it warns once, and the original runs.
+      check: whether the first call for each signature also runs the original, and compares the results.
+      shapes: a `jax.export` shape spec for each argument, to trace once for all sizes.
+      buckets: with `shapes`, "pow2" or the sizes to pad to, to compile once for each.
+      mode: "fused" for one XLA program, or "stepwise" to run step by step on the aliasing plan.
+      memory_limit: the peak on one device beyond the arguments, in bytes or like "2GiB".
+      tune: whether to time the close candidates on the device, and remember the fastest on disk.
+    """
+    options, jit_keywords = parse(keywords)
+    if fun is None:
+        return functools.partial(optimize, **keywords)
+    if is_switched_off():
+        return _jit(fun, **jit_keywords)
+    optimized: Any = _jit(rewritten_late(fun, options), **jit_keywords)
+    if options.check:
+        optimized = Checked(optimized, options)
+    return remember(optimized, fun, keywords)

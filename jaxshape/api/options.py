@@ -1,0 +1,66 @@
+"""Checks the keywords of `optimize` and `transform`."""
+
+import dataclasses
+import difflib
+import inspect
+import os
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any
+
+import jax
+
+from jaxshape.catalog import builtin_rules
+from jaxshape.rewrite.options import Options
+from jaxshape.rewrite.rule import LEVELS, Rule
+
+OWN_KEYWORDS = tuple(field.name for field in dataclasses.fields(Options) if field.name != "warned")
+JIT_KEYWORDS = tuple(inspect.signature(jax.jit).parameters)[1:]
+
+
+def is_switched_off() -> bool:
+    return os.environ.get("JAXSHAPE_DISABLE", "").lower() not in ("", "0", "false", "no", "off")
+
+
+def parse(keywords: Mapping[str, Any], others: Collection[str] = JIT_KEYWORDS) -> tuple[Options, dict[str, Any]]:
+    """Our options, and the keywords that belong to `others`."""
+    for name in keywords:
+        if name not in OWN_KEYWORDS and name not in others:
+            raise TypeError(f"There is no option {name!r}.{_suggestion(name, [*OWN_KEYWORDS, *others])}")
+    own = {name: value for name, value in keywords.items() if name in OWN_KEYWORDS}
+    if own.get("numerics", "real") not in LEVELS:
+        raise ValueError(f"numerics must be 'exact', 'real' or 'fast', not {own['numerics']!r}.")
+    for name in ("strict", "check", "tune"):
+        if not isinstance(own.get(name, False), bool):
+            raise TypeError(f"{name} must be True or False, not {own[name]!r}.")
+    own["rules"] = _rules(own.get("rules", ()))
+    own["disable"] = _disabled(own.get("disable", ()), own["rules"])
+    return Options(**own), {name: value for name, value in keywords.items() if name not in OWN_KEYWORDS}
+
+
+def _rules(given: Any) -> tuple[Rule, ...]:
+    rules = tuple(given) if isinstance(given, Iterable) and not isinstance(given, str) else (given,)
+    for rule in rules:
+        if not isinstance(rule, Rule):
+            raise TypeError(f"rules takes functions declared with @jaxshape.rule(primitive), but got {rule!r}.")
+    return rules
+
+
+def _disabled(given: Any, own_rules: tuple[Rule, ...]) -> frozenset[str]:
+    names = tuple(given) if isinstance(given, Iterable) and not isinstance(given, str) else (given,)
+    if not names:
+        return frozenset()
+    known = sorted({name for rule in (*builtin_rules(), *own_rules) for name in (rule.name, rule.family)})
+    for name in names:
+        if not isinstance(name, str):
+            raise TypeError(f"disable takes the names of rules or families, but got {name!r}.")
+        if name not in known:
+            raise ValueError(
+                f"disable: no rule or family is named {name!r}.{_suggestion(name, known, cutoff=0)} "
+                "`jaxshape rules` lists them all."
+            )
+    return frozenset(names)
+
+
+def _suggestion(name: str, known: Iterable[str], cutoff: float = 0.6) -> str:
+    nearest = difflib.get_close_matches(name, known, n=1, cutoff=cutoff)
+    return f" Did you mean {nearest[0]!r}?" if nearest else ""

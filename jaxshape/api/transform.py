@@ -1,0 +1,127 @@
+"""Wraps a function in a call that is rewritten late: when it is lowered, after `vmap` and `grad` are done."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import jax
+
+from jaxshape import pipeline
+from jaxshape.api.options import is_switched_off, parse
+from jaxshape.ir import compat
+from jaxshape.ir.compat_calls import Call, keep_p, optimized_p
+from jaxshape.rewrite.options import Options
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+_NEEDS_JIT = ("check", "shapes", "buckets", "mode")
+
+optimized_p.def_body(lambda machine, call_jaxpr, options: pipeline.rewrite(call_jaxpr, options, machine).runnable)
+
+
+def transform(fun: Function | None = None, /, **options: Any) -> Any:
+    """The rewriting of `optimize` without the jit, to go inside another library's jit or a `shard_map`."""
+    parsed, _ = parse(options, others=())
+    for name in _NEEDS_JIT:
+        if getattr(parsed, name) != getattr(Options(), name):
+            raise ValueError(f"{name}= acts on calls with real arrays, which transform never sees. Use optimize.")
+    if fun is None:
+        return functools.partial(transform, **options)
+    if is_switched_off():
+        return fun
+    transformed = rewritten_late(fun, parsed)
+    return remember(transformed, fun, options)
+
+
+def keep(fun: Function) -> Function:
+    """Marks a function whose operations are left as written."""
+    return _as_call(fun, keep_p)
+
+
+def rewritten_late(fun: Function, options: Options) -> Function:
+    return _as_call(fun, optimized_p, options=options)
+
+
+def remember(wrapper: Any, fun: Callable[..., Any], keywords: dict[str, Any]) -> Any:
+    """Notes on `wrapper` what it was made from, for `unwrap`."""
+    wrapper.__wrapped__ = fun
+    wrapper._jaxshape = fun, keywords
+    return wrapper
+
+
+def unwrap(fun: Callable[..., Any]) -> tuple[Callable[..., Any], dict[str, Any]]:
+    """The plain function and the keywords of an optimized function. Any other has no keywords."""
+    if inspect.ismethod(fun) and (inner := unwrap(fun.__func__))[0] is not fun.__func__:
+        return _bound(*inner, fun.__self__)
+    plain, keywords = getattr(fun, "_jaxshape", (fun, {}))
+    # `functools.wraps` copies the note to other wrappers, such as those of `jax.grad`.
+    is_ours = getattr(fun, "__wrapped__", None) is plain
+    return (plain, dict(keywords)) if is_ours else (fun, {})
+
+
+def _bound(plain: Any, keywords: dict[str, Any], instance: Any) -> tuple[Callable[..., Any], dict[str, Any]]:
+    """The instance is no argument of a bound method, so the positions of the others move down."""
+    for name in ("static_argnums", "donate_argnums"):
+        if (given := keywords.get(name)) is not None:
+            positions = [given] if isinstance(given, int) else given
+            keywords[name] = tuple(position - (position > 0) for position in positions if position)
+    return plain.__get__(instance), keywords
+
+
+def _as_call(fun: Function, call: Call, **params: Any) -> Function:
+    if not callable(fun):
+        raise TypeError(f"Expected a callable value, got {fun!r}")
+
+    @functools.wraps(fun, updated=())
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        if compat.is_jit_disabled():
+            return fun(*args, **kwargs)
+        arguments = [_Traced(argument) for argument in (*args, *kwargs.values())]
+        outputs: list[_Traced] = []
+
+        def flat(*tracers: Any) -> list[Any]:
+            rest = iter(tracers)
+            values = [argument.filled(rest) for argument in arguments]
+            outputs.append(_Traced(fun(*values[: len(args)], **dict(zip(kwargs, values[len(args) :], strict=True)))))
+            return outputs[0].take()
+
+        names = _leaf_names(arguments, [*_positional_names(fun, len(args)), *kwargs])
+        operands = [tracer for argument in arguments for tracer in argument.take()]
+        jaxpr, captured = compat.trace(flat, [jax.typeof(x) for x in operands], like=fun, names=names)
+        return outputs[0].filled(iter(call.bind(*captured, *operands, call_jaxpr=jaxpr, **params)))
+
+    if not hasattr(fun, "__name__"):
+        wrapper.__name__ = wrapper.__qualname__ = compat.function_name(fun)
+    return cast(Function, wrapper)
+
+
+class _Traced:
+    """A value with its tracers taken out. One that has none, such as a static argument, stays the same object."""
+
+    def __init__(self, value: Any) -> None:
+        found, tree = jax.tree.flatten_with_path(value)
+        self._tree: Any = tree
+        self._leaves = [leaf for _, leaf in found]
+        self.paths = {place: path for place, (path, leaf) in enumerate(found) if isinstance(leaf, compat.Tracer)}
+        self._value = None if self.paths else value
+
+    def take(self) -> list[Any]:
+        tracers = [self._leaves[place] for place in self.paths]
+        self._leaves = [None if place in self.paths else leaf for place, leaf in enumerate(self._leaves)]
+        return tracers
+
+    def filled(self, tracers: Any) -> Any:
+        if not self.paths:
+            return self._value
+        return self._tree.unflatten(next(tracers) if at in self.paths else x for at, x in enumerate(self._leaves))
+
+
+def _positional_names(fun: Callable[..., Any], count: int) -> list[str]:
+    named = compat.positional_parameters(fun)
+    return [named[place] if place < len(named) else f"args[{place}]" for place in range(count)]
+
+
+def _leaf_names(arguments: list[_Traced], names: list[str]) -> list[str]:
+    pairs = zip(names, arguments, strict=True)
+    return [name + jax.tree_util.keystr(path) for name, argument in pairs for path in argument.paths.values()]

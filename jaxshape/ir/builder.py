@@ -1,0 +1,153 @@
+"""Makes nodes, so that equal values are one node, and imports jaxprs."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import jax
+import numpy as np
+from jax import lax
+
+from jaxshape.ir import compat, properties
+from jaxshape.ir.compat import Aval, Primitive
+from jaxshape.ir.graph import Graph, Node, constant_p, input_p, opaque_p, result_p
+from jaxshape.ir.origin import Origin
+
+_COMPARED_BY_VALUE = 256  # elements; larger constants are one node only if they are one object
+_IDENTITIES = ("stop_gradient", "name")  # they speak to transformations, and those are done
+
+
+class Builder:
+    """Nodes stand in the order in which they were made, and so do their effects."""
+
+    def __init__(self) -> None:
+        self.nodes: list[Node] = []
+        self._interned: dict[Hashable, Node] = {}
+        self._dropped: set[Node] = set()
+        self._nowhere = Origin.unknown()
+
+    def graph(self, inputs: Sequence[Node], outputs: Sequence[Node]) -> Graph:
+        nodes = [node for node in self.nodes if node not in self._dropped] if self._dropped else self.nodes
+        return Graph.of(inputs, nodes, outputs)
+
+    def input(self, aval: Aval) -> Node:
+        return Node(input_p, (), {}, aval, self._nowhere)
+
+    def constant(self, value: Any, aval: Aval = None) -> Node:
+        aval = jax.typeof(value) if aval is None else aval
+        signature = (aval, _identity(value, aval))
+        if known := self._interned.get((signature, ())):
+            return known
+        return self.add(Node(constant_p, (), {"value": value}, aval, self._nowhere, signature=signature))
+
+    def add(self, node: Node, inputs: tuple[Node, ...] | None = None) -> Node:
+        """`node`, or its like on other `inputs` of the same types, or the equal node that is here already."""
+        if inputs is not None and inputs != node.inputs:
+            node = Node(node.primitive, inputs, node.params, node.aval, node.origin, node.effects, node.signature)
+        if node.signature is not None:
+            key = (node.signature, node.inputs)
+            if known := self._interned.get(key):
+                return known
+            self._interned[key] = node
+        self.nodes.append(node)
+        return node
+
+    def with_params(self, node: Node, params: Mapping[str, Any]) -> Node:
+        """`node` with other parameters, which must give the same types and effects."""
+        signature = node.signature and (node.primitive, frozenset(params.items()), node.origin.context)
+        return self.add(Node(node.primitive, node.inputs, params, node.aval, node.origin, node.effects, signature))
+
+    def undo(self, length: int) -> None:
+        """Forgets the nodes made since there were `length`, effects and all."""
+        for node in self.nodes[length:]:
+            self._interned.pop((node.signature, node.inputs), None)
+        del self.nodes[length:]
+
+    def drop(self, node: Node) -> None:
+        """Takes out a node that nothing reads, and with it its effects."""
+        self._dropped.add(node)
+
+    def result(self, node: Node, index: int) -> Node:
+        picked = Node(result_p, (node,), {"index": index}, node.aval[index], node.origin, signature=index)
+        return self.add(picked)
+
+    def results(self, node: Node) -> list[Node]:
+        return [self.result(node, index) for index in range(len(node.aval))] if node.has_results else [node]
+
+    def apply(
+        self, primitive: Primitive, inputs: Sequence[Node], params: Mapping[str, Any], origin: Origin
+    ) -> list[Node]:
+        """The results of a new operation."""
+        avals, effects = primitive.abstract_eval(*(node.aval for node in inputs), **params)
+        aval = tuple(avals) if primitive.multiple_results else avals
+        return self._emit(primitive, tuple(inputs), params, aval, frozenset(effects), origin)
+
+    def inline(self, jaxpr: Any, inputs: Sequence[Node], caller: Origin | None = None, name: str = "") -> list[Node]:
+        """The outputs of `jaxpr` on these inputs."""
+        closed = compat.close(jaxpr)
+        body = closed.jaxpr
+        in_library = caller is not None and compat.is_defined_by_jax(closed)
+        values = {v: self.constant(value, v.aval) for v, value in zip(body.constvars, closed.consts, strict=True)}
+        values.update(zip(body.invars, inputs, strict=True))
+
+        def read(atom: Any) -> Node:
+            return self.constant(atom.val, atom.aval) if type(atom) is compat.Literal else values[atom]
+
+        for eqn in body.eqns:
+            primitive, variables = eqn.primitive, eqn.outvars
+            aval = tuple(v.aval for v in variables) if primitive.multiple_results else variables[0].aval
+            effects = compat.positional_effects(eqn) if eqn.effects else frozenset()
+            origin = Origin(eqn.source_info, eqn.ctx, caller, name, in_library)
+            results = self._emit(primitive, tuple(map(read, eqn.invars)), eqn.params, aval, effects, origin)
+            values.update(zip(variables, results, strict=True))
+        return [read(atom) for atom in body.outvars]
+
+    def _emit(
+        self,
+        primitive: Primitive,
+        inputs: tuple[Node, ...],
+        params: Mapping[str, Any],
+        aval: Aval,
+        effects: frozenset[Any],
+        origin: Origin,
+    ) -> list[Node]:
+        if primitive.name in _IDENTITIES and aval == inputs[0].aval:
+            return [inputs[0]]
+        is_annotated = compat.is_annotated(origin.context)
+        if not is_annotated and (callee := compat.plain_callee(primitive, params)) is not None:
+            return self.inline(callee, inputs, origin, str(params.get("name") or primitive.name))
+        if primitive is compat.add_any_p and compat.is_array(aval):
+            primitive = lax.add_p
+
+        signature = None
+        if not effects and properties.is_pure(primitive, params):
+            signature = (primitive, frozenset(params.items()), origin.context)
+        avals = (*(aval if type(aval) is tuple else [aval]), *(node.aval for node in inputs))
+        is_placed = primitive.name != "shard_map" and any(map(compat.is_placed, avals))
+        if is_annotated or is_placed or not properties.has_ordinary_params(primitive, params):
+            primitive, params = opaque_p, {"primitive": primitive, "params": params}
+        return self.results(self.add(Node(primitive, inputs, params, aval, origin, effects, signature)))
+
+
+def _identity(value: Any, aval: Aval) -> Hashable:
+    """Bytes, because 0.0 equals -0.0 and NaN does not equal itself."""
+    is_numeric = compat.is_array(aval) and isinstance(aval.dtype, np.dtype)
+    if is_numeric and aval.size <= _COMPARED_BY_VALUE and not isinstance(value, jax.Array):
+        return np.asarray(value).astype(aval.dtype).tobytes()
+    return id(value)
+
+
+def from_jaxpr(jaxpr: Any) -> Graph:
+    builder = Builder()
+    inputs = [builder.input(variable.aval) for variable in compat.close(jaxpr).jaxpr.invars]
+    return builder.graph(inputs, builder.inline(jaxpr, inputs))
+
+
+_body_graphs: WeakKeyDictionary[Any, Graph] = WeakKeyDictionary()
+
+
+def body_graph(jaxpr: Any) -> Graph:
+    """The graph of a jaxpr among a node's parameters. It is imported once, and lives as long as the jaxpr."""
+    if jaxpr not in _body_graphs:
+        _body_graphs[jaxpr] = from_jaxpr(jaxpr)
+    return _body_graphs[jaxpr]

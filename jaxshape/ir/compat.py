@@ -1,0 +1,283 @@
+"""What the graph needs of JAX's private or changing interfaces. Only `compat*` modules may use those."""
+
+import contextlib
+import functools
+import importlib
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.extend.core
+import numpy as np
+from jax._src import ad_util, api_util, config, core, dtypes, effects, source_info_util, util
+from jax._src import linear_util as lu
+from jax._src.interpreters import partial_eval as pe
+from jax._src.sharding_impls import UnspecifiedValue
+
+VERSION: tuple[int, ...] = jax.__version_info__[:3]
+
+# As `Any`, because their signatures differ between versions.
+Aval = Any
+ClosedJaxpr = Any
+Primitive = core.Primitive
+Trace: Any = core.Trace
+Tracer: Any = core.Tracer
+Literal = core.Literal
+Var = core.Var
+_Closed: Any = jax.extend.core.ClosedJaxpr
+set_current_trace = core.set_current_trace
+new_equation = core.new_jaxpr_eqn
+equation_context: Callable[[], Any] = core.JaxprEqnContext
+no_source_info = source_info_util.new_source_info
+add_any_p = ad_util.add_any_p
+
+_PACKAGE = os.path.dirname(os.path.dirname(__file__))
+for _layer in ("api", "report", "runtime", "rules", "passes", "memory", "rewrite", "ir", "pipeline.py"):
+    source_info_util.register_exclusion(os.path.join(_PACKAGE, _layer))
+
+
+def is_jaxpr(value: Any) -> bool:
+    return isinstance(value, core.Jaxpr | _Closed)
+
+
+def close(jaxpr: Any) -> ClosedJaxpr:
+    return jaxpr if isinstance(jaxpr, _Closed) else _Closed(jaxpr, ())
+
+
+def is_closed(jaxpr: Any) -> bool:
+    """Whether `jaxpr` can hold the values of its constants."""
+    return isinstance(jaxpr, _Closed)
+
+
+def new_jaxpr(
+    constants: Mapping[Var, Any], inputs: list[Var], outputs: list[Any], equations: list[Any], name: str
+) -> ClosedJaxpr:
+    variables = list(constants)
+    found = pe.make_jaxpr_effects(variables, inputs, outputs, equations)
+    info = core.DebugInfo("jaxshape", name, None, None)
+    jaxpr = core.Jaxpr(variables, inputs, outputs, equations, found, info)
+    return _Closed(jaxpr, list(constants.values()))
+
+
+def is_literal(value: Any) -> bool:
+    """Whether JAX writes this constant into the equations that read it."""
+    return not np.shape(value) or (config.use_simplified_jaxpr_constants.value and core.is_literalable(value))
+
+
+def positional_effects(equation: Any) -> frozenset[Any]:
+    """The effects of an equation, with operand positions in place of its variables."""
+    return frozenset(
+        effect.replace(equation.invars.index(effect.input))
+        if isinstance(effect, effects.JaxprInputEffect) and not isinstance(effect.input, int)
+        else effect
+        for effect in equation.effects
+    )
+
+
+def bind(primitive: Primitive, operands: Sequence[Any], params: Mapping[str, Any]) -> Any:
+    return primitive.bind(*operands, **primitive.get_bind_params(dict(params)))
+
+
+def trace(
+    fun: Callable[..., Sequence[Any]],
+    avals: Sequence[Aval],
+    like: Any = None,
+    names: Iterable[str] | None = None,
+) -> tuple[ClosedJaxpr, list[Any]]:
+    """Traces a flat function. The tracers and refs that it closes over become leading inputs, and are returned.
+
+    Errors speak of the function `like`, and of its arguments by their `names`.
+    """
+    source = api_util.fun_sourceinfo(like or fun)
+    info = core.DebugInfo("jit", source, None if names is None else tuple(names), None)
+    jaxpr, _, values = pe.trace_to_jaxpr_dynamic(lu.wrap_init(fun, debug_info=info), list(avals))
+    variables = [*jaxpr.constvars, *jaxpr.invars]
+    constants: dict[Var, Any] = {}
+    captured: dict[Var, Any] = {}
+    for variable, value in zip(variables, values, strict=False):
+        is_constant = isinstance(variable.aval, core.ShapedArray) and not isinstance(value, core.Tracer)
+        (constants if is_constant else captured)[variable] = value
+    inputs = [*captured, *variables[len(values) :]]
+    info = core.DebugInfo("jit", source, None, None)
+    jaxpr = core.Jaxpr(list(constants), inputs, jaxpr.outvars, jaxpr.eqns, jaxpr.effects, info, jaxpr.is_high)
+    return _Closed(jaxpr, list(constants.values())), list(captured.values())
+
+
+def static_arguments(jitted: Any) -> tuple[tuple[int, ...], tuple[str, ...]]:
+    """The positions and the names of a jitted function's static arguments, each completed from the other."""
+    return jitted._jit_info.static_argnums, jitted._jit_info.static_argnames
+
+
+def user_frame(source_info: Any) -> Any:
+    return source_info_util.user_frame(source_info.traceback)
+
+
+def located_at(source_info: Any) -> contextlib.AbstractContextManager[Any]:
+    names = source_info_util.current_name_stack() + source_info.name_stack
+    return source_info_util.user_context(source_info.traceback, name_stack=names)
+
+
+def is_defined_by_jax(jaxpr: Any) -> bool:
+    filename = close(jaxpr).jaxpr.debug_info.func_filename
+    return filename is None or not source_info_util.is_user_filename(filename)
+
+
+def is_array(aval: Aval) -> bool:
+    return type(aval) is core.ShapedArray
+
+
+def is_placed(aval: Aval) -> bool:
+    """Whether the type says where its parts live: on explicit mesh axes, or outside device memory."""
+    if not is_array(aval):
+        return False
+    if aval.memory_space is not core.MemorySpace.Device:
+        return True
+    if aval.sharding.mesh.empty:
+        return False
+    spec = aval.sharding.spec
+    return any(spec.partitions) or any([spec.unreduced, spec.reduced, aval.mat.unreduced, aval.mat.reduced])
+
+
+def retyped(value: Any, aval: Aval) -> Any:
+    """`value` with the weak type of `aval`, and varying over the same manual mesh axes."""
+    have = jax.typeof(value)
+    if have.weak_type != aval.weak_type:
+        value = jax.lax.convert_element_type_p.bind(
+            value, new_dtype=aval.dtype, weak_type=aval.weak_type, sharding=None
+        )
+    missing = aval.mat.varying - have.mat.varying
+    return core.pvary(value, tuple(sorted(missing))) if missing else value
+
+
+def is_annotated(context: Any) -> bool:
+    """Whether equations made in this context carry instructions for XLA."""
+    return getattr(context, "compute_type", None) is not None or bool(context.xla_metadata)
+
+
+_PLAIN_CALLS = {
+    "jit": "jaxpr",
+    "remat2": "jaxpr",
+    "closed_call": "call_jaxpr",
+    "eval_jaxpr": "call_jaxpr",
+    "custom_jvp_call": "call_jaxpr",
+    "custom_vjp_call": "call_jaxpr",
+    "custom_vmap_call": "call",
+}
+
+
+def plain_callee(primitive: Primitive, params: Mapping[str, Any]) -> Any:
+    """The body of a call that means no more than its body once all transformations are done, or None."""
+    key = _PLAIN_CALLS.get(primitive.name, "")
+    if key not in params or params.get("differentiated"):
+        return None
+    shardings = (*params.get("in_shardings", ()), *params.get("out_shardings", ()))
+    layouts = (*params.get("in_layouts", ()), *params.get("out_layouts", ()))
+    if any(layouts) or not all(isinstance(sharding, UnspecifiedValue) for sharding in shardings):
+        return None
+    return params[key]
+
+
+_PURE_MODULES = (
+    *(
+        "ad_util",
+        "prng",
+        "random.prng",
+        "random",
+        "random.core",
+        "random.threefry2x32",
+        "lax.lax",
+        "lax.slicing",
+    ),
+    *("lax.linalg", "lax.convolution", "lax.special", "lax.fft", "lax.windowed_reductions", "lax.ann"),
+    *("lax.control_flow.loops", "lax.control_flow.conditionals", "lax.control_flow.solves"),
+    "export.shape_poly",
+)
+_IMPURE = {"rng_uniform", "optimization_barrier", "create_token", "after_all", "dce_sink", "copy"}
+
+
+@functools.cache
+def pure_primitives() -> frozenset[Primitive]:
+    """JAX's own primitives whose results depend on their operands alone, if their bodies' do."""
+    found = {core.pvary_p}
+    for name in _PURE_MODULES:
+        with contextlib.suppress(ModuleNotFoundError):  # modules move between versions
+            members = vars(importlib.import_module(f"jax._src.{name}")).values()
+            found |= {member for member in members if isinstance(member, Primitive)}
+    return frozenset(primitive for primitive in found if primitive.name not in _IMPURE)
+
+
+@contextlib.contextmanager
+def inside(primitive: Primitive, params: Mapping[str, Any]) -> Iterator[None]:
+    """The state in which JAX traces the bodies of this operation."""
+    with contextlib.ExitStack() as stack:
+        if primitive.name == "shard_map":
+            axes = [(name, size) for name, size in params["mesh"].shape.items() if name in manual_axes(params)]
+            stack.enter_context(core.extend_axis_env_nd(axes))
+            stack.enter_context(config._check_vma(params["check_vma"]))
+        yield
+
+
+def manual_axes(params: Mapping[str, Any]) -> frozenset[Any]:
+    return frozenset(params.get("newly_manual_axes", params.get("manual_axes", ())))
+
+
+@contextlib.contextmanager
+def standard_tracing(x64: bool) -> Iterator[None]:
+    """Shields the code of rules from the settings that the user chose for theirs."""
+    with (
+        jax.enable_x64(x64 or config.enable_x64.value),
+        jax.numpy_rank_promotion("allow"),
+        jax.numpy_dtype_promotion("standard"),
+        jax.default_matmul_precision(None),
+        jax.transfer_guard("allow"),
+        config.check_tracer_leaks(False),
+        core.eval_context(),
+    ):
+        yield
+
+
+def evaluate_size(size: Any, variables: Mapping[str, int]) -> int:
+    return int(size._evaluate(variables)) if hasattr(size, "_evaluate") else int(size)
+
+
+def size_variables(size: Any) -> set[str]:
+    return size._get_vars() if jax.export.is_symbolic_dim(size) else set()
+
+
+def typed_constant(value: Any, aval: Aval) -> Any:
+    """A constant as an operand that keeps its type, which a bare Python scalar may not."""
+    return value if not is_array(aval) or jax.typeof(value) == aval else retyped(np.asarray(value, aval.dtype), aval)
+
+
+def canonical(value: Any) -> Any:
+    return dtypes.canonicalize_value(value)
+
+
+def call_flat(fun: Any, operands: Sequence[Any]) -> Sequence[Any]:
+    """Calls a function as JAX hands it to an interpreter."""
+    return fun.call_wrapped(*operands)
+
+
+def function_name(fun: Callable[..., Any]) -> str:
+    return util.fun_name(fun)
+
+
+def positional_parameters(fun: Callable[..., Any]) -> list[str]:
+    signature = api_util.fun_signature(fun)
+    parameters = signature.parameters.values() if signature else ()
+    return [x.name for x in parameters if x.kind in (x.POSITIONAL_ONLY, x.POSITIONAL_OR_KEYWORD)]
+
+
+def is_tracing() -> bool:
+    return not core.trace_state_clean()
+
+
+def evaluate_replacing(closed: ClosedJaxpr, inputs: Sequence[Any], old: Any, new: Any) -> list[Any]:
+    """Evaluates a jaxpr with one equation in place of another. Its constants come first among the `inputs`."""
+    jaxpr = closed.jaxpr.replace(eqns=[new if eqn is old else eqn for eqn in closed.eqns])
+    return core.eval_jaxpr(jaxpr, inputs[: len(closed.consts)], *inputs[len(closed.consts) :])
+
+
+def is_jit_disabled() -> bool:
+    return config.disable_jit.value

@@ -1,0 +1,56 @@
+"""From a graph back to JAX: by running it, or as a jaxpr."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from jaxshape.ir import compat
+from jaxshape.ir.compat import ClosedJaxpr
+from jaxshape.ir.graph import Graph, Node, constant_p, result_p
+
+
+def bind(node: Node, operands: Sequence[Any]) -> Any:
+    """Does the node's operation on other operands, under whatever JAX is tracing, or at once."""
+    if node.primitive is constant_p:
+        return compat.typed_constant(node.value, node.aval)
+    if node.primitive is result_p:
+        return operands[0][node.index]
+    primitive, params = node.operation
+    with compat.located_at(node.origin.inlined_source_info), node.origin.context.manager:
+        return compat.bind(primitive, operands, params)
+
+
+def interpret(
+    nodes: Iterable[Node], values: dict[Node, Any], apply: Callable[[Node, Sequence[Any]], Any] = bind
+) -> dict[Node, Any]:
+    """Adds the value of each node to `values`, which must hold those that they read from elsewhere."""
+    for node in nodes:
+        values[node] = apply(node, [values[operand] for operand in node.inputs])
+    return values
+
+
+def evaluate(graph: Graph, *arguments: Any) -> list[Any]:
+    values = interpret(graph.nodes, dict(zip(graph.inputs, arguments, strict=True)))
+    return [values[node] for node in graph.outputs]
+
+
+def to_jaxpr(graph: Graph, name: str = "optimized", inline_constants: bool = False) -> ClosedJaxpr:
+    constants: dict[compat.Var, Any] = {}
+    equations = []
+
+    def write(node: Node, operands: Sequence[Any]) -> Any:
+        if node.primitive is result_p:
+            return operands[0][node.index]
+        if node.primitive is constant_p and (inline_constants or compat.is_literal(node.value)):
+            return compat.Literal(node.value, node.aval)
+        variables = [compat.Var(aval) for aval in node.avals]
+        if node.primitive is constant_p:
+            constants[variables[0]] = node.value
+        else:
+            primitive, params = node.operation
+            where = node.origin.inlined_source_info, node.origin.context
+            equations.append(compat.new_equation(operands, variables, primitive, params, node.effects, *where))
+        return variables if node.has_results else variables[0]
+
+    inputs = [compat.Var(node.aval) for node in graph.inputs]
+    atoms = interpret(graph.nodes, dict(zip(graph.inputs, inputs, strict=True)), write)
+    return compat.new_jaxpr(constants, inputs, [atoms[node] for node in graph.outputs], equations, name)

@@ -1,0 +1,61 @@
+"""Where an operation comes from."""
+
+import functools
+import linecache
+from dataclasses import dataclass
+from typing import Any
+
+from jaxshape.ir import compat
+
+
+class Source(str):
+    """A line of the user's code. It reads as `file:line (function)`."""
+
+    file: str
+    line: int
+    function: str
+
+    def __new__(cls, file: str = "", line: int = 0, function: str = "") -> "Source":
+        source = super().__new__(cls, f"{file}:{line} ({function})" if file else "unknown line")
+        source.file, source.line, source.function = file, line, function
+        return source
+
+    def __getnewargs__(self) -> tuple[str, int, str]:  # type: ignore[override]
+        return self.file, self.line, self.function
+
+    @property
+    def text(self) -> str:
+        return linecache.getline(self.file, self.line).strip()
+
+
+@dataclass(eq=False)
+class Origin:
+    source_info: Any
+    context: Any  # the settings under which JAX traced the operation
+    caller: "Origin | None" = None  # the call that held it, before that was inlined
+    callee: str = ""  # the name of that call
+    in_library: bool = False  # JAX caches its functions' traces, so their lines are those of another call
+
+    @classmethod
+    def unknown(cls) -> "Origin":
+        return cls(compat.no_source_info(), compat.equation_context())
+
+    @property
+    def calls(self) -> tuple[str, ...]:
+        """The names of the inlined calls around the operation, outermost first, such as `("inv", "solve")`."""
+        return (*self.caller.calls, self.callee) if self.caller else ()
+
+    @functools.cached_property
+    def source(self) -> Source:
+        frame = None if self.in_library else compat.user_frame(self.source_info)
+        if frame:
+            return Source(frame.file_name, frame.start_line, frame.function_name)
+        return self.caller.source if self.caller else Source()
+
+    @functools.cached_property
+    def inlined_source_info(self) -> Any:
+        if self.caller is None:
+            return self.source_info
+        outer = self.caller.inlined_source_info
+        traceback = (outer if self.in_library else self.source_info).traceback
+        return outer.replace(traceback=traceback, name_stack=outer.name_stack + self.source_info.name_stack)

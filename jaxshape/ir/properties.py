@@ -1,0 +1,63 @@
+"""What is known of primitives, whatever their operands."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from jax import lax
+
+from jaxshape.ir import compat
+from jaxshape.ir.compat import Primitive
+
+_ELEMENTWISE = """
+    abs acos acosh add and asin asinh atan atan2 atanh bessel_i0e bessel_i1e cbrt ceil clamp clz complex conj
+    convert_element_type cos cosh digamma div eq erf erf_inv erfc exp exp2 expm1 floor ge gt igamma igammac imag
+    integer_pow is_finite le le_to lgamma log log1p logistic lt lt_to eq_to max min mul ne neg nextafter not
+    one_minus_square or polygamma population_count pow real reduce_precision regularized_incomplete_beta rem round
+    rsqrt select_n shift_left shift_right_arithmetic shift_right_logical sign sin sinh sqrt square sub tan tanh xor
+    zeta
+"""
+
+
+def named(names: str) -> frozenset[Primitive]:
+    """JAX's pure primitives of these names, as far as this version has them."""
+    wanted = set(names.split())
+    return frozenset(primitive for primitive in compat.pure_primitives() if primitive.name in wanted)
+
+
+# An operand of these is a scalar, or has the result's rank with each size equal to the result's or 1.
+ELEMENTWISE = named(_ELEMENTWISE)
+REDUCTIONS = named("reduce_sum reduce_prod reduce_max reduce_min reduce_and reduce_or reduce_xor argmax argmin")
+# These only say where each element of the result comes from.
+VIEWS = named("broadcast_in_dim reshape squeeze transpose rev slice tile")
+
+_RESTRICTING_PARAMS = ("out_dtype", "reduction_order")
+_purity: WeakKeyDictionary[Any, bool] = WeakKeyDictionary()
+
+
+def bodies(params: Mapping[str, Any]) -> Iterator[Any]:
+    """The jaxprs among an operation's parameters."""
+    for value in params.values():
+        if isinstance(value, tuple):
+            if value and compat.is_jaxpr(value[0]):
+                yield from filter(compat.is_jaxpr, value)
+        elif compat.is_jaxpr(value):
+            yield value
+
+
+def is_pure(primitive: Primitive, params: Mapping[str, Any]) -> bool:
+    is_known = primitive in compat.pure_primitives() or compat.plain_callee(primitive, params) is not None
+    return is_known and all(map(_is_pure_body, bodies(params)))
+
+
+def _is_pure_body(jaxpr: Any) -> bool:
+    if jaxpr not in _purity:
+        _purity[jaxpr] = not jaxpr.effects and all(is_pure(eqn.primitive, eqn.params) for eqn in jaxpr.eqns)
+    return _purity[jaxpr]
+
+
+def has_ordinary_params(primitive: Primitive, params: Mapping[str, Any]) -> bool:
+    """Whether the parameters ask for nothing beyond what rules take the primitive to mean."""
+    if primitive is lax.dot_general_p and not isinstance(params["precision"], tuple | None):
+        return False  # an algorithm of its own
+    return all(params.get(name) is None for name in _RESTRICTING_PARAMS)

@@ -1,0 +1,1 @@
+"""Liveness, buffers, and ways to need less memory."""

@@ -1,0 +1,90 @@
+"""The steps from a jaxpr to the jaxpr that runs in its place."""
+
+import functools
+import warnings
+from dataclasses import dataclass
+
+import jax
+
+from jaxshape.analysis.cost import model_for
+from jaxshape.catalog import builtin_rules
+from jaxshape.ir import compat
+from jaxshape.ir.builder import from_jaxpr
+from jaxshape.ir.compat import ClosedJaxpr
+from jaxshape.ir.compat_calls import Machine
+from jaxshape.ir.export import to_jaxpr
+from jaxshape.ir.graph import Graph
+from jaxshape.rewrite.context import Context
+from jaxshape.rewrite.engine import Engine
+from jaxshape.rewrite.errors import OptimizationError, OptimizationWarning, Refusal
+from jaxshape.rewrite.options import Options
+from jaxshape.rewrite.rule import STAGES, Rule, Stage
+
+MAX_OPERATIONS = 1_000_000
+
+
+@dataclass(frozen=True)
+class Outcome:
+    original: ClosedJaxpr
+    before: Graph
+    after: Graph
+    context: Context
+
+    @functools.cached_property
+    def rewritten(self) -> ClosedJaxpr:
+        return self.original if self.after is self.before else to_jaxpr(self.after)
+
+    @property
+    def runnable(self) -> ClosedJaxpr:
+        """Tidying alone gains nothing, and then the program stays exactly as `jax.jit` would have it."""
+        return self.original if all(rewrite.is_tidying for rewrite in self.context.rewrites) else self.rewritten
+
+
+def rewrite(jaxpr: ClosedJaxpr, options: Options, machine: Machine) -> Outcome:
+    """After a failure, the outcome is the original program and a warning, or under `strict` an error."""
+    context = new_context(options, machine)
+    before = from_jaxpr(jaxpr)
+    try:
+        return Outcome(jaxpr, before, run_stages(before, context), context)
+    except Refusal:
+        raise
+    except Exception as error:
+        if options.strict:
+            raise
+        cause = str(error) if isinstance(error, OptimizationError) else f"{type(error).__name__}: {error}"
+        warn_once(options, f"jaxshape runs the function as written, because {cause}")
+        return Outcome(jaxpr, before, before, new_context(options, machine))
+
+
+def run_stages(graph: Graph, context: Context, stages: tuple[Stage, ...] = STAGES) -> Graph:
+    if len(graph.nodes) > MAX_OPERATIONS:
+        raise OptimizationError(f"it has {len(graph.nodes)} operations, and the limit is {MAX_OPERATIONS}")
+    rules = [rule for rule in (*context.options.rules, *builtin_rules()) if _is_active(rule, context)]
+    with compat.standard_tracing(x64=_has_wide_types(graph)):
+        for stage in stages:
+            graph = Engine([rule for rule in rules if rule.stage == stage], context).run(graph)
+    return graph
+
+
+def new_context(options: Options, machine: Machine) -> Context:
+    platform = machine.platforms[0] if len(machine.platforms) == 1 else "any"
+    return Context(options, model_for(platform), machine.devices)
+
+
+def warn_once(options: Options, message: str) -> None:
+    cause = message.partition(" at ")[0]  # the same failure in another signature or line is no news
+    if cause not in options.warned:
+        options.warned.add(cause)
+        warnings.warn(message, OptimizationWarning, stacklevel=2)
+
+
+def _is_active(rule: Rule, context: Context) -> bool:
+    options = context.options
+    is_here = rule.platforms is None or context.model.platform in rule.platforms
+    return is_here and options.allows(rule.numerics) and options.disable.isdisjoint((rule.name, rule.family))
+
+
+def _has_wide_types(graph: Graph) -> bool:
+    """A function may turn on 64-bit types for a part of itself, and is rewritten after it has turned them off."""
+    dtypes = {aval.dtype for node in graph.nodes for aval in node.avals if compat.is_array(aval)}
+    return any(jax.dtypes.canonicalize_dtype(dtype, allow_extended_dtype=True) != dtype for dtype in dtypes)

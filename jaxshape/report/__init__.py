@@ -1,0 +1,1 @@
+"""What jaxshape tells its users, as text and as HTML."""

@@ -1,0 +1,70 @@
+"""What `explain` returns."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+from jaxshape.ir.compat import ClosedJaxpr
+from jaxshape.ir.origin import Source
+from jaxshape.measure.measurement import format_seconds
+from jaxshape.pipeline import Outcome
+from jaxshape.rewrite.context import Declined, Rewrite
+
+
+class Report:
+    """What was rewritten, and what was not. `before` and `after` are closed jaxprs over the flat arguments."""
+
+    def __init__(self, name: str, outcome: Outcome) -> None:
+        self._name, self._outcome = name, outcome
+
+    @property
+    def before(self) -> ClosedJaxpr:
+        return self._outcome.original
+
+    @property
+    def after(self) -> ClosedJaxpr:
+        return self._outcome.rewritten
+
+    @property
+    def rewrites(self) -> list[Rewrite]:
+        return list(self._outcome.context.rewrites)
+
+    @property
+    def declined(self) -> list[Declined]:
+        return list(self._outcome.context.declined.values())
+
+    def __repr__(self) -> str:
+        return "\n".join(self._lines())
+
+    def _lines(self) -> Iterator[str]:
+        outcome, model = self._outcome, self._outcome.context.model
+        heading = f"{self._name} on {model.platform}, numerics={outcome.context.options.numerics!r}"
+        gains = [rewrite for rewrite in self.rewrites if not rewrite.is_tidying]
+        if gains:
+            before, after = (format_seconds(model.of_graph(x).seconds) for x in (outcome.before, outcome.after))
+            yield f"{heading}: {_counted(len(gains), 'rewrite')}, an estimated {before} -> {after}"
+        else:
+            yield f"{heading}: nothing to gain, so it compiles as under jax.jit"
+        yield from _section("Rewritten", [(x.source, _described(x)) for x in gains])
+        yield from _section("Tidied", [(x.source, x.rule) for x in self.rewrites if x.is_tidying])
+        yield from _section("Declined", [(x.source, f"{x.rule}: {x.reason}") for x in self.declined])
+
+
+def _described(rewrite: Rewrite) -> str:
+    detail = f": {rewrite.detail}" if rewrite.detail else ""
+    saving = f" (saves about {format_seconds(rewrite.saving)})" if rewrite.saving > 0 else ""
+    return rewrite.rule + detail + saving
+
+
+def _section(title: str, entries: Sequence[tuple[Source, str]]) -> Iterator[str]:
+    by_line: dict[Source, dict[str, int]] = defaultdict(lambda: defaultdict(int))
+    for source, text in entries:
+        by_line[source][text] += 1
+    if by_line:
+        yield f"\n{title}"
+    for source, texts in sorted(by_line.items(), key=lambda item: (item[0].file, item[0].line)):
+        yield f"  {source}" + (f"\n    | {source.text}" if source.text else "")
+        yield from (f"    {text}" + (f", {count} times" if count > 1 else "") for text, count in texts.items())
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'' if count == 1 else 's'}"

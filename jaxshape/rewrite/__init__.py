@@ -1,0 +1,1 @@
+"""How a rule is declared, and the engine that applies rules."""

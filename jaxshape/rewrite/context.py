@@ -1,0 +1,63 @@
+"""What one rewriting knows, and its record of what it did."""
+
+from dataclasses import dataclass, field
+
+from jaxshape.analysis.cost import Cost, CostModel
+from jaxshape.ir.graph import Node
+from jaxshape.ir.origin import Origin, Source
+from jaxshape.rewrite.options import Options
+from jaxshape.rewrite.rule import Rule
+
+
+@dataclass(frozen=True)
+class Rewrite:
+    """A change that was made. The costs are estimates, of the part that changed."""
+
+    rule: str
+    family: str
+    origin: Origin = field(repr=False)
+    before: Cost = field(default_factory=Cost, repr=False)
+    after: Cost = field(default_factory=Cost, repr=False)
+    detail: str = ""
+    is_tidying: bool = field(default=False, repr=False)  # XLA does as much by itself
+
+    @property
+    def source(self) -> Source:
+        return self.origin.source
+
+    @property
+    def saving(self) -> float:
+        """In seconds, for each time that the operation runs."""
+        return self.before.seconds - self.after.seconds
+
+
+@dataclass(frozen=True)
+class Declined:
+    """A change that came close, and why it was not made."""
+
+    rule: str
+    origin: Origin = field(repr=False)
+    reason: str
+
+    @property
+    def source(self) -> Source:
+        return self.origin.source
+
+
+@dataclass
+class Context:
+    options: Options
+    model: CostModel
+    devices: int = 1  # over which XLA may partition the program by itself
+    rewrites: list[Rewrite] = field(default_factory=list)
+    declined: dict[tuple[str, Origin], Declined] = field(default_factory=dict)
+    enclosing: tuple[Node, ...] = ()  # the loops, branches and calls around the graph at hand, outermost first
+    rule: Rule = field(init=False)  # the one at work
+
+    def record(self, origin: Origin, before: Cost | None = None, after: Cost | None = None, detail: str = "") -> None:
+        rule, costs = self.rule, (before or Cost(), after or Cost())
+        self.declined.pop((rule.name, origin), None)
+        self.rewrites.append(Rewrite(rule.name, rule.family, origin, *costs, detail, rule.gain == "none"))
+
+    def decline(self, origin: Origin, reason: str) -> None:
+        self.declined[self.rule.name, origin] = Declined(self.rule.name, origin, reason)

@@ -1,0 +1,132 @@
+"""Copies a graph node by node, and replaces some nodes on the way."""
+
+import contextlib
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from jaxshape.ir import compat
+from jaxshape.ir.builder import Builder
+from jaxshape.ir.graph import Graph, Node, ancestors, result_p
+from jaxshape.ir.origin import Origin
+from jaxshape.rewrite.context import Context
+from jaxshape.rewrite.values import GraphTrace
+
+
+@dataclass(frozen=True)
+class Change:
+    """What replacing one node would do to the graph."""
+
+    replaced: Node
+    results: Sequence[Node | None]
+    added: Sequence[Node]
+    removed: Sequence[Node]
+
+
+class Editor:
+    """Go through `graph.nodes` in order, `copy` or `replace` each, and `finish`.
+
+    An old node belongs to `graph`, and a new one to the graph being built. Where nothing has changed, they are one.
+    """
+
+    def __init__(self, graph: Graph, context: Context) -> None:
+        self.graph, self.context = graph, context
+        self.builder = Builder()
+        self.uses: dict[Node, int] = {node: graph.uses[node] for node in graph.inputs}  # of each live new node
+        self._new: dict[Node, Any] = {node: node for node in graph.inputs}
+        self._old: dict[Node, Node] = dict(self._new)
+        self._trace = GraphTrace(self)
+
+    def new(self, old: Node) -> Node:
+        return self._new[old]
+
+    def value(self, old: Node) -> Any:
+        """What an old node has become, as an array to compute with inside `tracing`."""
+        return self._trace.view(self._new[old])
+
+    def view(self, new: Node) -> Any:
+        return self._trace.view(new)
+
+    def users(self, new: Node) -> Sequence[Node]:
+        return self.graph.users[self._old[new]] if new in self._old else ()
+
+    def copy(self, old: Node) -> Node:
+        if old.primitive is result_p and type(results := self._new[old.inputs[0]]) is list:
+            new = results[old.index]
+        else:
+            new = self.builder.add(old, tuple([self._new[operand] for operand in old.inputs]))
+        self._stand_for(old, new)
+        return new
+
+    def _stand_for(self, old: Node, new: Node) -> None:
+        self._new[old] = new
+        self._old.setdefault(new, old)
+        self.uses[new] = self.uses.get(new, 0) + self.graph.uses[old]
+
+    @contextlib.contextmanager
+    def tracing(self, origin: Origin) -> Iterator[None]:
+        """Inside, `jax.numpy` and `lax` add nodes to the new graph, which count as coming from `origin`."""
+        self._trace.origin = origin
+        with compat.set_current_trace(self._trace), origin.context.manager:
+            yield
+
+    def checked(self, like: Node, replacement: Any) -> list[Node | None]:
+        """The nodes of a replacement, which must have the types of `like`. Call it inside `tracing`."""
+        is_sequence = isinstance(replacement, list | tuple)
+        values = list(replacement) if is_sequence else [replacement]
+        if len(values) != len(like.avals) or (is_sequence and not like.has_results):
+            raise TypeError(f"{like} was replaced by {len(values)} value(s) in a {type(replacement).__name__}")
+        return [None if x is None else self._typed(x, aval) for x, aval in zip(values, like.avals, strict=True)]
+
+    def _typed(self, value: Any, aval: Any) -> Node:
+        node = self._trace.node_of(value)
+        if node.aval == aval or not compat.is_array(aval):
+            return node
+        if node.dtype != aval.dtype or node.shape != aval.shape:
+            raise TypeError(f"{aval.str_short()} was replaced by {node.aval.str_short()}")
+        return self._trace.node_of(compat.retyped(self._trace.view(node), aval))
+
+    def replace(self, old: Node, replacement: Any) -> None:
+        """Lets a value, or a list of them for a node with several, stand for `old`. Call it inside `tracing`."""
+        self.assign(old, self.checked(old, replacement))
+
+    def assign(self, old: Node, results: Sequence[Any]) -> None:
+        if old.has_results:
+            if any(results[user.index] is None for user in self.graph.users[old]):
+                raise TypeError(f"a result of {old} that is used was replaced by None")
+            self._new[old] = list(results)
+        else:
+            self._stand_for(old, results[0])
+
+    def weigh(self, new: Node, results: Sequence[Node | None]) -> Change:
+        """The nodes that would come and go if `results` stood for `new`, which is the last node copied."""
+        roots = [node for node in results if node is not None]
+        added = ancestors(roots, lambda node: node in self.uses)
+        lost = Counter({new: self.uses[new]})
+        lost.subtract([*roots, *(operand for node in added for operand in node.inputs)])
+        removed, pending = [], [new] if lost[new] == self.uses[new] else []
+        while pending:
+            removed.append(node := pending.pop())
+            for operand in node.inputs:
+                lost[operand] += 1
+                if lost[operand] == self.uses.get(operand) and not operand.effects:
+                    pending.append(operand)
+        return Change(new, results, added, removed)
+
+    def commit(self, old: Node, change: Change) -> None:
+        self.uses[change.replaced] -= self.graph.uses[old]
+        for node in change.added:
+            self.uses[node] = 0
+        for nodes, step in ((change.added, 1), (change.removed, -1)):
+            for operand in (operand for node in nodes for operand in node.inputs):
+                self.uses[operand] = self.uses.get(operand, 0) + step
+        for node in change.removed:
+            if not self.uses.get(node):
+                self.uses.pop(node, None)
+        if change.replaced.effects and change.replaced in change.removed:
+            self.builder.drop(change.replaced)
+        self.assign(old, change.results)
+
+    def finish(self) -> Graph:
+        return self.builder.graph(self.graph.inputs, [self._new[node] for node in self.graph.outputs])

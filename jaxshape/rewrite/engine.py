@@ -1,0 +1,158 @@
+"""Applies rules to a graph, and to the bodies in it, until none applies."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+from jaxshape.ir import compat
+from jaxshape.ir.builder import body_graph
+from jaxshape.ir.compat import Primitive
+from jaxshape.ir.export import to_jaxpr
+from jaxshape.ir.graph import Graph, Node
+from jaxshape.measure.measurement import format_seconds
+from jaxshape.rewrite.context import Context
+from jaxshape.rewrite.editor import Change, Editor
+from jaxshape.rewrite.errors import OptimizationError, Refusal
+from jaxshape.rewrite.rule import Rule
+
+MAX_SWEEPS = 64
+MAX_GROWTH = 50  # times the nodes of a graph, beyond the first `_SMALL`
+MAX_NESTING = 64  # loops and branches inside each other
+_SMALL = 20_000
+
+# The parameters that hold code which runs as it stands. Other bodies, such as a sort's comparator, are left alone.
+_BODIES = {
+    "scan": ("jaxpr",),
+    "while": ("cond_jaxpr", "body_jaxpr"),
+    "cond": ("branches",),
+    "jit": ("jaxpr",),
+    "remat2": ("jaxpr",),
+    "shard_map": ("jaxpr",),
+}
+
+
+class Engine:
+    def __init__(self, rules: Sequence[Rule], context: Context) -> None:
+        self.context = context
+        self._graph_rules = [rule for rule in rules if not rule.primitives]
+        self._node_rules: dict[Primitive, list[Rule]] = defaultdict(list)
+        for rule in rules:
+            for primitive in rule.primitives:
+                self._node_rules[primitive].append(rule)
+        self._bodies: dict[Any, Any] = {}  # what each body has become
+        self._unprofitable: set[Any] = set()
+
+    def run(self, graph: Graph) -> Graph:
+        """The same object if nothing applied. Graph rules wait until the rules on nodes have settled."""
+        limit = max(_SMALL, MAX_GROWTH * len(graph.nodes))
+        seen: dict[Rule, Graph] = {}  # the last graph in which each rule found nothing
+        for _ in range(MAX_SWEEPS):
+            swept = self._sweep(graph)
+            if swept is graph:
+                for rule in self._graph_rules:
+                    if seen.get(rule) is not swept:
+                        seen[rule] = swept
+                        swept = self._attempt(rule, swept, self.context) or swept
+                if swept is graph:
+                    return graph
+            graph = swept
+            if len(graph.nodes) > limit:
+                raise OptimizationError(f"{self._busy_rules()} grew the graph past {limit} operations")
+        raise OptimizationError(f"{self._busy_rules()} still changed the graph after {MAX_SWEEPS} sweeps")
+
+    def _busy_rules(self) -> str:
+        names = sorted({rewrite.rule for rewrite in self.context.rewrites[-32:]})
+        return f"the rules {', '.join(names)}"
+
+    def _sweep(self, graph: Graph) -> Graph:
+        if not any(primitive in self._node_rules or primitive.name in _BODIES for primitive in graph.primitives):
+            return graph
+        editor, has_changed = Editor(graph, self.context), False
+        for old in graph.nodes:
+            new = editor.copy(old)
+            if old.primitive.name in _BODIES and self._rewrite_bodies(editor, old, new):
+                has_changed = True
+            elif old.primitive in self._node_rules:
+                has_changed |= self._rewrite_node(editor, old, new)
+        return editor.finish() if has_changed else graph
+
+    def _rewrite_node(self, editor: Editor, old: Node, new: Node) -> bool:
+        with editor.tracing(new.origin):
+            for rule in self._node_rules[old.primitive]:
+                if rule.gain == "estimated" and self._situation(rule, editor, new) in self._unprofitable:
+                    continue
+                length = len(editor.builder.nodes)
+                change = self._attempt(rule, editor, new, apply=self._propose)
+                if change and self._accept(rule, editor, change):
+                    editor.commit(old, change)
+                    return True
+                if any(node.effects for node in editor.builder.nodes[length:]):
+                    editor.builder.undo(length)
+        return False
+
+    def _situation(self, rule: Rule, editor: Editor, node: Node) -> Any:
+        return rule, node, *(editor.uses.get(x) for x in (node, *node.inputs))
+
+    def _propose(self, editor: Editor, node: Node) -> Change | None:
+        replacement = self.context.rule.function(editor.view(node))
+        if isinstance(replacement, str):
+            self.context.decline(node.origin, replacement)
+        if replacement is None or isinstance(replacement, str):
+            return None
+        results = editor.checked(node, replacement)
+        if all(result is None or result.producer is node for result in results) and any(results):
+            return None
+        return editor.weigh(node, results)
+
+    def _accept(self, rule: Rule, editor: Editor, change: Change) -> bool:
+        model, node = self.context.model, change.replaced
+        stored = (
+            [node],
+            [result for result in change.results if result is not None and result in change.added],
+        )
+        before, after = model.total(change.removed, stored[0]), model.total(change.added, stored[1])
+        if rule.gain == "estimated" and not model.prefers(change.removed, change.added, stored):
+            self._unprofitable.add(self._situation(rule, editor, node))
+            times = f"{format_seconds(after.seconds)} against {format_seconds(before.seconds)} as written"
+            self.context.decline(node.origin, f"no clear gain: an estimated {times}")
+            return False
+        self.context.record(node.origin, before, after)
+        return True
+
+    def _attempt(self, rule: Rule, *arguments: Any, apply: Any = None) -> Any:
+        self.context.rule = rule
+        try:
+            return (apply or rule.function)(*arguments)
+        except (OptimizationError, Refusal):
+            raise
+        except Exception as error:
+            where = f" at {arguments[1].origin.source}" if apply else ""
+            raise OptimizationError(f"the rule {rule.name} failed{where}: {type(error).__name__}: {error}") from error
+
+    def _rewrite_bodies(self, editor: Editor, old: Node, new: Node) -> bool:
+        outside = self.context.enclosing
+        if len(outside) >= MAX_NESTING:
+            raise OptimizationError(f"loops and branches are nested more than {MAX_NESTING} deep")
+        self.context.enclosing = (*outside, new)
+        with compat.inside(new.primitive, new.params):
+            bodies = {name: self._rewrite_body(new.params[name]) for name in _BODIES[new.primitive.name]}
+        self.context.enclosing = outside
+        if all(body == new.params[name] for name, body in bodies.items()):
+            return False
+        node = editor.builder.with_params(new, {**new.params, **bodies})
+        editor.commit(old, editor.weigh(new, editor.builder.results(node)))
+        return True
+
+    def _rewrite_body(self, body: Any) -> Any:
+        if isinstance(body, tuple):
+            return tuple(map(self._rewrite_body, body))
+        if body not in self._bodies:
+            graph = self.run(original := body_graph(body))
+            if graph is original:
+                self._bodies[body] = body
+            elif compat.is_closed(body):
+                self._bodies[body] = to_jaxpr(graph)
+            else:
+                self._bodies[body] = to_jaxpr(graph, inline_constants=True).jaxpr
+            self._bodies[self._bodies[body]] = self._bodies[body]
+        return self._bodies[body]

@@ -1,0 +1,35 @@
+"""What the user asked of one optimized function."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from jaxshape.rewrite.rule import LEVELS, Numerics, Rule
+
+
+@dataclass(frozen=True, eq=False)
+class Options:
+    """The keywords that `optimize` adds to those of `jax.jit`, checked already."""
+
+    numerics: Numerics = "real"
+    rules: tuple[Rule, ...] = ()
+    disable: frozenset[str] = frozenset()
+    strict: bool = False
+    check: bool = False
+    shapes: Any = None
+    buckets: Any = None
+    mode: str = "fused"
+    memory_limit: int | None = None
+    tune: bool = False
+    warned: set[str] = field(default_factory=set, repr=False)  # each warning is given once
+
+    def __repr__(self) -> str:
+        return f"Options({self.numerics})"
+
+    def allows(self, numerics: Numerics) -> bool:
+        return LEVELS.index(numerics) <= LEVELS.index(self.numerics)
+
+    def covers(self, inner: "Options") -> bool:
+        """Whether rewriting under these options keeps all that `inner` asks for."""
+        has_rules = set(inner.rules) <= set(self.rules) and inner.disable <= self.disable
+        has_limit = inner.memory_limit is None or inner.memory_limit >= (self.memory_limit or float("inf"))
+        return inner.allows(self.numerics) and has_rules and has_limit

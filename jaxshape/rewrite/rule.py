@@ -1,0 +1,140 @@
+"""The declaration of a rule."""
+
+import inspect
+import re
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any, Literal, get_args
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxshape.ir.compat import Primitive
+
+Numerics = Literal["exact", "real", "fast"]
+Gain = Literal["certain", "estimated", "none"]
+Stage = Literal["first", "early", "main", "lowering", "last"]
+
+LEVELS: tuple[Numerics, ...] = get_args(Numerics)
+STAGES: tuple[Stage, ...] = get_args(Stage)
+_KINDS = {"f": "float", "bf": "bfloat", "i": "int", "u": "uint", "c": "complex"}
+
+
+class Example:
+    """A function, its arguments, and the options of `optimize` that it needs.
+
+    An argument is a NumPy array, or a type such as `"f32[8, 3]"` to draw values for.
+    """
+
+    def __init__(self, function: Callable[..., Any], *arguments: Any, **options: Any) -> None:
+        self.function, self._arguments, self.options = function, arguments, options
+
+    def arguments(self) -> list[Any]:
+        rng = np.random.default_rng(0)
+        return [_draw(rng, x) if isinstance(x, str) else jnp.asarray(x) for x in self._arguments]
+
+
+def _draw(rng: np.random.Generator, spec: str) -> Any:
+    match = re.fullmatch(r"(bool|(bf|[fiuc])(\d+))\[([\d, ]*)\]", spec)
+    if not match:
+        raise ValueError(f"{spec!r} is not a type. Write one like 'f32[8, 3]', 'i32[]' or 'bool[4]'.")
+    shape = tuple(map(int, re.findall(r"\d+", match[4])))
+    if match[1] == "bool":
+        return jnp.asarray(rng.random(shape) < 0.5)
+    values = rng.integers(0, 8, shape) if match[2] in "iu" else rng.standard_normal(shape)
+    if match[2] == "c":
+        values = values + 1j * rng.standard_normal(shape)
+    return jnp.asarray(values, _KINDS[match[2]] + match[3])
+
+
+@dataclass(frozen=True, eq=False)
+class Rule:
+    """A rewrite of one node, or of a whole graph if it names no primitives."""
+
+    function: Callable[..., Any]
+    primitives: frozenset[Primitive]
+    numerics: Numerics
+    gain: Gain
+    stage: Stage
+    platforms: tuple[str, ...] | None
+    fires: Example | None
+    skips: Example | None
+
+    def __repr__(self) -> str:
+        return f"<rule {self.name}>"
+
+    @property
+    def name(self) -> str:
+        return getattr(self.function, "__name__", repr(self.function))
+
+    @property
+    def family(self) -> str:
+        """The file or folder of a built-in rule. Users' rules form the family "user"."""
+        path = getattr(self.function, "__module__", "").split(".")
+        return path[2] if path[0] == "jaxshape" and len(path) > 2 else "user"
+
+    @property
+    def reason(self) -> str:
+        return inspect.getdoc(self.function) or ""
+
+
+def rule(
+    *primitives: Primitive | Iterable[Primitive],
+    numerics: Numerics = "real",
+    gain: Gain = "certain",
+    stage: Stage = "main",
+    platforms: Iterable[str] | None = None,
+    fires: Example | tuple[Any, ...] | None = None,
+    skips: Example | tuple[Any, ...] | None = None,
+) -> Callable[[Callable[..., Any]], Rule]:
+    """Declares a function as a rewrite of the operations of some primitives.
+
+    The function gets the operation's value, which also shows its `inputs` and parameters. It returns an equal
+    value written in `jax.numpy` or `lax`, or None if it does not apply, or a string that says why it declined.
+
+    Args:
+      numerics: the strictest level at which the rewrite is allowed.
+      gain: "certain" is always taken; "estimated" only where the cost model shows a clear gain; "none" tidies up
+        for other rules, and alone leaves the compiled program as it is.
+      stage: when it runs. "lowering" comes after all of "main", for forms that hide structure from other rules.
+      platforms: where it applies, such as `["cpu"]`. By default, everywhere.
+      fires, skips: `(function, *arguments)`, on which the rule must fire, and must not.
+    """
+    groups = [x if isinstance(x, Iterable) else [x] for x in primitives]
+    found = frozenset(primitive for group in groups for primitive in group)
+    if not found or not all(isinstance(primitive, Primitive) for primitive in found):
+        raise TypeError(f"rule takes the primitives to rewrite, as in @rule(lax.add_p), but got {primitives!r}.")
+    return _declare(found, numerics, gain, stage, platforms, fires, skips)
+
+
+def graph_rule(
+    *,
+    numerics: Numerics,
+    fires: Example | tuple[Any, ...] | None,
+    skips: Example | tuple[Any, ...] | None,
+    gain: Gain = "certain",
+    stage: Stage = "main",
+    platforms: Iterable[str] | None = None,
+) -> Callable[[Callable[..., Any]], Rule]:
+    """Declares `function(graph, context)`, which returns a new graph or None, and weighs its own changes."""
+    return _declare(frozenset(), numerics, gain, stage, platforms, fires, skips)
+
+
+def _declare(
+    primitives: frozenset[Primitive],
+    numerics: Numerics,
+    gain: Gain,
+    stage: Stage,
+    platforms: Iterable[str] | None,
+    *examples: Example | tuple[Any, ...] | None,
+) -> Callable[[Callable[..., Any]], Rule]:
+    for name, value, allowed in (
+        ("numerics", numerics, Numerics),
+        ("gain", gain, Gain),
+        ("stage", stage, Stage),
+    ):
+        if value not in get_args(allowed):
+            raise ValueError(f"{name} must be one of {get_args(allowed)}, not {value!r}.")
+    where = None if platforms is None else (platforms,) if isinstance(platforms, str) else tuple(platforms)
+    fires, skips = (Example(*x) if isinstance(x, tuple) else Example(x) if callable(x) else x for x in examples)
+    return lambda function: Rule(function, primitives, numerics, gain, stage, where, fires, skips)

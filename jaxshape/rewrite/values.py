@@ -1,0 +1,141 @@
+"""What a rule sees of a node: an array to compute with in `jax.numpy`, which also shows how it was made."""
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from jaxshape.ir import compat
+from jaxshape.ir.compat import Primitive
+from jaxshape.ir.graph import Node
+from jaxshape.ir.origin import Origin
+
+if TYPE_CHECKING:
+    from jaxshape.rewrite.context import Context
+    from jaxshape.rewrite.editor import Editor
+
+
+class View:
+    """There is one view of each node, so `x is y` says that two values are the same."""
+
+    __slots__ = ()
+    node: Node
+    _trace: "GraphTrace"
+
+    @property
+    def primitive(self) -> Primitive:
+        return self.node.primitive
+
+    @property
+    def params(self) -> Mapping[str, Any]:
+        return self.node.params
+
+    @property
+    def inputs(self) -> list[Any]:
+        return [self._trace.view(operand) for operand in self.node.inputs]
+
+    @property
+    def producer(self) -> Any:
+        """The operation that makes this value: the value itself, unless it is one result of several."""
+        return self._trace.view(self.node.producer)
+
+    @property
+    def origin(self) -> Origin:
+        return self.node.origin
+
+    @property
+    def uses(self) -> int:
+        """How often the value is read or returned."""
+        return self._trace.editor.uses.get(self.node, 0)
+
+    @property
+    def users(self) -> Sequence[Node]:
+        """The nodes that read it, as they were before this sweep. Fewer than `uses` if that is not the whole story."""
+        return self._trace.editor.users(self.node)
+
+    @property
+    def context(self) -> "Context":
+        return self._trace.editor.context
+
+    def view(self, node: Node) -> Any:
+        """The view of one of this value's ancestors, such as an analysis returns."""
+        return self._trace.view(node)
+
+    def inline(self, jaxpr: Any, operands: Sequence[Any]) -> list[Any]:
+        """The outputs of a body on these operands. Its operations keep their source lines."""
+        trace = self._trace
+        nodes = trace.editor.builder.inline(jaxpr, [trace.node_of(x) for x in operands], self.origin)
+        return [trace.view(node) for node in nodes]
+
+
+class Value(View, compat.Tracer):
+    """A parameter of the primitive reads as an attribute: `value.dimension`."""
+
+    __slots__ = ("node",)
+
+    def __init__(self, trace: "GraphTrace", node: Node) -> None:
+        compat.Tracer.__init__(self, trace, node.aval)
+        self.node = node
+
+    def __getattr__(self, name: str) -> Any:
+        return self.node.params[name] if name in self.node.params else super().__getattr__(name)
+
+
+class Operation(View):
+    """A node with several results. A rule returns one value for each, or None for one that is not `used`."""
+
+    __slots__ = ("_trace", "node")
+
+    def __init__(self, trace: "GraphTrace", node: Node) -> None:
+        self._trace, self.node = trace, node
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.node, name)
+
+    @property
+    def results(self) -> list[Value]:
+        return [self._trace.view(node) for node in self._trace.editor.builder.results(self.node)]
+
+    @property
+    def used(self) -> list[bool]:
+        indices = {user.index for user in self.users}
+        is_whole_story = len(self.users) == self.uses
+        return [index in indices or not is_whole_story for index in range(len(self.node.aval))]
+
+
+class GraphTrace(compat.Trace):
+    """While this is JAX's current trace, each operation adds a node to the editor's graph."""
+
+    def __init__(self, editor: "Editor") -> None:
+        super().__init__()
+        self.editor = editor
+        self.origin = Origin.unknown()
+        self._views: dict[Node, Any] = {}
+
+    def view(self, node: Node) -> Any:
+        if node not in self._views:
+            self._views[node] = Operation(self, node) if node.has_results else Value(self, node)
+        return self._views[node]
+
+    def node_of(self, value: Any) -> Node:
+        if isinstance(value, Value):
+            return value.node
+        if isinstance(value, compat.Tracer):
+            raise TypeError(f"a value of another trace was used: {value!r}")
+        return self.editor.builder.constant(compat.canonical(value))
+
+    def stage_value(self, value: Any) -> Any:
+        return self.view(self.node_of(value))
+
+    def process_primitive(self, primitive: Primitive, operands: Sequence[Any], params: Any, /) -> Any:
+        nodes = self.editor.builder.apply(primitive, [self.node_of(x) for x in operands], params, self.origin)
+        return [self.view(node) for node in nodes] if primitive.multiple_results else self.view(nodes[0])
+
+    def process_call(self, primitive: Primitive, fun: Any, operands: Sequence[Any], params: Any, /) -> Any:
+        with compat.set_current_trace(self):
+            return list(compat.call_flat(fun, operands))
+
+    # Derivatives are taken before rewriting, so custom ones have no more to say.
+    def process_custom_jvp_call(self, primitive: Any, fun: Any, _: Any, operands: Any, /, **__: Any) -> Any:
+        return self.process_call(primitive, fun, operands, {})
+
+    def process_custom_vjp_call(self, primitive: Any, fun: Any, _: Any, __: Any, operands: Any, /, **___: Any) -> Any:
+        return self.process_call(primitive, fun, operands, {})

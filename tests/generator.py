@@ -1,0 +1,148 @@
+"""Random programs. A program is a list of pieces, each with a seed, that feed on each other's values.
+
+A piece is a public function of a module in `pieces/`. It takes a `Draw` and returns the values that it made.
+It runs once on real arrays, which gives the arguments and the expected results, and again under each trace.
+"""
+
+import importlib
+import inspect
+import pkgutil
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pieces
+
+FLOATS = ("float32", "float32", "float32", "float16", "bfloat16", "complex64")
+INTEGERS = ("int32", "int32", "int8", "uint8", "uint32", "int16")
+SIZES = (0, 1, 1, 2, 3, 3, 4, 4, 5, 7, 8, 8)
+
+
+def all_pieces():
+    modules = [importlib.import_module(x.name) for x in pkgutil.iter_modules(pieces.__path__, "pieces.")]
+    return [
+        function
+        for module in modules
+        for name, function in inspect.getmembers(module, inspect.isfunction)
+        if function.__module__ == module.__name__ and not name.startswith("_")
+    ]
+
+
+class Draw:
+    """The choices of one run of a program."""
+
+    def __init__(self, program, arguments=None):
+        self.program, self.values, self.arguments = program, [], []
+        self._given = None if arguments is None else iter(arguments)
+        self.rng = np.random.default_rng(program.seed)
+        self._dtype = self.choice(["float32"] * 8 + [*FLOATS, *INTEGERS, "bool"])
+
+    def choice(self, options):
+        return options[self.rng.integers(len(options))]
+
+    def chance(self, probability):
+        return self.rng.random() < probability
+
+    def size(self, sizes=SIZES):
+        return self.choice(sizes)
+
+    def shape(self, ranks=(0, 1, 2, 2, 3)):
+        return tuple(self.size() for _ in range(self.choice(ranks)))
+
+    def dtype(self, allowed=(*FLOATS, *INTEGERS)):
+        """Mostly one for the whole program, so that values get shared."""
+        return self._dtype if self._dtype in allowed and self.chance(0.9) else self.choice(allowed)
+
+    def argument(self, value):
+        """A new argument of the program, with this value."""
+        self.arguments.append(jnp.asarray(value) if self._given is None else next(self._given))
+        return self.arguments[-1]
+
+    def fresh(self, shape, dtype="float32", special=False):
+        """A new argument: halves from -2 to 2, so that ties are common and short sums of products are exact.
+
+        With `special`, it may hold NaNs, infinities, signed zeros and the extremes of integers.
+        Use it for what is not continuous, where a rounding in an earlier piece would look like a fault.
+        """
+        dtype = jnp.dtype(dtype)
+        values = self.rng.integers(-4, 5, shape)
+        if jnp.issubdtype(dtype, jnp.inexact):
+            values = values / 2 + (1j * self.rng.integers(-2, 3, shape) if dtype.kind == "c" else 0)
+            extremes = [np.nan, np.inf, -np.inf, -0.0]
+        elif dtype.kind == "b":
+            values, extremes = values > 0, [True]
+        else:
+            values = abs(values) if dtype.kind == "u" else values
+            extremes = [np.iinfo(dtype).min, np.iinfo(dtype).max]
+        values = np.asarray(values).astype(dtype)
+        if special and self.chance(0.5):
+            rare = np.asarray(extremes).astype(dtype)[self.rng.integers(len(extremes), size=shape)]
+            values = np.where(self.rng.random(shape) < 0.1, rare, values)
+        return self.argument(values)
+
+    def array(self, shape, dtype="float32"):
+        """A value of this type: often one that the program has already."""
+        known = [x for x in self.values if x.shape == tuple(shape) and x.dtype == dtype]
+        if not known or self.chance(0.3):
+            self.values.append(self.fresh(shape, dtype))
+            return self.values[-1]
+        return self.choice(known)
+
+    def any_array(self, ranks=(0, 1, 2, 2, 3), dtypes=(*FLOATS, *INTEGERS)):
+        known = [x for x in self.values if x.ndim in ranks and x.dtype.name in dtypes and x.size <= 4096]
+        return self.choice(known) if known and self.chance(0.8) else self.array(self.shape(ranks), self.dtype(dtypes))
+
+    def unshared(self, value):
+        """Marks a result that later pieces must not read, such as one that may hold NaN."""
+        return _Unshared(value)
+
+
+@dataclass
+class _Unshared:
+    value: object
+
+
+@dataclass(frozen=True)
+class Program:
+    seed: int
+    steps: tuple  # of (piece, seed, whether its results are returned)
+    numerics: str = "real"
+
+    @classmethod
+    def random(cls, seed, choices, first=None):
+        rng = np.random.default_rng(seed)
+        chosen = [choices[rng.integers(len(choices))] for _ in range(rng.integers(1, 5))]
+        chosen[rng.integers(len(chosen))] = first or chosen[0]
+        steps = [(piece, int(rng.integers(2**31)), piece is first or rng.random() < 0.5) for piece in chosen]
+        return cls(seed, tuple(steps), str(rng.choice(["exact", "real", "real", "real", "fast"])))
+
+    def __repr__(self):
+        steps = ", ".join(f"{piece.__name__}:{seed}" for piece, seed, _ in self.steps)
+        return f"program {self.seed} ({self.numerics}): {steps}"
+
+    def __call__(self, *arguments):
+        return self._run(Draw(self, arguments))
+
+    def sample(self):
+        """Arguments, and the results of op-by-op JAX for them."""
+        draw = Draw(self)
+        results = self._run(draw)
+        return draw.arguments, results
+
+    def smaller(self):
+        """The programs with one step less."""
+        cuts = range(len(self.steps)) if len(self.steps) > 1 else ()
+        return [Program(self.seed, self.steps[:at] + self.steps[at + 1 :], self.numerics) for at in cuts]
+
+    def _run(self, draw):
+        outputs = []
+        for place, (piece, seed, is_returned) in enumerate(self.steps):
+            draw.rng = np.random.default_rng(seed)
+            made = piece(draw)
+            is_shared = not isinstance(made, _Unshared)
+            results = [jnp.asarray(x) for x in jax.tree.leaves(made if is_shared else made.value)]
+            draw.values += results if is_shared else []
+            if is_returned or not is_shared or place == len(self.steps) - 1:
+                outputs += results
+        return outputs

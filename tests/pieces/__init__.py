@@ -1,0 +1,1 @@
+"""The pieces of random programs, by area: see `generator.py`."""

@@ -1,0 +1,76 @@
+"""What many tests ask of a program."""
+
+import re
+from collections import Counter
+
+import jax
+import numpy as np
+
+import jaxshape
+from jaxshape.ir.properties import bodies
+from jaxshape.measure.error import largest_difference
+from jaxshape.rewrite.rule import Example
+
+
+def draw(*types):
+    """Seeded arrays of types such as "f32[8, 3]"."""
+    return Example(None, *types).arguments()
+
+
+def equations(jaxpr):
+    """Those of its bodies too."""
+    for eqn in jaxpr.eqns:
+        yield eqn
+        for body in bodies(eqn.params):
+            yield from equations(body)
+
+
+def primitives(jaxpr):
+    return Counter(eqn.primitive.name for eqn in equations(jaxpr))
+
+
+def largest_value(jaxpr):
+    """The most elements that any equation makes."""
+    return max((v.aval.size for eqn in equations(jaxpr) for v in eqn.outvars), default=0)
+
+
+def report(fun, *args, **options):
+    return jaxshape.explain(jaxshape.optimize(fun, strict=True, **options), *args)
+
+
+def fired(fun, *args, **options):
+    return {rewrite.rule for rewrite in report(fun, *args, **options).rewrites}
+
+
+def assert_close(got, want, tolerance=1e-4):
+    """Within a share of each output's largest magnitude, with equal types and equal NaNs and infinities."""
+    difference = largest_difference(*jax.tree.map(jax.numpy.asarray, (got, want)))
+    assert difference.error <= tolerance, difference.description
+    assert [jax.typeof(x).weak_type for x in jax.tree.leaves(got)] == [
+        jax.typeof(x).weak_type for x in jax.tree.leaves(want)
+    ]
+
+
+def assert_identical(got, want):
+    """Bit for bit, but for which NaN it is."""
+    assert_close(got, want, 0)
+    for a, b in zip(jax.tree.leaves(got), jax.tree.leaves(want), strict=True):
+        if jax.dtypes.issubdtype(a.dtype, np.floating):
+            a, b = np.asarray(a, np.float64), np.asarray(b, np.float64)
+            assert np.array_equal(np.signbit(a[a == 0]), np.signbit(b[b == 0])), "a zero has the other sign"
+
+
+def assert_same_results(fun, *args, tolerance=1e-4, **options):
+    """Against op-by-op JAX, since `jax.jit` has bugs of its own."""
+    assert_close(jaxshape.optimize(fun, strict=True, **options)(*args), fun(*args), tolerance)
+
+
+def lowered(jitted, *args, platform=None):
+    platforms = platform and (platform,)
+    text = jitted.trace(*args).lower(lowering_platforms=platforms).as_text()
+    return re.sub(r"^module @\S+", "module", text)
+
+
+def assert_lowers_as_jit(fun, *args, platform=None, **options):
+    ours = lowered(jaxshape.optimize(fun, strict=True, **options), *args, platform=platform)
+    assert ours == lowered(jax.jit(fun), *args, platform=platform)
