@@ -1,8 +1,9 @@
 """Write the maths as the textbook does, and get what an expert would have tuned."""
 
-from jaxshape.api.explain import explain
+from jaxshape.api.explain import explain, plan
 from jaxshape.api.optimize import optimize
 from jaxshape.api.transform import keep, transform
+from jaxshape.report.plan import Plan
 from jaxshape.report.report import Report
 from jaxshape.rewrite.errors import MismatchError, OptimizationWarning
 from jaxshape.rewrite.rule import rule
@@ -11,11 +12,13 @@ from jaxshape.runtime.remap import merge_shards, remap, split_shards
 __all__ = [
     "MismatchError",
     "OptimizationWarning",
+    "Plan",
     "Report",
     "explain",
     "keep",
     "merge_shards",
     "optimize",
+    "plan",
     "remap",
     "rule",
     "split_shards",

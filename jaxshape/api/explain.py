@@ -1,4 +1,4 @@
-"""`explain`: what `optimize` would do to a function, without running it."""
+"""`explain` and `plan`: what `optimize` would do to a function, without running it."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,8 +8,11 @@ import jax
 from jaxshape import pipeline
 from jaxshape.api.options import parse
 from jaxshape.api.transform import unwrap
+from jaxshape.api.wrapper import arguments_by_owner
 from jaxshape.ir import compat
 from jaxshape.ir.compat_calls import default_machine
+from jaxshape.ir.compat_traced import boundary
+from jaxshape.report.plan import Plan, Staged
 from jaxshape.report.report import Report
 
 _jit = jax.jit  # `jaxshape run` puts `optimize` in its place
@@ -22,5 +25,20 @@ def explain(fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     """
     plain, keywords = unwrap(fun)
     options, jit_keywords = parse(keywords)
-    traced = _jit(plain, **jit_keywords).trace(*args, **kwargs)
-    return Report(compat.function_name(plain), pipeline.rewrite(traced.jaxpr, options, default_machine()))
+    jitted = _jit(plain, **jit_keywords)
+
+    def stage(*args: Any, **kwargs: Any) -> tuple[Staged, list[Any]]:
+        edge = boundary(jitted.trace(*args, **kwargs))
+        owned = [(at, x) for at, tree in arguments_by_owner(jitted, args, kwargs) for x in jax.tree.leaves(tree)]
+        owners = [*(None for _ in edge.captured), *(at for at, _ in owned)]
+        return Staged(pipeline.rewrite(edge.jaxpr, options, default_machine()), edge, owners), [x for _, x in owned]
+
+    return Report(compat.function_name(plain), stage(*args, **kwargs)[0], stage)
+
+
+def plan(fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Plan:
+    """Which values of the rewritten `fun` share a buffer, for these shapes, and what its peak is.
+
+    Arguments may be `jax.ShapeDtypeStruct`s. An optimized `fun` brings its options and its donations.
+    """
+    return explain(fun, *args, **kwargs).plan

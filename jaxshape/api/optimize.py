@@ -8,6 +8,7 @@ import jax
 
 from jaxshape.api.check import Checked
 from jaxshape.api.options import is_switched_off, parse
+from jaxshape.api.stepwise import Stepwise
 from jaxshape.api.transform import remember, rewritten_late, unwrap
 
 __all__ = ["optimize", "unwrap"]
@@ -38,6 +39,8 @@ def optimize(fun: Callable[..., Any] | None = None, /, **keywords: Any) -> Any:
     if is_switched_off():
         return _jit(fun, **jit_keywords)
     optimized: Any = _jit(rewritten_late(fun, options), **jit_keywords)
+    if options.mode == "stepwise":
+        optimized = Stepwise(optimized, options)
     if options.check:
         optimized = Checked(optimized, options)
     return remember(optimized, fun, keywords)

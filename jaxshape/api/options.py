@@ -29,6 +29,8 @@ def parse(keywords: Mapping[str, Any], others: Collection[str] = JIT_KEYWORDS) -
     own = {name: value for name, value in keywords.items() if name in OWN_KEYWORDS}
     if own.get("numerics", "real") not in LEVELS:
         raise ValueError(f"numerics must be 'exact', 'real' or 'fast', not {own['numerics']!r}.")
+    if own.get("mode", "fused") not in ("fused", "stepwise"):
+        raise ValueError(f"mode must be 'fused' or 'stepwise', not {own['mode']!r}.")
     for name in ("strict", "check", "tune"):
         if not isinstance(own.get(name, False), bool):
             raise TypeError(f"{name} must be True or False, not {own[name]!r}.")

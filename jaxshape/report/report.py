@@ -1,20 +1,22 @@
 """What `explain` returns."""
 
+import functools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from jaxshape.ir.compat import ClosedJaxpr
 from jaxshape.ir.origin import Source
 from jaxshape.measure.measurement import format_seconds
-from jaxshape.pipeline import Outcome
+from jaxshape.report.plan import Plan, Staged, Stager
 from jaxshape.rewrite.context import Declined, Rewrite
 
 
 class Report:
     """What was rewritten, and what was not. `before` and `after` are closed jaxprs over the flat arguments."""
 
-    def __init__(self, name: str, outcome: Outcome) -> None:
-        self._name, self._outcome = name, outcome
+    def __init__(self, name: str, staged: Staged, stage: Stager) -> None:
+        self._name, self._staged, self._stage = name, staged, stage
+        self._outcome = staged.outcome
 
     @property
     def before(self) -> ClosedJaxpr:
@@ -31,6 +33,11 @@ class Report:
     @property
     def declined(self) -> list[Declined]:
         return list(self._outcome.context.declined.values())
+
+    @functools.cached_property
+    def plan(self) -> Plan:
+        """The aliasing plan of the rewritten program. It needs concrete shapes."""
+        return Plan(self._name, self._staged, self._stage)
 
     def __repr__(self) -> str:
         return "\n".join(self._lines())

@@ -1,0 +1,60 @@
+"""`mode="stepwise"`: each call runs on the aliasing plan for its own shapes."""
+
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import jax
+
+from jaxshape import pipeline
+from jaxshape.api.wrapper import Wrapper, flat_arguments
+from jaxshape.ir import compat
+from jaxshape.ir.compat_calls import Machine, default_machine
+from jaxshape.ir.compat_traced import Boundary, boundary
+from jaxshape.memory.planner import place
+from jaxshape.memory.steps import split
+from jaxshape.rewrite.options import Options
+from jaxshape.runtime.kernels import Kernels
+from jaxshape.runtime.stepwise import Executable, Run
+
+
+class Stepwise(Wrapper):
+    """Inside a transformation there are no buffers to plan, and the function is the fused one."""
+
+    def __init__(self, jitted: Any, options: Options) -> None:
+        super().__init__(jitted)
+        self._options = options
+        self._kernels: Kernels | None = None
+        self._executables: WeakKeyDictionary[Any, dict[Machine, Executable]] = WeakKeyDictionary()
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if jax.config.jax_disable_jit or compat.is_tracing():
+            return self.jitted(*args, **kwargs)
+        traced = self.jitted.trace(*args, **kwargs)  # JAX caches it, by the types of the arguments
+        leaves, edge = flat_arguments(self.jitted, args, kwargs), boundary(traced)
+        placed = [x.sharding for x in leaves if isinstance(x, jax.Array) and x.committed]
+        if len({frozenset(sharding.device_set) for sharding in placed}) > 1 or not _agree(leaves, edge):
+            traced.lower()  # raises JAX's own error, before anything is donated
+        devices = max((x.num_devices for x in (*placed, *edge.in_shardings, *edge.out_shardings) if x), default=1)
+        machine = default_machine()._replace(devices=devices)
+        known = self._executables.setdefault(edge.jaxpr, {})
+        if machine not in known:
+            graph = pipeline.rewrite(edge.jaxpr, self._options, machine).after
+            steps = split(graph, edge.names, edge.donated)
+            self._kernels = self._kernels or Kernels(edge.compiler_options)
+            known[machine] = Executable(steps, place(steps.program), self._kernels)
+        return jax.tree.unflatten(traced.out_tree, Run(known[machine], edge, leaves).finish())
+
+    def clear_cache(self) -> None:
+        self.jitted.clear_cache()
+        self._executables.clear()
+        self._kernels = None
+
+
+def _agree(leaves: list[Any], edge: Boundary) -> bool:
+    """Whether each argument that is committed to a place is where `in_shardings` wants it."""
+    pairs = zip([*edge.captured, *leaves], edge.in_shardings, strict=True)
+    return all(
+        x.sharding.is_equivalent_to(wanted, x.ndim)
+        for x, wanted in pairs
+        if wanted and isinstance(x, jax.Array) and x.committed
+    )

@@ -1,0 +1,44 @@
+"""What `jax.jit` would do around a traced function, for a runner that has to do it itself."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+from jax._src.sharding_impls import UnspecifiedValue
+
+from jaxshape.ir.compat import ClosedJaxpr
+
+
+@dataclass(frozen=True)
+class Boundary:
+    """The lists about inputs follow those of the jaxpr: first the `captured` refs, then the flat arguments."""
+
+    jaxpr: ClosedJaxpr
+    captured: list[Any]
+    names: list[str]
+    donated: list[bool]
+    in_shardings: list[Any]  # None where any will do
+    out_shardings: list[Any]
+    compiler_options: dict[str, Any]
+
+
+def boundary(traced: Any) -> Boundary:
+    params, jaxpr = traced._params, traced.jaxpr
+    names = jaxpr.jaxpr.debug_info.safe_arg_names(len(jaxpr.in_avals))
+    ins, outs = ([*map(_specified, params[side])] for side in ("in_shardings", "out_shardings"))
+    options = dict(params["compiler_options_kvs"])
+    return Boundary(jaxpr, list(traced._consts), list(names), list(params["donated_invars"]), ins, outs, options)
+
+
+def _specified(sharding: Any) -> Any:
+    return None if isinstance(sharding, UnspecifiedValue) else sharding
+
+
+def buffers(array: Any) -> list[tuple[int, int]]:
+    """The address and the size of each of an array's buffers in this process. Anything else has none."""
+    if not isinstance(array, jax.Array) or isinstance(array, jax.Ref):
+        return []
+    if jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key):
+        array = array._base_array  # type: ignore[attr-defined]
+    # Not `addressable_shards`, whose cache would keep a donated array from being reused.
+    return [(shard.unsafe_buffer_pointer(), shard.nbytes) for shard in array._arrays if shard.size]

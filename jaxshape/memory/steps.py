@@ -1,0 +1,153 @@
+"""Cuts a graph into steps. Each is one operation, together with the views through which it reads."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from jax import lax
+
+from jaxshape.ir import compat
+from jaxshape.ir.builder import body_graph
+from jaxshape.ir.compat import Aval
+from jaxshape.ir.compat_loops import scan_layout, split_while_inputs
+from jaxshape.ir.graph import Graph, Node, ancestors, constant_p, result_p
+from jaxshape.ir.properties import ELEMENTWISE, REDUCTIONS, bodies, named
+from jaxshape.memory.liveness import bytes_of, elements_of
+from jaxshape.memory.planner import peak_bytes, place
+from jaxshape.memory.program import Program, Role, Step, Value
+
+_REGROUPINGS = named("broadcast_in_dim reshape squeeze")
+_UPDATES = named("dynamic_update_slice scatter scatter-add scatter-sub scatter-mul scatter-min scatter-max")
+
+
+@dataclass(frozen=True)
+class Steps:
+    """A program, with what it takes to run it."""
+
+    program: Program
+    inputs: tuple[str, ...]
+    constants: Mapping[str, Node]
+    graphs: tuple[Graph, ...]  # of each step: from its operands, to a node that has all its results
+
+
+def split(graph: Graph, names: Sequence[str] = (), donated: Sequence[bool] = ()) -> Steps:
+    """`names` and `donated` tell of the inputs. A step's results are named for its place in the graph."""
+    cutter = _Cutter(graph)
+    names, donated = (given or [empty] * len(graph.inputs) for given, empty in ((names, ""), (donated, False)))
+    for place_, (node, name, is_donated) in enumerate(zip(graph.inputs, names, donated, strict=True)):
+        unique = name if name and name not in cutter.values else f"{name or 'input'}#{place_}"
+        cutter.names[node] = cutter.declare(unique, node.aval, "donated" if is_donated else "argument")
+    for node in graph.nodes:
+        cutter.add(node)
+    outputs: dict[str, None] = {}
+    for node in graph.outputs:
+        name = cutter.names[node]
+        is_fresh = cutter.values[name].role == "computed" and name not in outputs
+        outputs[name if is_fresh else cutter.copy(node)] = None  # the caller may donate each on its own
+    program = Program(cutter.values, tuple(cutter.steps), tuple(outputs))
+    return Steps(program, tuple(map(cutter.names.__getitem__, graph.inputs)), cutter.constants, tuple(cutter.graphs))
+
+
+class _Cutter:
+    def __init__(self, graph: Graph) -> None:
+        self.views = _views(graph)
+        self.bases: dict[Node, Node] = {}  # for each view, the value behind it
+        self.names: dict[Node, str] = {}
+        self.results: dict[Node, tuple[str, ...]] = {}
+        self.values: dict[str, Value] = {}
+        self.constants: dict[str, Node] = {}
+        self.steps: list[Step] = []
+        self.graphs: list[Graph] = []
+
+    def declare(self, name: str, aval: Aval, role: Role) -> str:
+        dtype = str(getattr(aval, "dtype", ""))
+        self.values[name] = Value(aval.str_short(short_dtypes=True), dtype, elements_of(aval), bytes_of(aval), role)
+        return name
+
+    def base(self, node: Node) -> Node:
+        return self.bases.get(node, node)
+
+    def add(self, node: Node) -> None:
+        if node in self.views:
+            self.bases[node] = self.base(node.inputs[0])
+        elif node.primitive is constant_p:
+            name = self.names[node] = self.declare(f"%c{len(self.constants)}", node.aval, "constant")
+            self.constants[name] = node
+        elif node.primitive is result_p:
+            self.names[node] = self.results[node.producer][node.index]
+        else:
+            self._add_step(node)
+
+    def _add_step(self, node: Node) -> None:
+        label = f"%{len(self.steps) + 1}"
+        labels = [f"{label}.{index}" for index in range(len(node.avals))] if len(node.avals) != 1 else [label]
+        results = tuple(self.declare(*pair, "computed") for pair in zip(labels, node.avals, strict=True))
+        self.results[node] = results
+        if not node.has_results:
+            self.names[node] = label
+        operands = tuple(dict.fromkeys(map(self.base, node.inputs)))
+        pairs = tuple((results[index], self.names[operand]) for index, operand in self._in_place(node))
+        source = node.origin.source if node.origin.source.file else ""
+        read = tuple(self.names[operand] for operand in operands)
+        self.steps.append(Step(node.operation[0].name, source, read, results, pairs, _scratch(node), not node.is_pure))
+        views = ancestors(node.inputs, lambda operand: operand not in self.views)
+        self.graphs.append(Graph(operands, (*views, node), (node,)))
+
+    def copy(self, node: Node) -> str:
+        name, result = self.names[node], self.declare(f"%{len(self.steps) + 1}", node.aval, "computed")
+        self.steps.append(Step("copy", "", (name,), (result,), ((result, name),)))
+        self.graphs.append(Graph((node,), (), (node,)))
+        return result
+
+    def _in_place(self, node: Node) -> Iterator[tuple[int, Node]]:
+        """Each result with the operands in whose buffer XLA can compute it, the best first."""
+        primitive, params = node.operation
+        bases = [self.base(operand) for operand in node.inputs]
+        if primitive in ELEMENTWISE or _is_view(node):
+            pairs = [(0, base) for base in sorted(bases, key=lambda base: base.dtype != node.dtype)]
+        elif primitive in _UPDATES:
+            pairs = [(0, bases[0])] if bases.count(bases[0]) == 1 else []
+        elif primitive is lax.scan_p or primitive is lax.while_p:
+            is_scan = primitive is lax.scan_p
+            carry = scan_layout(params).split_inputs(bases)[1] if is_scan else split_while_inputs(params, bases)[2]
+            pairs = [(index, base) for index, base in enumerate(carry) if bases.count(base) == 1]
+        else:
+            pairs = []
+        return (pair for pair in pairs if _is_laid_out_alike(node.avals[pair[0]], pair[1].aval))
+
+
+def _is_laid_out_alike(result: Aval, operand: Aval) -> bool:
+    if not (compat.is_placed(result) or compat.is_placed(operand)):
+        return True
+    return all(getattr(result, part) == getattr(operand, part) for part in ("shape", "sharding", "memory_space"))
+
+
+def _is_view(node: Node) -> bool:
+    """Whether the node has its operand's elements in their order, though maybe repeated."""
+    is_reordering = node.primitive is lax.reshape_p and node.dimensions is not None
+    return node.primitive in _REGROUPINGS and len(node.inputs) == 1 and not is_reordering
+
+
+def _views(graph: Graph) -> set[Node]:
+    """The nodes that need no buffer. Repeated elements need none only if XLA fuses them into every reader."""
+    views: set[Node] = set()
+    fused: set[Node] = set()
+    outputs = set(graph.outputs)
+    for node in reversed(graph.nodes):
+        if _is_view(node) and node not in outputs:
+            users = graph.users[node]
+            if all(user in fused or user.primitive in ELEMENTWISE or user.primitive in REDUCTIONS for user in users):
+                fused.add(node)
+            if node in fused or node.size == node.inputs[0].size:
+                views.add(node)
+    return views
+
+
+def _scratch(node: Node) -> int:
+    """An estimate: XLA places the values of a body itself, and fuses many of them away."""
+    return max(map(_beyond_results, bodies(node.operation[1])), default=0)
+
+
+def _beyond_results(body: Any) -> int:
+    program = split(body_graph(body)).program
+    return peak_bytes(place(program)) - sum(program.values[name].nbytes for name in program.outputs)
