@@ -1,6 +1,7 @@
 """Makes nodes, so that equal values are one node, and imports jaxprs."""
 
 from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -22,6 +23,7 @@ class Builder:
 
     def __init__(self) -> None:
         self.nodes: list[Node] = []
+        self.history: list[Node] = []  # also has a node each time that it was asked for again
         self._interned: dict[Hashable, Node] = {}
         self._dropped: set[Node] = set()
         self._nowhere = Origin.unknown()
@@ -47,9 +49,11 @@ class Builder:
         if node.signature is not None:
             key = (node.signature, node.inputs)
             if known := self._interned.get(key):
+                self.history.append(known)
                 return known
             self._interned[key] = node
         self.nodes.append(node)
+        self.history.append(node)
         return node
 
     def with_params(self, node: Node, params: Mapping[str, Any]) -> Node:
@@ -140,7 +144,8 @@ def _identity(value: Any, aval: Aval) -> Hashable:
 def from_jaxpr(jaxpr: Any) -> Graph:
     builder = Builder()
     inputs = [builder.input(variable.aval) for variable in compat.close(jaxpr).jaxpr.invars]
-    return builder.graph(inputs, builder.inline(jaxpr, inputs))
+    graph = builder.graph(inputs, builder.inline(jaxpr, inputs))
+    return replace(graph, history=tuple(builder.history))
 
 
 _body_graphs: WeakKeyDictionary[Any, Graph] = WeakKeyDictionary()

@@ -1,9 +1,10 @@
 """The parameters of `scan`, `while` and `cond`, read and written alike on every version of JAX."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import jax
+from jax._src.effects import control_flow_allowed_effects
 
 T = TypeVar("T")
 
@@ -66,3 +67,7 @@ def branch_platforms(params: Mapping[str, Any]) -> tuple[tuple[str, ...] | None,
     The default branch has None. A `cond`'s first operand picks one of `branches`, which takes the others.
     """
     return params.get("branches_platforms")
+
+
+def may_be_in_loop(effects: Iterable[Any]) -> bool:
+    return all(map(control_flow_allowed_effects.contains, effects))

@@ -101,6 +101,7 @@ class Graph:
     inputs: tuple[Node, ...]
     nodes: tuple[Node, ...]
     outputs: tuple[Node, ...]
+    history: tuple[Node, ...] = ()  # of a graph just imported: a node for each equation, equal and dead ones too
 
     @classmethod
     def of(cls, inputs: Sequence[Node], nodes: Sequence[Node], outputs: Sequence[Node]) -> "Graph":

@@ -13,7 +13,7 @@ from jaxshape.ir.compat import Primitive
 
 Numerics = Literal["exact", "real", "fast"]
 Gain = Literal["certain", "estimated", "none"]
-Stage = Literal["first", "early", "main", "lowering", "last"]
+Stage = Literal["traced", "first", "early", "main", "lowering", "last"]
 
 LEVELS: tuple[Numerics, ...] = get_args(Numerics)
 STAGES: tuple[Stage, ...] = get_args(Stage)
