@@ -1,8 +1,11 @@
 """Write the maths as the textbook does, and get what an expert would have tuned."""
 
+from jaxshape import equinox, nnx
+from jaxshape.api.compare import compare
 from jaxshape.api.explain import explain, plan
 from jaxshape.api.optimize import optimize
 from jaxshape.api.transform import keep, transform
+from jaxshape.report.comparison import Comparison
 from jaxshape.report.plan import Plan
 from jaxshape.report.report import Report
 from jaxshape.rewrite.errors import MismatchError, OptimizationWarning
@@ -10,13 +13,17 @@ from jaxshape.rewrite.rule import rule
 from jaxshape.runtime.remap import merge_shards, remap, split_shards
 
 __all__ = [
+    "Comparison",
     "MismatchError",
     "OptimizationWarning",
     "Plan",
     "Report",
+    "compare",
+    "equinox",
     "explain",
     "keep",
     "merge_shards",
+    "nnx",
     "optimize",
     "plan",
     "remap",

@@ -133,9 +133,7 @@ def test_a_peer_that_crashes_costs_only_its_column(tmp_path, monkeypatch):
 
 
 def saved(path, *results):
-    run = Run(
-        {"jax": "1"}, "today", 1.0, ["speed", "compile", "memory"], ["jit", "ours", "expert"], list(results)
-    )
+    run = Run({"jax": "1"}, "today", 1.0, ["speed", "compile", "memory"], ["jit", "ours", "expert"], list(results))
     run.save(path)
     return path
 
@@ -222,9 +220,7 @@ HOSTILE = "<script>document.title='ran'</script> $^$"
 def report(tmp_path_factory):
     pytest.importorskip("matplotlib")
     folder = tmp_path_factory.mktemp("report")
-    path = saved(
-        folder / "run.json", case(HOSTILE), Result(HOSTILE, "b", "failed", HOSTILE, HOSTILE, [HOSTILE])
-    )
+    path = saved(folder / "run.json", case(HOSTILE), Result(HOSTILE, "b", "failed", HOSTILE, HOSTILE, [HOSTILE]))
     bench(f"--load={path}", f"--baseline={path}", f"--html={folder / 'run.html'}")
     return folder / "run.html"
 

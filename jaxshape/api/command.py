@@ -18,6 +18,8 @@ from absl import app, flags
 
 SUBCOMMANDS = {
     "bench": "jaxshape.bench.command",
+    "rules": "jaxshape.api.rules",
+    "run": "jaxshape.api.run",
 }
 
 _USAGE_STATUS = 2

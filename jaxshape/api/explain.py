@@ -6,6 +6,7 @@ from typing import Any
 import jax
 
 from jaxshape import pipeline
+from jaxshape.api.libraries import through_libraries
 from jaxshape.api.options import parse
 from jaxshape.api.transform import unwrap
 from jaxshape.api.wrapper import arguments_by_owner
@@ -18,6 +19,7 @@ from jaxshape.report.report import Report
 _jit = jax.jit  # `jaxshape run` puts `optimize` in its place
 
 
+@through_libraries
 def explain(fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     """What is rewritten in `fun` for these arguments, where in the source, and what was declined and why.
 

@@ -10,14 +10,24 @@ import jax
 from jaxshape import pipeline
 from jaxshape.api.options import is_switched_off, parse
 from jaxshape.ir import compat
-from jaxshape.ir.compat_calls import Call, keep_p, optimized_p
+from jaxshape.ir.compat_calls import Call, Machine, keep_p, optimized_p
 from jaxshape.rewrite.options import Options
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 _NEEDS_JIT = ("check", "shapes", "buckets", "mode")
 
-optimized_p.def_body(lambda machine, call_jaxpr, options: pipeline.rewrite(call_jaxpr, options, machine).runnable)
+listeners: list[Callable[[pipeline.Outcome], None]] = []  # are told of each program that is lowered
+
+
+def _body(machine: Machine, call_jaxpr: compat.ClosedJaxpr, options: Options) -> compat.ClosedJaxpr:
+    outcome = pipeline.rewrite(call_jaxpr, options, machine)
+    for listener in listeners:
+        listener(outcome)
+    return outcome.runnable
+
+
+optimized_p.def_body(_body)
 
 
 def transform(fun: Function | None = None, /, **options: Any) -> Any:

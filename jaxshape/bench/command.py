@@ -29,9 +29,7 @@ def define_flags(values: flags.FlagValues) -> None:
         getattr(flags, f"DEFINE_{kind}")(name, default, text, flag_values=values, **bounds)
 
     define("list", "cases", [], "Names or glob patterns of the cases to run. Alone, searches all suites.")
-    define(
-        "list", "measure", list(METRICS), "Any of speed, compile and memory; or none, to check results only."
-    )
+    define("list", "measure", list(METRICS), "Any of speed, compile and memory; or none, to check results only.")
     define("float", "budget", 1.0, "Seconds of timing for each case.", lower_bound=0)
     define("float", "timeout", 300.0, "Seconds after which a case's process is ended.", lower_bound=0)
     define("bool", "enzyme", True, "Add a column for Enzyme-JAX, where it is installed.")
@@ -40,9 +38,7 @@ def define_flags(values: flags.FlagValues) -> None:
     define("string", "html", None, "Write a report with plots to this file.")
     define("string", "load", None, "Show this saved run, and measure nothing.")
     define("string", "baseline", None, "Look for regressions from this saved run.")
-    define(
-        "float", "tolerance", 0.1, "The share by which a run time may exceed the baseline's.", lower_bound=0
-    )
+    define("float", "tolerance", 0.1, "The share by which a run time may exceed the baseline's.", lower_bound=0)
 
 
 def main(arguments: Sequence[str], options: flags.FlagValues) -> int:

@@ -134,7 +134,7 @@ def _decorator(version: str) -> Callable[..., Any]:
         pipeline = enzyme.JaXPipeline(enzyme.full_optimization_pass_pipeline())
         rewrite = enzyme.enzyme_jax_ir(pipeline_options=pipeline)
         return lambda function, **options: jax.jit(rewrite(function), **options)
-    return getattr(jaxshape, "optimize") if version == "ours" else jax.jit  # noqa: B009
+    return jaxshape.optimize if version == "ours" else jax.jit
 
 
 def _processor() -> str:

@@ -41,9 +41,7 @@ def _single(reading: float | None, floor: float = 0) -> Estimate | None:
 
 METRICS = {
     "speed": Metric("run time", lambda m: m.seconds, format_seconds, noise=1, slack=0),
-    "compile": Metric(
-        "compile time", lambda m: _single(m.compile_seconds), format_seconds, noise=5, slack=0.1
-    ),
+    "compile": Metric("compile time", lambda m: _single(m.compile_seconds), format_seconds, noise=5, slack=0.1),
     # Resident memory moves by some hundred KiB on its own, so smaller peaks count as equal.
     "memory": Metric(
         "peak memory",

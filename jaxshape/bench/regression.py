@@ -43,9 +43,7 @@ def changes(baseline: Run, run: Run, tolerance: float) -> Changes:
     return Changes(tables, remarks, regressions)
 
 
-def _rows(
-    name: str, pairs: list[tuple[Result, Result]], tolerance: float, regressions: list[str]
-) -> Iterator[Row]:
+def _rows(name: str, pairs: list[tuple[Result, Result]], tolerance: float, regressions: list[str]) -> Iterator[Row]:
     metric = METRICS[name]
     yield Row("head", metric.title, ["baseline", "now", "now/baseline", "for jax.jit", ""])
     for old, new in pairs:

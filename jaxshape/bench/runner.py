@@ -33,9 +33,7 @@ def choose(paths: Sequence[Path], patterns: Sequence[str], timeout: float) -> li
         except Stopped as obstacle:
             tasks.append(Task(path, WHOLE_SUITE, obstacle))
     if not tasks:
-        raise ValueError(
-            "there are no cases: a case is a public function of no arguments that returns a Case"
-        )
+        raise ValueError("there are no cases: a case is a public function of no arguments that returns a Case")
     names = [task.name for task in tasks]
     matches = {pattern: set(fnmatch.filter(names, pattern)) for pattern in patterns}
     unmatched = [pattern for pattern in patterns if not matches[pattern]]
@@ -58,9 +56,7 @@ def _measure(task: Task, run: Run, versions: Sequence[str], timeout: float) -> R
     try:
         if obstacle:
             raise obstacle
-        result = isolated(
-            partial(jobs.check_and_time, path, name, versions, run.metrics, run.budget), timeout
-        )
+        result = isolated(partial(jobs.check_and_time, path, name, versions, run.metrics, run.budget), timeout)
         if result.status == "ok" and "memory" in run.metrics:
             _add_memory(result, path, timeout)
         return result
@@ -73,9 +69,7 @@ def _measure(task: Task, run: Run, versions: Sequence[str], timeout: float) -> R
 
 
 def _add_memory(result: Result, path: Path, timeout: float) -> None:
-    peaks, limit = isolated(
-        partial(jobs.measure_memory, path, result.name, list(result.measurements)), timeout
-    )
+    peaks, limit = isolated(partial(jobs.measure_memory, path, result.name, list(result.measurements)), timeout)
     for version, peak in peaks.items():
         result.measurements[version] = dataclasses.replace(result.measurements[version], peak_bytes=peak)
     if isinstance(limit, int) and (ours := peaks["ours"] or 0) > limit:
@@ -88,9 +82,7 @@ def _progress_bar(done: int, total: int, label: str) -> Iterator[None]:
     if not sys.stderr.isatty():
         yield
         return
-    line = f"[{'#' * (24 * done // total):24}] {done}/{total} {label}"[
-        : shutil.get_terminal_size().columns - 1
-    ]
+    line = f"[{'#' * (24 * done // total):24}] {done}/{total} {label}"[: shutil.get_terminal_size().columns - 1]
     print(line, end="", file=sys.stderr, flush=True)
     try:
         yield

@@ -40,14 +40,10 @@ def rows(metric: Metric | None, versions: Sequence[str], results: Iterable[Resul
             if metric and result.status == "ok":
                 figures = [metric.of(result, version) for version in versions]
                 ratios = [format_ratio(metric.ratio(result, other, "ours")) for other in others]
-                yield Row(
-                    "case", result.name, [metric.format(x.value) if x else "-" for x in figures] + ratios
-                )
+                yield Row("case", result.name, [metric.format(x.value) if x else "-" for x in figures] + ratios)
             else:
                 status = result.status.upper() if result.is_broken else result.status
-                yield Row(
-                    result.status, result.name, remark=": ".join(filter(None, [status, result.message]))
-                )
+                yield Row(result.status, result.name, remark=": ".join(filter(None, [status, result.message])))
         yield from means("geometric mean", groups[-1])
     if len(groups) > 1:
         yield from means("geometric mean of all", list(itertools.chain(*groups)))

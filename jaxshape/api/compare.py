@@ -1,0 +1,59 @@
+"""`compare`: one function under `jax.jit` and under `optimize`, measured in the caller's process."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from jaxshape.api.libraries import through_libraries
+from jaxshape.api.optimize import optimize, unwrap
+from jaxshape.measure import memory
+from jaxshape.measure.call import Call, donates, jit_options, untraced, warm_shared_caches
+from jaxshape.measure.error import largest_difference
+from jaxshape.measure.measurement import Measurement
+from jaxshape.measure.timing import time_in_turns
+from jaxshape.report.comparison import Comparison
+
+_TIMING_SECONDS = 1.0
+
+
+@through_libraries
+def compare(fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Comparison:
+    """Measures the run time, compile time, memory and error of `optimize(fun)` beside `jax.jit(fun)`.
+
+    An optimized `fun` brings its options. The arguments stay as they are, even those that `fun` donates.
+    """
+    plain, options = unwrap(fun)
+    _require_values((args, kwargs))
+    warm_shared_caches(plain, args, kwargs, options)
+    before = Call(jax.jit(untraced(plain), **jit_options(options)), args, kwargs, donates(options))
+    after = Call(optimize(untraced(plain), **options), args, kwargs, donates(options))
+
+    error, first_calls = _first_calls(before, after)
+    seconds = time_in_turns({0: before.seconds, 1: after.seconds}, _TIMING_SECONDS)
+    return Comparison(
+        name=getattr(plain, "__name__", type(plain).__name__),
+        before=Measurement(seconds[0], first_calls[0], _peak_bytes(before)),
+        after=Measurement(seconds[1], first_calls[1], _peak_bytes(after)),
+        max_error=error,
+    )
+
+
+def _require_values(arguments: Any) -> None:
+    for leaf in jax.tree.leaves(arguments):
+        if isinstance(leaf, jax.ShapeDtypeStruct):
+            raise TypeError("compare runs the function, so it needs arrays. For shapes alone, use explain")
+        if isinstance(leaf, jax.core.Tracer):
+            raise TypeError("compare runs the function, so call it outside jit, grad and vmap")
+
+
+def _first_calls(before: Call, after: Call) -> tuple[float, tuple[float, float]]:
+    """The largest error, and the time that each takes to its first result."""
+    (want, before_seconds), (got, after_seconds) = before.outcome(), after.outcome()
+    return largest_difference(got, want).error, (before_seconds, after_seconds)
+
+
+def _peak_bytes(call: Call) -> int | None:
+    """XLA's plan misses what library kernels allocate, and resident memory misses what is reused."""
+    planned = memory.planned_bytes(call)
+    return max(memory.resident_bytes(call), planned or 0) if memory.can_measure_resident() else planned

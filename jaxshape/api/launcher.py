@@ -1,0 +1,98 @@
+"""The process of `jaxshape run`. It is started by its path, and leaves the import of JAX to the script."""
+
+import atexit
+import functools
+import importlib.util
+import json
+import os
+import runpy
+import sys
+from collections.abc import Callable
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+
+class AfterImport:
+    """A finder that lets Python import a module as usual, and then hands it to `action`."""
+
+    def __init__(self, name: str, action: Callable[[ModuleType], None]) -> None:
+        self._name, self._action, self._is_searching = name, action, False
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        if name != self._name or self._is_searching:
+            return None
+        self._is_searching = True
+        try:
+            spec = importlib.util.find_spec(name)
+        finally:
+            self._is_searching = False
+        if spec and spec.loader:
+            execute = spec.loader.exec_module
+
+            def execute_and_act(module: ModuleType) -> None:
+                execute(module)
+                self._action(module)
+
+            spec.loader.exec_module = execute_and_act  # type: ignore[method-assign]
+        return spec
+
+
+class Session:
+    """Puts `optimize` in the place of `jax.jit`, and keeps the summary of what it did."""
+
+    def __init__(self, options: dict[str, Any]) -> None:
+        self._options, self._process = options, os.getpid()
+        self._summary: object = "jaxshape: the script did not call jax.jit"
+
+    def replace_jit(self, jax: Any) -> None:
+        original = jax.jit
+
+        @functools.wraps(original)
+        def jit(*args: Any, **keywords: Any) -> Any:
+            caller = sys._getframe(1).f_globals.get("__name__", "")
+            is_internal = caller.partition(".")[0] in ("jax", "jaxshape")
+            return (original if is_internal else self._optimize)(*args, **keywords)
+
+        jax.jit = jit
+
+    def sum_up(self) -> None:
+        if os.getpid() == self._process:  # not in a fork
+            print(f"\n{self._summary}", file=sys.stderr)
+
+    @functools.cached_property
+    def _optimize(self) -> Callable[..., Any]:
+        from jaxshape.api import optimize, transform
+        from jaxshape.report.summary import Summary
+
+        self._summary = summary = Summary()
+        transform.listeners.append(summary.add)
+        return functools.partial(optimize.optimize, **self._options)
+
+
+def run(target: str, is_module: bool) -> None:
+    """Runs a script or a module as `python` would, and shows only its own frames in a traceback."""
+    sys.path.insert(0, os.getcwd() if is_module else os.path.dirname(os.path.realpath(target)))
+    try:
+        if is_module:
+            runpy.run_module(target, run_name="__main__", alter_sys=True)
+        else:
+            runpy.run_path(target, run_name="__main__")
+    except Exception as error:
+        frames = error.__traceback__ and error.__traceback__.tb_next
+        while frames and frames.tb_frame.f_globals is vars(runpy):
+            frames = frames.tb_next
+        sys.excepthook(type(error), error.with_traceback(frames), frames)
+        sys.exit(1)
+
+
+def main() -> None:
+    request, sys.argv = json.loads(sys.argv[1]), sys.argv[2:]
+    session = Session(request["options"])
+    sys.meta_path.insert(0, AfterImport("jax", session.replace_jit))
+    atexit.register(session.sum_up)
+    run(sys.argv[0], request["is_module"])
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,29 @@
+"""`optimize` for Flax NNX."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from jaxshape.api import optimize as plain
+from jaxshape.api.libraries import Inner, in_place_of_jit
+from jaxshape.api.options import JIT_KEYWORDS, parse
+
+__all__ = ["optimize"]
+
+
+def optimize(fun: Callable[..., Any] | None = None, /, **keywords: Any) -> Any:
+    """Stands in for `nnx.jit`: models, random streams and optimizers among the arguments mutate as they do there.
+
+    It takes the keywords of `nnx.jit` and those of `jaxshape.optimize`.
+    """
+    from flax import nnx
+
+    known = tuple(inspect.signature(nnx.jit).parameters)[1:]
+    parse(keywords, others=(*known, *JIT_KEYWORDS))
+    if fun is None:
+        return functools.partial(optimize, **keywords)
+    theirs = {name: value for name, value in keywords.items() if name in known}
+    ours = {name: value for name, value in keywords.items() if name not in known}
+    with in_place_of_jit(lambda pure, **jit_keywords: Inner(plain.optimize(pure, **jit_keywords, **ours))):
+        return nnx.jit(fun, **theirs)
