@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import jaxpr_as_fun
 
 import jaxshape
 
@@ -27,7 +28,10 @@ def check_results(program, **options):
     arguments, want = program.sample()
     optimized = jaxshape.optimize(program, strict=True, numerics=program.numerics, **options)
     assert_agree(optimized(*arguments), want, arguments)
-    return [rewrite.rule for rewrite in jaxshape.explain(optimized, *arguments).rewrites]
+    report = jaxshape.explain(optimized, *arguments)
+    if report.rewrites and all(rewrite.is_tidying for rewrite in report.rewrites):  # then the original has run
+        assert_agree(jax.jit(jaxpr_as_fun(report.after))(*arguments), want, arguments)
+    return [rewrite.rule for rewrite in report.rewrites]
 
 
 def loss_of(program, arguments):

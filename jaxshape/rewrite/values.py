@@ -59,6 +59,11 @@ class View:
         """The view of one of this value's ancestors, such as an analysis returns."""
         return self._trace.view(node)
 
+    def constant(self, value: Any) -> Any:
+        """A NumPy array as a constant with the dtype of this value, and weakly typed if it is."""
+        aval = self.node.aval.update(shape=value.shape)
+        return self.view(self._trace.editor.builder.constant(compat.canonical(value), aval))
+
     def inline(self, jaxpr: Any, operands: Sequence[Any]) -> list[Any]:
         """The outputs of a body on these operands. Its operations keep their source lines."""
         trace = self._trace
