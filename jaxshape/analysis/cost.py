@@ -128,6 +128,11 @@ class CostModel:
         return [replace(self, sizes=dict.fromkeys(small, 1)) for small in choices if small]
 
 
+def is_fused(node: Node) -> bool:
+    """Whether XLA computes the value inside the loop that reads it."""
+    return node.primitive in _FUSED
+
+
 def _is_no_worse(model: CostModel, old: Iterable[Node], new: Iterable[Node]) -> bool:
     before, after = (sum(_cost(model, node).flops for node in nodes) for nodes in (old, new))
     return after <= before + _LARGE  # a few operations on scalars do not count

@@ -91,6 +91,13 @@ class Editor:
         """Lets a value, or a list of them for a node with several, stand for `old`. Call it inside `tracing`."""
         self.assign(old, self.checked(old, replacement))
 
+    def splice(self, old: Node, sketch: Node) -> None:
+        """Lets a node that was built elsewhere, on top of old nodes that are copied already, stand for `old`."""
+        made: dict[Node, Node] = {}
+        for node in ancestors([sketch], lambda node: node in self.graph.uses):
+            made[node] = self.builder.add(node, tuple(made.get(x) or self._new[x] for x in node.inputs))
+        self._stand_for(old, made.get(sketch) or self._new[sketch])
+
     def assign(self, old: Node, results: Sequence[Any]) -> None:
         if old.has_results:
             if any(results[user.index] is None for user in self.graph.users[old]):

@@ -1,0 +1,83 @@
+"""Integer arrays that count: `start + steps[0] * i + steps[1] * j + ...` at the position `(i, j, ...)`."""
+
+from typing import NamedTuple
+
+import numpy as np
+from jax import lax
+
+from jaxshape.analysis.cached import analysis
+from jaxshape.analysis.constants import uniform_value
+from jaxshape.analysis.sizes import Shape, is_static, known_at_most, known_equal
+from jaxshape.ir import compat
+from jaxshape.ir.graph import Node, constant_p
+
+
+class Progression(NamedTuple):
+    start: int
+    steps: tuple[int, ...]  # 0 along an axis of size 1
+
+    @property
+    def axis(self) -> int | None:
+        """The one axis along which it changes, if there is just one."""
+        moving = [axis for axis, step in enumerate(self.steps) if step]
+        return moving[0] if len(moving) == 1 else None
+
+    def bounds(self, shape: Shape) -> tuple[int, int]:
+        reach = [(step, step * (size - 1)) for step, size in zip(self.steps, shape, strict=True)]
+        return self.start + sum(x for step, x in reach if step < 0), self.start + sum(
+            x for step, x in reach if step > 0
+        )
+
+
+@analysis
+def progression(node: Node) -> Progression | None:
+    if not compat.is_array(node.aval) or getattr(node.dtype, "kind", "") not in ("i", "u"):
+        return None
+    if (found := _find(node)) is None:
+        return None
+    steps = tuple(0 if known_equal(size, 1) else step for step, size in zip(found.steps, node.shape, strict=True))
+    found, limits = Progression(found.start, steps), np.iinfo(node.dtype)
+    low, high = found.bounds(node.shape)
+    if is_static((low, high)):
+        return found if limits.min <= low and high <= limits.max else None
+    return found if node.dtype.itemsize >= 4 and known_at_most(0, low) else None
+
+
+def _find(node: Node) -> Progression | None:
+    primitive, flat = node.primitive, (0,) * node.ndim
+    if (value := uniform_value(node)) is not None:
+        return Progression(int(value), flat)
+    if primitive is lax.iota_p:
+        return Progression(0, tuple(int(axis == node.dimension) for axis in range(node.ndim)))
+    if primitive is constant_p and node.size > 1 and node.size == max(node.shape):
+        values = np.asarray(node.value).astype(np.int64).ravel()
+        steps = np.diff(values)
+        return Progression(int(values[0]), (int(steps[0]),) * node.ndim) if np.all(steps == steps[0]) else None
+    if primitive is lax.select_n_p:
+        return progression(node.inputs[1]) if _is_never_negative_test(node.inputs[0]) else None
+    if primitive not in (lax.add_p, lax.sub_p, lax.mul_p, lax.convert_element_type_p, lax.broadcast_in_dim_p):
+        return None
+    operands = [found for found in map(progression, node.inputs) if found]
+    if len(operands) < len(node.inputs):
+        return None
+    if primitive is lax.convert_element_type_p:
+        return operands[0]
+    if primitive is lax.broadcast_in_dim_p:
+        targets = list(node.broadcast_dimensions)
+        moved = dict(zip(targets, operands[0].steps, strict=True))
+        steps = tuple(moved.get(axis, 0) for axis in range(node.ndim))
+        return Progression(operands[0].start, steps) if targets == sorted(targets) else None
+    a, b = (np.array([x.start, *(x.steps or flat)], object) for x in operands)
+    if primitive is lax.mul_p and a[1:].any() and b[1:].any():
+        return None
+    scaled = a * b[0] if a[1:].any() else b * a[0]
+    start, *rest = a + b if primitive is lax.add_p else a - b if primitive is lax.sub_p else scaled
+    return Progression(start, tuple(rest))
+
+
+def _is_never_negative_test(test: Node) -> bool:
+    """Indexing in `jax.numpy` asks `index < 0`, to count from the end."""
+    if test.primitive is not lax.lt_p or uniform_value(test.inputs[1]) != 0:
+        return False
+    index = progression(test.inputs[0])
+    return index is not None and known_at_most(0, index.bounds(test.inputs[0].shape)[0])

@@ -1,0 +1,8 @@
+"""Reads sums of products as tensor networks, whatever their spelling, and evaluates them in the cheapest order.
+
+definitions.py, selections.py   what one operation means, as a term over its operands
+terms.py                        terms, and how one is put into another
+regions.py                      which operations merge into one term
+planner.py, steps.py            the cheapest way to evaluate a term, from the steps that there are
+reorder.py                      the rule: which shared values to give up, and which plans to take
+"""

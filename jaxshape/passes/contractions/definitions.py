@@ -1,0 +1,187 @@
+"""What one operation means, as a term over its operands."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxshape.analysis.constants import uniform_value
+from jaxshape.analysis.sizes import known_nonempty, same_count, same_shape
+from jaxshape.ir import compat
+from jaxshape.ir.builder import Builder
+from jaxshape.ir.graph import Node, constant_p
+from jaxshape.passes.contractions import selections
+from jaxshape.passes.contractions.terms import Derived, Draft, Sum, Term, aligned, highest, is_widening
+
+_FLOATS = ("bfloat16", "float16", "float32", "float64", "complex64", "complex128")
+
+
+def define(node: Node) -> Term | None:
+    """None if the operation is no sum, product, view or selection."""
+    read = _DEFINITIONS.get(node.primitive.name)
+    if read is None or not all(_is_supported(x.aval) for x in (node, *node.inputs)):
+        return None
+    if node.dtype == bool and read not in (_view, _broadcast, _transpose, selections.comparison):
+        return None
+    return read(node, Draft(node.dtype))
+
+
+def is_definable(node: Node) -> bool:
+    return node.primitive.name in _DEFINITIONS
+
+
+def _is_supported(aval: Any) -> bool:
+    return compat.is_array(aval) and _is_number(aval.dtype) and known_nonempty(aval.shape)
+
+
+@functools.cache
+def _is_number(dtype: Any) -> bool:
+    return isinstance(dtype, np.dtype) and (dtype.kind in "biu" or dtype.name in _FLOATS)
+
+
+def _view(node: Node, draft: Draft) -> Term | None:
+    """The same elements in the same order."""
+    operand = node.inputs[0]
+    if node.params.get("dimensions") is not None and node.primitive is lax.reshape_p:
+        return _permuted(node, draft, node.dimensions)
+    if not same_count(operand.shape, node.shape):
+        return None
+    draft.add(operand, axes := draft.axes(operand.shape))
+    return draft.term(axes)
+
+
+def _convert(node: Node, draft: Draft) -> Term | None:
+    source = node.inputs[0].dtype
+    return _view(node, draft) if source in (bool, node.dtype) or is_widening(source, node.dtype) else None
+
+
+def _transpose(node: Node, draft: Draft) -> Term:
+    return _permuted(node, draft, node.permutation)
+
+
+def _permuted(node: Node, draft: Draft, order: Any) -> Term:
+    draft.add(node.inputs[0], axes := draft.axes(node.inputs[0].shape))
+    return draft.term([axes[axis] for axis in order])
+
+
+def _broadcast(node: Node, draft: Draft) -> Term | None:
+    targets, axes = list(node.broadcast_dimensions), draft.axes(node.shape)
+    if targets == sorted(targets):
+        draft.add(node.inputs[0], aligned(node.inputs[0], [axes[target] for target in targets]))
+        return draft.term(axes)
+
+
+def _tile(node: Node, draft: Draft) -> Term:
+    draft.add(node.inputs[0], axes := draft.axes(node.inputs[0].shape))
+    return draft.term([index for pair in zip(draft.axes(node.reps), axes, strict=True) for index in pair])
+
+
+def _product(node: Node, draft: Draft, *operands: Any) -> Term:
+    axes = draft.axes(node.shape)
+    for operand in operands or node.inputs:
+        draft.add(operand, aligned(operand.node if type(operand) is Derived else operand, axes))
+    return draft.term(axes)
+
+
+def _square(node: Node, draft: Draft) -> Term | None:
+    return _product(node, draft, *node.inputs * 2) if node.params.get("y", 2) == 2 else None
+
+
+def _quotient(node: Node, draft: Draft) -> Term | None:
+    """Only by a divisor that is broadcast, which XLA too turns into a product with its reciprocal."""
+    dividend, divisor = node.inputs
+    is_broadcast = divisor.primitive is lax.broadcast_in_dim_p and list(divisor.broadcast_dimensions) == []
+    divisor = divisor.inputs[0] if is_broadcast else divisor
+    if jnp.issubdtype(node.dtype, jnp.inexact) and (not divisor.ndim or not same_shape(divisor.shape, node.shape)):
+        return _product(node, draft, dividend, Derived(divisor, lambda x: 1 / x.astype(computing_type(x.dtype))))
+
+
+def computing_type(dtype: Any) -> Any:
+    """Another order has other intermediate values, which a narrow type might not hold."""
+    return np.dtype("float32") if dtype.itemsize < 4 and jnp.issubdtype(dtype, jnp.floating) else dtype
+
+
+def _reduce_sum(node: Node, draft: Draft) -> Term:
+    draft.add(node.inputs[0], axes := draft.axes(node.inputs[0].shape))
+    # As a matrix product it must not drop to the precision that accelerators give those by default.
+    return draft.term([index for axis, index in enumerate(axes) if axis not in node.axes], lax.Precision.HIGHEST)
+
+
+def _dot(node: Node, draft: Draft) -> Term | None:
+    left, right = node.inputs
+    if any(x.dtype != node.dtype and not is_widening(x.dtype, node.dtype) for x in node.inputs):
+        return None
+    (left_summed, right_summed), (left_batch, right_batch) = node.dimension_numbers
+    left_axes = draft.axes(left.shape)
+    shared = dict(zip((*right_summed, *right_batch), (*left_summed, *left_batch), strict=True))
+    right_axes = [left_axes[shared[at]] if at in shared else draft.index(size) for at, size in enumerate(right.shape)]
+    draft.add(left, left_axes)
+    draft.add(right, right_axes)
+    out = [left_axes[axis] for axis in left_batch]
+    out += [index for axis, index in enumerate(left_axes) if axis not in shared.values()]
+    out += [index for axis, index in enumerate(right_axes) if axis not in shared]
+    return draft.term(out, highest(*node.precision or ()))
+
+
+def _sum(node: Node, draft: Draft) -> Term:
+    """Whether it may be distributed depends on what its terms turn out to be, so `regions` decides that."""
+    signs = {lax.add_p: (1, 1), lax.sub_p: (1, -1), lax.neg_p: (-1,)}[node.primitive]
+    pairs = [(x, sign) for x, sign in zip(node.inputs, signs, strict=True) if uniform_value(x) != 0]
+    (operands, signs) = zip(*pairs or [(node.inputs[0], 1)], strict=True)
+    if signs == (1,):
+        return _product(node, draft, *operands)
+    if signs == (-1,):
+        draft.add(constant(-1, node.dtype), ())
+        return _product(node, draft, *operands)
+    terms = tuple(_product(node, Draft(node.dtype), operand) for operand in operands)
+    draft.add(Sum(terms, signs, is_distributable=False), axes := draft.axes(node.shape))
+    return draft.term(axes)
+
+
+def constant(value: int, dtype: Any) -> Node:
+    return Builder().constant(np.asarray(value).astype(dtype))
+
+
+def _select(node: Node, draft: Draft) -> Term | None:
+    """`where(mask, x, 0)`. It is a product only if the mask marks places, which `regions` checks."""
+    mask, *cases = node.inputs
+    if mask.dtype == bool and len(cases) == 2 and uniform_value(cases[0]) == 0:
+        return _product(node, draft, mask, cases[1])
+
+
+def _constant(node: Node, draft: Draft) -> Term | None:
+    """An identity matrix that was made outside the function."""
+    if node.primitive is constant_p and node.ndim == 2 and node.shape[0] == node.shape[1] > 1:
+        value = np.asarray(node.value)
+        if not value[0, 1:].any() and np.all(value.diagonal() == 1) and np.count_nonzero(value) == len(value):
+            return draft.term(draft.axes(node.shape[:1]) * 2)
+
+
+_DEFINITIONS: dict[str, Callable[[Node, Draft], Term | None]] = {
+    "reshape": _view,
+    "squeeze": _view,
+    "convert_element_type": _convert,
+    "transpose": _transpose,
+    "broadcast_in_dim": _broadcast,
+    "tile": _tile,
+    "mul": _product,
+    "square": _square,
+    "integer_pow": _square,
+    "div": _quotient,
+    "reduce_sum": _reduce_sum,
+    "dot_general": _dot,
+    "add": _sum,
+    "sub": _sum,
+    "neg": _sum,
+    "select_n": _select,
+    "constant": _constant,
+    "eq": selections.comparison,
+    "slice": selections.static_slice,
+    "dynamic_slice": selections.dynamic_slice,
+    "gather": selections.gather,
+    "pad": selections.pad,
+    "concatenate": selections.concatenation,
+}

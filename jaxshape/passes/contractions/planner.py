@@ -1,0 +1,189 @@
+"""Finds the cheapest way to evaluate a term."""
+
+import functools
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+
+from jaxshape.analysis.cost import Cost, CostModel, is_fused
+from jaxshape.ir.graph import Node
+from jaxshape.passes.contractions.definitions import computing_type
+from jaxshape.passes.contractions.order import best_order
+from jaxshape.passes.contractions.steps import Steps, Tensor, distinct
+from jaxshape.passes.contractions.terms import Derived, Factor, Indices, Selector, Sum, Term, View, substitute
+
+_CHOICES = 300  # weighed for one term; after that, each part is done in the first way that there is
+_WHOLLY_DISTRIBUTED = 3  # arrays at most; with more, a sum is distributed only over the one that it meets
+
+
+class Planner:
+    def __init__(self, model: CostModel, view: View, is_fast: bool) -> None:
+        self._model, self._view, self._is_fast = model, view, is_fast
+        self._plans: dict[Term | Sum, Tensor] = {}
+        self._choices = 0
+
+    def plan(self, term: Term) -> Tensor:
+        if term not in self._plans:
+            self._choices = _CHOICES
+            self._plans[term] = self._steps(term).stored(self._arranged(term))
+        return self._plans[term]
+
+    def _steps(self, term: Term) -> Steps:
+        return Steps(term.sizes, computing_type(term.dtype), term.precision, self._model, self._view)
+
+    def _arranged(self, term: Term) -> Tensor:
+        return self._steps(term).arranged(self._cheapest(term), term.out)
+
+    def _cheapest(self, term: Term) -> Tensor:
+        """The result has some of the indices `out`, in any order. Along the others it is constant."""
+        ways = self._ways(term)
+        best = next(ways, _IMPOSSIBLE)
+        while self._choices > 0 and (other := next(ways, None)):
+            self._choices -= 1
+            best = min(best, other, key=lambda x: x.cost.seconds)
+        return best
+
+    def _ways(self, term: Term) -> Iterator[Tensor]:
+        selectors = [x for x in term.factors if type(x.source) is Selector]
+        yield from self._selected(term, selectors) if selectors else [self._multiplied(term)]
+        arrays = sum(bool(x.indices) for x in term.factors) - len(selectors)
+        for place, (source, _) in enumerate(term.factors):
+            if type(source) is Sum and source.is_distributable and term.summed and arrays <= _WHOLLY_DISTRIBUTED:
+                yield self._distributed(term, place)
+
+    def _tensor(self, steps: Steps, factor: Factor) -> Tensor:
+        source, text = factor.source, f"[{','.join(map(str, steps.shape(factor.indices)))}]"
+        if type(source) is Node:
+            source = Tensor((), functools.partial(self._view, source), text, is_fused=is_fused(source))
+        elif type(source) is Derived:
+            compute, node = source.compute, source.node
+            cost = self._model.kernel(6 * steps.count(factor.indices), 0, kernels=0)
+            source = Tensor((), lambda: compute(self._view(node)), text, cost, is_fused=True)
+        elif type(source) is Sum:
+            source = self._sum(source)
+        return steps.given(source, factor.indices)
+
+    def _sum(self, total: Sum) -> Tensor:
+        if total not in self._plans:
+            first = total.terms[0]
+            steps, whole = self._steps(first), tuple(range(len(first.out)))
+            steps = replace(steps, sizes=dict(enumerate(steps.shape(first.out))))
+            self._plans[total] = steps.added([steps.given(self._arranged(x), whole) for x in total.terms], total.signs)
+        return self._plans[total]
+
+    def _multiplied(self, term: Term) -> Tensor:
+        """Pair by pair. Numbers go where there is least to scale."""
+        steps, used = self._steps(term), {index for x in term.factors for index in x.indices}
+        numbers = [self._tensor(steps, x) for x in term.factors if not x.indices]
+        if copies := [size for index, size in term.sizes.items() if index in term.summed and index not in used]:
+            numbers.append(steps.number(math.prod(copies)))
+        factors = [x for x in term.factors if x.indices]
+        scale = functools.reduce(lambda a, b: steps.product(a, b, ()), numbers) if numbers else None
+        if not factors:
+            return scale or steps.number(1)
+        small = min(factors, key=lambda x: math.inf if type(x.source) is Sum else steps.count(x.indices))
+        if scale and type(small.source) is not Sum and steps.count(small.indices) < steps.count(used & set(term.out)):
+            scaled = steps.product(self._tensor(steps, small), scale, small.indices)
+            factors[factors.index(small)], scale = Factor(scaled, scaled.indices), None
+
+        sizes = {index: steps.count([index]) for index in used}
+        is_pair = len(factors) == 2 == len(term.factors)
+        for places in best_order([x.indices for x in factors], term.out, sizes):
+            group = [factors.pop(place) for place in sorted(places, reverse=True)][::-1]
+            while len(group) > 1:
+                kept = _needed(group[:2], [*group[2:], *factors], term.out)
+                if not is_pair and any(type(x.source) is Sum for x in group[:2]):
+                    product = self._cheapest(_part(term, group[:2], kept))
+                else:
+                    product = steps.product(self._tensor(steps, group[0]), self._tensor(steps, group[1]), kept)
+                group[:2] = [Factor(product, product.indices)]
+            factors += group
+        result = steps.summed(self._tensor(steps, factors[0]), term.out)
+        return steps.product(result, scale, term.out) if scale else result
+
+    def _distributed(self, term: Term, place: int) -> Tensor:
+        """The other factors are evaluated once. Opening two sums at once would square the loss in both."""
+        steps, total = self._steps(term), term.factors[place].source
+        cost, factors = Cost(), list(term.factors)
+        for at, factor in enumerate(factors):
+            is_closed = type(factor.source) is Tensor or (type(factor.source) is Sum and not self._is_fast)
+            if at != place and is_closed:
+                tensor = steps.stored(self._tensor(steps, factor))
+                cost, factors[at] = cost + tensor.cost, Factor(tensor.paid(), tensor.indices)
+        out = distinct(term.out)
+        whole = replace(term, factors=tuple(factors), out=out)
+        terms = [substitute(whole, place, addend) for addend in total.terms]
+        parts = [_IMPOSSIBLE if x is None else self._arranged(x) for x in terms]
+        result = steps.added([steps.given(part, out) for part in parts], total.signs)
+        return replace(result, cost=result.cost + cost)
+
+    def _selected(self, term: Term, selectors: Sequence[Factor]) -> Iterator[Tensor]:
+        """Selectors never meet data as matrices: what they leave out may be NaN."""
+        positions = {index for x in selectors for index in x.indices[:-1]}
+        usable = [x for x in selectors if len(set(x.indices)) == len(x.indices)]
+        targets = [x.indices[-1] for x in selectors]
+        for selector in usable:
+            target = selector.indices[-1]
+            if target in term.summed and target not in positions and targets.count(target) == 1:
+                yield from self._gathered(term, selector)
+                return
+        if usable:
+            yield from self._scattered(term, max(usable, key=lambda x: x.indices[-1] in term.out))
+
+    def _gathered(self, term: Term, selector: Factor) -> Iterator[Tensor]:
+        """Early, from each factor that has the selected axis; or late, from their product."""
+        steps, (*positions, target) = self._steps(term), selector.indices
+        others = [x for x in term.factors if x is not selector]
+        if not any(target in x.indices for x in others):
+            yield from self._scattered(term, selector)
+            return
+
+        def taken(factor: Factor) -> Factor:
+            if target not in factor.indices:
+                return factor
+            tensor = steps.taken(self._tensor(steps, factor), selector.source, selector.indices)
+            return Factor(tensor, tensor.indices)
+
+        yield self._cheapest(_part(term, map(taken, others), term.out, without=[target]))
+        table = [x for x in others if type(x.source) is not Selector and not set(positions) & set(x.indices)]
+        if len(table) > 1 and any(target in x.indices for x in table):
+            rest = [x for x in others if not any(x is y for y in table)]
+            product = self._cheapest(_part(term, table, _needed(table, [selector, *rest], term.out)))
+            factors = map(taken, [Factor(product, product.indices), *rest])
+            yield self._cheapest(_part(term, factors, term.out, without=[target, *_local(term, table, product)]))
+
+    def _scattered(self, term: Term, selector: Factor) -> Iterator[Tensor]:
+        """Last of all; or, if its zeros were multiplied as written too, as soon as its positions are summed."""
+        steps, positions = self._steps(term), set(selector.indices[:-1]) & term.summed
+        others = [x for x in term.factors if x is not selector]
+        near = [x for x in others if positions & set(x.indices)]
+        for group in [others, near] if selector.source.is_multiplied and 0 < len(near) < len(others) else [others]:
+            rest = [x for x in others if not any(x is y for y in group)]
+            product = self._cheapest(_part(term, group, _needed(group, [selector, *rest], term.out)))
+            kept = _needed([Factor(product, product.indices), selector], rest, term.out)
+            placed = steps.placed(product, selector.source, selector.indices, kept)
+            gone = _local(term, [*group, selector], placed, kept)
+            yield self._cheapest(_part(term, [Factor(placed, placed.indices), *rest], term.out, without=gone))
+
+
+def _needed(group: Sequence[Factor], others: Sequence[Factor], out: Indices) -> Indices:
+    """The indices of `group` that are not yet to be summed."""
+    inside = {index for x in group for index in x.indices}
+    return tuple(index for index in distinct(out, *(x.indices for x in others)) if index in inside)
+
+
+def _local(term: Term, group: Sequence[Factor], product: Tensor, kept: Indices = ()) -> list[int]:
+    """The indices that were summed in making `product` from `group`."""
+    return [index for x in group for index in x.indices if index not in (*product.indices, *kept, *term.out)]
+
+
+def _part(term: Term, factors: Iterable[Factor], out: Indices, without: Sequence[int] | None = None) -> Term:
+    """Some factors of `term`. With `without`, all that remains of it once those indices are summed."""
+    factors = tuple(factors)
+    used = {index for x in factors for index in x.indices}.union(out)
+    if without is not None:
+        used |= set(term.sizes).difference(without)
+    return replace(term, sizes={index: term.sizes[index] for index in sorted(used)}, factors=factors, out=out)
+
+
+_IMPOSSIBLE = Tensor((), NotImplemented, "", Cost(*[math.inf] * 4))

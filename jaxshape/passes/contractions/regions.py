@@ -1,0 +1,132 @@
+"""Merges the definitions of operations into terms, as far as no value would be computed twice."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import jax.numpy as jnp
+from jax import lax
+
+from jaxshape.ir.graph import Graph, Node
+from jaxshape.ir.properties import named
+from jaxshape.passes.contractions.definitions import define, is_definable
+from jaxshape.passes.contractions.terms import Factor, Selector, Sum, Term, opened, substitute
+
+MAX_FACTORS = 96  # of one term; a longer product is ordered in parts
+
+# Only these give less than they read, and so leave an order to choose.
+_SHRINKING = named("dot_general reduce_sum slice dynamic_slice gather")
+
+
+class Regions:
+    """`terms` has a term for each operation that feeds a sum or a selection. Shared values stand in it as leaves."""
+
+    def __init__(self, graph: Graph, is_fast: bool) -> None:
+        self.graph, self._is_fast = graph, is_fast
+        self.terms: dict[Node, Term] = {}
+        self.undistributed: list[Node] = []  # differences that are multiplied as they stand
+        for node in _feeding_sums(graph):
+            if (term := define(node)) is not None and (term := self._merged(node, term)) is not None:
+                self.terms[node] = term
+
+    def opened(self, term: Term, node: Node, inner: Term) -> Term | None:
+        result = opened(term, node, inner, self._is_fast or not jnp.issubdtype(term.dtype, jnp.inexact))
+        return result if result is not None and result.weight <= MAX_FACTORS else None
+
+    def _merged(self, node: Node, term: Term) -> Term | None:
+        if (total := term.factors[0].source if term.factors else None) and type(total) is Sum:
+            return self._merged_sum(node, term, total)
+        if node.primitive in (lax.select_n_p, lax.convert_element_type_p) and node.inputs[0].dtype == bool:
+            return self._masked(node, term)
+        if node.primitive is lax.dot_general_p:
+            self.undistributed += [x for x in node.inputs if x.primitive is lax.sub_p and x not in self.terms]
+        return self._with_operands(node, term)
+
+    def _with_operands(self, node: Node, term: Term) -> Term:
+        for operand in dict.fromkeys(term.leaves()):
+            inner = self.terms.get(operand)
+            if inner is not None and (inner.is_view or self.graph.uses[operand] == node.inputs.count(operand)):
+                term = self.opened(term, operand, inner) or term
+        return term
+
+    def _masked(self, node: Node, term: Term) -> Term | None:
+        """A mask that marks places is structure. One made of data hides NaNs, as no factor could."""
+        mask = self.terms.get(node.inputs[0])
+        if mask is None or not all(type(x.source) is Selector for x in mask.factors):
+            return None
+        is_multiplied = node.primitive is lax.convert_element_type_p
+        factors = tuple(Factor(replace(x.source, is_multiplied=is_multiplied), x.indices) for x in mask.factors)
+        masked = substitute(term, 0, replace(mask, factors=factors))
+        return masked and self._with_operands(node, masked)
+
+    def _merged_sum(self, node: Node, term: Term, total: Sum) -> Term | None:
+        """None if the sum is best left as it is, since no product could gain by going into it."""
+        terms = tuple(self._with_operands(node, addend) for addend in total.terms)
+        # A shared operand is judged by what it is made of, since it may yet be opened.
+        known = [self._unshared(addend) for addend in terms]
+        if node.primitive is lax.concatenate_p:
+            is_distributable = any(_is_compressed(self.terms[x]) for x in node.inputs if x in self.terms)
+        elif self._is_fast or not jnp.issubdtype(node.dtype, jnp.inexact):
+            is_distributable = any(_is_compressed(x) or _is_rounded(x) for x in known)
+        else:
+            is_distributable = any(map(_is_rounded, known)) or _are_apart(known)
+        if (shared := _on_common_diagonal(term, total, terms)) is not None:
+            return shared
+        merged = replace(term, factors=(Factor(Sum(terms, total.signs, True), term.factors[0].indices),))
+        return merged if is_distributable and merged.weight <= MAX_FACTORS else None
+
+    def _unshared(self, term: Term) -> Term:
+        leaves = list(term.leaves())
+        is_shared = term.is_view and len(leaves) == 1 and leaves[0] in self.terms
+        return (is_shared and self.opened(term, leaves[0], self.terms[leaves[0]])) or term
+
+
+def _feeding_sums(graph: Graph) -> Iterator[Node]:
+    wanted: set[Node] = set()
+    for node in reversed(graph.nodes):
+        if node.primitive in _SHRINKING or (node in wanted and is_definable(node)):
+            wanted.update((node, *node.inputs))
+    return (node for node in graph.nodes if node in wanted)
+
+
+def _arrays(term: Term) -> list[Factor]:
+    return [x for x in term.factors if x.indices and type(x.source) is not Selector]
+
+
+def _is_dense(term: Term) -> bool:
+    """Whether one of its factors has an element for each element of the result."""
+    return len(set(term.out)) == len(term.out) and any(set(term.out) <= set(x.indices) for x in _arrays(term))
+
+
+def _is_compressed(term: Term) -> bool:
+    return not _is_dense(term) and not (term.summed and len(_arrays(term)) == 1)
+
+
+def _is_rounded(term: Term) -> bool:
+    """Whether it carries rounding errors of its own size, so that adding to it cannot have been exact."""
+    arrays = _arrays(term)
+    if any(type(x.source) is Sum and x.source.is_distributable for x in arrays):
+        return any(_is_rounded(inner) for x in arrays if type(x.source) is Sum for inner in x.source.terms)
+    return len(arrays) > 1 and not _is_dense(term)
+
+
+def _are_apart(terms: list[Term]) -> bool:
+    """Whether the terms are patterns that meet only in a few places, as `eye` and `ones` do."""
+    is_sparse = lambda x: len(set(x.out)) < len(x.out) or any(_is_pattern(source) for source, _ in x.factors)
+    return all(_is_compressed(x) or is_sparse(x) for x in terms) and any(map(is_sparse, terms))
+
+
+def _is_pattern(source: object) -> bool:
+    if type(source) is Sum:
+        return source.is_distributable and _are_apart(list(source.terms))
+    return type(source) is Selector and source.may_miss
+
+
+def _on_common_diagonal(term: Term, total: Sum, terms: tuple[Term, ...]) -> Term | None:
+    """diag(a) + diag(b) = diag(a + b)"""
+    patterns = {tuple((x.out.index(index), x.sizes[index]) for index in x.out) for x in terms}
+    first = terms[0]
+    if len(patterns) > 1 or len(distinct := tuple(dict.fromkeys(first.out))) == len(first.out):
+        return None
+    inner = tuple(replace(x, out=tuple(dict.fromkeys(x.out))) for x in terms)
+    factor = Factor(Sum(inner, total.signs, is_distributable=False), distinct)
+    return Term({index: first.sizes[index] for index in distinct}, (factor,), first.out, term.dtype)

@@ -1,0 +1,129 @@
+"""The rule: chooses which shared values to give up, plans each term, and takes the plans that gain."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from textwrap import shorten
+
+from jax import lax
+
+from jaxshape.analysis.cost import Cost
+from jaxshape.ir.graph import Graph, Node, ancestors
+from jaxshape.measure.measurement import format_seconds
+from jaxshape.passes.contractions.planner import Planner
+from jaxshape.passes.contractions.regions import Regions
+from jaxshape.passes.contractions.terms import Term
+from jaxshape.rewrite.context import Context
+from jaxshape.rewrite.editor import Editor
+from jaxshape.rewrite.rule import graph_rule
+
+
+@graph_rule(
+    numerics="real",
+    gain="estimated",
+    fires=(lambda a, b, v: a @ b @ v, "f32[64, 64]", "f32[64, 64]", "f32[64]"),
+    skips=(lambda a, b, v: (a - b) @ v, "f32[64, 64]", "f32[64, 64]", "f32[64]"),
+)
+def reorder_contractions(graph: Graph, context: Context) -> Graph | None:
+    """A sum of products is evaluated in its cheapest order: (a b) v = a (b v), trace(a b) = sum(a * b').
+
+    Identities, diagonals, one-hot matrices, broadcasts, outer and Kronecker products are never built, and of a
+    product that is sliced or gathered only that part is computed.
+    """
+    return _Reordering(graph, context).run()
+
+
+class _Reordering:
+    def __init__(self, graph: Graph, context: Context) -> None:
+        self._graph, self._context, self._model = graph, context, context.model
+        self._regions = Regions(graph, context.options.allows("fast"))
+        self._sketch = Editor(Graph((), (), ()), context)  # plans are built here, on top of the old nodes
+        self._planner = Planner(context.model, self._sketch.view, context.options.allows("fast"))
+        self._roots: dict[Node, Term] = {}  # the values that are computed, each by a term
+        self._groups: dict[Node, list[Node]] = {}  # roots that stand or fall together, since they share a saving
+
+    def run(self) -> Graph | None:
+        for node in self._regions.undistributed:
+            reason = "a product is not distributed over this difference, whose terms may cancel"
+            self._context.decline(node.origin, reason)
+        self._choose_roots()
+        replacements: dict[Node, Node] = {}
+        for group in {id(group): group for group in self._groups.values()}.values():
+            replacements.update(self._replacements(group))
+        if not replacements:
+            return None
+        editor = Editor(self._graph, self._context)
+        for node in self._graph.nodes:
+            if node in replacements:
+                editor.splice(node, replacements[node])
+            else:
+                editor.copy(node)
+        return editor.finish()
+
+    def _choose_roots(self) -> None:
+        """From the outputs back, so that all readers of a value are known when its turn comes."""
+        needed = set(self._graph.outputs)
+        readers: dict[Node, dict[Node, None]] = defaultdict(dict)
+        for node in reversed(self._graph.nodes):
+            term = self._regions.terms.get(node)
+            if term is None:
+                if node in needed or node in readers or node.effects:
+                    needed.update(node.inputs)
+                continue
+            opened = self._open(node, term, list(readers.get(node, ())), node in needed)
+            if node in needed or len(opened) < len(readers.get(node, ())):
+                self._roots[node], self._groups[node] = term, [node]
+                opened = [*opened, node]
+            else:
+                self._join(opened)
+            leaves = set(term.leaves())
+            for leaf in leaves:
+                readers[leaf].update(dict.fromkeys(opened))
+            needed.update(node for node in term.operands() if opened and node not in leaves)
+
+    def _open(self, node: Node, term: Term, readers: Sequence[Node], is_needed: bool) -> list[Node]:
+        """Puts `term` for `node` into those readers where that is cheaper, and returns them."""
+        cost = lambda term: self._planner.plan(term).cost
+        trials = {root: self._regions.opened(self._roots[root], node, term) for root in readers}
+        costs = {root: (cost(self._roots[root]), cost(trial)) for root, trial in trials.items() if trial is not None}
+        chosen = [root for root, pair in costs.items() if self._model.is_clear_gain(*pair)]
+        if readers and not is_needed and len(costs) == len(readers):
+            shared = sum((pair[root in chosen] for root, pair in costs.items()), cost(term))
+            if sum(after.seconds for _, after in costs.values()) < shared.seconds:
+                chosen = list(readers)
+        for root in chosen:
+            self._roots[root] = trials[root] or term
+        return chosen
+
+    def _join(self, roots: Sequence[Node]) -> None:
+        groups = sorted({id(self._groups[root]): self._groups[root] for root in roots}.values(), key=len)
+        for group in groups[:-1]:
+            groups[-1].extend(group)
+            self._groups.update(dict.fromkeys(group, groups[-1]))
+
+    def _replacements(self, group: Sequence[Node]) -> dict[Node, Node]:
+        """Plans are only estimates, so those that promise a gain are built and weighed like any other nodes."""
+        model, terms = self._model, [self._roots[root] for root in group]
+        if all(term.is_view for term in terms):
+            return {}
+        read = {node for term in terms for node in term.operands()}
+        is_kept = lambda node: node in read or node in self._roots or not node.inputs
+        old = [*ancestors((x for root in group for x in root.inputs), is_kept), *group]
+        plans, before = [self._planner.plan(term) for term in terms], model.total(old, group)
+        if not model.is_clear_gain(before, sum((plan.cost for plan in plans), Cost())):
+            return {}
+
+        results = []
+        for root, plan in zip(group, plans, strict=True):
+            with self._sketch.tracing(root.origin):
+                results += self._sketch.checked(root, lax.reshape(plan.value(), root.shape).astype(root.dtype))
+        new = ancestors(results, lambda node: node in self._graph.uses)
+        after = model.total(new, [node for node in results if node not in self._graph.uses])
+        heaviest = max(range(len(group)), key=lambda place: model.of(group[place]).seconds)
+        if not model.prefers(old, new, (group, results)):
+            if after.seconds < before.seconds:
+                times = f"{format_seconds(after.seconds)} against {format_seconds(before.seconds)} as written"
+                reason = "it depends on sizes that are not known" if model.is_clear_gain(before, after) else times
+                self._context.decline(group[heaviest].origin, f"no clear gain from another order: {reason}")
+            return {}
+        self._context.record(group[heaviest].origin, before, after, shorten(plans[heaviest].text, 160))
+        return dict(zip(group, results, strict=True))

@@ -1,0 +1,168 @@
+"""Slices, gathers, pads, joins and one-hot comparisons, as products with selectors."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxshape.analysis.constants import uniform_value
+from jaxshape.analysis.progressions import progression
+from jaxshape.analysis.sizes import Size, is_static, known_at_most, known_equal, known_less
+from jaxshape.ir.graph import Node
+from jaxshape.passes.contractions.terms import Derived, Draft, Selector, Sum, Term, View
+
+
+def comparison(node: Node, draft: Draft) -> Term | None:
+    """`places == iota` is a one-hot matrix, and `iota == iota` an identity."""
+    for places, counter in (node.inputs, node.inputs[::-1]):
+        counted = progression(counter)
+        if counted is None or counted.start or (axis := counted.axis) is None or counted.steps[axis] != 1:
+            continue
+        if (varying := _varying_axes(places)) is None or axis in varying:
+            continue
+        other = progression(places)
+        is_counting = other is not None and not other.start and other.axis is not None and sum(other.steps) == 1
+        if is_counting and known_equal(node.shape[varying[0]], node.shape[axis]):
+            axes = [None if at == axis else draft.index(size) for at, size in enumerate(node.shape)]
+            axes[axis] = axes[varying[0]]
+            return draft.term(axes)
+        axes, length = draft.axes(node.shape), node.shape[axis]
+        first = tuple(slice(None) if at in varying else 0 for at in range(places.ndim))
+        selector = Selector((places,), _missing(places, lambda x, first=first: x[first], length), may_miss=True)
+        draft.add(selector, [*(axes[at] for at in varying), axes[axis]])
+        return draft.term(axes)
+    return None
+
+
+def _varying_axes(node: Node) -> list[int] | None:
+    if (counted := progression(node)) is not None:
+        return [axis for axis, step in enumerate(counted.steps) if step]
+    if node.primitive is lax.broadcast_in_dim_p:
+        pairs = zip(node.broadcast_dimensions, node.inputs[0].shape, strict=True)
+        return sorted(int(axis) for axis, size in pairs if not known_equal(size, 1))
+    return [axis for axis, size in enumerate(node.shape) if not known_equal(size, 1)]
+
+
+def _clamp(index: Any, last: Size) -> Any:
+    """In the index's own type first, where a conversion could wrap around."""
+    last = min(last, np.iinfo(index.dtype).max) if is_static(last) else last
+    return lax.clamp(jnp.zeros((), index.dtype), index, jnp.asarray(last, index.dtype)).astype(np.int32)
+
+
+def _is_within(index: Any, length: Size) -> Any:
+    return _clamp(index, length - 1).astype(index.dtype) == index
+
+
+def _missing(node: Node, pick: Callable[[Any], Any], length: Size) -> Callable[[View], Any]:
+    def places(view: View) -> Any:
+        index = pick(view(node))
+        return jnp.where(_is_within(index, length), index.astype(np.int32), jnp.asarray(length, np.int32))
+
+    return places
+
+
+def _window(draft: Draft, position: int | None, length: Size, start: Any, stride: int = 1) -> int | None:
+    """The index of an axis of `length`, of which `position` counts every `stride`-th place from `start`."""
+    count = 1 if position is None else draft.sizes[position]
+    if known_equal(count, length):
+        return position
+    steps = lambda: lax.iota(np.int32, count) * stride
+    if isinstance(start, Node):
+        selector = Selector((start,), lambda view: _clamp(view(start), length - count) + steps(), stride=stride)
+    else:
+        selector = Selector((), lambda _: jnp.asarray(start, np.int32) + steps(), stride=stride, start=start)
+    draft.add(selector, [position, index := draft.index(length)])
+    return index
+
+
+def static_slice(node: Node, draft: Draft) -> Term:
+    return _sliced(node, draft, node.start_indices, node.strides or [1] * node.ndim)
+
+
+def dynamic_slice(node: Node, draft: Draft) -> Term:
+    return _sliced(node, draft, node.inputs[1:], [1] * node.ndim)
+
+
+def _sliced(node: Node, draft: Draft, starts: Sequence[Any], strides: Sequence[Any]) -> Term:
+    out, operand = draft.axes(node.shape), node.inputs[0]
+    draft.add(operand, [_window(draft, *each) for each in zip(out, operand.shape, starts, strides, strict=True)])
+    return draft.term(out)
+
+
+def pad(node: Node, draft: Draft) -> Term | None:
+    operand, filling = node.inputs
+    widths = [width for padding in node.padding_config for width in padding]
+    if uniform_value(filling) == 0 and all(known_at_most(0, width) for width in widths):
+        starts, _, gaps = zip(*node.padding_config, strict=True) if node.ndim else ((), (), ())
+        return _embedded(operand, node, draft, starts, [gap + 1 for gap in gaps])
+
+
+def _embedded(part: Node, whole: Node, draft: Draft, starts: Sequence[Size], strides: Sequence[int]) -> Term:
+    draft.add(part, axes := draft.axes(part.shape))
+    return draft.term([_window(draft, *each) for each in zip(axes, whole.shape, starts, strides, strict=True)])
+
+
+def concatenation(node: Node, draft: Draft) -> Term:
+    """A sum of parts, each padded with zeros. They do not overlap, so nothing can cancel."""
+    terms, starts = [], [0] * node.ndim
+    for part in node.inputs:
+        terms.append(_embedded(part, node, Draft(node.dtype), starts, [1] * node.ndim))
+        starts[node.dimension] += part.shape[node.dimension]
+    draft.add(Sum(tuple(terms), (1,) * len(terms), is_distributable=True), axes := draft.axes(node.shape))
+    return draft.term(axes)
+
+
+def gather(node: Node, draft: Draft) -> Term | None:
+    """Only of single places and whole axes."""
+    (table, indices), numbers = node.inputs, node.dimension_numbers
+    out = draft.axes(node.shape)
+    positions = [index for axis, index in enumerate(out) if axis not in numbers.offset_dims]
+    pairs = zip(numbers.operand_batching_dims, numbers.start_indices_batching_dims, strict=True)
+    axes = {axis: positions[position] for axis, position in pairs}
+    windows = [axis for axis in range(table.ndim) if axis not in (*numbers.collapsed_slice_dims, *axes)]
+    axes.update((axis, out[offset]) for axis, offset in zip(windows, numbers.offset_dims, strict=True))
+    chosen = list(numbers.start_index_map)
+    wanted = [1 if axis in (*chosen, *numbers.operand_batching_dims) else n for axis, n in enumerate(table.shape)]
+    if not all(map(known_equal, node.slice_sizes, wanted)):
+        return None
+
+    fills = node.mode == lax.GatherScatterMode.FILL_OR_DROP
+    may_miss = False
+    for column, axis in enumerate(chosen):
+        length = table.shape[axis]
+        if (run := _run(indices, column, length)) is not None:
+            start, stride, along = run
+            axes[axis] = _window(draft, None if along is None else positions[along], length, start, stride)
+            continue
+        may_miss, axes[axis] = fills, draft.index(length)
+        if axes[axis] is not None:
+            places = lambda view, column=column, length=length: _clamp(view(indices)[..., column], length - 1)
+            draft.add(Selector((indices,), places), [*positions, axes[axis]])
+    draft.add(table, [axes.get(axis) for axis in range(table.ndim)])
+    if may_miss:
+        if not jnp.issubdtype(node.dtype, jnp.floating) or node.fill_value == node.fill_value:
+            return None  # only NaN, the default, can fill by multiplication
+        draft.add(Derived(indices, lambda x: _nan_if_outside(x, [table.shape[axis] for axis in chosen])), positions)
+    return draft.term(out)
+
+
+def _nan_if_outside(indices: Any, lengths: Sequence[Size]) -> Any:
+    within = jnp.stack([_is_within(indices[..., column], length) for column, length in enumerate(lengths)])
+    return jnp.where(within.all(0), np.float32(1), np.float32("nan"))
+
+
+def _run(indices: Node, column: int, length: Size) -> tuple[int, int, int | None] | None:
+    """The start, stride and axis of a column of indices that rises evenly and stays within `length`."""
+    if indices.primitive is lax.concatenate_p and len(indices.inputs) == indices.shape[-1]:
+        indices, column = indices.inputs[column], 0
+    if (counted := progression(indices)) is None or column:
+        return None
+    low, high = counted.bounds(indices.shape)
+    if low != counted.start or not (known_at_most(0, low) and known_less(high, length)):
+        return None
+    if not any(counted.steps):
+        return counted.start, 1, None
+    axis = counted.axis
+    return None if axis is None or axis == indices.ndim - 1 else (counted.start, counted.steps[axis], axis)

@@ -1,0 +1,232 @@
+"""A term is a product of factors over numbered indices, summed over the indices that its result lacks.
+
+Shapes are flat: a factor lists the indices that run through its elements in row-major order, however they group
+into axes. So a reshape changes nothing, and an axis of size 1 has no index. An index that stands twice in a factor
+reads its diagonal, and one that stands twice in `out` writes a diagonal: `eye` is no factor at all, with out (i, i).
+"""
+
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import lax
+
+from jaxshape.analysis.sizes import Size, known_equal, known_zero
+from jaxshape.ir.graph import Node
+
+Indices = tuple[int, ...]
+View = Callable[[Node], Any]  # gives a node's value to compute with
+
+
+class Factor(NamedTuple):
+    source: Any  # a Node, Sum, Selector or Derived; in the planner also a Tensor
+    indices: Indices
+
+
+@dataclass(frozen=True, eq=False)
+class Sum:
+    """Terms of one shape, added up. Other factors may be multiplied into them only if `is_distributable`."""
+
+    terms: tuple["Term", ...]
+    signs: tuple[int, ...]
+    is_distributable: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Derived:
+    """A cheap elementwise function of a node, such as its reciprocal."""
+
+    node: Node
+    compute: Callable[[Any], Any]
+
+
+@dataclass(frozen=True, eq=False)
+class Selector:
+    """1 where its last index equals a place that depends on its other indices, and exactly 0 elsewhere.
+
+    One-hot matrices are such, and so is what a slice or a gather multiplies by.
+    """
+
+    nodes: tuple[Node, ...]
+    places: Callable[[View], Any]  # for each position; the length of the axis where nothing is selected
+    may_miss: bool = False
+    stride: int | None = None  # if the places are evenly spaced, along one index at most
+    start: int | None = None  # of those, if it is known
+    is_multiplied: bool = False  # as written, its zeros meet what is not selected, so NaNs there spread already
+
+
+@dataclass(frozen=True, eq=False)
+class Term:
+    sizes: Mapping[int, Size]
+    factors: tuple[Factor, ...]
+    out: Indices
+    dtype: Any
+    precision: lax.Precision | None = None  # the highest that any of its sums had
+
+    @functools.cached_property
+    def summed(self) -> frozenset[int]:
+        return frozenset(self.sizes).difference(self.out)
+
+    @functools.cached_property
+    def weight(self) -> int:
+        """The number of factors, those inside sums too."""
+        inner = (term.weight + 1 for x in self.factors if type(x.source) is Sum for term in x.source.terms)
+        return len(self.factors) + sum(inner)
+
+    @property
+    def is_view(self) -> bool:
+        """Whether it does no more than move, copy or scale the elements of one array, or mark places."""
+        arrays = [x for x in self.factors if x.indices or type(x.source) is Sum]
+        return not self.summed and len(arrays) <= 1 and not any(type(x.source) is Sum for x in arrays)
+
+    def leaves(self) -> Iterator[Node]:
+        """The nodes that stand as factors, once for each time that they do."""
+        for source, _ in self.factors:
+            if type(source) is Node:
+                yield source
+            elif type(source) is Sum:
+                for term in source.terms:
+                    yield from term.leaves()
+
+    def operands(self) -> Iterator[Node]:
+        """All the nodes that it reads."""
+        for source, _ in self.factors:
+            if type(source) is Sum:
+                for term in source.terms:
+                    yield from term.operands()
+            elif type(source) is Selector:
+                yield from source.nodes
+            else:
+                yield source if type(source) is Node else source.node
+
+
+def opened(term: Term, node: Node, inner: Term, is_lossy_allowed: bool) -> Term | None:
+    """`term` with `inner` wherever `node` stands in it, or None if that cannot be."""
+    places = [x.indices for x in term.factors if x.source is node]
+    if inner.summed and not is_lossy_allowed and _is_gram(places, term.summed):
+        return None
+    result: Term | None = term
+    for place in reversed(range(len(term.factors))):  # from the back, since places after a substitution move
+        source = term.factors[place].source
+        if result is not None and source is node:
+            result = substitute(result, place, inner)
+        elif result is not None and type(source) is Sum and any(node in x.leaves() for x in source.terms):
+            terms = [opened(x, node, inner, is_lossy_allowed) for x in source.terms]
+            if None in terms:
+                return None
+            factor = Factor(replace(source, terms=tuple(terms)), result.factors[place].indices)
+            result = replace(result, factors=(*result.factors[:place], factor, *result.factors[place + 1 :]))
+    return result
+
+
+def _is_gram(places: Sequence[Indices], summed: frozenset[int]) -> bool:
+    """|a v|^2 as v (a' a) v would square the condition of the sum."""
+    pairs = [(a, b) for at, a in enumerate(places) for b in places[:at]]
+    return any(x == y and x in summed for a, b in pairs for x, y in zip(a, b, strict=False))
+
+
+def substitute(term: Term, place: int, inner: Term) -> Term | None:
+    """`term` with the factors of `inner` for the one at `place`. None if their indices have no common division."""
+    if not _holds(term.dtype, inner):
+        return None
+    shift = max(term.sizes, default=-1) + 1
+    shifted = lambda indices: tuple([index + shift for index in indices])
+    table = _IndexTable({**term.sizes, **{index + shift: size for index, size in inner.sizes.items()}})
+    if not table.unify(term.factors[place].indices, shifted(inner.out)):
+        return None
+    added = [Factor(source, shifted(indices)) for source, indices in inner.factors]
+    factors = []
+    for source, indices in (*term.factors[:place], *added, *term.factors[place + 1 :]):
+        resolved = table.resolve(indices)
+        if type(source) is Selector and len(resolved) != len(indices):
+            is_rigid = source.stride is not None or len(table.resolve(indices[-1:])) > 1
+            if is_rigid:
+                return None
+        factors.append(Factor(source, resolved))
+    sizes = {index: size for index, size in table.sizes.items() if index not in table.parts}
+    precision = highest(term.precision, inner.precision)
+    return Term(sizes, tuple(factors), table.resolve(term.out), term.dtype, precision)
+
+
+def highest(*precisions: lax.Precision | None) -> lax.Precision | None:
+    return max(filter(None, precisions), key=lambda precision: precision.value, default=None)
+
+
+def _holds(dtype: Any, inner: Term) -> bool:
+    """Whether `inner` may be computed in `dtype`. Integers of another width would wrap around elsewhere."""
+    if dtype == inner.dtype or not inner.factors or inner.dtype == bool:
+        return True
+    return jnp.issubdtype(inner.dtype, jnp.inexact) and is_widening(inner.dtype, dtype)
+
+
+@functools.cache
+def is_widening(source: Any, target: Any) -> bool:
+    return bool(jnp.issubdtype(source, jnp.inexact) and jnp.promote_types(source, target) == target)
+
+
+class _IndexTable:
+    """Makes two lists of indices equal, by merging indices and by splitting them into digits."""
+
+    def __init__(self, sizes: dict[int, Size]) -> None:
+        self.sizes = sizes
+        self.parts: dict[int, Indices] = {}
+
+    def resolve(self, indices: Indices) -> Indices:
+        while any(index in self.parts for index in indices):
+            indices = tuple(part for index in indices for part in self.parts.get(index, (index,)))
+        return indices
+
+    def unify(self, left: Indices, right: Indices) -> bool:
+        while left and right:
+            left, right = self.resolve(left), self.resolve(right)
+            a, b = left[0], right[0]
+            if a == b:
+                left, right = left[1:], right[1:]
+            elif known_equal(self.sizes[a], self.sizes[b]):
+                self.parts[b] = (a,)
+            elif not (self._split(a, b) or self._split(b, a)):
+                return False
+        return not left and not right
+
+    def _split(self, whole: int, leading: int) -> bool:
+        if not known_zero(self.sizes[whole] % self.sizes[leading]):
+            return False
+        rest = max(self.sizes) + 1
+        self.sizes[rest] = self.sizes[whole] // self.sizes[leading]
+        self.parts[whole] = (leading, rest)
+        return True
+
+
+class Draft:
+    """Collects the indices and factors of a new term. Axes are lists with None for a size of 1."""
+
+    def __init__(self, dtype: Any) -> None:
+        self.dtype = dtype
+        self.sizes: dict[int, Size] = {}
+        self.factors: list[Factor] = []
+
+    def axes(self, shape: Sequence[Size]) -> list[int | None]:
+        return [self.index(size) for size in shape]
+
+    def index(self, size: Size) -> int | None:
+        if known_equal(size, 1):
+            return None
+        self.sizes[len(self.sizes)] = size
+        return len(self.sizes) - 1
+
+    def add(self, source: Any, axes: Sequence[int | None]) -> None:
+        self.factors.append(Factor(source, flat(axes)))
+
+    def term(self, out: Sequence[int | None], precision: lax.Precision | None = None) -> Term:
+        return Term(self.sizes, tuple(self.factors), flat(out), self.dtype, precision)
+
+
+def flat(axes: Sequence[int | None]) -> Indices:
+    return tuple([index for index in axes if index is not None])
+
+
+def aligned(operand: Node, axes: Sequence[int | None]) -> list[int | None]:
+    """Those of an elementwise result's `axes` along which the operand is not broadcast."""
+    return [None if known_equal(size, 1) else index for size, index in zip(operand.shape, axes, strict=False)]
