@@ -30,7 +30,7 @@ class Step:
     operands: tuple[str, ...]  # each once
     results: tuple[str, ...]
     in_place: tuple[tuple[str, str], ...] = ()
-    scratch_bytes: int = 0  # what the body of a loop or a branch needs while it runs
+    scratch_bytes: int = 0  # what it needs only while it runs, such as the values of a loop's body
     has_effects: bool = False
 
 

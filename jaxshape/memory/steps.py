@@ -15,6 +15,7 @@ from jaxshape.ir.properties import ELEMENTWISE, REDUCTIONS, bodies, named
 from jaxshape.memory.liveness import bytes_of, elements_of
 from jaxshape.memory.planner import peak_bytes, place
 from jaxshape.memory.program import Program, Role, Step, Value
+from jaxshape.memory.workspace import workspace_bytes
 
 _REGROUPINGS = named("broadcast_in_dim reshape squeeze")
 _UPDATES = named("dynamic_update_slice scatter scatter-add scatter-sub scatter-mul scatter-min scatter-max")
@@ -145,7 +146,7 @@ def _views(graph: Graph) -> set[Node]:
 
 def _scratch(node: Node) -> int:
     """An estimate: XLA places the values of a body itself, and fuses many of them away."""
-    return max(map(_beyond_results, bodies(node.operation[1])), default=0)
+    return max([workspace_bytes(node), *map(_beyond_results, bodies(node.operation[1]))])
 
 
 def _beyond_results(body: Any) -> int:

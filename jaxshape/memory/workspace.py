@@ -1,0 +1,41 @@
+"""The memory that products and convolutions take beside their operands and results."""
+
+from jax import lax
+
+from jaxshape.ir.graph import Node
+from jaxshape.memory.liveness import bytes_of
+
+
+def workspace_bytes(node: Node) -> int:
+    """An estimate, from what XLA does on CPU: it copies each array whose axes are not in its kernel's order."""
+    primitive, params = node.operation
+    if primitive is lax.dot_general_p:
+        return _product(node, *params["dimension_numbers"])
+    if primitive is lax.conv_general_dilated_p:
+        return _convolution(node, params["dimension_numbers"])
+    return 0
+
+
+def _product(node: Node, contracted: tuple[tuple[int, ...], ...], batch: tuple[tuple[int, ...], ...]) -> int:
+    total = 0
+    for is_right, operand in enumerate(node.inputs):
+        first, summed = list(batch[is_right]), list(contracted[is_right])
+        free = [axis for axis in range(operand.ndim) if axis not in first + summed]
+        orders = [first + free + summed]
+        if is_right or node.ndim <= len(first) + 1:  # a product with a vector reads its matrix either way
+            orders.append(first + summed + free)
+        if not any(_is_in_order(operand, order) for order in orders):
+            total += bytes_of(operand.aval)
+    return total
+
+
+def _convolution(node: Node, numbers: lax.ConvDimensionNumbers) -> int:
+    (batch, features, *space), (outputs, inputs, *window), (rows, channels, *extent) = numbers
+    orders = [batch, *space, features], [*window, inputs, outputs], [rows, *extent, channels]
+    copied = [x for x, order in zip((*node.inputs, node), orders, strict=True) if not _is_in_order(x, order)]
+    return sum(bytes_of(x.aval) for x in (*copied, *node.inputs))  # the kernel also packs both operands
+
+
+def _is_in_order(array: Node, axes: list[int]) -> bool:
+    long = [axis for axis in axes if array.shape[axis] != 1]
+    return long == sorted(long)
