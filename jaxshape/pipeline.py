@@ -40,12 +40,12 @@ class Outcome:
         return self.original if all(rewrite.is_tidying for rewrite in self.context.rewrites) else self.rewritten
 
 
-def rewrite(jaxpr: ClosedJaxpr, options: Options, machine: Machine) -> Outcome:
+def rewrite(jaxpr: ClosedJaxpr, options: Options, machine: Machine, stages: tuple[Stage, ...] = STAGES) -> Outcome:
     """After a failure, the outcome is the original program and a warning, or under `strict` an error."""
     context = new_context(options, machine)
     before = from_jaxpr(jaxpr)
     try:
-        return Outcome(jaxpr, before, run_stages(before, context), context)
+        return Outcome(jaxpr, before, run_stages(before, context, stages), context)
     except Refusal:
         raise
     except Exception as error:

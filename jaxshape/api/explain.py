@@ -8,6 +8,7 @@ import jax
 from jaxshape import pipeline
 from jaxshape.api.libraries import through_libraries
 from jaxshape.api.options import parse
+from jaxshape.api.sizes import Polymorphic
 from jaxshape.api.transform import unwrap
 from jaxshape.api.wrapper import arguments_by_owner
 from jaxshape.ir import compat
@@ -27,7 +28,8 @@ def explain(fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     """
     plain, keywords = unwrap(fun)
     options, jit_keywords = parse(keywords)
-    jitted = _jit(plain, **jit_keywords)
+    traced = plain if options.shapes is None else Polymorphic(plain, options, jit_keywords).as_function()
+    jitted = _jit(traced, **jit_keywords)
 
     def stage(*args: Any, **kwargs: Any) -> tuple[Staged, list[Any]]:
         edge = boundary(jitted.trace(*args, **kwargs))

@@ -6,10 +6,13 @@ from typing import Any
 
 import jax
 
+from jaxshape.api.buckets import Bucketed
 from jaxshape.api.check import Checked
 from jaxshape.api.options import is_switched_off, parse
+from jaxshape.api.sizes import Polymorphic
 from jaxshape.api.stepwise import Stepwise
 from jaxshape.api.transform import remember, rewritten_late, unwrap
+from jaxshape.rewrite.options import Options
 
 __all__ = ["optimize", "unwrap"]
 
@@ -38,9 +41,21 @@ def optimize(fun: Callable[..., Any] | None = None, /, **keywords: Any) -> Any:
         return functools.partial(optimize, **keywords)
     if is_switched_off():
         return _jit(fun, **jit_keywords)
+    if options.shapes is None and options.buckets is None:
+        return remember(_compile(fun, options, **jit_keywords), fun, keywords)
+    polymorphic = Polymorphic(fun, options, jit_keywords)
+    optimized = _compile(polymorphic.as_function(), options, **jit_keywords)
+    optimized.clear_cache = polymorphic.clearing(optimized.clear_cache)
+    if options.buckets is not None:
+        compile_bucket = functools.partial(_compile, options=options)
+        optimized = Bucketed(optimized, polymorphic, options, jit_keywords, compile_bucket)
+    return remember(optimized, fun, keywords)
+
+
+def _compile(fun: Callable[..., Any], options: Options, **jit_keywords: Any) -> Any:
     optimized: Any = _jit(rewritten_late(fun, options), **jit_keywords)
     if options.mode == "stepwise":
         optimized = Stepwise(optimized, options)
     if options.check:
         optimized = Checked(optimized, options)
-    return remember(optimized, fun, keywords)
+    return optimized

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import importlib
+import operator
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -237,12 +238,39 @@ def standard_tracing(x64: bool) -> Iterator[None]:
         yield
 
 
-def evaluate_size(size: Any, variables: Mapping[str, int]) -> int:
-    return int(size._evaluate(variables)) if hasattr(size, "_evaluate") else int(size)
-
-
 def size_variables(size: Any) -> set[str]:
+    """The names of the variables in a size."""
     return size._get_vars() if jax.export.is_symbolic_dim(size) else set()
+
+
+def evaluate_size(size: Any, values: Mapping[str, Any]) -> Any:
+    """A size with integers, other symbolic sizes or traced scalars in place of its variables.
+
+    JAX's own evaluation works in 32 bits, which the element count of an `(n, n)` array can exceed.
+    """
+    if not jax.export.is_symbolic_dim(size):
+        return size
+    terms = []
+    for term, coefficient in size._sorted_terms:
+        factors = [_evaluate_factor(f, values) for f, power in term._factors for _ in range(power)]
+        if coefficient != 1 or not factors:
+            factors.append(int(coefficient))
+        terms.append(functools.reduce(operator.mul, factors))
+    return functools.reduce(operator.add, terms)
+
+
+def _evaluate_factor(factor: Any, values: Mapping[str, Any]) -> Any:
+    if factor.var is not None:
+        return values[factor.var]
+    a, b = (evaluate_size(operand, values) for operand in factor.operands)
+    traced = isinstance(a, jax.Array) or isinstance(b, jax.Array)
+    operations: dict[str, Any] = {
+        "floordiv": operator.floordiv,
+        "mod": operator.mod,
+        "max": jax.numpy.maximum if traced else core.max_dim,
+        "min": jax.numpy.minimum if traced else core.min_dim,
+    }
+    return operations[factor.operation](a, b)
 
 
 def typed_constant(value: Any, aval: Aval) -> Any:

@@ -1,0 +1,138 @@
+"""The option `buckets`: the function is compiled once for each bucket of sizes."""
+
+import bisect
+import functools
+import numbers
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+
+from jaxshape import pipeline
+from jaxshape.api.shape_spec import Signature
+from jaxshape.api.sizes import Polymorphic, Trace
+from jaxshape.api.wrapper import Wrapper
+from jaxshape.ir import compat, compat_sizes
+from jaxshape.ir.compat_calls import default_machine
+from jaxshape.rewrite.options import Options
+from jaxshape.runtime.buckets import BucketedProgram, Compiler
+
+_OF_ARGUMENTS = ("static_argnums", "static_argnames", "donate_argnums", "donate_argnames")
+
+
+class Buckets:
+    """The sizes at which each variable is compiled."""
+
+    def __init__(self, option: Any, variables: set[str]) -> None:
+        if not isinstance(option, str | Mapping):
+            raise TypeError(f'buckets must be "pow2" or a mapping such as {{"n": (64, 256)}}, not {option!r}.')
+        if not variables:
+            raise ValueError('buckets needs shapes with a variable to pad, such as shapes=("n, 64",).')
+        by_name = dict.fromkeys(sorted(variables), option) if isinstance(option, str) else option
+        if unknown := [name for name in by_name if name not in variables]:
+            raise ValueError(f"buckets names {unknown[0]!r}, but the variables of shapes are {sorted(variables)}.")
+        self._listed = {name: _listed(name, sizes) for name, sizes in by_name.items()}
+
+    def capacities(self, values: Mapping[str, int]) -> dict[str, int]:
+        """The bucket of each variable that has buckets."""
+        return {name: self._bucket(name, value) for name, value in values.items() if name in self._listed}
+
+    def _bucket(self, name: str, value: int) -> int:
+        sizes = self._listed[name]
+        if sizes is None:
+            return 1 << (value - 1).bit_length()
+        if value > sizes[-1]:
+            raise ValueError(
+                f'{name} is {value}, past its largest bucket, {sizes[-1]}. List a larger one, or use "pow2".'
+            )
+        return sizes[bisect.bisect_left(sizes, value)]
+
+
+def _listed(name: str, sizes: Any) -> list[int] | None:
+    """None stands for the powers of two."""
+    if isinstance(sizes, str) and sizes == "pow2":
+        return None
+    listed = list(sizes) if isinstance(sizes, Iterable) else []
+    if not listed or not all(isinstance(size, numbers.Integral) and int(size) >= 1 for size in listed):
+        raise ValueError(f'The buckets of {name} must be "pow2" or a list of positive integers, not {sizes!r}.')
+    return sorted(map(int, listed))
+
+
+class _Route(NamedTuple):
+    """How the calls of one signature run."""
+
+    program: BucketedProgram
+    result_tree: Any
+    values: dict[str, int]
+
+
+class Bucketed(Wrapper):
+    """Wraps the function for exact sizes, which serves `lower`, `trace` and the calls that cannot be padded."""
+
+    def __init__(
+        self,
+        exact: Any,
+        polymorphic: Polymorphic,
+        options: Options,
+        jit_keywords: Mapping[str, Any],
+        compile: Callable[..., Any],
+    ) -> None:
+        super().__init__(exact)
+        self._polymorphic, self._options = polymorphic, options
+        self._has_shardings = any(jit_keywords.get(name) is not None for name in ("in_shardings", "out_shardings"))
+        self._compiler = Compiler(
+            capacities=Buckets(options.buckets, polymorphic.spec.variables).capacities,
+            rewrite=self._rewrite,
+            jit=functools.partial(compile, **{k: v for k, v in jit_keywords.items() if k not in _OF_ARGUMENTS}),
+            warn=self._warn,
+        )
+        self._route = compat_sizes.cached_as_traces_are(self._find_route)
+        self._program = compat_sizes.cached_as_traces_are(self._new_program)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        # An enclosing program is compiled for exact sizes in any case.
+        if jax.config.jax_disable_jit or compat_sizes.is_staging():
+            return self.jitted(*args, **kwargs)
+        signature, arrays = self._polymorphic.spec.split(args, kwargs)
+        route = self._route(signature)
+        if route is None:
+            return self.jitted(*args, **kwargs)
+        if not any(isinstance(x, compat.Tracer) for x in arrays):
+            return route.result_tree.unflatten(route.program.execute(route.values, arrays))
+        if route.program.jaxpr.effects:
+            self._warn("a derivative would run the padded function again, and repeat its effects")
+            return self.jitted(*args, **kwargs)
+        return route.result_tree.unflatten(route.program(route.values, arrays))
+
+    def clear_cache(self) -> None:
+        self.jitted.clear_cache()
+        self._route.cache_clear()
+        self._program.cache_clear()
+
+    def _find_route(self, signature: Signature) -> _Route | None:
+        symbolic, values = self._polymorphic.spec.solve(signature)
+        self._compiler.capacities(values)  # a size past the largest bucket is refused however the call would run
+        trace = self._polymorphic.trace(symbolic)
+        if not isinstance(trace, Trace):
+            return None
+        if self._has_shardings or any(map(compat.is_placed, signature.types)):
+            self._warn("its shardings are explicit, and padding would change them")
+        elif not all(map(compat.is_array, signature.types)):
+            self._warn("it takes a mutable array")
+        elif any(isinstance(constant, compat.Tracer) for constant in trace.jaxpr.consts):
+            self._warn("it closes over a traced value. Pass that as an argument")
+        else:
+            return _Route(self._program(symbolic, trace.jaxpr), trace.result_tree, values)
+        return None
+
+    def _new_program(self, signature: Signature, jaxpr: compat.ClosedJaxpr) -> BucketedProgram:
+        return BucketedProgram(jaxpr, self._compiler, self._polymorphic.spec.donated(signature))
+
+    def _rewrite(self, jaxpr: compat.ClosedJaxpr) -> compat.ClosedJaxpr:
+        """The algebra comes before the masks, which would hide it. `check` sees only what comes after them."""
+        if self._options.check:
+            return jaxpr
+        return pipeline.rewrite(jaxpr, self._options, default_machine(), ("first", "main")).runnable
+
+    def _warn(self, cause: str) -> None:
+        pipeline.warn_once(self._options, f"jaxshape compiles for each size in spite of buckets, because {cause}.")

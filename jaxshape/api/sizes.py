@@ -1,0 +1,81 @@
+"""The option `shapes`: the function is traced once, and that trace is replayed for each size."""
+
+import functools
+import traceback
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+
+from jaxshape import pipeline
+from jaxshape.analysis.sizes import is_static
+from jaxshape.api.shape_spec import ShapeSpec, Signature
+from jaxshape.ir import compat, compat_sizes, specialize
+from jaxshape.rewrite.options import Options
+
+
+class Trace(NamedTuple):
+    jaxpr: compat.ClosedJaxpr
+    result_tree: Any
+
+
+class Polymorphic:
+    """A function that is traced once for all the sizes that its spec allows."""
+
+    def __init__(self, fun: Callable[..., Any], options: Options, jit_keywords: Mapping[str, Any]) -> None:
+        if not callable(fun):
+            raise TypeError(f"Expected a callable value, got {fun!r}")
+        self.spec = ShapeSpec(fun, () if options.shapes is None else options.shapes, jit_keywords)
+        self.trace = compat_sizes.cached_as_traces_are(self._trace)
+        self._fun, self._options = fun, options
+
+    def as_function(self) -> Callable[..., Any]:
+        """Stands in for the user's function, under a `jit`."""
+
+        @functools.wraps(self._fun, updated=())
+        def replay(*args: Any, **kwargs: Any) -> Any:
+            signature, arrays = self.spec.split(args, kwargs)
+            symbolic, values = self.spec.solve(signature)
+            # A caller with variables of its own, such as `jax.export`, traces once already.
+            if jax.config.jax_disable_jit or not all(is_static(aval.shape) for aval in signature.types):
+                return self._fun(*args, **kwargs)
+            trace = self.trace(symbolic)
+            if isinstance(trace, Trace):
+                return jax.tree.unflatten(trace.result_tree, specialize.run_at(trace.jaxpr, values, arrays))
+            results = self._fun(*args, **kwargs)  # a mistake in the function raises here, as under `jax.jit`
+            self._give_up(trace)
+            return results
+
+        replay.__name__ = compat.function_name(self._fun)
+        return replay
+
+    def clearing(self, clear_cache: Callable[[], None]) -> Callable[[], None]:
+        """`clear_cache`, which now also forgets the traces."""
+
+        def clear() -> None:
+            self.trace.cache_clear()
+            clear_cache()
+
+        return clear
+
+    def _trace(self, signature: Signature) -> Trace | Exception:
+        """JAX has no one exception for what it cannot do with a symbolic size."""
+
+        def flat(*leaves: Any) -> Any:
+            args, kwargs = signature.arguments(leaves)
+            return self._fun(*args, **kwargs)
+
+        flat.__name__ = flat.__qualname__ = compat.function_name(self._fun)
+        try:
+            jaxpr, results = jax.make_jaxpr(flat, return_shape=True)(*signature.types)
+        except Exception as error:
+            return error
+        return Trace(jaxpr, jax.tree.structure(results))
+
+    def _give_up(self, error: Exception) -> None:
+        cause = traceback.format_exception_only(error)[0].splitlines()[0]
+        advice = "Python cannot branch or loop on such a size. Write one that is 5 or more as 'n + 4'."
+        if self._options.strict:
+            raise ValueError(f"The function cannot be traced with symbolic sizes ({cause}). {advice}") from error
+        message = f"jaxshape traces and compiles for each size, since symbolic sizes fail ({cause}). {advice}"
+        pipeline.warn_once(self._options, message)

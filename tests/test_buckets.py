@@ -1,0 +1,170 @@
+"""`optimize(f, shapes=..., buckets=...)`."""
+
+import contextlib
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from sized_programs import DIFFERENTIABLE, PROGRAMS, arguments, assert_same, gradient
+
+import jaxshape
+
+pytestmark = pytest.mark.filterwarnings("error::jaxshape.OptimizationWarning")
+bucketed = functools.partial(jaxshape.optimize, strict=True, shapes=("n, 4", None), buckets={"n": (8, 16)})
+
+
+@contextlib.contextmanager
+def compilations():
+    seen = []
+
+    def listen(event, *_, fun_name=None, **__):
+        if event.endswith("backend_compile_duration"):
+            seen.append(fun_name)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        yield seen
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_padding_cannot_be_seen(name):
+    program, args = PROGRAMS[name], arguments(5)
+    assert_same(bucketed(program)(*args), jax.jit(program)(*args))
+
+
+@pytest.mark.parametrize("name", ["nans_in_padding", "attention", "convolution", "custom_vjp", "scan"])
+def test_gradients_keep_to_the_buckets(name):
+    program = DIFFERENTIABLE[name]
+    loss = bucketed(lambda x, w: sum(jnp.sin(y).sum() for y in jax.tree.leaves(program(x, w))))
+    assert_same(jax.grad(loss, (0, 1))(*arguments(5)), jax.jit(gradient(program))(*arguments(5)))
+    args = arguments(6)
+    with compilations() as seen:
+        jax.grad(loss, (0, 1))(*args)
+    assert not seen
+
+
+def test_forward_mode_vmap_second_order_and_an_outer_jit():
+    fun = lambda x, w: jnp.log(jnp.square(x @ w)).mean()
+    x, w = arguments(3)
+    for transform in (
+        lambda f: jax.jvp(f, (x, w), (x, w)),
+        lambda f: jax.vmap(f, (2, None))(jnp.stack([x, x + 1], 2), w),
+        lambda f: jax.hessian(f, 1)(x, w),
+        lambda f: jax.jit(jax.grad(f))(x, w),
+    ):
+        assert_same(transform(bucketed(fun)), transform(jax.jit(fun)))
+
+
+def test_each_bucket_compiles_once_and_nothing_else_does():
+    calls = [arguments(n) for n in range(1, 17)]
+    optimized = bucketed(lambda x, w: x @ w - x.mean(), buckets="pow2")
+    with compilations() as seen:
+        results = [optimized(*args) for args in calls]
+    assert len(seen) == 5
+    for (x, w), result in zip(jax.device_get(calls), results, strict=True):
+        assert isinstance(result, jax.Array)
+        np.testing.assert_allclose(result, x @ w - x.mean(), atol=1e-5)
+
+
+def test_two_variables_of_which_one_has_buckets():
+    fun = lambda x: (x.reshape(-1).cumsum(), x.mean(1))
+    optimized = bucketed(fun, shapes=("b, n",))
+    for shape in ((2, 3), (3, 7)):
+        x = np.arange(shape[0] * shape[1], dtype=np.float32).reshape(shape)
+        assert_same(optimized(x), jax.jit(fun)(x))
+
+
+@pytest.mark.parametrize(
+    ("operation", "fun"),
+    [
+        ("fft", lambda x, w: jnp.fft.fft(x, axis=0)),
+        ("random_bits", lambda x, w: x + jax.random.normal(jax.random.key(0), x.shape)),
+        ("pure_callback", lambda x, w: jax.pure_callback(np.flip, jax.ShapeDtypeStruct(x.shape, x.dtype), x)),
+        ("cholesky", lambda x, w: jnp.linalg.cholesky(x @ x.T + jnp.eye(x.shape[0]))),
+    ],
+)
+def test_what_cannot_be_masked_warns_once_and_runs_at_the_exact_size(operation, fun):
+    optimized = bucketed(fun)
+    line = rf"{operation} at .*test_buckets.py:{fun.__code__.co_firstlineno}"
+    with pytest.warns(jaxshape.OptimizationWarning, match=line) as caught:
+        for n in (3, 9):
+            assert_same(optimized(*arguments(n)), jax.jit(fun)(*arguments(n)))
+    assert len(caught) == 1
+
+
+def test_a_size_that_shrinks_as_the_bucket_fills_runs_at_the_exact_size():
+    fun = lambda x, w: jnp.arange(x.shape[0] % 4).sum()
+    with pytest.warns(jaxshape.OptimizationWarning, match="smaller when the bucket is full"):
+        assert bucketed(fun)(*arguments(7)) == 3
+
+
+def test_a_derivative_that_needs_the_size_runs_at_the_exact_size():
+    fun = lambda x, w: x.prod()
+    with pytest.warns(jaxshape.OptimizationWarning, match="cannot transform"):
+        assert_same(jax.grad(bucketed(fun))(*arguments(3)), jax.grad(jax.jit(fun))(*arguments(3)))
+
+
+def test_a_scan_has_its_effects_once_for_each_true_step():
+    seen = []
+
+    def fun(x, w):
+        return lax.scan(lambda c, row: (c, jax.debug.callback(seen.append, row[0], ordered=True)), 0, x)
+
+    x, w = arguments(3)
+    bucketed(fun)(x, w)
+    jax.effects_barrier()
+    np.testing.assert_array_equal(seen, np.asarray(x)[:, 0])
+
+
+def test_nans_in_the_padding_do_not_trip_the_debugging_aids():
+    with jax.debug_nans(True):
+        assert bucketed(lambda x, w: x / x, check=True)(*arguments(3)).shape == (3, 4)
+
+
+def test_keys_weak_types_and_placement_come_through():
+    keys, weak = jax.random.split(jax.random.key(0), 3), jnp.full(3, 2.0)
+    placed = jax.device_put(np.arange(3, dtype=np.float16), jax.devices()[1])
+    results = bucketed(lambda k, a, b: (k[::-1], a * b, a), shapes="n")(keys, weak, placed)
+    assert (results[0] == keys[::-1]).all() and results[2].weak_type
+    assert results[1].dtype == np.float16 and results[1].devices() == placed.devices()
+
+
+def test_an_axis_that_is_not_padded_may_be_sharded():
+    mesh = jax.sharding.Mesh(np.array(jax.devices()[:2]), ("d",))
+    x, w = arguments(6)
+    across = jax.device_put(x, jax.NamedSharding(mesh, jax.P(None, "d")))
+    optimized = bucketed(lambda x, w: x - x.mean(0))
+    assert optimized(across, w).sharding.is_equivalent_to(across.sharding, 2)
+    with pytest.warns(jaxshape.OptimizationWarning, match="sharded along a padded axis"):
+        along = optimized(jax.device_put(x, jax.NamedSharding(mesh, jax.P("d"))), w)
+    np.testing.assert_allclose(along, optimized(across, w), atol=1e-6)
+
+
+def test_a_size_past_the_largest_bucket_is_refused_before_donation():
+    optimized = bucketed(lambda x, w: w + x.sum(), donate_argnames="w")
+    x, w = arguments(17)
+    with pytest.raises(ValueError, match="n is 17, past its largest bucket, 16"):
+        optimized(x, w)
+    optimized(arguments(3)[0], w)
+    assert w.is_deleted()
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"shapes": None}, ValueError, "needs shapes"),
+        ({"buckets": {"m": (4,)}}, ValueError, r"names 'm'.*\['n'\]"),
+        ({"buckets": "pow3"}, ValueError, "pow2"),
+        ({"buckets": {"n": ()}}, ValueError, "positive integers"),
+        ({"buckets": {"n": (4, 0)}}, ValueError, "positive integers"),
+        ({"buckets": (4, 8)}, TypeError, "mapping"),
+    ],
+)
+def test_bad_buckets_are_refused_at_once(options, error, message):
+    with pytest.raises(error, match=message):
+        bucketed(jnp.add, **options)
