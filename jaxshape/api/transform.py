@@ -9,6 +9,7 @@ import jax
 
 from jaxshape import pipeline
 from jaxshape.api.options import is_switched_off, parse
+from jaxshape.api.residuals import recut
 from jaxshape.ir import compat
 from jaxshape.ir.compat_calls import Call, Machine, keep_p, optimized_p
 from jaxshape.rewrite.options import Options
@@ -28,6 +29,7 @@ def _body(machine: Machine, call_jaxpr: compat.ClosedJaxpr, options: Options) ->
 
 
 optimized_p.def_body(_body)
+optimized_p.def_split(recut)
 
 
 def transform(fun: Function | None = None, /, **options: Any) -> Any:

@@ -21,7 +21,8 @@ _IDENTITIES = ("stop_gradient", "name")  # they speak to transformations, and th
 class Builder:
     """Nodes stand in the order in which they were made, and so do their effects."""
 
-    def __init__(self) -> None:
+    def __init__(self, keeps_derivatives: bool = False) -> None:
+        self._keeps_derivatives = keeps_derivatives  # for a graph that JAX may yet transform
         self.nodes: list[Node] = []
         self.history: list[Node] = []  # also has a node each time that it was asked for again
         self._interned: dict[Hashable, Node] = {}
@@ -115,12 +116,14 @@ class Builder:
         effects: frozenset[Any],
         origin: Origin,
     ) -> list[Node]:
-        if primitive.name in _IDENTITIES and aval == inputs[0].aval:
+        is_final = not self._keeps_derivatives
+        if is_final and primitive.name in _IDENTITIES and aval == inputs[0].aval:
             return [inputs[0]]
         is_annotated = compat.is_annotated(origin.context)
-        if not is_annotated and (callee := compat.plain_callee(primitive, params)) is not None:
+        may_inline = not is_annotated and (is_final or primitive.name == "jit")
+        if may_inline and (callee := compat.plain_callee(primitive, params)) is not None:
             return self.inline(callee, inputs, origin, str(params.get("name") or primitive.name))
-        if primitive is compat.add_any_p and compat.is_array(aval):
+        if is_final and primitive is compat.add_any_p and compat.is_array(aval):
             primitive = lax.add_p
 
         signature = None

@@ -80,6 +80,10 @@ def bind(primitive: Primitive, operands: Sequence[Any], params: Mapping[str, Any
     return primitive.bind(*operands, **primitive.get_bind_params(dict(params)))
 
 
+def call_jaxpr(closed: ClosedJaxpr, *operands: Any) -> list[Any]:
+    return core.jaxpr_as_fun(closed)(*operands)
+
+
 def trace(
     fun: Callable[..., Sequence[Any]],
     avals: Sequence[Aval],

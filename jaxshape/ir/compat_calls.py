@@ -54,7 +54,7 @@ class Call(Primitive):
         mlir.register_lowering(self, functools.partial(_lower, body), cacheable=False, **extra)
 
     def def_split(self, adjust: Callable[..., Split]) -> None:
-        """`adjust(split, **params)` may move work between the two halves of a reverse-mode derivative."""
+        """`adjust(split, constants, **params)` may move work between the two halves of a reverse-mode derivative."""
         ad.primitive_linearizations[self] = functools.partial(_linearize, self, adjust)
 
     def bind_with_trace(self, trace: Any, args: Any, avals: Any, params: Any, /) -> Any:
@@ -163,7 +163,7 @@ def _linearize(
     split = Split(forward, linear, len(plain) if _HAS_CALL_RULES else layout, sources)
     operands = [*call_jaxpr.consts, *primals]
     if is_vjp:
-        split = adjust(split, constants=len(call_jaxpr.consts), **params)
+        split = adjust(split, constants=call_jaxpr.consts, **params)
     results, saved = split_list(call.bind(*primals, call_jaxpr=split.forward, **params), [len(present_out)])
     residuals = subs_list(split.sources, operands, saved)
 

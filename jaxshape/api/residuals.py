@@ -1,0 +1,69 @@
+"""Under an outer `grad`, the forward and the backward pass are two calls, each rewritten by itself.
+
+A residual between them would pin a value that `optimize(grad(f))` never builds, such as the `a @ b` of `a @ b @ v`.
+So both are rewritten together on trial, and the backward pass computes for itself the residuals that vanish there.
+"""
+
+from dataclasses import replace
+from typing import Any
+
+from jaxshape import pipeline
+from jaxshape.ir import compat
+from jaxshape.ir.builder import Builder, from_jaxpr
+from jaxshape.ir.compat_calls import Split, default_machine
+from jaxshape.ir.export import evaluate, to_jaxpr
+from jaxshape.ir.graph import Graph, Node, ancestors, constant_p
+from jaxshape.ir.origin import Origin
+from jaxshape.rewrite.errors import OptimizationError
+from jaxshape.rewrite.options import Options
+
+
+def recut(split: Split, constants: list[Any], options: Options) -> Split:
+    """`constants` are those of the call, which `split.sources` counts before its operands."""
+    if not split.saved or split.forward.effects or split.linear.effects:
+        return split
+    builder = Builder(keeps_derivatives=True)
+    inputs = [builder.input(aval) for aval in split.forward.in_avals]
+    outputs = builder.inline(split.forward, inputs)
+    results, saved = outputs[: -split.saved], iter(outputs[-split.saved :])
+    operands = [*map(builder.constant, constants), *inputs]
+    residuals = [next(saved) if source is None else operands[source] for source in split.sources]
+    tangents = [builder.input(aval) for aval in split.linear.in_avals[len(residuals) :]]
+    joint = builder.graph([*inputs, *tangents], [*results, *builder.inline(split.linear, [*residuals, *tangents])])
+
+    vanished = _vanishing(joint, options)
+    redone = ancestors(residuals, lambda node: node.primitive is not constant_p and node.producer not in vanished)
+    if all(node.primitive is constant_p for node in redone):
+        return split
+    read = [*residuals, *(operand for node in redone for operand in node.inputs)]
+    is_redone = set(redone).__contains__
+    kept = [node for node in dict.fromkeys(read) if not is_redone(node)]
+    redo = Graph(tuple(kept), tuple(redone), tuple(residuals))
+
+    def linear(*values: Any) -> list[Any]:
+        return compat.call_jaxpr(split.linear, *evaluate(redo, *values[: len(kept)]), *values[len(kept) :])
+
+    places = {node: len(constants) + place for place, node in enumerate(inputs)}
+    stored = [node for node in kept if node not in places]
+    forward = to_jaxpr(builder.graph(inputs, [*results, *stored]))
+    jaxpr, _ = compat.trace(linear, [node.aval for node in (*kept, *tangents)])
+    return Split(forward, jaxpr, len(stored), [places.get(node) for node in kept])
+
+
+def _vanishing(joint: Graph, options: Options) -> set[Node]:
+    """The operations of which rewriting leaves no trace. What replaces a node inherits its origin."""
+    context = pipeline.new_context(replace(options, memory_limit=None, tune=False), default_machine())
+    try:
+        rewritten = pipeline.run_stages(from_jaxpr(to_jaxpr(joint)), context, ("first", "early", "main"))
+    except OptimizationError:
+        return set()  # the same failure is reported when the calls are lowered
+    if all(rewrite.is_tidying for rewrite in context.rewrites):
+        return set()
+    alive = {id(_outermost(node.origin).source_info) for node in rewritten.nodes}
+    return {node for node in joint.nodes if node.is_pure and id(node.origin.inlined_source_info) not in alive}
+
+
+def _outermost(origin: Origin) -> Origin:
+    while origin.caller is not None:
+        origin = origin.caller
+    return origin
