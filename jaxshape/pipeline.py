@@ -14,6 +14,7 @@ from jaxshape.ir.compat import ClosedJaxpr
 from jaxshape.ir.compat_calls import Machine
 from jaxshape.ir.export import to_jaxpr
 from jaxshape.ir.graph import Graph
+from jaxshape.memory.limit import Form, enforce
 from jaxshape.rewrite.context import Context
 from jaxshape.rewrite.engine import Engine
 from jaxshape.rewrite.errors import OptimizationError, OptimizationWarning, Refusal
@@ -41,6 +42,18 @@ class Outcome:
 
 
 def rewrite(jaxpr: ClosedJaxpr, options: Options, machine: Machine, stages: tuple[Stage, ...] = STAGES) -> Outcome:
+    outcome = _apply_rules(jaxpr, options, machine, stages)
+    if options.memory_limit is None or "last" not in stages:
+        return outcome
+    forms = [outcome]
+    if outcome.runnable is not jaxpr:  # rules may have traded memory for time
+        forms.append(Outcome(jaxpr, outcome.before, outcome.before, new_context(options, machine)))
+    with compat.standard_tracing(x64=_has_wide_types(outcome.before)):
+        chosen, after = enforce([Form(x.after, x.runnable, x.context) for x in forms])
+    return Outcome(jaxpr, outcome.before, after, chosen.context)
+
+
+def _apply_rules(jaxpr: ClosedJaxpr, options: Options, machine: Machine, stages: tuple[Stage, ...]) -> Outcome:
     """After a failure, the outcome is the original program and a warning, or under `strict` an error."""
     context = new_context(options, machine)
     before = from_jaxpr(jaxpr)

@@ -3,8 +3,12 @@
 import dataclasses
 import difflib
 import inspect
+import math
+import numbers
 import os
+import re
 from collections.abc import Collection, Iterable, Mapping
+from fractions import Fraction
 from typing import Any
 
 import jax
@@ -34,9 +38,26 @@ def parse(keywords: Mapping[str, Any], others: Collection[str] = JIT_KEYWORDS) -
     for name in ("strict", "check", "tune"):
         if not isinstance(own.get(name, False), bool):
             raise TypeError(f"{name} must be True or False, not {own[name]!r}.")
+    own["memory_limit"] = _bytes(own.get("memory_limit"))
     own["rules"] = _rules(own.get("rules", ()))
     own["disable"] = _disabled(own.get("disable", ()), own["rules"])
     return Options(**own), {name: value for name, value in keywords.items() if name not in OWN_KEYWORDS}
+
+
+def _bytes(given: Any) -> int | None:
+    if given is None:
+        return None
+    advice = f"memory_limit must be a number of bytes or a size like '2GiB' or '500 MB', not {given!r}."
+    if isinstance(given, str):
+        match = re.fullmatch(r"\s*(\d{1,24}\.?\d{0,24})\s*(?:([kmgt])(i?)b|b?)\s*", given, re.IGNORECASE)
+        if not match:
+            raise ValueError(advice)
+        given = Fraction(match[1]) * (1024 if match[3] else 1000) ** " kmgt".index((match[2] or " ").lower())
+    if isinstance(given, bool) or not isinstance(given, numbers.Real):
+        raise TypeError(advice)
+    if not 1 <= float(given) < math.inf:
+        raise ValueError(f"{advice} It must be finite, and at least one byte.")
+    return math.floor(given)
 
 
 def _rules(given: Any) -> tuple[Rule, ...]:

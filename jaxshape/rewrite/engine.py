@@ -21,7 +21,7 @@ MAX_NESTING = 64  # loops and branches inside each other
 _SMALL = 20_000
 
 # The parameters that hold code which runs as it stands. Other bodies, such as a sort's comparator, are left alone.
-_BODIES = {
+BODIES = {
     "scan": ("jaxpr",),
     "while": ("cond_jaxpr", "body_jaxpr"),
     "cond": ("branches",),
@@ -65,12 +65,12 @@ class Engine:
         return f"the rules {', '.join(names)}"
 
     def _sweep(self, graph: Graph) -> Graph:
-        if not any(primitive in self._node_rules or primitive.name in _BODIES for primitive in graph.primitives):
+        if not any(primitive in self._node_rules or primitive.name in BODIES for primitive in graph.primitives):
             return graph
         editor, has_changed = Editor(graph, self.context), False
         for old in graph.nodes:
             new = editor.copy(old)
-            if old.primitive.name in _BODIES and self._rewrite_bodies(editor, old, new):
+            if old.primitive.name in BODIES and self._rewrite_bodies(editor, old, new):
                 has_changed = True
             elif old.primitive in self._node_rules:
                 has_changed |= self._rewrite_node(editor, old, new)
@@ -135,7 +135,7 @@ class Engine:
             raise OptimizationError(f"loops and branches are nested more than {MAX_NESTING} deep")
         self.context.enclosing = (*outside, new)
         with compat.inside(new.primitive, new.params):
-            bodies = {name: self._rewrite_body(new.params[name]) for name in _BODIES[new.primitive.name]}
+            bodies = {name: self._rewrite_body(new.params[name]) for name in BODIES[new.primitive.name]}
         self.context.enclosing = outside
         if all(body == new.params[name] for name, body in bodies.items()):
             return False

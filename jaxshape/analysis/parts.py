@@ -1,0 +1,154 @@
+"""Running an operation on a part of an axis, along one of its passages (see `axes.py`)."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.extend.random import threefry2x32_p
+
+from jaxshape.analysis.axes import Passage
+from jaxshape.ir import export
+from jaxshape.ir.graph import Node
+
+# The parameter in which a primitive repeats the shape of its result.
+_SHAPE_PARAMS = {
+    "broadcast_in_dim": "shape",
+    "iota": "shape",
+    "reshape": "new_sizes",
+    "dynamic_slice": "slice_sizes",
+}
+
+
+@dataclass(frozen=True)
+class Part:
+    """`count` of the `extent` rows into which an axis divides. On a longer axis, a row is several elements.
+
+    `rows` is the first of consecutive rows, or a vector that lists each. All must be in bounds.
+    """
+
+    extent: int
+    count: int
+    rows: Any
+
+    @property
+    def is_range(self) -> bool:
+        return jnp.ndim(self.rows) == 0
+
+    def size(self, length: int) -> int:
+        """How many elements of an axis of `length` the part has."""
+        return self.count * (length // self.extent)
+
+    def start(self, length: int) -> Any:
+        """The first position of a range."""
+        return self.rows if length == self.extent else self.rows * (length // self.extent)
+
+    def positions(self, length: int) -> Array:
+        if self.is_range:
+            return self.start(length) + lax.iota(np.int32, self.size(length))
+        return (self.start(length)[:, None] + lax.iota(np.int32, length // self.extent)[None]).ravel()
+
+    def take(self, x: Array, axis: int) -> Array:
+        length = x.shape[axis]
+        if not self.is_range:
+            return x.at[(slice(None),) * axis + (self.positions(length),)].get(
+                mode="promise_in_bounds", wrap_negative_indices=False
+            )
+        start, size = self.start(length), self.size(length)
+        if isinstance(start, int):
+            return lax.slice_in_dim(x, start, start + size, axis=axis)
+        return lax.dynamic_slice_in_dim(x, start, size, axis, allow_negative_indices=False)
+
+    def put(self, x: Array, update: Array, axis: int) -> Array:
+        """`x` with this range replaced."""
+        start = self.start(x.shape[axis])
+        return lax.dynamic_update_slice_in_dim(x, update, start, axis, allow_negative_indices=False)
+
+
+def bind(node: Node, operands: Sequence[Any], **changed: Any) -> list[Array]:
+    """The results of the node's operation on other operands, with some parameters changed."""
+    like = Node(node.primitive, node.inputs, {**node.params, **changed}, node.aval, node.origin)
+    results = export.bind(like, operands)
+    return list(results) if node.has_results else [results]
+
+
+def on_part(node: Node, passage: Passage, operands: Sequence[Any], part: Part) -> list[Array]:
+    """The part of each result, from operands that are cut as the passage says.
+
+    Where the passage reduces, the results are those of this part alone, for the caller to join.
+    """
+    name, axis = node.primitive.name, passage.results[0]
+    if axis is None:
+        return bind(node, operands)
+    length = node.avals[0].shape[axis]
+    size = part.size(length)
+    if name == "iota" and axis == node.dimension:
+        counted = part.positions(length).astype(node.dtype)
+        return [lax.broadcast_in_dim(counted, _with(node.shape, axis, size), (axis,))]
+    if name == "random_bits" and passage.operands == (None,):
+        return [_random_bits(node, operands[0], axis, part)]
+    if name.startswith("scatter") and passage.operands[1:] == (None, None):
+        return _scatter_into_rows(node, operands, axis, part)
+    if name == "slice":
+        return bind(node, operands, limit_indices=_with(node.limit_indices, axis, size))
+    if name == "gather" and passage.operands[1] is None:
+        return bind(node, operands, slice_sizes=_with(node.slice_sizes, passage.operands[0], size))
+    if name == "gather" and not part.is_range:
+        return bind(node, operands, indices_are_sorted=False, unique_indices=False)
+    if key := _SHAPE_PARAMS.get(name):
+        return bind(node, operands, **{key: _with(node.params[key], axis, size)})
+    return bind(node, operands)
+
+
+def _with(shape: Sequence[int], axis: int | None, size: int) -> tuple[int, ...]:
+    return tuple(size if i == axis else old for i, old in enumerate(shape))
+
+
+def shifted(indices: Array, indexed: Sequence[int], axis: int, start: Any) -> Array:
+    """The indices of a gather or scatter, with the column for `axis` counted from `start`."""
+    column = np.equal(indexed, axis).astype(indices.dtype)
+    return indices - jnp.broadcast_to(column * jnp.asarray(start, indices.dtype), indices.shape)
+
+
+def _scatter_into_rows(node: Node, operands: Sequence[Any], axis: int, part: Part) -> list[Array]:
+    """The updates of all other rows fall outside the part, and are dropped."""
+    table, indices, updates = operands
+    indexed = node.dimension_numbers.scatter_dims_to_operand_dims
+    local = shifted(indices, indexed, axis, part.start(node.shape[axis]))
+    return bind(node, (table, local, updates), mode=lax.GatherScatterMode.FILL_OR_DROP)
+
+
+def needs_range(node: Node) -> bool:
+    """Whether `on_part` takes only consecutive rows of this operation."""
+    return node.primitive.name.startswith("scatter")
+
+
+def _random_bits(node: Node, keys: Array, axis: int, part: Part) -> Array:
+    """Hashes the same 64-bit position that the whole draw gives to each element."""
+    shape = _with(node.shape, axis, part.size(node.shape[axis]))
+    high = low = jnp.zeros(shape, np.uint32)
+    for i in range(keys.ndim, node.ndim):
+        index = part.positions(node.shape[i]) if i == axis else lax.iota(np.int32, shape[i])
+        carry, term = (
+            lax.broadcast_in_dim(half, shape, (i,))
+            for half in _wide_product(index.astype(np.uint32), math.prod(node.shape[i + 1 :]))
+        )
+        low = low + term
+        if math.prod(node.shape[keys.ndim :]) > 2**32:
+            high = high + carry + (low < term).astype(np.uint32)
+    data = jax.random.key_data(keys)
+    key = (lax.broadcast_in_dim(data[..., half], shape, range(keys.ndim)) for half in (0, 1))
+    first, second = threefry2x32_p.bind(*key, high, low)
+    if node.bit_width == 64:
+        return (first.astype(node.dtype) << node.dtype.type(32)) | second.astype(node.dtype)
+    return (first ^ second).astype(node.dtype)
+
+
+def _wide_product(x: Array, factor: int) -> tuple[Array, Array]:
+    """The high and low words of a product that may exceed 32 bits, with 64-bit types switched off."""
+    high, low = (np.uint32(word) for word in divmod(factor, 2**32))
+    return lax.mulhi(x, low) + x * high, x * low

@@ -1,0 +1,109 @@
+"""Moves the borders of calls and loops, so that a large value and the work on it stand in one graph."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from jaxshape.analysis.axes import passages
+from jaxshape.ir import compat
+from jaxshape.ir.builder import Builder, body_graph
+from jaxshape.ir.compat_loops import scan_layout, scan_layout_params, split_while_inputs
+from jaxshape.ir.export import to_jaxpr
+from jaxshape.ir.graph import Graph, Node, ancestors
+from jaxshape.memory.footprint import nbytes
+from jaxshape.rewrite.context import Context
+from jaxshape.rewrite.editor import Editor
+
+
+def open_calls(graph: Graph, context: Context) -> Graph:
+    """Inlines the calls that speak only to derivatives. Chunking and recomputation take a checkpoint's place."""
+    while any(map(_called, graph.nodes)):
+        editor = Editor(graph, context)
+        for node in graph.nodes:
+            if called := _called(node):
+                operands = [editor.new(operand) for operand in called[1]]
+                editor.assign(node, editor.builder.inline(called[0], operands, node.origin))
+            else:
+                editor.copy(node)
+        graph = editor.finish()
+    return graph
+
+
+def _called(node: Node) -> tuple[Any, Sequence[Node]] | None:
+    if node.primitive.name == "remat2" and not node.effects:
+        return node.jaxpr, node.inputs
+    if node.primitive.name == "custom_linear_solve":
+        sizes = node.const_lengths
+        first = sizes.matvec + sizes.vecmat
+        return node.jaxprs.solve, (*node.inputs[first : first + sizes.solve], *node.inputs[sum(sizes) :])
+    return None
+
+
+def sink_invariants(graph: Graph, large: int, context: Context) -> tuple[Graph, list[Node]]:
+    """Computes large values inside the loops and branches that read them, where they can be chunked.
+
+    Returns the graph and the values that moved.
+    """
+    editor, moved = Editor(graph, context), []
+    is_movable = lambda x: not x.has_results and nbytes(x) >= large and x not in graph.outputs and bool(passages(x))
+    for node in graph.nodes:
+        places = [place for place in _invariants(node) if is_movable(node.inputs[place])]
+        if not places or node.effects:
+            editor.copy(node)
+            continue
+        moved += [node.inputs[place] for place in places]
+        work = ancestors((node.inputs[place] for place in places), lambda x: not is_movable(x))
+        inputs, params = _with_work(node, work)
+        new = [editor.new(operand) for operand in inputs]
+        editor.assign(node, editor.builder.apply(node.primitive, new, params, node.origin))
+    return (editor.finish() if moved else graph), moved
+
+
+def _invariants(node: Node) -> range:
+    """The places of the operands that a body reads as they are."""
+    match node.primitive.name:
+        case "scan":
+            return range(scan_layout(node.params).num_consts)
+        case "while":
+            return range(node.cond_nconsts + node.body_nconsts)
+        case "cond":
+            return range(1, len(node.inputs))
+    return range(0)
+
+
+def _with_work(node: Node, work: list[Node]) -> tuple[list[Node], dict[str, Any]]:
+    """The operands and parameters of the node, once its bodies do `work` themselves."""
+    if node.primitive.name == "scan":
+        consts, carry, xs = scan_layout(node.params).split_inputs(node.inputs)
+        consts, body = _absorb(node.jaxpr, consts, work)
+        counts = {"num_carry": len(carry), "num_xs": len(xs), "num_ys": len(node.avals) - len(carry)}
+        return [*consts, *carry, *xs], {
+            **node.params,
+            **scan_layout_params(num_consts=len(consts), **counts),
+            "jaxpr": body,
+        }
+    if node.primitive.name == "while":
+        tested, consts, carry = split_while_inputs(node.params, node.inputs)
+        (tested, test), (consts, body) = _absorb(node.cond_jaxpr, tested, work), _absorb(node.body_jaxpr, consts, work)
+        params = {"cond_jaxpr": test, "cond_nconsts": len(tested), "body_jaxpr": body, "body_nconsts": len(consts)}
+        return [*tested, *consts, *carry], {**node.params, **params}
+    branches = [_absorb(branch, node.inputs[1:], work) for branch in node.branches]
+    return [node.inputs[0], *branches[0][0]], {**node.params, "branches": tuple(body for _, body in branches)}
+
+
+def _absorb(jaxpr: Any, leading: Sequence[Node], work: list[Node]) -> tuple[list[Node], Any]:
+    """A body that computes those of its `leading` operands that are in `work`, and what it takes in their place."""
+    inside = set(work)
+    needed = ancestors(leading, lambda x: x not in inside)
+    outer = [x for x in dict.fromkeys((*leading, *(x for node in needed for x in node.inputs))) if x not in inside]
+    builder = Builder()
+    values = {x: builder.input(x.aval) for x in outer}
+    rest = [builder.input(x.aval) for x in body_graph(jaxpr).inputs[len(leading) :]]
+    inputs = [*values.values(), *rest]
+    for node in needed:
+        values[node] = builder.add(node, tuple(values[x] for x in node.inputs))
+    outputs = builder.inline(jaxpr, [*(values[x] for x in leading), *rest])
+    return outer, as_body(builder.graph(inputs, outputs), jaxpr)
+
+
+def as_body(graph: Graph, like: Any) -> Any:
+    return to_jaxpr(graph) if compat.is_closed(like) else to_jaxpr(graph, inline_constants=True).jaxpr

@@ -1,0 +1,55 @@
+"""One form of a graph among those that the search for a memory limit compares."""
+
+import functools
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from jaxshape.analysis.cost import CostModel
+from jaxshape.ir.graph import Graph, Node
+from jaxshape.ir.origin import Origin
+from jaxshape.memory.chunking.sizing import caches
+from jaxshape.memory.footprint import Footprint, footprint
+
+_NEGLIGIBLE = 8  # loops are not made smaller than this fraction of what lies around them
+
+
+class Note(NamedTuple):
+    """A change, for the report."""
+
+    rule: str
+    origin: Origin
+    detail: str
+    repeated: tuple[Node, ...] = ()  # the operations that it runs once more
+
+
+@dataclass(frozen=True, eq=False)
+class Candidate:
+    graph: Graph
+    owned: Collection[Node]  # see `footprint`
+    model: CostModel
+    notes: tuple[Note, ...] = ()
+
+    @functools.cached_property
+    def footprint(self) -> Footprint:
+        return footprint(self.graph, self.owned)
+
+    @property
+    def peak(self) -> int:
+        return self.footprint.peak
+
+    @functools.cached_property
+    def seconds(self) -> float:
+        return self.model.of_graph(self.graph).seconds + self.peak * caches(self.model).fresh_seconds
+
+    def rank(self, budget: int) -> tuple[int, float]:
+        """The fastest that fits comes first. If none does, the smallest."""
+        return max(self.peak - budget, 0), self.seconds
+
+    def within_reach(self, budget: int) -> int:
+        """The budget, or if the values outside all loops exceed it, a peak just above theirs."""
+        outer = self.footprint.outer_peak
+        return budget if outer < budget else outer + outer // _NEGLIGIBLE
+
+    def then(self, graph: Graph, *notes: Note) -> "Candidate":
+        return replace(self, graph=graph, notes=(*self.notes, *notes))

@@ -1,0 +1,67 @@
+"""Chunks a graph for one threshold of size, with trips as large as the budget and the cache allow."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Sequence
+
+from jaxshape.ir.graph import Graph, Node
+from jaxshape.memory.candidate import Candidate, Note
+from jaxshape.memory.chunking.emit import emit
+from jaxshape.memory.chunking.regions import Loop, schedule
+from jaxshape.memory.chunking.sizing import Sizing, best_rows
+from jaxshape.memory.footprint import nbytes
+from jaxshape.rewrite.context import Context
+
+_CORRECTIONS = 3
+_MAX_THRESHOLDS = 8
+
+
+def thresholds(graph: Graph, smallest: int) -> list[int]:
+    """The sizes from which values could count as large, one for each power of two, largest first."""
+    sizes = {nbytes(node) for node in graph.nodes if not node.has_results}
+    classes = {size.bit_length(): size for size in sorted(sizes, reverse=True) if size >= max(smallest, 2)}
+    return list(classes.values())[:_MAX_THRESHOLDS]
+
+
+def chunk(graph: Graph, owned: Collection[Node], large: int, budget: int, context: Context) -> Candidate | None:
+    """The graph without its values of `large` bytes or more. It may still exceed the budget."""
+    model = context.model
+    room = max(budget - sum(map(nbytes, graph.outputs)), budget // 4)
+    items = schedule(graph, large, context.options.allows("real"), lambda loop: Sizing(loop, model).waste(room))
+    if items is None:
+        return None
+    sizings = [Sizing(item, model) for item in items if isinstance(item, Loop)]
+    tried: list[dict[Loop, int]] = []
+    candidates: list[Candidate] = []
+    while len(tried) < _CORRECTIONS and (rows := _rows(sizings, room)) not in tried:
+        tried.append(rows)
+        candidates.append(last := Candidate(emit(graph, items, rows, context), owned, model, (*_notes(sizings, rows),)))
+        room = max(sizing.working_set(rows[sizing.loop]) for sizing in sizings)
+        if last.peak <= budget:
+            room += budget - last.peak
+        else:  # the estimate of a loop is in proportion to the truth, rather than a constant away from it
+            outer = last.footprint.outer_peak
+            room = room * max(last.within_reach(budget) - outer, 0) // max(last.peak - outer, 1)
+    return min(candidates, key=lambda candidate: candidate.rank(budget))
+
+
+def _rows(sizings: Sequence[Sizing], room: int) -> dict[Loop, int]:
+    """A scan is replayed from the checkpoints of its first run, so loops over time share their rows."""
+    groups: dict[Loop | int, list[Sizing]] = defaultdict(list)
+    for sizing in sizings:
+        has_scan = any(passage.reduction == "scan" for _, passage in sizing.loop.steps)
+        groups[sizing.loop.extent if has_scan else sizing.loop].append(sizing)
+    rows = {key: best_rows(group, room) for key, group in groups.items()}
+    return {sizing.loop: rows[key] for key, group in groups.items() for sizing in group}
+
+
+def _notes(sizings: Sequence[Sizing], rows: dict[Loop, int]) -> Iterator[Note]:
+    seen: set[Node] = set()
+    for sizing in sizings:
+        loop, nodes = sizing.loop, [node for node, _ in sizing.loop.steps]
+        cut = [*loop.parts, *(pair for pair in loop.reads() if pair[1] is not None)]
+        value, axis = max(cut, key=lambda pair: nbytes(pair[0]))
+        detail = (
+            f"axis {axis} of {value.aval.str_short(short_dtypes=True)}, {rows[loop]} of {loop.extent} rows at a time"
+        )
+        yield Note("chunk", value.origin, detail, tuple(node for node in nodes if node in seen))
+        seen.update(nodes)

@@ -1,0 +1,163 @@
+"""Writes a schedule of operations and loops as a graph."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array, lax
+from jax.interpreters.ad import zeros_like_aval
+
+from jaxshape.analysis.axes import result_index
+from jaxshape.analysis.parts import Part, on_part
+from jaxshape.ir import compat
+from jaxshape.ir.builder import body_graph
+from jaxshape.ir.compat_loops import scan_layout
+from jaxshape.ir.export import evaluate
+from jaxshape.ir.graph import Graph, Node
+from jaxshape.memory.chunking import folds
+from jaxshape.memory.chunking.regions import Loop, Step, values_of
+from jaxshape.rewrite.context import Context
+from jaxshape.rewrite.editor import Editor
+
+
+def emit(graph: Graph, items: Sequence[Node | Loop], rows: Mapping[Loop, int], context: Context) -> Graph:
+    editor = Editor(graph, context)
+    needed = set(graph.outputs)
+    for item in items:
+        needed.update([value for value, _ in item.reads()] if isinstance(item, Loop) else item.inputs)
+    replayed = {node for loop in rows for node in loop.replayed}
+    checkpoints: dict[Node, list[Array]] = {}
+    for item in items:
+        if isinstance(item, Loop):
+            _Runner(editor, item, rows[item], needed, replayed, checkpoints).run()
+        else:
+            for node in dict.fromkeys((item, *values_of(graph, item))):
+                editor.copy(node)
+    return editor.finish()
+
+
+def _like(value: Array, aval: Any) -> Array:
+    return compat.retyped(value.astype(aval.dtype) if value.dtype != aval.dtype else value, aval)
+
+
+class _Runner:
+    """Traces one loop. Its carry holds what it stores, the state of each fold, and the checkpoints of scans."""
+
+    def __init__(
+        self,
+        editor: Editor,
+        loop: Loop,
+        rows: int,
+        needed: set[Node],
+        replayed: set[Node],
+        checkpoints: dict[Node, list[Array]],
+    ) -> None:
+        self.editor, self.loop, self.rows, self.checkpoints = editor, loop, rows, checkpoints
+        self.trips, self.rest = divmod(loop.extent, rows)
+        self.stored = {value: step for value, step in loop.stored.items() if value in needed}
+        self.written = {value: axis for value, step in self.stored.items() if (axis := _axis(value, step)) is not None}
+        self.folded = [step for step in loop.steps if step.passage.reduction and step.node not in loop.replayed]
+        self.saved = [node for node, _ in self.folded if node in replayed]
+        self.read = {pair for node, passage in loop.steps for pair in zip(node.inputs, passage.operands, strict=True)}
+
+    def run(self) -> None:
+        with self.editor.tracing(self.loop.steps[0].node.origin):
+            written = [self._blank(value) for value in self.written]
+            carry = written, [self._start(step) for step in self.folded], [self._slots(node) for node in self.saved]
+            if self.rest and self.loop.reverse:
+                carry = self._trip(carry, self.trips, self.rest)
+            body = lambda carry, trip: (self._trip(carry, trip, self.rows), None)
+            carry, _ = lax.scan(body, carry, lax.iota(np.int32, self.trips), reverse=bool(self.loop.reverse))
+            if self.rest and not self.loop.reverse:
+                carry = self._trip(carry, self.trips, self.rest)
+            written, states, slots = carry
+            self.checkpoints.update(zip(self.saved, slots, strict=True))
+            results = dict(zip(self.written, written, strict=True))
+            final = dict(zip(self.folded, states, strict=True))
+            for value, step in self.stored.items():
+                result = results[value] if value in results else final[step][result_index(value)]
+                self.editor.replace(value, _like(result, value.aval))
+
+    def _blank(self, value: Node) -> Array:
+        with self.editor.tracing(value.origin):
+            return _zeros(value.aval)
+
+    def _start(self, step: Step) -> folds.State:
+        node, passage = step
+        if passage.reduction == "scan":
+            carry = scan_layout(node.params).split_inputs(node.inputs)[1]
+            return [_like(self.editor.value(x), aval) for x, aval in zip(carry, node.avals, strict=False)]
+        return folds.start(node, passage, self.editor.value)
+
+    def _slots(self, scan: Node) -> list[Array]:
+        avals = scan_layout(scan.params).split_outputs(scan.avals)[0]
+        return [lax.broadcast(_zeros(aval), (self.trips + bool(self.rest),)) for aval in avals]
+
+    def _trip(self, carry: Any, trip: Any, count: int) -> Any:
+        part = Part(self.loop.extent, count, trip * self.rows)
+        states = dict(zip(self.folded, carry[1], strict=True))
+        slots = dict(zip(self.saved, carry[2], strict=True))
+        values: dict[tuple[Node, int | None], Array] = {}
+        for value, axis in self.loop.reads():
+            values[value, axis] = (
+                self.editor.value(value) if axis is None else part.take(self.editor.value(value), axis)
+            )
+        for step in self.loop.steps:
+            node, passage = step
+            operands = [values[pair] for pair in zip(node.inputs, passage.operands, strict=True)]
+            if passage.reduction == "scan":
+                if node in slots:
+                    pairs = zip(slots[node], states[step], strict=True)
+                    slots[node] = [lax.dynamic_update_index_in_dim(all, x, trip, 0) for all, x in pairs]
+                results = self._scan(step, states, operands, trip, count)
+            elif passage.reduction:
+                states[step] = folds.step(node, passage, states[step], operands, part)
+                continue
+            else:
+                results = dict(enumerate(on_part(node, passage, operands, part)))
+            for value in values_of(self.editor.graph, node):
+                if result_index(value) in results:
+                    values[value, _axis(value, step)] = results[result_index(value)]
+        pairs = zip(carry[0], self.written.items(), strict=True)
+        written = [part.put(array, values[value, axis], axis) for array, (value, axis) in pairs]
+        new = written, list(states.values()), list(slots.values())
+        return jax.tree.map(lambda x, old: _like(x, jax.typeof(old)), new, carry)
+
+    def _scan(
+        self, step: Step, states: dict[Step, folds.State], operands: list[Array], trip: Any, count: int
+    ) -> dict[int, Array]:
+        """Runs `count` steps of a scan, and gives those of its stacked results that this loop has a use for."""
+        node = step.node
+        layout, body = scan_layout(node.params), body_graph(node.jaxpr)
+        consts, _, xs = layout.split_inputs(operands)
+        stacked = [x for x in values_of(self.editor.graph, node) if x.index >= layout.num_carry]
+        wanted = [x.index for x in stacked if (x, 0) in self.read or x in self.written]
+        body = Graph.of(body.inputs, body.nodes, [body.outputs[i] for i in (*range(layout.num_carry), *wanted)])
+
+        def once(carry: list[Array], x: list[Array]) -> Any:
+            carry_out, ys = layout.split_outputs(evaluate(body, *consts, *carry, *x))
+            return carry_out, ys
+
+        if step in states:
+            carry = states[step]
+        else:
+            carry = [lax.dynamic_index_in_dim(all, trip, keepdims=False) for all in self.checkpoints[node]]
+        if count == 1:
+            carry, ys = once(carry, [x[0] for x in xs])
+            ys = [lax.expand_dims(y, (0,)) for y in ys]
+        else:
+            carry, ys = lax.scan(once, carry, xs, length=count, reverse=node.reverse, unroll=node.unroll)
+        if step in states:
+            states[step] = carry
+        return dict(zip(wanted, ys, strict=True))
+
+
+def _axis(value: Node, step: Step) -> int | None:
+    return step.passage.results[result_index(value)]
+
+
+def _zeros(aval: Any) -> Array:
+    if jax.dtypes.issubdtype(aval.dtype, jax.dtypes.prng_key):
+        return lax.full(aval.shape, 0, aval.dtype)
+    return zeros_like_aval(aval)

@@ -1,0 +1,119 @@
+"""How the results of a reduced axis are joined, as its parts come one after another."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.interpreters.ad import zeros_like_aval
+
+from jaxshape.analysis.axes import Passage
+from jaxshape.analysis.parts import Part, bind, shifted
+from jaxshape.ir.graph import Node
+
+State = list[Array]
+
+_JOINS: dict[str, Callable[[Array, Array], Array]] = {
+    "prod": lax.mul,
+    "max": lax.max,
+    "min": lax.min,
+    "and": lax.bitwise_and,
+    "or": lax.bitwise_or,
+    "xor": lax.bitwise_xor,
+}
+
+
+def direction(node: Node, passage: Passage) -> bool | None:
+    """Whether the parts must come last to first. None if their order is free."""
+    if passage.reduction == "scan":
+        return node.reverse
+    return None if passage.reduction in (None, "sum", "gather") else False
+
+
+def reorders(node: Node, passage: Passage) -> bool:
+    """Whether joining the parts can round differently from the whole operation."""
+    return passage.reduction in ("sum", "prod") and jnp.issubdtype(node.dtype, jnp.inexact)
+
+
+def fewest_rows(node: Node, passage: Passage, extent: int) -> int:
+    if passage.reduction != "top_k":
+        return 1
+    return max(-(-node.k * extent // node.inputs[0].shape[node.axis]), 1)
+
+
+def start(node: Node, passage: Passage, whole: Callable[[Node], Array]) -> State:
+    """The state before the first part. Most joins ignore it, so that none needs an identity."""
+    if passage.reduction == "scatter":
+        return [whole(node.inputs[0])]
+    if passage.reduction == "sum":
+        return [zeros_like_aval(node.aval.update(dtype=_accumulator(node.dtype), weak_type=False))]
+    state = [zeros_like_aval(aval) for aval in node.avals]
+    if passage.reduction in ("argmax", "argmin"):
+        state.append(zeros_like_aval(node.aval.update(dtype=node.inputs[0].dtype)))
+    return state
+
+
+def step(node: Node, passage: Passage, state: State, operands: Sequence[Any], part: Part) -> State:
+    """The state after one more part. Its leading arrays are the results so far."""
+    match passage.reduction:
+        case "sum":
+            return [state[0] + _wide_sum(node, operands)]
+        case "scatter":
+            return bind(node, (state[0], *operands[1:]))
+        case "gather":
+            return [_gathered(node, passage, state[0], operands, part)]
+        case "top_k":
+            return _top_k(node, state, operands[0], part)
+        case "argmax" | "argmin":
+            return _arg_extremum(node, state, operands[0], part)
+    (new,) = bind(node, operands)
+    return [jnp.where(part.rows == 0, new, _JOINS[str(passage.reduction)](state[0], new))]
+
+
+def _accumulator(dtype: Any) -> Any:
+    """A running sum in a narrow type would lose the later parts."""
+    return np.dtype(np.float32) if jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4 else dtype
+
+
+def _wide_sum(node: Node, operands: Sequence[Any]) -> Array:
+    wide = _accumulator(node.dtype)
+    if wide == node.dtype:
+        return bind(node, operands)[0]
+    changed = {} if node.primitive is lax.reduce_sum_p else {"preferred_element_type": wide}
+    return bind(node, [x.astype(wide) for x in operands], **changed)[0]
+
+
+def _arg_extremum(node: Node, state: State, x: Array, part: Part) -> State:
+    """The operation itself decides between the earlier best and the part's, so ties and NaNs fall as they did."""
+    (axis,) = node.axes
+    (index,) = bind(node, [x])
+    best = jnp.take_along_axis(x, jnp.expand_dims(index, axis), axis, mode="promise_in_bounds").squeeze(axis)
+    wins = (bind(node, [jnp.stack([state[1], best], axis)])[0] == 1) | (part.rows == 0)
+    index += jnp.asarray(part.start(node.inputs[0].shape[axis]), index.dtype)
+    return [jnp.where(wins, index, state[0]), jnp.where(wins, best, state[1])]
+
+
+def _top_k(node: Node, state: State, x: Array, part: Part) -> State:
+    """The earlier parts' best stand in front, where they win ties."""
+    axis = node.axis
+    values, indices = bind(node, [x], k=min(node.k, x.shape[axis]))
+    indices += jnp.asarray(part.start(node.inputs[0].shape[axis]), indices.dtype)
+    merged, places = bind(node, [lax.concatenate([state[0], values], axis)])
+    found = jnp.take_along_axis(lax.concatenate([state[1], indices], axis), places, axis, mode="promise_in_bounds")
+    if values.shape != merged.shape:  # only the last part may be shorter than k
+        return [merged, found]
+    return [jnp.where(part.rows == 0, values, merged), jnp.where(part.rows == 0, indices, found)]
+
+
+def _gathered(node: Node, passage: Passage, so_far: Array, operands: Sequence[Any], part: Part) -> Array:
+    """Each index is served by the part that holds it. One out of bounds goes to the nearest, to clip or fill."""
+    (table, indices), axis, dims = operands, passage.operands[0], node.dimension_numbers
+    assert axis is not None
+    length = node.inputs[0].shape[axis]
+    first = part.start(length)
+    nearest = jnp.clip(indices[..., dims.start_index_map.index(axis)], 0, length - 1)
+    is_here = (first <= nearest) & (nearest < first + part.size(length))
+    (found,) = bind(node, (table, shifted(indices, dims.start_index_map, axis, first)))
+    batch = [axis for axis in range(node.ndim) if axis not in dims.offset_dims]
+    return lax.select(lax.broadcast_in_dim(is_here, node.shape, batch), found, so_far)

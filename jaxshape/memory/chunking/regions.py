@@ -1,0 +1,232 @@
+"""Finds the loops that spare a graph from ever storing its large values.
+
+A large value is *virtual*: it exists only a part at a time, inside each loop that needs it. An operation that
+turns virtual values into a stored one is a *sink*. A loop starts from the first sink that is still to run, pulls
+in what that needs along one axis, and grows over every later sink that can share its parts. A sink that has to
+wait for a whole result gets a later loop, which computes the virtual values again.
+"""
+
+import heapq
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from math import gcd
+from typing import NamedTuple
+
+from jaxshape.analysis.axes import Passage, extent, passage_to, passages, result_index
+from jaxshape.ir.graph import Graph, Node, ancestors, result_p
+from jaxshape.ir.properties import named
+from jaxshape.memory.chunking import folds
+from jaxshape.memory.footprint import nbytes
+
+MAX_REPEATS = 12  # times the operations of the graph that its loops may hold in all
+_REARRANGING = named("transpose reshape squeeze")
+
+
+class Step(NamedTuple):
+    node: Node
+    passage: Passage
+
+
+@dataclass(eq=False)
+class Loop:
+    extent: int = 0
+    reverse: bool | None = None  # None if the parts may come in any order
+    steps: list[Step] = field(default_factory=list)  # operands first
+    parts: dict[tuple[Node, int], Step] = field(default_factory=dict)  # by value and axis
+    stored: dict[Node, Step] = field(default_factory=dict)  # the values that it can leave behind
+    replayed: set[Node] = field(default_factory=set)  # scans that an earlier loop has run
+    repeated: list[Node] = field(default_factory=list)  # operations that a later loop has to run again
+
+    def reads(self) -> Iterable[tuple[Node, int | None]]:
+        """The stored values that it reads, each with the axis along which it cuts them."""
+        pairs = (pair for node, passage in self.steps for pair in zip(node.inputs, passage.operands, strict=True))
+        return dict.fromkeys(pair for pair in pairs if pair not in self.parts)
+
+
+def values_of(graph: Graph, node: Node) -> Iterable[Node]:
+    """The results of an operation that are in use."""
+    return graph.users[node] if node.has_results else (node,)
+
+
+def schedule(graph: Graph, large: int, reorder: bool, waste: Callable[[Loop], float]) -> list[Node | Loop] | None:
+    """The operations and loops to run, so that values of `large` bytes or more are stored only where they must be.
+
+    `reorder` allows floating-point sums across parts. `waste` ranks the loops that could serve one sink.
+    Returns None if there is no loop, or if the loops would repeat too much.
+    """
+    planner = _Planner(graph, large, reorder, waste)
+    for node in graph.nodes:
+        if node.primitive is not result_p:
+            planner.run(node)
+        if planner.steps > MAX_REPEATS * len(graph.nodes):
+            return None
+    return planner.items if planner.steps else None
+
+
+class _Planner:
+    def __init__(self, graph: Graph, large: int, reorder: bool, waste: Callable[[Loop], float]) -> None:
+        self.graph, self.reorder, self.waste = graph, reorder, waste
+        self.position = {node: index for index, node in enumerate(graph.nodes)}
+        self.items: list[Node | Loop] = []
+        self.steps = 0
+        self.stored: set[Node] = set(graph.inputs)
+        self.looped: set[Node] = set()  # operations that some loop runs
+        self.waiting: set[Node] = set()  # values that depend on a sink that is still to run
+        self.virtual: set[Node] = set()
+        pinned = set(graph.outputs)
+        for node in reversed(graph.nodes):
+            # To rearrange a value that is stored anyway takes no more than another of its size.
+            if not passages(node) or (node in pinned and node.primitive in _REARRANGING):
+                pinned.update(node.inputs)
+            if not node.has_results and node not in pinned and nbytes(node) >= large and passages(node.producer):
+                self.virtual.add(node)
+
+    def run(self, first: Node) -> None:
+        pending = [first]
+        while pending:
+            node = pending[-1]
+            if not self._touches_virtual(node):
+                self._run_whole([node])
+            elif self._is_due(node):
+                if loop := self._best_loop(node):
+                    self._run_loop(loop)
+                else:
+                    blocking = [x for x in node.inputs if x in self.virtual]
+                    self.virtual.difference_update(blocking or values_of(self.graph, node))
+                    self.waiting.clear()
+                    pending += sorted((x.producer for x in blocking), key=self.position.__getitem__, reverse=True)
+                    continue
+            pending.pop()
+
+    def _touches_virtual(self, node: Node) -> bool:
+        return not self.virtual.isdisjoint((*node.inputs, *values_of(self.graph, node)))
+
+    def _is_due(self, node: Node) -> bool:
+        """Whether the operation has a result still to store. The first run of a scan stores its checkpoints."""
+        if node.primitive.name == "scan" and node not in self.looped:
+            return True
+        return any(x not in self.virtual and x not in self.stored for x in values_of(self.graph, node))
+
+    def _run_whole(self, roots: Iterable[Node]) -> None:
+        is_there = lambda x: x in self.stored or (x.has_results and x in self.looped and not self._is_due(x))
+        for node in ancestors(roots, is_there):
+            self.stored.add(node)
+            if node.primitive is not result_p:
+                self.items.append(node)
+                self.stored.update(values_of(self.graph, node))
+
+    def _run_loop(self, loop: Loop) -> None:
+        self._run_whole(value for value, _ in loop.reads())
+        self.items.append(loop)
+        self.steps += len(loop.steps)
+        self.stored.update(loop.stored)
+        self.looped.update(node for node, _ in loop.steps)
+        self.waiting.clear()
+
+    def _is_available(self, value: Node) -> bool:
+        """Whether the value can be stored before the next loop starts."""
+        if value in self.virtual:
+            return False
+        for node in ancestors([value], lambda x: x in self.stored or x in self.waiting or x in self.virtual):
+            is_blocked = not node.is_pure or self._touches_virtual(node)
+            if is_blocked or not self.waiting.isdisjoint(node.inputs):
+                self.waiting.add(node)
+        return value not in self.waiting
+
+    def _best_loop(self, sink: Node) -> Loop | None:
+        loops = []
+        for passage in passages(sink):
+            if self._add(loop := Loop(), Step(sink, passage), set()):
+                self._grow(loop)
+                loops.append(self._pruned(loop))
+        return min(loops, key=self.waste, default=None)
+
+    def _add(self, loop: Loop, first: Step, failed: set[Step]) -> bool:
+        """Adds a step and all that it needs in parts, or nothing if some value would be needed whole."""
+        steps: dict[Step, None] = {first: None}
+        pending, rows, reverse = [first], loop.extent, loop.reverse
+        while pending:
+            node, passage = step = pending.pop()
+            rows = gcd(rows, extent(node, passage))
+            order = None if self._is_replay(node) else folds.direction(node, passage)
+            needs = None if step in failed else self._needs(loop, step)
+            if needs is None or rows < max(loop.extent, 2) or (None not in (order, reverse) and order != reverse):
+                failed.add(first)
+                return False
+            reverse = order if reverse is None else reverse
+            pending += [needed for needed in needs if needed not in steps]
+            steps.update(dict.fromkeys(needs))
+        if any(passage.reduction == "scan" and node.length != rows for node, passage in steps):
+            return False  # its checkpoints must fall on the same steps in every loop
+        loop.extent, loop.reverse = rows, reverse
+        for step in steps:
+            loop.steps.append(step)
+            for value in values_of(self.graph, step.node):
+                if (axis := step.passage.results[result_index(value)]) is not None:
+                    loop.parts[value, axis] = step
+                if value not in self.virtual and value not in self.stored:
+                    loop.stored.setdefault(value, step)
+        return True
+
+    def _is_replay(self, node: Node) -> bool:
+        return node.primitive.name == "scan" and node in self.looped
+
+    def _needs(self, loop: Loop, step: Step) -> list[Step] | None:
+        node, passage = step
+        if not self.reorder and folds.reorders(node, passage):
+            return None
+        needs = []
+        for operand, axis in zip(node.inputs, passage.operands, strict=True):
+            if (operand, axis) in loop.parts or self._is_available(operand):
+                continue
+            if axis is None or (source := passage_to(operand, axis)) is None:
+                return None
+            needs.append(Step(operand.producer, source))
+        return needs
+
+    def _grow(self, loop: Loop) -> None:
+        failed: set[Step] = set()
+        members: set[Node] = set()
+        queue: list[int] = []
+        seen = 0
+        while seen < len(loop.steps) or queue:
+            for node, _ in loop.steps[seen:]:
+                members.add(node)
+                for user in {user for value in values_of(self.graph, node) for user in self.graph.users[value]}:
+                    heapq.heappush(queue, self.position[user])
+            seen = len(loop.steps)
+            node = self.graph.nodes[heapq.heappop(queue)] if queue else loop.steps[0].node
+            if node in members or self.stored.issuperset(values_of(self.graph, node)):
+                continue
+            for passage in passages(node):
+                is_virtual = not self.virtual.isdisjoint(values_of(self.graph, node))
+                shares = any(pair in loop.parts for pair in zip(node.inputs, passage.operands, strict=True))
+                fits = any(axis is not None for axis in passage.results) or not is_virtual
+                if shares and fits and self._add(loop, Step(node, passage), failed):
+                    break
+
+    def _pruned(self, loop: Loop) -> Loop:
+        """Without the steps that lead to no sink."""
+        needed: set[Step] = set()
+        again: set[Node] = set()
+        order = sorted(loop.steps, key=lambda step: self.position[step.node])
+        for step in reversed(order):
+            if step in needed or (self._touches_virtual(step.node) and self._is_due(step.node)):
+                needed.add(step)
+                pairs = zip(step.node.inputs, step.passage.operands, strict=True)
+                needed.update(loop.parts[x, axis] for x, axis in pairs if axis is not None and (x, axis) in loop.parts)
+        steps = [step for step in order if step in needed]
+        members = {node for node, _ in steps}
+        for node, _ in reversed(steps):
+            users = (user for x in values_of(self.graph, node) if x in self.virtual for user in self.graph.users[x])
+            if any(user in again or not (user in members or user in self.looped) for user in users):
+                again.add(node)
+        return Loop(
+            loop.extent,
+            loop.reverse,
+            steps,
+            {key: step for key, step in loop.parts.items() if step in needed},
+            {value: step for value, step in loop.stored.items() if step in needed},
+            set(filter(self._is_replay, members)),
+            [node for node, _ in steps if node in again],
+        )

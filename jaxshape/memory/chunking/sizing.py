@@ -1,0 +1,115 @@
+"""How many rows each trip of a loop takes: the fastest number whose working set fits."""
+
+import math
+from itertools import accumulate
+from typing import NamedTuple
+
+from jaxshape.analysis.cost import CostModel
+from jaxshape.ir.compat_loops import scan_layout
+from jaxshape.ir.graph import Node
+from jaxshape.memory.chunking import folds
+from jaxshape.memory.chunking.regions import Loop
+from jaxshape.memory.footprint import FUSIBLE, nbytes, scratch
+
+
+class Caches(NamedTuple):
+    size: float  # bytes that stay in the last-level cache between operations
+    fresh_seconds: float  # to touch a byte for the first time in a call, as the system maps its page
+    kernel_seconds: float  # to hand a large kernel to the threads, and wait for them
+
+
+_CACHES = {"cpu": Caches(16 * 2**20, 4e-10, 1e-5)}
+_NESTING = 0.25  # the share of its time that a loop is taken to lose if its body has to be chunked in turn
+
+
+def caches(model: CostModel) -> Caches:
+    return _CACHES.get(model.platform, Caches(math.inf, 0, model.rates["kernel_seconds"]))
+
+
+class Sizing:
+    """The time and the memory of one loop, as functions of the rows in a trip."""
+
+    def __init__(self, loop: Loop, model: CostModel) -> None:
+        self.loop, self.model = loop, model
+        self.work = sum(model.of(node).seconds for node, _ in loop.steps) or 1e-9
+        self.fewest = max(folds.fewest_rows(node, passage, loop.extent) for node, passage in loop.steps)
+        kernels = [step for step in loop.steps if step.node.primitive not in FUSIBLE]
+        joined = [nbytes(node) for node, passage in kernels if passage.reduction not in (None, "scan", "scatter")]
+        whole = [
+            nbytes(operand)
+            for node, passage in kernels
+            for operand, axis in zip(node.inputs, passage.operands, strict=True)
+            if axis is None and passage.reduction not in ("scan", "scatter")
+        ]
+        moved = 2 * sum(whole) + 4 * sum(joined)
+        self._trip_seconds = len(kernels) * caches(model).kernel_seconds + moved / model.rates["bytes"]
+        self._fixed = max(joined, default=0) + max(whole, default=0) // 2
+        self._checkpoint = sum(map(nbytes, _carries(loop)))
+        self._total, self._alive = _part_bytes(loop)
+
+    def working_set(self, rows: int) -> int:
+        trips = -(-self.loop.extent // rows)
+        return self._fixed + self._alive * rows // self.loop.extent + self._checkpoint * trips
+
+    def overhead(self, rows: int) -> float:
+        """In seconds, beyond the operations themselves."""
+        trips, rest = divmod(self.loop.extent, rows)
+        held, cache = self.working_set(rows), caches(self.model)
+        spilled = self._total * max(1 - cache.size / max(held, 1), 0) / self.model.rates["bytes"]
+        # The last, shorter part is a second copy of the body to compile, with buffers of its own.
+        uneven = 0.03 * self.work * (1 + 4 * rest / rows) if rest else 0
+        return (trips + bool(rest)) * self._trip_seconds + held * cache.fresh_seconds + spilled + uneven
+
+    def waste(self, room: int) -> float:
+        """The share of its own work that the loop loses, with what it leaves to be computed again."""
+        rows = best_rows([self], room)
+        again = sum(self.model.of(node).seconds for node in self.loop.repeated)
+        return (self.overhead(rows) + again) / self.work + _NESTING * (self.working_set(rows) > room)
+
+
+def best_rows(sizings: list[Sizing], room: int) -> int:
+    """For loops of one extent that must all take the same rows. If nothing fits, the least memory decides."""
+    extent, fewest = sizings[0].loop.extent, max(sizing.fewest for sizing in sizings)
+    # Rows that divide the extent, or leave one or two over.
+    choices = {rows for total in range(max(extent - 2, 1), extent + 1) for rows in _divisors(total)}
+    choices |= {2**power for power in range(extent.bit_length())}
+    allowed = sorted(rows for rows in choices if fewest <= rows <= extent // 2) or [extent]
+
+    def rank(rows: int) -> tuple[float, float]:
+        excess = max(sizing.working_set(rows) for sizing in sizings) - room
+        return max(excess, 0), sum(sizing.overhead(rows) for sizing in sizings)
+
+    return min(allowed, key=rank)
+
+
+def _divisors(number: int) -> list[int]:
+    small = [factor for factor in range(1, math.isqrt(number) + 1) if number % factor == 0]
+    return [*small, *(number // factor for factor in small)]
+
+
+def _carries(loop: Loop) -> list[Node]:
+    scans = [node for node, passage in loop.steps if passage.reduction == "scan"]
+    return [carry for node in scans for carry in scan_layout(node.params).split_inputs(node.inputs)[1]]
+
+
+def _part_bytes(loop: Loop) -> tuple[int, int]:
+    """With all rows in one trip: the bytes that the steps write, and the most that are alive at once."""
+    reads = [list(zip(node.inputs, passage.operands, strict=True)) for node, passage in loop.steps]
+    last_read = {pair: index for index, pairs in enumerate(reads) for pair in pairs}
+    kernel_reads = {
+        pair
+        for (node, _), pairs in zip(loop.steps, reads, strict=True)
+        for pair in pairs
+        if node.primitive not in FUSIBLE
+    }
+    position = {step: index for index, step in enumerate(loop.steps)}
+    change = [0] * (len(loop.steps) + 1)
+    total = 0
+    for pair in last_read:
+        value, axis = pair
+        if axis is not None and (pair in kernel_reads or (pair in loop.parts and value.primitive not in FUSIBLE)):
+            change[position[loop.parts[pair]] if pair in loop.parts else last_read[pair]] += nbytes(value)
+            change[last_read[pair] + 1] -= nbytes(value)
+            total += nbytes(value)
+    inside = [scratch(node) if node.primitive.name == "random_bits" else 0 for node, _ in loop.steps]
+    return total, max(held + extra for held, extra in zip(accumulate(change), inside, strict=False))

@@ -1,0 +1,163 @@
+"""An estimate of the memory that a graph takes as one XLA program, quick enough to guide a search."""
+
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from jaxshape.analysis.cached import analysis
+from jaxshape.ir import compat
+from jaxshape.ir.builder import body_graph
+from jaxshape.ir.compat_loops import scan_layout, split_while_inputs
+from jaxshape.ir.graph import Graph, Node, constant_p, result_p
+from jaxshape.ir.properties import ELEMENTWISE, VIEWS, bodies, named
+
+FUSIBLE = ELEMENTWISE | VIEWS | named("iota pad concatenate dynamic_slice stack bitcast_convert_type")
+_ALIASES = named("reshape squeeze random_wrap random_unwrap")
+_REPEATABLE = (FUSIBLE - ELEMENTWISE) | named(
+    "abs add and convert_element_type eq ge gt le lt max min mul ne neg not or select_n square sub xor"
+)
+_UPDATES = named("dynamic_update_slice scatter scatter-add scatter-sub scatter-mul scatter-min scatter-max")
+_THREEFRY_WORDS = 4  # arrays of 32-bit words that the hash keeps while it runs
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """Bytes beyond the arguments. A node that XLA fuses into its readers has no entry in `around`."""
+
+    peak: int
+    around: dict[Node, int]  # what is alive while each operation runs, without its own scratch
+    summit: Node | None  # the operation at the peak
+    alive: tuple[Node, ...]  # the values at the peak
+
+    @property
+    def outer_peak(self) -> int:
+        """The peak if loops and branches needed nothing inside."""
+        return max((held + (0 if has_bodies(node) else scratch(node)) for node, held in self.around.items()), default=0)
+
+
+@analysis
+def nbytes(node: Node) -> int:
+    """On one device."""
+    return sum(map(_aval_bytes, node.avals))
+
+
+def _aval_bytes(aval: Any) -> int:
+    if not compat.is_array(aval):
+        return 0
+    shape = aval.sharding.shard_shape(aval.shape) if compat.is_placed(aval) else aval.shape
+    return int(np.prod(shape, dtype=object)) * aval.dtype.itemsize
+
+
+def has_bodies(node: Node) -> bool:
+    return any(True for _ in bodies(node.operation[1]))
+
+
+def footprint(graph: Graph, owned: Collection[Node] = ()) -> Footprint:
+    """`owned` are the inputs that count, and that the graph may overwrite: the carry of a loop."""
+    reads = _buffers_read(graph, owned)
+    last_read = {buffer: node for node, buffers in reads.items() for buffer in buffers}
+    for buffer in reads.pop(None):
+        last_read[buffer] = None
+
+    alive = dict.fromkeys(owned)
+    held = peak = sum(map(nbytes, alive))
+    around: dict[Node, int] = {}
+    summit, at_summit = None, tuple(alive)
+    for node, buffers in reads.items():
+        assert node is not None
+        dying = [buffer for buffer in buffers if last_read[buffer] is node]
+        made = list(graph.users[node]) if node.has_results else [node]
+        alive.update(dict.fromkeys(made))
+        around[node] = held + nbytes(node) - _overwritten(node, dying)
+        if around[node] + scratch(node) > peak:
+            peak, summit, at_summit = around[node] + scratch(node), node, tuple(alive)
+        held += sum(map(nbytes, made)) - sum(map(nbytes, dying))
+        for buffer in dying:
+            del alive[buffer]
+    return Footprint(peak, around, summit, at_summit)
+
+
+def _buffers_read(graph: Graph, owned: Collection[Node]) -> dict[Node | None, dict[Node, None]]:
+    """For each operation that writes to memory, the buffers that it reads. Under None, those of the outputs."""
+    behind: dict[Node, dict[Node, None]] = {node: {node: None} if node in owned else {} for node in graph.inputs}
+    reads: dict[Node | None, dict[Node, None]] = {}
+    for node in graph.nodes:
+        if node.primitive is result_p:
+            behind[node] = {node: None}
+            continue
+        buffers = {buffer: None for operand in node.inputs for buffer in behind[operand]}
+        if node.primitive is constant_p or _is_fused(graph, node, len(buffers)):
+            behind[node] = buffers
+        else:
+            behind[node], reads[node] = {node: None}, buffers
+    reads[None] = {buffer: None for output in graph.outputs for buffer in behind[output]}
+    return reads
+
+
+def _is_fused(graph: Graph, node: Node, buffers: int) -> bool:
+    users = graph.users[node]
+    if graph.uses[node] > len(users):
+        return False
+    if node.primitive in _ALIASES:
+        return True
+    if node.primitive not in FUSIBLE or not all(user.primitive in FUSIBLE - _ALIASES for user in users):
+        return False
+    return len(set(users)) == 1 or (node.primitive in _REPEATABLE and buffers <= 2)
+
+
+def _overwritten(node: Node, dying: list[Node]) -> int:
+    """The bytes of dying operands that the results take over."""
+    if node.primitive in ELEMENTWISE or node.primitive in _UPDATES:
+        return nbytes(node) if any(nbytes(buffer) == nbytes(node) for buffer in dying) else 0
+    return sum(nbytes(operand) for operand in set(_carried(node)) if operand in dying)
+
+
+def _carried(node: Node) -> list[Node]:
+    primitive, params = node.operation
+    if primitive.name == "scan":
+        return scan_layout(params).split_inputs(node.inputs)[1]
+    return split_while_inputs(params, node.inputs)[2] if primitive.name == "while" else []
+
+
+def body_inputs(node: Node, body: Graph) -> tuple[list[Node], int]:
+    """The inputs that one of the node's bodies owns, and how much of its peak the node's results account for."""
+    primitive, params = node.operation
+    if primitive.name == "scan":
+        carry = scan_layout(params).split_inputs(body.inputs)[1]
+    elif primitive.name == "while":
+        carry = list(body.inputs[len(body.inputs) - len(node.avals) :])
+    else:
+        return [], min(nbytes(node), sum(map(nbytes, body.outputs)))
+    return carry, sum(map(nbytes, carry))
+
+
+def _bodies(node: Node) -> Iterator[tuple[Footprint, int]]:
+    for body in map(body_graph, bodies(node.operation[1])):
+        owned, counted = body_inputs(node, body)
+        yield footprint(body, owned), counted
+
+
+@analysis
+def scratch(node: Node) -> int:
+    """What an operation needs while it runs, beside its operands and results."""
+    primitive, params = node.operation
+    if primitive.name == "dot_general":  # XLA moves batch axes to the front, by a copy
+        pairs = zip(node.inputs, params["dimension_numbers"][1], strict=True)
+        return sum(nbytes(x) for x, batch in pairs if tuple(batch) != tuple(range(len(batch))))
+    if primitive.name == "conv_general_dilated":
+        return nbytes(node.inputs[0])
+    if primitive.name in ("random_bits", "threefry2x32"):
+        return _THREEFRY_WORDS * 4 * (nbytes(node) // node.avals[0].dtype.itemsize)
+    return max((max(inside.peak - counted, 0) for inside, counted in _bodies(node)), default=0)
+
+
+def largest_at_peak(graph: Graph, count: int) -> list[Node]:
+    """The largest values that are alive at the peak, those inside loops and branches too."""
+    values: list[Node] = []
+    found: Footprint | None = footprint(graph)
+    while found and found.summit:
+        values += [value for value in found.alive if value.inputs or value.params]
+        found = max((inside for inside, _ in _bodies(found.summit)), key=lambda x: x.peak, default=None)
+    return sorted(values, key=nbytes, reverse=True)[:count]

@@ -1,0 +1,132 @@
+"""Holds a program to `memory_limit`, or refuses it. The estimate guides the search, and XLA has the last word."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from jaxshape.analysis.cost import Cost
+from jaxshape.analysis.sizes import is_static
+from jaxshape.ir import compat
+from jaxshape.ir.compat import ClosedJaxpr
+from jaxshape.ir.compat_calls import default_machine
+from jaxshape.ir.compat_compiled import compiled_peak
+from jaxshape.ir.export import to_jaxpr
+from jaxshape.ir.graph import Graph
+from jaxshape.ir.origin import Origin
+from jaxshape.measure.measurement import format_bytes
+from jaxshape.memory.candidate import Candidate
+from jaxshape.memory.footprint import largest_at_peak, nbytes
+from jaxshape.memory.search import fit
+from jaxshape.rewrite.context import Context, Rewrite
+from jaxshape.rewrite.errors import Refusal
+
+_ATTEMPTS = 4  # searches, each with a budget that is corrected by what XLA made of the last
+_HEADROOM = 0.9  # the share of the limit that a search aims for
+_ROOMY = 8  # a program is not compiled to be checked if all its values fit this many times
+
+
+class Form(NamedTuple):
+    """One way to write the program."""
+
+    graph: Graph
+    jaxpr: ClosedJaxpr  # what would run, if it is left as it is
+    context: Context
+
+
+def enforce(forms: Sequence[Form]) -> tuple[Form, Graph]:
+    """The first form that is within the limit or can be brought there, and the graph that is."""
+    limit = forms[0].context.options.memory_limit
+    assert limit is not None
+    _require_static(forms[0].graph)
+    reached: list[tuple[int, Graph]] = []
+    for form in forms:
+        start = Candidate(form.graph, (), form.context.model)
+        if _ROOMY * (start.peak + sum(map(nbytes, (*form.graph.inputs, *form.graph.nodes)))) <= limit:
+            return form, form.graph
+        before = _peak(start, form.jaxpr)
+        if before <= limit:
+            return form, form.graph
+        reached.append((before, form.graph))
+        for peak, candidate in _attempts(start, limit, form.context):
+            if peak <= limit:
+                _record(start, before, candidate, peak, form.context)
+                return form, candidate.graph
+            reached.append((peak, candidate.graph))
+    raise Refusal(_nothing_fits(limit, *min(reached, key=lambda pair: pair[0])))
+
+
+def _attempts(start: Candidate, limit: int, context: Context) -> Iterator[tuple[int, Candidate]]:
+    """Those that fit, with their peaks. The last may not: it is the smallest, and does not depend on the limit."""
+    budget = int(limit * _HEADROOM)
+    for _ in range(_ATTEMPTS if sum(map(nbytes, set(start.graph.outputs))) <= limit else 0):
+        candidate = _search(start, budget, context)
+        if candidate is start and start.peak > budget:
+            break
+        peak = _peak(candidate, to_jaxpr(candidate.graph))
+        if peak <= limit:
+            yield peak, candidate
+        if candidate.peak > budget:
+            break
+        budget = int(candidate.peak * _HEADROOM * limit / peak)
+    smallest = _search(start, 0, context)
+    yield _peak(smallest, to_jaxpr(smallest.graph)), smallest
+
+
+def _search(start: Candidate, budget: int, context: Context) -> Candidate:
+    try:
+        return fit(start, budget, context)
+    except Exception as error:  # the original is too large to fall back on
+        raise Refusal(
+            f"The function exceeds its memory_limit, and jaxshape failed to make it smaller: "
+            f"{type(error).__name__}: {error}"
+        ) from error
+
+
+def _peak(candidate: Candidate, jaxpr: ClosedJaxpr) -> int:
+    """What XLA takes, if the program can be compiled here by itself. Otherwise the estimate."""
+    is_alone = all(compat.is_array(x.aval) and x.aval.sharding.mesh.empty for x in candidate.graph.inputs)
+    is_here = (candidate.model.platform,) == default_machine().platforms
+    measured = compiled_peak(jaxpr) if is_alone and is_here else None
+    return candidate.peak if measured is None else measured
+
+
+def _require_static(graph: Graph) -> None:
+    for node in (*graph.inputs, *graph.nodes):
+        for aval in filter(compat.is_array, node.avals):
+            if not is_static(aval.shape):
+                raise Refusal(
+                    f"memory_limit needs known sizes, but the function has a value of type {aval.str_short()}. "
+                    "Give it arguments of concrete shapes."
+                )
+
+
+def _record(start: Candidate, before: int, result: Candidate, after: int, context: Context) -> None:
+    model = context.model
+    again = model.total(node for note in result.notes for node in note.repeated).flops
+    share = again / max(model.of_graph(start.graph).flops, 1)
+    summit = start.footprint.summit
+    detail = f"peak {format_bytes(before)} -> {format_bytes(after)}, {share:.0%} more operations for recomputation"
+    costs = model.of_graph(start.graph), model.of_graph(result.graph)
+    context.rewrites.append(
+        Rewrite("memory_limit", "memory", summit.origin if summit else Origin.unknown(), *costs, detail)
+    )
+    for note in result.notes:
+        context.rewrites.append(
+            Rewrite(note.rule, "memory", note.origin, Cost(), model.total(note.repeated), note.detail)
+        )
+
+
+def _nothing_fits(limit: int, peak: int, smallest: Graph) -> str:
+    results = sum(map(nbytes, smallest.outputs))
+    values = (
+        f"  {format_bytes(nbytes(x)):>10}  {x.aval.str_short(short_dtypes=True)} at {x.origin.source}"
+        for x in largest_at_peak(smallest, 5)
+    )
+    return "\n".join(
+        [
+            f"memory_limit={limit} ({format_bytes(limit)}) cannot be met. The smallest peak that chunking and "
+            f"recomputation reach is {peak} bytes ({format_bytes(peak)}), of which the results take "
+            f"{format_bytes(results)}. The largest values at that peak:",
+            *values,
+            "Raise the limit to that peak, or make these values smaller.",
+        ]
+    )

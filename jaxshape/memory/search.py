@@ -1,0 +1,97 @@
+"""Looks for the fastest form of a graph whose estimated peak is within a budget."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from jaxshape.ir import compat
+from jaxshape.ir.builder import body_graph
+from jaxshape.ir.graph import Node
+from jaxshape.memory.bodies import as_body, open_calls, sink_invariants
+from jaxshape.memory.candidate import Candidate, Note
+from jaxshape.memory.chunking.chunk import chunk, thresholds
+from jaxshape.memory.footprint import body_inputs, scratch
+from jaxshape.memory.recompute import recomputed
+from jaxshape.rewrite.context import Context
+from jaxshape.rewrite.editor import Editor
+from jaxshape.rewrite.engine import BODIES
+
+MAX_DEPTH = 8  # loops inside loops, the function's own included
+_RECOMPUTATIONS = 3  # each cuts the segments of the one before
+_SMALLEST = 256  # a value below this fraction of the peak never counts as large
+
+
+def fit(start: Candidate, budget: int, context: Context, depth: int = 0) -> Candidate:
+    """If no form is within the budget, the one that comes closest."""
+    if start.peak <= budget or depth > MAX_DEPTH:
+        return start
+    rank = lambda candidate: candidate.rank(budget)
+    opened = start.then(open_calls(start.graph, context))
+    found, tight = [start], []
+    for candidate in _chunked(opened, budget, context):
+        if candidate.footprint.outer_peak >= budget:
+            tight.append(candidate)
+            continue
+        found.append(_fit_bodies(candidate, budget, context, depth))
+        if sum(x.peak <= budget for x in found) > 1:  # smaller thresholds mostly add repeated work
+            break
+    best = min(found, key=rank)
+    if best.peak > budget or any(note.repeated for note in best.notes):
+        smallest = min(tight, key=lambda x: x.footprint.outer_peak, default=opened)
+        for candidate in dict.fromkeys((*tight[:2], smallest)):
+            if best.peak > budget or candidate.seconds < best.seconds:
+                found.append(_recomputed(candidate, budget, context))
+        promising = min(found, key=lambda x: (max(x.footprint.outer_peak - budget, -1), x.peak))
+        found.append(_fit_bodies(promising, budget, context, depth))
+    return min(found, key=rank)
+
+
+def _chunked(start: Candidate, budget: int, context: Context) -> Iterator[Candidate]:
+    """First the graph as it is, and then without ever smaller values."""
+    yield start
+    for large in thresholds(start.graph, min(start.peak // _SMALLEST, max(budget, start.peak // _SMALLEST**2) // 16)):
+        graph, moved = sink_invariants(start.graph, large, context)
+        notes = [
+            Note("recompute", x.origin, f"{x.aval.str_short(short_dtypes=True)}, in the body that reads it", (x,))
+            for x in moved
+        ]
+        if chunked := chunk(graph, start.owned, large, budget, context):
+            yield start.then(chunked.graph, *notes, *chunked.notes)
+        elif moved:
+            yield start.then(graph, *notes)
+
+
+def _recomputed(candidate: Candidate, budget: int, context: Context) -> Candidate:
+    for _ in range(_RECOMPUTATIONS):
+        best = min((candidate, *recomputed(candidate, context)), key=lambda x: x.rank(budget))
+        if best is candidate or best.peak <= budget:
+            return best
+        candidate = best
+    return candidate
+
+
+def _fit_bodies(candidate: Candidate, budget: int, context: Context, depth: int) -> Candidate:
+    """Gives each body that is too large what the values around it leave of the budget."""
+    budget, around = candidate.within_reach(budget), candidate.footprint.around
+    if candidate.peak <= budget:
+        return candidate
+    editor = Editor(candidate.graph, context)
+    notes: list[Note] = []
+
+    def fitted(node: Node, body: Any) -> Any:
+        if isinstance(body, tuple):
+            return tuple(fitted(node, branch) for branch in body)
+        graph = body_graph(body)
+        owned, counted = body_inputs(node, graph)
+        inner = fit(Candidate(graph, owned, context.model), budget - around[node] + counted, context, depth + 1)
+        notes.extend(inner.notes)
+        return body if inner.graph is graph else as_body(inner.graph, body)
+
+    for node in candidate.graph.nodes:
+        new = editor.copy(node)
+        if node.primitive.name in BODIES and around[node] + scratch(node) > budget:
+            with compat.inside(node.primitive, node.params):
+                bodies = {name: fitted(node, node.params[name]) for name in BODIES[node.primitive.name]}
+            if any(body != node.params[name] for name, body in bodies.items()):
+                changed = editor.builder.with_params(new, {**node.params, **bodies})
+                editor.commit(node, editor.weigh(new, editor.builder.results(changed)))
+    return candidate.then(editor.finish(), *notes) if notes else candidate

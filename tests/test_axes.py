@@ -1,0 +1,95 @@
+"""Every passage keeps its promise: the part of a result is the result of the parts."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from support import assert_close, draw
+
+from jaxshape.analysis.axes import extent, passages
+from jaxshape.analysis.parts import Part, _wide_product, needs_range, on_part
+from jaxshape.ir.builder import from_jaxpr
+from jaxshape.ir.export import interpret
+
+ROWS = np.array([3, -9, 0, 3, 7, 1])
+
+
+def _convolve(x, **groups):
+    return lax.conv(x[..., None], x[:, :, :2, None], (1, 1), "SAME", **groups)
+
+
+# Each with the number of passages of its last operation that do not reduce, on an f32[4, 6, 8].
+OPERATIONS = {
+    "elementwise": (lambda x: x * x[:1], 3),
+    "iota": (lambda x: lax.broadcasted_iota(jnp.float32, (4, 6), 1), 2),
+    "broadcast": (lambda x: jnp.broadcast_to(x[:, :1], (2, 4, 5, 8)), 4),
+    "transpose": (lambda x: x.transpose(2, 0, 1), 3),
+    "merge": (lambda x: x.reshape(24, 8), 2),
+    "regroup": (lambda x: x.reshape(6, 4, 2, 4), 2),
+    "reshape_in_order": (lambda x: lax.reshape(x, (8, 24), (2, 0, 1)), 2),
+    "squeeze": (lambda x: x[:, 2], 2),
+    "slice": (lambda x: x[:, 1:, ::2], 1),
+    "dynamic_slice": (lambda x: lax.dynamic_slice(x, (2, 3, 0), (4, 2, 8)), 2),
+    "update": (lambda x: lax.dynamic_update_slice(x, -x[:, :2], (1, 3, 0)), 2),
+    "pad": (lambda x: lax.pad(x, 1.0, [(0, 0, 0), (1, -1, 0), (0, 0, 0)]), 2),
+    "concatenate": (lambda x: jnp.concatenate([x, -x], 1), 2),
+    "stack": (lambda x: jnp.stack([x, -x], 1), 3),
+    "unstack": (lambda x: jnp.unstack(x, axis=1), 2),
+    "split": (lambda x: jnp.split(x, 2, 1), 2),
+    "tile": (lambda x: jnp.tile(x, (1, 2, 1)), 2),
+    "rev": (lambda x: lax.rev(x, (1,)), 2),
+    "sort": (lambda x: lax.sort((x, -x), 1), 2),
+    "cumsum": (lambda x: lax.cumsum(x, 0), 2),
+    "fft": (jnp.fft.rfft2, 1),
+    "window": (lambda x: lax.reduce_window(x, -np.inf, lax.max, (1, 2, 1), (1, 1, 2), "VALID"), 1),
+    "sum": (lambda x: x.sum(1), 2),
+    "argmax": (lambda x: x.argmax(0), 2),
+    "top_k": (lambda x: lax.top_k(x, 3), 2),
+    "dot": (lambda x: jnp.einsum("abc,dbc->bad", x, -x), 3),
+    "convolution": (_convolve, 2),
+    "solve": (lambda x: lax.linalg.triangular_solve(x[..., :6] + 9 * jnp.eye(6), x, left_side=True), 2),
+    "gather": (lambda x: x[:, ROWS], 3),
+    "gather_along": (lambda x: jnp.take_along_axis(x, x.argsort(1)[:, :2], 1), 3),
+    "scatter": (lambda x: x.at[:, ROWS].add(x), 3),
+    "bitcast": (lambda x: lax.bitcast_convert_type(x, jnp.uint8), 3),
+    "bits": (lambda x: jax.random.bits(jax.random.key(1), (4, 6)), 2),
+    "small_bits": (lambda x: jax.random.bits(jax.random.key(1), (4, 6), jnp.uint8), 2),
+    "mapped_bits": (lambda x: jax.vmap(lambda k: jax.random.bits(k, (6,)))(jax.random.split(jax.random.key(1), 4)), 2),
+    "other_generator": (lambda x: jax.random.bits(jax.random.key(1, impl="rbg"), (4, 6)), 0),
+    "factorization": (lambda x: lax.linalg.lu(x), 1),
+}
+
+
+def _cut(part, values, axes):
+    return [x if axis is None else part.take(x, axis) for x, axis in zip(values, axes, strict=True)]
+
+
+@pytest.mark.parametrize("name", OPERATIONS)
+def test_parts_of_results_come_from_parts_of_operands(name):
+    function, count = OPERATIONS[name]
+    (x,) = draw("f32[4, 6, 8]")
+    graph = from_jaxpr(jax.make_jaxpr(function)(x))
+    node = graph.outputs[0].producer
+    direct = [passage for passage in passages(node) if not passage.reduction]
+    assert len(direct) == count
+
+    @jax.jit
+    def both(x):
+        values = interpret(graph.nodes, {graph.inputs[0]: x})
+        operands, got, want = [values[operand] for operand in node.inputs], [], []
+        for passage in direct:
+            rows = extent(node, passage)
+            listed = [] if needs_range(node) else [Part(rows, 3, jnp.array([rows - 1, 0, rows - 1]))]
+            for part in (Part(rows, rows // 2, jnp.int32(1)), *listed):
+                got.append(on_part(node, passage, _cut(part, operands, passage.operands), part))
+                want.append(_cut(part, values[node] if node.has_results else [values[node]], passage.results))
+        return got, want
+
+    assert_close(*both(x), 1e-5)
+
+
+def test_positions_in_a_draw_may_exceed_32_bits():
+    rows, stride = [0, 1, 70_000, 2**31 - 1], 2**33 + 200_003
+    high, low = _wide_product(jnp.array(rows, jnp.uint32), stride)
+    assert [int(a) << 32 | int(b) for a, b in zip(high, low, strict=True)] == [x * stride % 2**64 for x in rows]
