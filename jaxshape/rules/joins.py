@@ -112,6 +112,20 @@ def cancel_split_of_join(split: Operation) -> Any:
         return [_joined([sliced(*part) for part in parts], split.axis) for parts in pieces]
 
 
+@rule(
+    lax.split_p,
+    numerics="exact",
+    gain="none",
+    fires=(lambda x: jnp.split(x, 2)[1], "f32[4]"),
+    skips=(lambda x: jnp.split(x, 2), "f32[4]"),
+)
+def slice_for_split(split: Operation) -> Any:
+    """A split of which one piece is used is a slice. `jacfwd` and `hessian` split even into a single piece."""
+    if sum(split.used) == 1:
+        pieces = zip(_split_spans(split), split.used, strict=True)
+        return [sliced(split.inputs[0], spans) if is_used else None for spans, is_used in pieces]
+
+
 def _as_slice(x: Value) -> tuple[Value, list[Span]] | None:
     if x.producer.primitive is lax.split_p:
         return x.producer.inputs[0], _split_spans(x.producer)[x.params["index"]]

@@ -182,6 +182,7 @@ _DEFINITIONS: dict[str, Callable[[Node, Draft], Term | None]] = {
     "slice": selections.static_slice,
     "dynamic_slice": selections.dynamic_slice,
     "gather": selections.gather,
+    "scatter-add": selections.scatter_add,
     "pad": selections.pad,
     "concatenate": selections.concatenation,
 }

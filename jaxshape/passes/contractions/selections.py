@@ -1,7 +1,7 @@
 """Slices, gathers, pads, joins and one-hot comparisons, as products with selectors."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -12,6 +12,8 @@ from jaxshape.analysis.progressions import progression
 from jaxshape.analysis.sizes import Size, is_static, known_at_most, known_equal, known_less
 from jaxshape.ir.graph import Node
 from jaxshape.passes.contractions.terms import Derived, Draft, Selector, Sum, Term, View
+
+_FILL_OR_DROP = lax.GatherScatterMode.FILL_OR_DROP
 
 
 def comparison(node: Node, draft: Draft) -> Term | None:
@@ -30,8 +32,7 @@ def comparison(node: Node, draft: Draft) -> Term | None:
             return draft.term(axes)
         axes, length = draft.axes(node.shape), node.shape[axis]
         first = tuple(slice(None) if at in varying else 0 for at in range(places.ndim))
-        selector = Selector((places,), _missing(places, lambda x, first=first: x[first], length), may_miss=True)
-        draft.add(selector, [*(axes[at] for at in varying), axes[axis]])
+        draft.add(_lookup(places, first, length, may_miss=True), [*(axes[at] for at in varying), axes[axis]])
         return draft.term(axes)
     return None
 
@@ -55,12 +56,15 @@ def _is_within(index: Any, length: Size) -> Any:
     return _clamp(index, length - 1).astype(index.dtype) == index
 
 
-def _missing(node: Node, pick: Callable[[Any], Any], length: Size) -> Callable[[View], Any]:
-    def places(view: View) -> Any:
-        index = pick(view(node))
-        return jnp.where(_is_within(index, length), index.astype(np.int32), jnp.asarray(length, np.int32))
+def _lookup(node: Node, part: Any, length: Size, may_miss: bool) -> Selector:
+    """Selects the places that `node[part]` lists. One that is out of range selects nothing, or else the nearest."""
 
-    return places
+    def places(view: View) -> Any:
+        index = view(node)[part]
+        nearest = _clamp(index, length - 1)
+        return jnp.where(_is_within(index, length), nearest, jnp.asarray(length, np.int32)) if may_miss else nearest
+
+    return Selector((node,), places, may_miss)
 
 
 def _window(draft: Draft, position: int | None, length: Size, start: Any, stride: int = 1) -> int | None:
@@ -115,37 +119,68 @@ def concatenation(node: Node, draft: Draft) -> Term:
 
 
 def gather(node: Node, draft: Draft) -> Term | None:
-    """Only of single places and whole axes."""
     (table, indices), numbers = node.inputs, node.dimension_numbers
+    batching = numbers.operand_batching_dims, numbers.start_indices_batching_dims
+    indexing = _Indexing(numbers.offset_dims, numbers.collapsed_slice_dims, numbers.start_index_map, *batching)
     out = draft.axes(node.shape)
-    positions = [index for axis, index in enumerate(out) if axis not in numbers.offset_dims]
-    pairs = zip(numbers.operand_batching_dims, numbers.start_indices_batching_dims, strict=True)
-    axes = {axis: positions[position] for axis, position in pairs}
-    windows = [axis for axis in range(table.ndim) if axis not in (*numbers.collapsed_slice_dims, *axes)]
-    axes.update((axis, out[offset]) for axis, offset in zip(windows, numbers.offset_dims, strict=True))
-    chosen = list(numbers.start_index_map)
-    wanted = [1 if axis in (*chosen, *numbers.operand_batching_dims) else n for axis, n in enumerate(table.shape)]
-    if not all(map(known_equal, node.slice_sizes, wanted)):
+    if (axes := _table_axes(draft, table, indices, out, indexing, drops=False)) is None:
         return None
-
-    fills = node.mode == lax.GatherScatterMode.FILL_OR_DROP
-    may_miss = False
-    for column, axis in enumerate(chosen):
-        length = table.shape[axis]
-        if (run := _run(indices, column, length)) is not None:
-            start, stride, along = run
-            axes[axis] = _window(draft, None if along is None else positions[along], length, start, stride)
-            continue
-        may_miss, axes[axis] = fills, draft.index(length)
-        if axes[axis] is not None:
-            places = lambda view, column=column, length=length: _clamp(view(indices)[..., column], length - 1)
-            draft.add(Selector((indices,), places), [*positions, axes[axis]])
-    draft.add(table, [axes.get(axis) for axis in range(table.ndim)])
-    if may_miss:
+    draft.add(table, axes)
+    lengths = [table.shape[axis] for axis in indexing.chosen]
+    if node.mode == _FILL_OR_DROP and not all(_run(indices, *each) for each in enumerate(lengths)):
         if not jnp.issubdtype(node.dtype, jnp.floating) or node.fill_value == node.fill_value:
             return None  # only NaN, the default, can fill by multiplication
-        draft.add(Derived(indices, lambda x: _nan_if_outside(x, [table.shape[axis] for axis in chosen])), positions)
+        positions = [index for axis, index in enumerate(out) if axis not in indexing.windows]
+        draft.add(Derived(indices, lambda x: _nan_if_outside(x, lengths)), positions)
     return draft.term(out)
+
+
+def scatter_add(node: Node, draft: Draft) -> Term | None:
+    """Into zeros, as the gradient of a gather does."""
+    (table, indices, updates), numbers = node.inputs, node.dimension_numbers
+    if uniform_value(table) != 0:
+        return None
+    batching = numbers.operand_batching_dims, numbers.scatter_indices_batching_dims
+    chosen = numbers.scatter_dims_to_operand_dims
+    indexing = _Indexing(numbers.update_window_dims, numbers.inserted_window_dims, chosen, *batching)
+    draft.add(updates, axes := draft.axes(updates.shape))
+    out = _table_axes(draft, table, indices, axes, indexing, drops=node.mode != lax.GatherScatterMode.CLIP)
+    return None if out is None else draft.term(out, lax.Precision.HIGHEST)
+
+
+class _Indexing(NamedTuple):
+    """The dimension numbers that gathers and scatters have in common."""
+
+    windows: Sequence[int]  # the axes of the picked values that run along the table
+    collapsed: Sequence[int]
+    chosen: Sequence[int]  # the axis of the table for each column of the indices
+    table_batch: Sequence[int]
+    indices_batch: Sequence[int]
+
+
+def _table_axes(
+    draft: Draft, table: Node, indices: Node, picked: Sequence[int | None], indexing: _Indexing, drops: bool
+) -> list[int | None] | None:
+    """Adds the selectors between a table and the values `picked` from it, if those are single places or whole axes."""
+    positions = [index for axis, index in enumerate(picked) if axis not in indexing.windows]
+    axes = {axis: positions[at] for axis, at in zip(indexing.table_batch, indexing.indices_batch, strict=True)}
+    along = [axis for axis in range(table.ndim) if axis not in (*indexing.collapsed, *axes)]
+    for axis, window in zip(along, indexing.windows, strict=True):
+        axes[axis] = index = picked[window]
+        wanted = 1 if axis in indexing.chosen else table.shape[axis]
+        if not known_equal(1 if index is None else draft.sizes[index], wanted):
+            return None
+    for column, axis in enumerate(indexing.chosen):
+        length = table.shape[axis]
+        if run := _run(indices, column, length):
+            start, stride, at = run
+            axes[axis] = _window(draft, None if at is None else positions[at], length, start, stride)
+        elif known_equal(length, 1):
+            return None
+        else:
+            axes[axis] = draft.index(length)
+            draft.add(_lookup(indices, (..., column), length, drops), [*positions, axes[axis]])
+    return None if len(axes) < table.ndim else [axes[axis] for axis in range(table.ndim)]
 
 
 def _nan_if_outside(indices: Any, lengths: Sequence[Size]) -> Any:
