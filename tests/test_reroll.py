@@ -1,0 +1,247 @@
+"""Python loops become scans where that pays, and give the results that they gave."""
+
+import random
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from jax.experimental import io_callback
+from random_loops import RandomLoop
+from support import assert_close, assert_identical, assert_lowers_as_jit, draw, equations, primitives, report
+
+import jaxshape
+from jaxshape.catalog import builtin_rules
+from jaxshape.passes.reroll import ledger, search
+from jaxshape.passes.reroll.repeats import Repeat, find_repeats
+
+ONLY_REROLL = {"disable": sorted({rule.family for rule in builtin_rules()} - {"reroll"})}
+
+
+@pytest.fixture
+def at_any_cost(monkeypatch):
+    """Rolls every loop that can be rolled, so that the programs may be small."""
+    monkeypatch.setattr(ledger.Ledger, "objections", lambda self: {})
+    monkeypatch.setattr(search, "MIN_REDUNDANT", 8)
+
+
+def scan_lengths(fun, *args):
+    after = report(fun, *args, **ONLY_REROLL).after
+    return [eqn.params["length"] for eqn in equations(after) if eqn.primitive is lax.scan_p]
+
+
+def rolled(fun, **options):
+    return jaxshape.optimize(fun, strict=True, **options)
+
+
+def reason(fun, *args, **options):
+    found = report(fun, *args, **options)
+    assert "roll_python_loop" not in {rewrite.rule for rewrite in found.rewrites}
+    return " ".join(declined.reason for declined in found.declined if declined.rule == "roll_python_loop")
+
+
+def test_finds_the_same_repeats_as_trying_every_start_and_period():
+    rng = random.Random(0)
+    for _ in range(300):
+        items = []
+        for _ in range(rng.randint(0, 4)):
+            items += rng.choices(range(3), k=rng.randint(1, 5)) * rng.randint(1, 7)
+        expected = {}
+        for period in range(1, len(items)):
+            breaks = [
+                -1,
+                *(i for i in range(len(items) - period) if items[i] != items[i + period]),
+                len(items) - period,
+            ]
+            for before, after in zip(breaks, breaks[1:], strict=False):  # noqa: RUF007
+                if (repeat := Repeat(before + 1, after + period, period)).trips >= 3:
+                    expected.setdefault(repeat[:2], repeat)
+        assert set(find_repeats(items, 3)) == set(expected.values())
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_random_loops_with_near_repeats(seed, at_any_cost):
+    loop = RandomLoop(seed)
+    arguments = loop.arguments()
+    if seed % 4:
+        assert_identical(rolled(loop.__call__, numerics="exact")(*arguments), loop(*arguments))
+    else:
+        assert_close(rolled(loop.gradient)(*arguments), loop.gradient(*arguments))
+    assert loop.odd_trips or scan_lengths(loop.__call__, *arguments)
+
+
+def recurrence(w, xs):
+    state, states = jnp.zeros(len(w)), []
+    for i, x in enumerate(xs):
+        state = jnp.tanh(state @ w + x / (i + 1))
+        states.append(state)
+    return jnp.stack(states)
+
+
+def test_the_rolled_program_does_not_grow_with_the_trips():
+    gradient = jax.grad(lambda w, xs: jnp.sum(recurrence(w, xs) ** 2), (0, 1))
+    short, long = (primitives(report(gradient, *draw("f32[4, 4]", f"f32[{n}, 4]")).after) for n in (40, 80))
+    assert short == long
+    assert short["scan"] == 2
+
+
+def test_a_list_of_layers_is_stacked_once_for_both_passes_of_a_gradient(at_any_cost):
+    def loss(layers, x):
+        for w in layers:
+            x = x + jax.nn.relu(x @ w) / 4
+        return jnp.sum(x**2)
+
+    gradient, arguments = jax.grad(loss), (draw(*["f32[4, 4]"] * 12), *draw("f32[3, 4]"))
+    counts = primitives(report(gradient, *arguments, **ONLY_REROLL).after)
+    assert (counts["scan"], counts["stack"]) == (2, 1)
+    assert_close(rolled(gradient)(*arguments), gradient(*arguments))
+
+
+def test_cheap_residuals_are_recomputed_and_not_kept(at_any_cost):
+    def loss(w, x):
+        for _ in range(8):
+            x = jax.nn.gelu(x @ w)
+        return x.sum()
+
+    after = report(jax.grad(loss), *draw("f32[4, 4]", "f32[3, 4]"), **ONLY_REROLL).after
+    forward = next(eqn for eqn in after.eqns if eqn.primitive is lax.scan_p)
+    assert sum(v.aval.ndim == 3 for v in forward.outvars) <= 3  # of seven
+
+
+def test_loops_nest(at_any_cost):
+    def nest(x):
+        total = x[0, 0]
+        for i in range(7):
+            for j in range(9):
+                total = jnp.sin(total) + x[i, j]
+            total = total / 2
+        return total
+
+    (x,) = draw("f32[7, 9]")
+    assert scan_lengths(nest, x) == [7, 9]
+    assert_close(rolled(nest)(x), nest(x))
+
+
+def test_a_loop_inside_a_scan_is_rolled():
+    outer = lambda w, xs: lax.map(lambda x: recurrence(w, x), xs)
+    assert scan_lengths(outer, *draw("f32[4, 4]", "f32[3, 40, 4]")) == [3, 40]
+
+
+def test_values_from_two_trips_back_are_carried(at_any_cost):
+    def leapfrog(before, now):
+        for _ in range(10):
+            before, now = now, 2 * now - before - jnp.sin(now) / 8
+        return now
+
+    arguments = draw("f32[3]", "f32[3]")
+    assert scan_lengths(leapfrog, *arguments) == [10]
+    assert_close(rolled(leapfrog)(*arguments), leapfrog(*arguments))
+
+
+@pytest.mark.parametrize(("swapped", "lengths"), [([10], [10, 9]), (range(0, 20, 2), [10])])
+def test_trips_that_only_look_alike_are_told_apart(swapped, lengths, at_any_cost):
+    def loop(x):
+        for i in range(20):
+            a, b = jnp.sin(x), jnp.cos(x)
+            x = b - a if i in swapped else a - b
+        return x
+
+    (x,) = draw("f32[3]")
+    assert scan_lengths(loop, x) == lengths
+    assert_close(rolled(loop)(x), loop(x))
+
+
+def test_constants_that_compare_equal_keep_their_bits(at_any_cost):
+    loop = lambda x: jnp.stack([1 / (jnp.abs(x) * c) for c in [0.0, -0.0, np.nan, np.inf] * 2])
+    (x,) = draw("f32[3]")
+    assert scan_lengths(loop, x) == [8]
+    assert_identical(rolled(loop, numerics="exact")(x), loop(x))
+
+
+def test_effects_keep_their_order_and_random_streams_their_values(at_any_cost, capsys):
+    def loop(key):
+        for i in range(8):
+            key, use = jax.random.split(key)
+            jax.debug.print("trip {}", jnp.int32(i), ordered=True)
+            jax.debug.print("drew {}", jax.random.bits(use), ordered=True)
+        return key
+
+    key, printed = jax.random.key(0), []
+    assert scan_lengths(loop, key) == [8]
+    for run in (loop, rolled(loop)):
+        result = jax.random.key_data(run(key)).tolist()
+        jax.effects_barrier()
+        printed.append((result, capsys.readouterr().out))
+    assert printed[0] == printed[1]
+    assert printed[0][1].count("drew") == 8
+
+
+def test_different_callbacks_are_not_taken_for_one(at_any_cost):
+    seen = []
+
+    def loop(x):
+        for i in range(8):
+            x = jnp.sin(x) + 1
+            io_callback(lambda _, i=i: seen.append(i), None, x, ordered=True)
+        return x
+
+    rolled(loop)(1.0)
+    jax.effects_barrier()
+    assert seen == list(range(8))
+
+
+def test_a_loop_that_never_ends_stays_dead(at_any_cost):
+    def loop(x):
+        found = []
+        for step in [1.0] * 8 + [0.0]:
+            found.append(lax.while_loop(lambda s: s[0] < 3, lambda s: (s[0] + s[1], s[1]), (jnp.sin(x), step))[0])
+            x = x + 1
+        return jnp.stack(found[:-1])
+
+    assert scan_lengths(loop, 0.0) == [8]
+
+
+def test_writes_to_a_reference_keep_their_order(at_any_cost):
+    def loop(x):
+        cell = jax.new_ref(x)
+        for i in range(8):
+            cell[...] = jnp.sin(cell[...]) * i + x
+        return cell[...]
+
+    (x,) = draw("f32[3]")
+    assert scan_lengths(loop, x) == [8]
+    assert_close(rolled(loop)(x), loop(x))
+
+
+def test_a_short_loop_is_left_alone():
+    assert_lowers_as_jit(recurrence, *draw("f32[4, 4]", "f32[4, 4]"))
+
+
+def layers(ws, x):
+    for w in ws:
+        x = jnp.tanh(x @ w) * jax.nn.sigmoid(x) + x
+    return x
+
+
+def test_large_weights_are_not_stacked_for_little_work():
+    ws, x = [jax.ShapeDtypeStruct((1024, 1024), "float32")] * 32, jax.ShapeDtypeStruct((1, 1024), "float32")
+    assert "in each call" in reason(layers, ws, x)
+
+
+def test_stacking_that_slows_a_small_program_is_declined():
+    ws, x = [jax.ShapeDtypeStruct((96, 96), "float32")] * 64, jax.ShapeDtypeStruct((1, 96), "float32")
+    assert "slow the program" in reason(layers, ws, x)
+
+
+def test_stacked_copies_respect_the_memory_limit():
+    ws, x = [jax.ShapeDtypeStruct((64, 64), "float32")] * 64, jax.ShapeDtypeStruct((256, 64), "float32")
+    assert scan_lengths(layers, ws, x) == [64]
+    assert "stacked copies" in reason(layers, ws, x, memory_limit="4MiB")
+
+
+def test_a_stencil_that_fuses_into_one_pass_stays_unrolled():
+    def blur(x, w):
+        return sum(x[i : i + 1000] * w[i] for i in range(49))
+
+    assert reason(blur, jax.ShapeDtypeStruct((1048, 4096), "float32"), *draw("f32[49]"))
