@@ -215,7 +215,7 @@ def test_writes_to_a_reference_keep_their_order(at_any_cost):
 
 
 def test_a_short_loop_is_left_alone():
-    assert_lowers_as_jit(recurrence, *draw("f32[4, 4]", "f32[4, 4]"))
+    assert_lowers_as_jit(recurrence, *draw("f32[4, 4]", "f32[4, 4]"), **ONLY_REROLL)
 
 
 def layers(ws, x):
@@ -237,7 +237,7 @@ def test_stacking_that_slows_a_small_program_is_declined():
 def test_stacked_copies_respect_the_memory_limit():
     ws, x = [jax.ShapeDtypeStruct((64, 64), "float32")] * 64, jax.ShapeDtypeStruct((256, 64), "float32")
     assert scan_lengths(layers, ws, x) == [64]
-    assert "stacked copies" in reason(layers, ws, x, memory_limit="4MiB")
+    assert "stacked copies" in reason(layers, ws, x, memory_limit=4 << 20)
 
 
 def test_a_stencil_that_fuses_into_one_pass_stays_unrolled():

@@ -4,7 +4,6 @@ Loops are planned from the last to the first, because what one must keep depends
 That is how the backward loop of a gradient gets its residuals from the forward loop.
 """
 
-from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -86,8 +85,9 @@ class Planner:
     def _plan_exports(self, plan: Plan) -> None:
         loop = plan.loop
         wanted = [node for node in loop.home if node in self.needed]
-        counts = Counter(loop.home[node][0] for node in wanted if node.primitive not in VIEWS)
-        plan.stacked.update({column: None for column, count in counts.items() if count > 2 * _MAX_EXCEPTIONS})
+        for column in dict.fromkeys(loop.home[node][0] for node in wanted if node.primitive not in VIEWS):
+            if sum(node in self.needed for node in column) > _MAX_EXCEPTIONS:
+                plan.stacked[column] = None
         handed_on = {carry.following for carry in loop.carries.values()}
 
         def is_kept(node: Node) -> bool:

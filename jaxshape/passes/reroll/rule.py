@@ -11,7 +11,7 @@ from jaxshape.passes.reroll.emit import Emitter, origin_of
 from jaxshape.passes.reroll.labels import Labels
 from jaxshape.passes.reroll.ledger import Ledger
 from jaxshape.passes.reroll.plan import Planner
-from jaxshape.passes.reroll.search import MIN_REDUNDANT, as_traced, find_loops
+from jaxshape.passes.reroll.search import as_traced, find_loops, is_too_short
 from jaxshape.rewrite.context import Context
 from jaxshape.rewrite.rule import graph_rule
 
@@ -31,7 +31,7 @@ def _recurrence(trips: int) -> tuple[Any, ...]:
 @graph_rule(numerics="exact", stage="traced", fires=_recurrence(40), skips=_recurrence(4))
 def roll_python_loop(graph: Graph, context: Context) -> Graph | None:
     """A Python loop that tracing unrolled becomes a scan, so that XLA compiles its body once."""
-    if len(graph.nodes) < MIN_REDUNDANT:
+    if is_too_short(graph):
         return None
     whole, program = as_traced(graph)
     labels, model = Labels(), context.model

@@ -19,6 +19,10 @@ MIN_REDUNDANT = 40  # operations
 _EFFORT = 16  # times the length of the program: the operations to lay out before giving up on irregular repeats
 
 
+def is_too_short(graph: Graph) -> bool:
+    return len(graph.nodes) < MIN_REDUNDANT
+
+
 def as_traced(graph: Graph) -> tuple[Graph, Program]:
     """The graph with its dead nodes, and its program. Without them and the duplicates, trips would differ."""
     live, unsafe = set(graph.nodes), set()
