@@ -1,0 +1,112 @@
+"""Matrices that equal their transposes by construction, up to the rounding of their entries."""
+
+from typing import NamedTuple
+
+from jax import lax
+
+from jaxshape.analysis.cached import analysis
+from jaxshape.analysis.sizes import known_equal
+from jaxshape.analysis.structure import carried_axes, envelope, is_numeric, varying_axes, viewed
+from jaxshape.ir.graph import Node
+from jaxshape.ir.properties import ELEMENTWISE, named
+
+_COMMUTATIVE = named("add mul max min")
+_EVEN = named("abs square cos cosh")
+_ODD = named("neg sin sinh tanh")
+
+
+class _Mirror(NamedTuple):
+    """Exchanging the two axes multiplies the array by the sign."""
+
+    axes: frozenset[int]
+    sign: int = 1
+
+
+def is_symmetric(node: Node) -> bool:
+    """Such as `x.T @ w @ x`, `a + a.T`, a kernel of pairwise differences, and any function of their entries."""
+    return _mirror(node) == _Mirror(frozenset([node.ndim - 2, node.ndim - 1]))
+
+
+@analysis
+def _mirror(node: Node) -> _Mirror | None:
+    if not is_numeric(node) or node.ndim < 2:
+        return None
+    if (zeros := envelope(node)) and zeros.bandwidths == (0, 0) and node.shape[-1] == node.shape[-2]:
+        return _Mirror(frozenset([node.ndim - 2, node.ndim - 1]))
+    if node.primitive in ELEMENTWISE:
+        return _with_own_reflection(node) or _of_mirrored_operands(node)
+    if node.primitive is lax.dot_general_p:
+        return _Mirror(frozenset([0, 1])) if _is_congruence(node) else None
+    places = carried_axes(node)
+    if node.primitive is lax.reduce_sum_p:
+        kept = [axis for axis in range(node.inputs[0].ndim) if axis not in node.axes]
+        places = {axis: place for place, axis in enumerate(kept)}
+    if places and (mirror := _mirror(node.inputs[0])) and mirror.axes <= places.keys():
+        return mirror._replace(axes=frozenset(places[axis] for axis in mirror.axes))
+    return None
+
+
+def _with_own_reflection(node: Node) -> _Mirror | None:
+    """`a + a.T` and `x[:, None] - x`."""
+    if node.primitive not in _COMMUTATIVE and node.primitive is not lax.sub_p:
+        return None
+    (left, here), (right, there) = map(viewed, node.inputs)
+    if left is not right:
+        return None
+    exchanges = {frozenset([here[axis], there[axis]]) for axis in here if here[axis] != there[axis]}
+    if len(exchanges) != 1:
+        return None
+    return _Mirror(exchanges.pop(), -1 if node.primitive is lax.sub_p else 1)
+
+
+def _of_mirrored_operands(node: Node) -> _Mirror | None:
+    mirrors = [_mirror(x) for x in node.inputs]
+    axes = next((mirror.axes for mirror in mirrors if mirror), None)
+    if axes is None or not known_equal(*(node.shape[axis] for axis in axes)):
+        return None
+    signs = []
+    for operand, mirror in zip(node.inputs, mirrors, strict=True):
+        if not (mirror and mirror.axes == axes) and varying_axes(operand) & axes:
+            return None
+        signs.append(mirror.sign if mirror and mirror.axes == axes else 1)
+    if -1 not in signs or node.primitive in _EVEN:
+        return _Mirror(axes)
+    if node.primitive is lax.integer_pow_p:
+        return _Mirror(axes, -1 if node.y % 2 else 1)
+    if node.primitive in (lax.mul_p, lax.div_p):
+        return _Mirror(axes, signs[0] * signs[1])
+    is_odd = node.primitive in _ODD or (node.primitive in (lax.add_p, lax.sub_p) and 1 not in signs)
+    return _Mirror(axes, -1) if is_odd else None
+
+
+def _is_congruence(node: Node) -> bool:
+    """Whether the product is `x.T @ w @ x` for a symmetric `w`, which may be absent, or scale the rows."""
+    sides = _sides(node)
+    if sides is None:
+        return False
+    left, right = sides
+    return right in (left, *_unweighted(*left)) or left in _unweighted(*right)
+
+
+def _sides(node: Node) -> list[tuple[Node, int]] | None:
+    """The operands of a product of two matrices, behind any transpositions, each with the axis that is summed."""
+    if node.primitive is not lax.dot_general_p or any(x.ndim != 2 for x in (node, *node.inputs)):
+        return None
+    inner, batch = node.dimension_numbers
+    return None if batch[0] else [_untransposed(x, axes[0]) for x, axes in zip(node.inputs, inner, strict=True)]
+
+
+def _untransposed(matrix: Node, axis: int) -> tuple[Node, int]:
+    while matrix.primitive is lax.transpose_p:
+        matrix, axis = matrix.inputs[0], matrix.permutation[axis]
+    return matrix, axis
+
+
+def _unweighted(matrix: Node, axis: int) -> list[tuple[Node, int]]:
+    """The matrices from which this one comes by applying a symmetric matrix along `axis`."""
+    if (sides := _sides(matrix)) is not None:
+        return [sides[1 - axis]] if is_symmetric(sides[axis][0]) else []
+    orders = {lax.mul_p: [matrix.inputs, matrix.inputs[::-1]], lax.div_p: [matrix.inputs]}.get(matrix.primitive, [])
+    return [
+        _untransposed(x, axis) for x, weight in orders if x.shape == matrix.shape and varying_axes(weight) <= {axis}
+    ]

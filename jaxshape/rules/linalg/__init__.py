@@ -1,0 +1,1 @@
+"""Solves, inverses, determinants and factorizations. `docs/linear-algebra.md` gives an overview."""

@@ -1,0 +1,49 @@
+"""Small operations on axes and diagonals, in forms that hold no branch on the platform."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxshape.analysis.sizes import Shape
+from jaxshape.ir.graph import Node
+
+
+def spread(x: Array, places: Mapping[int, int], shape: Shape) -> Array:
+    """`x` broadcast to `shape`, with its axes at these places. An axis with no place has size 1."""
+    order = sorted(places, key=places.__getitem__)
+    unplaced = [axis for axis in range(x.ndim) if axis not in places]
+    x = lax.squeeze(lax.transpose(x, [*unplaced, *order]), range(len(unplaced)))
+    return lax.broadcast_in_dim(x, shape, sorted(places.values()))
+
+
+def product_places(product: Node, side: int) -> dict[int, int]:
+    """Where a product puts the axes of one operand that it does not sum over."""
+    inner, batch = product.dimension_numbers
+    free = [axis for axis in range(product.inputs[side].ndim) if axis not in (*inner[side], *batch[side])]
+    first = product.ndim - len(free) if side else len(batch[side])
+    return {**{axis: at for at, axis in enumerate(batch[side])}, **{axis: first + at for at, axis in enumerate(free)}}
+
+
+def is_scaling(node: Any, side: int) -> bool:
+    """Whether the node multiplies this operand by a scalar."""
+    if node.primitive is lax.mul_p or (node.primitive is lax.div_p and side == 0):
+        return node.inputs[1 - side].ndim == 0
+    return node.primitive is lax.neg_p
+
+
+def diagonal(matrix: Array, offset: int = 0) -> Array:
+    """Each row's entry on one diagonal. Where that is off the matrix, the nearest entry of the row."""
+    rows = lax.iota("int32", matrix.shape[-1])
+    return matrix.at[..., rows, rows + offset if offset else rows].get(mode="clip", wrap_negative_indices=False)
+
+
+def diagonal_matrix(entries: Array) -> Array:
+    return jnp.where(jnp.eye(entries.shape[-1], dtype=bool), entries[..., None], 0)
+
+
+def not_a_number(dtype: Any) -> Array:
+    """What a failed factorization is filled with."""
+    is_complex = jnp.issubdtype(dtype, jnp.complexfloating)
+    return jnp.asarray(complex(jnp.nan, jnp.nan) if is_complex else jnp.nan, dtype)

@@ -1,0 +1,186 @@
+"""One description of a solve, however JAX spelled it, and the way back to operations."""
+
+import functools
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxshape.analysis.sizes import Shape, Size
+from jaxshape.ir.builder import body_graph
+from jaxshape.ir.graph import Graph
+
+SOLVES = (lax.linear_solve_p, lax.linalg.triangular_solve_p)
+
+
+class Triangle(NamedTuple):
+    """The part of a matrix that a triangular solve reads, and how."""
+
+    lower: bool
+    unit_diagonal: bool = False
+    conjugate_a: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class Solve:
+    """The inverse of a matrix, or of its transpose, applied along one axis of `rhs`. The result has the same shape.
+
+    The arrays are a rule's values, or plain nodes where nothing is to be emitted.
+    """
+
+    factors: Sequence[Any]  # a triangular matrix; or any matrix, its packed LU factors and their row permutation
+    triangle: Triangle | None
+    is_transposed: bool
+    rhs: Any
+    axis: int
+    batch_axes: tuple[int, ...]  # the axes of `rhs` that go with the leading axes of the factors
+
+    @property
+    def order(self) -> Size:
+        return self.rhs.shape[self.axis]
+
+    @property
+    def batch_shape(self) -> Shape:
+        return tuple(self.rhs.shape[axis] for axis in self.batch_axes)
+
+    @property
+    def free_axes(self) -> tuple[int, ...]:
+        return tuple(axis for axis in range(self.rhs.ndim) if axis != self.axis and axis not in self.batch_axes)
+
+    @property
+    def width(self) -> Size:
+        """The number of right-hand sides for each matrix."""
+        return math.prod(self.rhs.shape[axis] for axis in self.free_axes)
+
+    @property
+    def matrix(self) -> Any:
+        """The triangular matrix, or the one that was factored if that is in sight."""
+        if self.triangle:
+            return self.factors[0]
+        lu, permutation = (x.producer for x in self.factors[1:])
+        return lu.inputs[0] if lu.primitive is lax.linalg.lu_p and lu is permutation else None
+
+    def on(self, rhs: Any, axis: int, batch_axes: Sequence[int]) -> "Solve":
+        return replace(self, rhs=rhs, axis=axis, batch_axes=tuple(batch_axes))
+
+    @property
+    def T(self) -> "Solve":
+        return replace(self, is_transposed=not self.is_transposed)
+
+    def by(self, solver: Callable[[Array], Array]) -> Array:
+        """The result, from a function of right-hand sides in the shape `(*batch, order, width)`."""
+        return _by_columns(solver, self.rhs, self.axis, self.batch_axes)
+
+    def emit(self) -> Array:
+        """The result, in a form that `read_solve` reads again."""
+        if self.triangle is None:
+            return _solve(*self.factors, self.rhs, self.axis, self.batch_axes, self.is_transposed)
+        return self.by(lambda b: substitute(self.factors[0], b, self.triangle, self.is_transposed))
+
+
+def read_solve(value: Any) -> Solve | None:
+    """The solve that a node or a value is, or is the result of."""
+    operation = value.producer
+    operands, params = operation.inputs, operation.params
+    if operation.primitive is lax.linalg.triangular_solve_p:
+        (matrix, rhs), is_left = operands, params["left_side"]
+        triangle = Triangle(*(params[name] for name in Triangle._fields))
+        leading = tuple(range(rhs.ndim - 2))
+        return Solve([matrix], triangle, params["transpose_a"] == is_left, rhs, rhs.ndim - 1 - is_left, leading)
+    if operation.primitive is lax.linear_solve_p and (form := _read_lu_solve(params)):
+        first = params["const_lengths"].matvec + params["const_lengths"].vecmat
+        factors = [operands[0], *operands[first : first + 2]]
+        if factors[0].shape == factors[1].shape and factors[0].dtype == operands[-1].dtype:
+            return Solve(factors, None, form[0], operands[-1], *form[1:])
+    return None
+
+
+def _read_lu_solve(params: Mapping[str, Any]) -> tuple[bool, int, tuple[int, ...]] | None:
+    """The solver says whether it is transposed, and the product that it inverts says along which axes it runs."""
+    lengths, jaxprs = params["const_lengths"], params["jaxprs"]
+    if (lengths.matvec, lengths.solve) != (1, 2) or len(jaxprs.solve.out_avals) != 1:
+        return None
+    solver = body_graph(jaxprs.solve)
+    steps = [node for node in solver.nodes if node.primitive is lax.linalg.triangular_solve_p]
+    is_whole = len(jaxprs.solve.eqns) == 1 and jaxprs.solve.eqns[0].params.get("name") == _lu_solve.__name__
+    if not is_whole or len(steps) != 2 or any(x.conjugate_a or x.inputs[0] is not solver.inputs[0] for x in steps):
+        return None
+    axes = _product_axes(body_graph(jaxprs.matvec))
+    return axes and (steps[0].transpose_a, *axes)
+
+
+def _product_axes(matvec: Graph) -> tuple[int, tuple[int, ...]] | None:
+    """The axis of the vector that the matrix acts on, and those that go with its leading axes."""
+    products = [node for node in matvec.nodes if node.primitive is lax.dot_general_p]
+    if len(products) != 1:
+        return None
+    (inner, batch), paired = products[0].dimension_numbers, {}
+    for side, operand in enumerate(products[0].inputs):
+        axes = [*inner[side], *batch[side]]
+        while operand.primitive is lax.transpose_p:
+            operand, axes = operand.inputs[0], [operand.permutation[axis] for axis in axes]
+        paired[operand] = [int(axis) for axis in axes]
+    if set(paired) != set(matvec.inputs) or len(inner[0]) != 1:
+        return None
+    (_, *leading), (axis, *batch_axes) = (paired[x] for x in matvec.inputs)
+    if sorted(leading) != list(range(matvec.inputs[0].ndim - 2)):
+        return None
+    return axis, tuple(batch_axes[leading.index(place)] for place in range(len(leading)))
+
+
+def substitute(matrix: Array, b: Array, triangle: Any, is_transposed: bool) -> Array:
+    return lax.linalg.triangular_solve(matrix, b, left_side=True, transpose_a=is_transposed, **triangle._asdict())
+
+
+def permute_rows(b: Array, permutation: Array, is_inverse: bool) -> Array:
+    if is_inverse:
+        permutation = jnp.argsort(permutation)
+    return jnp.vectorize(lambda b, rows: b.at[rows].get(mode="promise_in_bounds"), signature="(n,k),(n)->(n,k)")(
+        b, permutation
+    )
+
+
+def solve_factored(
+    lu: Array,
+    permutation: Array,
+    b: Array,
+    is_transposed: bool,
+    permute: Callable[..., Array] = permute_rows,
+    substitute: Callable[..., Array] = substitute,
+) -> Array:
+    """With `A[permutation] = L U`, the solution of `A x = b` or of its transpose."""
+    lower, upper = Triangle(lower=True, unit_diagonal=True), Triangle(lower=False)
+    if is_transposed:
+        return permute(substitute(lu, substitute(lu, b, upper, True), lower, True), permutation, True)
+    return substitute(lu, substitute(lu, permute(b, permutation, False), lower, False), upper, False)
+
+
+def _by_columns(solver: Callable[[Array], Array], rhs: Array, axis: int, batch_axes: tuple[int, ...]) -> Array:
+    front = (*batch_axes, axis)
+    moved = jnp.moveaxis(rhs, front, range(len(front)))
+    columns = moved.reshape(*moved.shape[: len(front)], math.prod(moved.shape[len(front) :]))
+    return jnp.moveaxis(solver(columns).reshape(moved.shape), range(len(front)), front)
+
+
+# Named as JAX names its own. The caches of `jit` make equal solves one node.
+@functools.partial(jax.jit, static_argnums=(3, 4, 5))
+def _lu_solve(lu: Array, permutation: Array, rhs: Array, axis: int, batch_axes: Any, is_transposed: bool) -> Array:
+    return _by_columns(lambda b: solve_factored(lu, permutation, b, is_transposed), rhs, axis, batch_axes)
+
+
+@functools.partial(jax.jit, static_argnums=(4, 5, 6))
+def _solve(
+    matrix: Array, lu: Array, permutation: Array, rhs: Array, axis: int, batch_axes: Any, is_transposed: bool
+) -> Array:
+    def matvec(x: Array) -> Array:
+        leading, front = tuple(range(len(batch_axes))), (*batch_axes, axis)
+        dimensions = ((matrix.ndim - 1 - is_transposed,), (axis,)), (leading, batch_axes)
+        return jnp.moveaxis(lax.dot_general(matrix, x, dimensions), range(len(front)), front)
+
+    return lax.custom_linear_solve(
+        matvec, rhs, lambda _, b: _lu_solve(lu, permutation, b, axis, batch_axes, is_transposed)
+    )

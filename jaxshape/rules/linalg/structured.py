@@ -1,0 +1,92 @@
+"""Structure that is known by construction picks the algorithm."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jax import lax
+from jax.scipy.linalg import solve_triangular
+
+from jaxshape.analysis.constants import uniform_value
+from jaxshape.analysis.structure import envelope
+from jaxshape.rewrite.rule import rule
+from jaxshape.rewrite.values import Operation, Value
+from jaxshape.rules.linalg.arrays import diagonal, diagonal_matrix, not_a_number
+from jaxshape.rules.linalg.solves import read_solve
+from jaxshape.rules.linalg.systems import Dense, Diagonal, Tridiagonal, system_of
+
+
+@rule(
+    lax.linear_solve_p,
+    stage="early",
+    fires=(lambda a, b: jnp.linalg.solve(jnp.tril(a) + 4 * jnp.eye(5), b), "f32[5, 5]", "f32[5]"),
+    skips=(lambda a, b: jnp.linalg.solve(a + 4 * jnp.eye(5), b), "f32[5, 5]", "f32[5]"),
+)
+def solve_by_structure(operation: Operation) -> Any:
+    """A diagonal, triangular, tridiagonal, block, Kronecker or symmetric matrix needs less than LU, and the
+    transpose of a factored matrix needs no factors of its own."""
+    solve = read_solve(operation)
+    if solve and solve.matrix is not None and type(system := system_of(solve.matrix, solve.width)) is not Dense:
+        return [solve.by(lambda b: system.solve(b, solve.is_transposed))]
+
+
+@rule(
+    lax.select_n_p,
+    stage="early",
+    fires=(lambda d: jnp.linalg.slogdet(jnp.diag(d**2 + 1)), "f32[5]"),
+    skips=(jnp.linalg.slogdet, "f32[5, 5]"),
+)
+def determinant_by_structure(select: Value) -> Any:
+    """The determinant of a structured matrix comes from its diagonal, its blocks or its factors."""
+    matrix = _matrix_of_slogdet(select)
+    if matrix is not None and type(system := system_of(matrix)) not in (Dense, Tridiagonal):
+        sign, log = system.slogdet()
+        return (sign if uniform_value(select.inputs[2]) == 0 else log).astype(select.dtype)
+
+
+def _matrix_of_slogdet(select: Value) -> Any:
+    """Both results of JAX's `slogdet` end in a choice between their value and that of a singular matrix."""
+    call = select.origin.caller
+    if not call or not call.in_library or call.calls[-2:] != ("slogdet", "custom_jvp_call"):
+        return None
+    source: Any = select
+    for step in (lax.reduce_or_p, lax.eq_p, lax.gather_p, lax.linalg.lu_p):
+        source = source.inputs[0].producer
+        if source.primitive is not step:
+            return None
+    matrix = source.inputs[0]
+    return matrix if matrix.shape[:-2] == select.shape and uniform_value(select.inputs[2]) is not None else None
+
+
+@rule(
+    lax.linalg.triangular_solve_p,
+    stage="early",
+    fires=(lambda d, b: solve_triangular(jnp.diag(d**2 + 1), b), "f32[5]", "f32[5]"),
+    skips=(lambda a, b: solve_triangular(jnp.triu(a), b), "f32[5, 5]", "f32[5]"),
+)
+def divide_by_diagonal(solution: Value) -> Any:
+    """A triangular solve with a diagonal matrix is a division."""
+    solve, matrix = read_solve(solution), solution.inputs[0]
+    if solve and _is_diagonal(matrix):
+        if solution.unit_diagonal:
+            return solve.rhs
+        system = Diagonal(matrix.conj() if solution.conjugate_a else matrix, lower=True)
+        return solve.by(lambda b: system.solve(b, solve.is_transposed))
+
+
+@rule(
+    lax.linalg.cholesky_p,
+    fires=(lambda d: jnp.linalg.cholesky(jnp.diag(d**2 + 1)), "f32[5]"),
+    skips=(lambda a: jnp.linalg.cholesky(a @ a.T), "f32[5, 9]"),
+)
+def cholesky_of_diagonal(root: Value) -> Any:
+    """cholesky(diag(d)) = diag(sqrt(d)). If any entry is not positive, all is NaN."""
+    (matrix,) = root.inputs
+    if _is_diagonal(matrix):
+        entries = diagonal(matrix).real
+        has_failed = jnp.any(entries <= 0, -1)[..., None, None]
+        return jnp.where(has_failed, not_a_number(root.dtype), diagonal_matrix(jnp.sqrt(entries).astype(root.dtype)))
+
+
+def _is_diagonal(matrix: Value) -> bool:
+    zeros = envelope(matrix)
+    return zeros is not None and zeros.bandwidths == (0, 0)

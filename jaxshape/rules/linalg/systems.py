@@ -1,0 +1,213 @@
+"""How to solve with a matrix and take its determinant, by the structure that it is known to have."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxshape.analysis.sizes import is_static, known_at_most
+from jaxshape.analysis.structure import envelope, identity_axes, kronecker_factors, matrix_factors
+from jaxshape.analysis.symmetry import is_symmetric
+from jaxshape.rewrite.values import Value
+from jaxshape.rules.linalg.arrays import diagonal, diagonal_matrix, spread
+from jaxshape.rules.linalg.solves import Solve, Triangle, substitute
+
+# The orders from which each algorithm beats one LU factorization.
+_KRONECKER_FROM = 48
+_TRIDIAGONAL_FROM = 64
+_BLOCKS_FROM = 96
+_CHOLESKY_FROM = 256
+_MAX_DEPTH = 6  # of structures inside each other
+
+SignedLog = tuple[Array, Array]  # a determinant, as `slogdet` gives it
+
+
+class System(Protocol):
+    def solve(self, b: Any, is_transposed: bool) -> Array:
+        """For right-hand sides in the shape `(*batch, order, width)`."""
+
+    def slogdet(self) -> SignedLog: ...
+
+
+@dataclass(frozen=True, eq=False)
+class Dense:
+    matrix: Array
+
+    def factors(self) -> Any:
+        return lax.linalg.lu(self.matrix)
+
+    def solve(self, b: Any, is_transposed: bool) -> Array:
+        (lu, _, permutation), leading = self.factors(), tuple(range(b.ndim - 2))
+        return Solve([self.matrix, lu, permutation], None, is_transposed, b, b.ndim - 2, leading).emit()
+
+    def slogdet(self) -> SignedLog:
+        lu, pivots, _ = self.factors()
+        entries = diagonal(lu)
+        return _signed_log(jnp.where(pivots == lax.iota(pivots.dtype, pivots.shape[-1]), entries, -entries))
+
+
+class Symmetric(Dense):
+    """Cholesky takes half the work of LU, and shows by itself whether the matrix is positive definite."""
+
+    def factors(self) -> Any:
+        return _cholesky_or_lu(self.matrix)
+
+
+class Tridiagonal(Dense):
+    """LAPACK's tridiagonal solver pivots as LU does."""
+
+    def solve(self, b: Any, is_transposed: bool) -> Array:
+        matrix, rows = self.matrix.mT if is_transposed else self.matrix, jnp.arange(self.matrix.shape[-1])
+        below = jnp.where(rows > 0, diagonal(matrix, -1), 0)
+        above = jnp.where(rows < len(rows) - 1, diagonal(matrix, 1), 0)
+        return lax.linalg.tridiagonal_solve(below, diagonal(matrix), above, b)
+
+
+@dataclass(frozen=True, eq=False)
+class Triangular:
+    matrix: Array
+    lower: bool
+
+    def solve(self, b: Any, is_transposed: bool) -> Array:
+        return substitute(self.matrix, b, Triangle(self.lower), is_transposed)
+
+    def slogdet(self) -> SignedLog:
+        return _signed_log(diagonal(self.matrix))
+
+
+class Diagonal(Triangular):
+    def solve(self, b: Any, is_transposed: bool) -> Array:
+        if identity_axes(b.node) == {b.ndim - 2, b.ndim - 1}:
+            return diagonal_matrix(1 / diagonal(self.matrix))  # in a form that products see through
+        return b / diagonal(self.matrix)[..., None]
+
+
+@dataclass(frozen=True, eq=False)
+class Transposed:
+    system: System
+
+    def solve(self, b: Any, is_transposed: bool) -> Array:
+        return self.system.solve(b, not is_transposed)
+
+    def slogdet(self) -> SignedLog:
+        return self.system.slogdet()
+
+
+@dataclass(frozen=True, eq=False)
+class Product:
+    left: System
+    right: System
+
+    def solve(self, b: Any, is_transposed: bool) -> Array:
+        first, second = (self.right, self.left) if is_transposed else (self.left, self.right)
+        return second.solve(first.solve(b, is_transposed), is_transposed)
+
+    def slogdet(self) -> SignedLog:
+        return _times(self.left.slogdet(), self.right.slogdet())
+
+
+@dataclass(frozen=True, eq=False)
+class BlockDiagonal:
+    first: System
+    second: System
+    cut: int
+
+    def solve(self, b: Any, is_transposed: bool) -> Array:
+        top, bottom = b[..., : self.cut, :], b[..., self.cut :, :]
+        return jnp.concatenate([self.first.solve(top, is_transposed), self.second.solve(bottom, is_transposed)], -2)
+
+    def slogdet(self) -> SignedLog:
+        return _times(self.first.slogdet(), self.second.slogdet())
+
+
+@dataclass(frozen=True, eq=False)
+class Kronecker:
+    """inv(A ⊗ B) = inv(A) ⊗ inv(B), and det(A ⊗ B) = det(A)^n det(B)^m for orders m and n."""
+
+    outer: System
+    inner: System
+    orders: tuple[int, int]
+
+    def solve(self, b: Any, is_transposed: bool) -> Array:
+        (*batch, _, width), (m, n) = b.shape, self.orders
+        x = self.outer.solve(b.reshape(*batch, m, n * width), is_transposed)
+        x = x.reshape(*batch, m, n, width).swapaxes(-2, -3).reshape(*batch, n, m * width)
+        return self.inner.solve(x, is_transposed).reshape(*batch, n, m, width).swapaxes(-2, -3).reshape(b.shape)
+
+    def slogdet(self) -> SignedLog:
+        powers = zip((self.outer.slogdet(), self.inner.slogdet()), reversed(self.orders), strict=True)
+        return _times(*((sign**power, power * log) for (sign, log), power in powers))
+
+
+def system_of(matrix: Value, width: Any = 1, depth: int = 0) -> System:
+    """The best way to solve for so many right-hand sides. A plain `Dense` if nothing is known."""
+    order = matrix.shape[-1]
+    if depth > _MAX_DEPTH or not is_static(order):
+        return Dense(matrix)
+    part = lambda x: system_of(x, width, depth + 1)
+    zeros, is_on_cpu = envelope(matrix), matrix.context.model.platform == "cpu"
+    below, above = zeros.bandwidths if zeros else (order, order)
+    if not below or not above:
+        return (Triangular if below or above else Diagonal)(matrix, lower=not above)
+    if _is_transpose_of_factored(matrix):
+        return Transposed(part(matrix.inputs[0]))
+    if order >= _KRONECKER_FROM and (views := kronecker_factors(matrix.node)):
+        factors = [_factor(matrix, *view) for view in views]
+        return Kronecker(*map(part, factors), tuple(x.shape[-1] for x in factors))  # type: ignore[arg-type, call-arg]
+    if is_on_cpu and below == above == 1 and order >= _TRIDIAGONAL_FROM and known_at_most(width, order):
+        return Tridiagonal(matrix)
+    if zeros and order >= _BLOCKS_FROM:
+        cut = int(min(zeros.cuts, key=lambda cut: abs(2 * cut - order), default=0))
+        if 8 * min(cut, order - cut) >= order:
+            return BlockDiagonal(part(matrix[..., :cut, :cut]), part(matrix[..., cut:, cut:]), cut)
+    if (operands := matrix_factors(matrix.node)) and all(_is_triangular_like(x, matrix) for x, _ in operands):
+        left, right = (Transposed(part(matrix.view(x))) if flips else part(matrix.view(x)) for x, flips in operands)
+        return Product(left, right)
+    is_real_matrix = matrix.ndim == 2 and jnp.issubdtype(matrix.dtype, jnp.floating)
+    if is_on_cpu and is_real_matrix and order >= _CHOLESKY_FROM and is_symmetric(matrix.node):
+        return Symmetric(matrix)
+    return Dense(matrix)
+
+
+def _is_transpose_of_factored(matrix: Value) -> bool:
+    last = matrix.ndim - 1
+    if matrix.primitive is not lax.transpose_p or tuple(matrix.permutation) != (*range(last - 1), last, last - 1):
+        return False
+    return any(user.primitive is lax.linalg.lu_p for user in matrix.inputs[0].users)
+
+
+def _is_triangular_like(factor: Any, matrix: Value) -> bool:
+    zeros = envelope(factor)
+    return (factor.shape, factor.dtype) == (matrix.shape, matrix.dtype) and bool(zeros) and 0 in zeros.bandwidths
+
+
+def _factor(product: Value, node: Any, places: dict[int, int]) -> Array:
+    order = next(node.shape[axis] for axis, place in places.items() if place == product.ndim - 1)
+    return spread(product.view(node), places, (*product.shape[:-2], order, order))
+
+
+@jax.jit
+def _cholesky_or_lu(matrix: Array) -> Any:
+    """What `lu` returns, but with no exchange of rows if the matrix is safely positive definite."""
+    root = lax.linalg.cholesky(matrix.T, symmetrize_input=False)  # the transpose is in LAPACK's layout
+    scales, rows = diagonal(root), lax.iota("int32", len(matrix))
+    # A pivot that is mere rounding could hide a singular matrix.
+    is_definite = jnp.all(scales**2 > math.sqrt(len(matrix)) * jnp.finfo(matrix.dtype).eps * diagonal(matrix))
+    packed = lambda: [jnp.where(rows[:, None] > rows, root / scales, scales[:, None] * root.T), rows, rows]
+    return lax.cond(is_definite, packed, lambda: list(lax.linalg.lu(matrix)))
+
+
+def _signed_log(entries: Array) -> SignedLog:
+    """Of the product along the last axis."""
+    is_zero, sizes = jnp.any(entries == 0, -1), jnp.abs(entries)
+    is_complex = jnp.issubdtype(entries.dtype, jnp.complexfloating)
+    signs = entries / sizes if is_complex else jnp.where(entries < 0, -1, jnp.ones_like(entries))
+    return jnp.where(is_zero, 0, signs.prod(-1)), jnp.where(is_zero, -jnp.inf, jnp.log(sizes).sum(-1))
+
+
+def _times(left: SignedLog, right: SignedLog) -> SignedLog:
+    sign = left[0] * right[0]
+    return jnp.where(sign == 0, 0, sign), jnp.where(sign == 0, -jnp.inf, left[1] + right[1])

@@ -1,0 +1,102 @@
+"""On CPU, each matrix of a stack is one call of a library kernel. For tiny ones the call is all the cost."""
+
+import functools
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.scipy.linalg import solve_triangular
+
+from jaxshape.analysis.sizes import Shape, is_static
+from jaxshape.rewrite.rule import rule
+from jaxshape.rewrite.values import Operation, Value
+from jaxshape.rules.linalg import unrolled
+from jaxshape.rules.linalg.arrays import product_places, spread
+from jaxshape.rules.linalg.solves import SOLVES, read_solve, solve_factored
+
+# For each order, the fewest matrices for which the gain is worth the time to compile the unrolled code.
+_LU = {1: 256, 2: 256, 3: 256, 4: 512, 5: 4096, 6: 16384}
+_CHOLESKY = {1: 256, 2: 256, 3: 256, 4: 256, 5: 1024, 6: 1024, 7: 4096, 8: 4096}
+_SUBSTITUTION = {1: 256, 2: 256, 3: 256, 4: 256, 5: 512, 6: 512, 7: 1024, 8: 1024}
+_WIDEST = 8  # right-hand sides
+_PRODUCTS_FROM = 256
+_LARGEST_SIDE = 8
+
+tiny_rule = functools.partial(rule, stage="lowering", platforms=["cpu"])
+
+
+def _pays(fewest: Mapping[int, int], batch: Shape, order: Any, dtype: Any) -> bool:
+    is_known = is_static([*batch, order]) and dtype in (np.float32, np.float64)
+    return is_known and math.prod(batch) >= fewest.get(order, math.inf)
+
+
+@tiny_rule(
+    lax.linalg.lu_p,
+    fires=(lambda a: jnp.linalg.slogdet(a + 9 * jnp.eye(3)), "f32[256, 3, 3]"),
+    skips=(jnp.linalg.slogdet, "f32[8, 3, 3]"),
+)
+def unroll_lu(operation: Operation) -> Any:
+    """Many tiny LU factorizations are elementwise code, with the same partial pivoting."""
+    (matrix,) = operation.inputs
+    *batch, rows, columns = matrix.shape
+    if rows == columns and _pays(_LU, batch, rows, matrix.dtype):
+        return unrolled.lu(matrix)
+
+
+@tiny_rule(
+    lax.linalg.cholesky_p,
+    fires=(lambda a: jnp.linalg.cholesky(a + 9 * jnp.eye(3)), "f32[256, 3, 3]"),
+    skips=(jnp.linalg.cholesky, "f32[256, 16, 16]"),
+)
+def unroll_cholesky(root: Value) -> Any:
+    """Many tiny Cholesky factorizations are elementwise code."""
+    if _pays(_CHOLESKY, root.shape[:-2], root.shape[-1], root.dtype):
+        return unrolled.cholesky(root.inputs[0])
+
+
+@tiny_rule(
+    SOLVES,
+    fires=(lambda a, b: solve_triangular(a + 9 * jnp.eye(3), b), "f32[256, 3, 3]", "f32[256, 3, 2]"),
+    skips=(solve_triangular, "f32[256, 3, 3]", "f32[256, 3, 64]"),
+)
+def unroll_solve(operation: Value | Operation) -> Any:
+    """Many tiny substitutions are elementwise code."""
+    solve = read_solve(operation)
+    if not solve or not _pays(_SUBSTITUTION, solve.batch_shape, solve.order, solve.rhs.dtype):
+        return None
+    if not is_static(solve.width) or not 0 < solve.width <= _WIDEST:
+        return None
+    if triangle := solve.triangle:
+        return solve.by(lambda b: unrolled.substitute(solve.matrix, b, triangle, solve.is_transposed))
+    (_, lu, permutation), steps = solve.factors, (unrolled.permute_rows, unrolled.substitute)
+    return [solve.by(lambda b: solve_factored(lu, permutation, b, solve.is_transposed, *steps))]
+
+
+@tiny_rule(
+    lax.dot_general_p,
+    fires=(jnp.matmul, "f32[256, 4, 4]", "f32[256, 4, 4]"),
+    skips=(jnp.matmul, "f32[256, 4, 32]", "f32[256, 32, 4]"),
+)
+def unroll_product(product: Value) -> Any:
+    """Many tiny matrix products are a short sum of elementwise products."""
+    (inner, batch), operands = product.dimension_numbers, product.inputs
+    if any(x.dtype != product.dtype or not is_static(x.shape) for x in operands):
+        return None
+    if product.dtype not in (np.float32, np.float64):
+        return None
+    lengths = [operands[0].shape[axis] for axis in inner[0]]
+    count, terms = math.prod(product.shape[: len(batch[0])]), math.prod(lengths)
+    sides = [x.size // max(count * terms, 1) for x in operands]
+    if count < _PRODUCTS_FROM or not 1 < terms <= _LARGEST_SIDE or max(sides) > _LARGEST_SIDE:
+        return None
+
+    def factor(side: int, index: tuple[int, ...]) -> Any:
+        x = operands[side]
+        for axis, at in zip(inner[side], index, strict=True):
+            x = lax.slice_in_dim(x, at, at + 1, axis=axis)
+        return spread(x, product_places(product.node, side), product.shape)
+
+    return functools.reduce(lax.add, (factor(0, index) * factor(1, index) for index in np.ndindex(*lengths)))

@@ -1,0 +1,266 @@
+"""Solves, inverses and determinants: what runs, and that it gives what was written."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.numpy.linalg import cholesky, det, inv, slogdet, solve
+from jax.scipy.linalg import block_diag, cho_solve, lu_factor, solve_triangular
+from jax.scipy.stats import multivariate_normal
+from support import assert_close, assert_lowers_as_jit, draw, equations, fired, primitives, report
+
+import jaxshape
+
+N = 48
+
+
+def normal(*shape, seed=0):
+    return np.random.default_rng([seed, *shape]).standard_normal(shape).astype(np.float32)
+
+
+def regular(*shape):
+    """Well conditioned, not symmetric, and in need of pivoting."""
+    n = shape[-1]
+    return normal(*shape, n) / np.float32(2 * n**0.5) + 2 * np.roll(np.eye(n, dtype=np.float32), 1, 0)
+
+
+def definite(*shape):
+    root = regular(*shape)
+    return root @ root.mT
+
+
+def rewritten(fun, *args, tolerance=1e-4, **options):
+    """The jaxpr that runs, after a check of its results."""
+    assert_close(jaxshape.optimize(fun, strict=True, **options)(*args), jax.jit(fun)(*args), tolerance)
+    return report(fun, *args, **options).after
+
+
+def operands(jaxpr, name, place):
+    return [eqn.invars[place].aval for eqn in equations(jaxpr) if eqn.primitive.name == name]
+
+
+def widest_solve(jaxpr):
+    pairs = zip(*(operands(jaxpr, "triangular_solve", place) for place in (0, 1)), strict=True)
+    return max(b.size * a.shape[-1] // a.size for a, b in pairs)
+
+
+def factored(jaxpr):
+    return sorted(aval.shape for aval in operands(jaxpr, "lu", 0))
+
+
+def cases(table):
+    return pytest.mark.parametrize("fun", table.values(), ids=table)
+
+
+@cases(
+    {
+        "right": lambda a, v, m: inv(a) @ v,
+        "left": lambda a, v, m: v @ inv(a),
+        "transposed and scaled": lambda a, v, m: (-inv(a).T / v[0]) @ m,
+        "both sides": lambda a, v, m: (m.T @ inv(a), jax.scipy.linalg.inv(a) @ v),
+        "einsum": lambda a, v, m: jnp.einsum("kjl,ij->lik", m.reshape(2, N, 2), inv(a)),
+        "columns": lambda a, v, m: inv(a)[:, 1:3],
+        "solution": lambda a, v, m: (solve(a, jnp.sin(a)) @ v, v @ solve(a, jnp.cos(a))),
+        "triangular": lambda a, v, m: v @ solve_triangular(a / 8 + jnp.eye(N), jnp.eye(N), trans=1),
+        "cho_solve": lambda a, v, m: cho_solve((cholesky(a @ a.T), True), jnp.eye(N)) @ m,
+        "vmap": lambda a, v, m: jax.vmap(lambda v: inv(a) @ v, 1)(m),
+        "outer product": lambda a, v, m: solve(a, -jnp.outer(v, jnp.tile(v, 2))),
+        "thin product": lambda a, v, m: solve(a, (m @ m.T).T),
+    }
+)
+def test_solves_are_narrow(fun):
+    assert widest_solve(rewritten(fun, regular(N), normal(N), normal(N, 4))) <= 4
+
+
+@pytest.mark.parametrize("subscripts", ["bij,bj->bi", "bij,bi->jb", "bij,j->bi", "bij,bj->i"])
+def test_stacks_of_inverses(subscripts):
+    v = normal(3, N) if ",b" in subscripts else normal(N)
+    fun = lambda a, v: jnp.einsum(subscripts, jax.vmap(inv, 2)(a), v)
+    assert widest_solve(rewritten(fun, np.moveaxis(regular(3, N), 0, 2), v)) == 1
+
+
+def test_complex_inverse_is_transposed_and_not_conjugated():
+    noise, v = draw(f"c64[{N}, {N}]", f"c64[{N}]")
+    a = regular(N) + noise / 32
+    adjoint = lambda a: solve_triangular(a / 8 + jnp.eye(N), jnp.eye(N, dtype=a.dtype), trans="C")
+    assert widest_solve(rewritten(lambda a, v: (v @ inv(a), v @ adjoint(a)), a, v)) == 1
+
+
+@cases(
+    {
+        "returned": lambda a, m: (inv(a), inv(a) @ m[:, 0]),
+        "applied often": lambda a, m: inv(a) @ m,
+        "in a loop": lambda a, m: jax.lax.scan(lambda x, u: (inv(a) @ (x + u), None), m[:, 0], m.T)[0],
+    }
+)
+def test_inverse_stays_where_it_pays(fun):
+    assert "solve_for_inverse" not in fired(fun, regular(N), normal(N, 1000))
+
+
+def test_custom_solver_is_left_alone():
+    def fun(a, v):
+        factors = lu_factor(a)
+        twice = lambda _, b: 2 * jax.scipy.linalg.lu_solve(factors, b)
+        return jax.lax.custom_linear_solve(lambda x: a @ x, jnp.eye(N), twice) @ v
+
+    assert widest_solve(rewritten(fun, regular(N), normal(N))) == N
+
+
+def test_one_factorization_serves_a_matrix_and_its_transpose():
+    fun = lambda a, v: (solve(a.T, v), solve(a, v), v @ inv(a.T), slogdet(a.T), det(a.T), det(a))
+    assert factored(rewritten(fun, regular(12), normal(12))) == [(12, 12)]
+
+
+def test_gradients_share_one_inverse():
+    fun = jax.value_and_grad(lambda a: jnp.trace(inv(a)) + 3 * slogdet(a)[1])
+    assert "invert_once" in fired(fun, regular(N))
+    assert factored(rewritten(fun, regular(N))) == [(N, N)]
+
+
+def tridiagonal(a):
+    return jnp.diag(a[0] / 8) + jnp.diag(2 + a[1, 1:], 1) - jnp.diag(2 + a[2, 1:], -1)
+
+
+@pytest.mark.parametrize(
+    ("build", "orders"),
+    [
+        (lambda a: jnp.diag(a[0] - 1), []),
+        (lambda a: jnp.eye(96) * (a[0] - 1), []),
+        (lambda a: jnp.tril(a) / 4 - jnp.eye(96), []),
+        (lambda a: jnp.triu(a, 1).T / 4 + np.eye(96, dtype=np.float32), []),
+        (lambda a: cholesky(a @ a.T), []),
+        (lambda a: (jnp.tril(a) / 4 + jnp.eye(96)) @ (jnp.tril(a) / 4 - jnp.eye(96)).T, []),
+        (lambda a: jnp.kron(regular(7) + a[:7, :7] / 8, regular(9) + a[:9, :9] / 8), [7, 9]),
+        (lambda a: jnp.kron(jnp.eye(3), a), [96]),
+        (lambda a: block_diag(a, regular(50) + a[:50, :50] / 8), [50, 96]),
+        (lambda a: jnp.block([[a, jnp.zeros((96, 96))], [jnp.zeros((96, 96)), jnp.diag(a[0] - 1)]]), [96]),
+        (lambda a: jnp.triu(a, -1) / 4 + jnp.eye(96), [96]),
+        (lambda a: jnp.block([[a, jnp.zeros((96, 96))], [jnp.eye(96), a]]), [192]),
+    ],
+)
+def test_structure_picks_the_algorithm(build, orders):
+    def fun(a):
+        m = build(a)
+        b = jnp.cos(jnp.arange(2.0 * len(m))).reshape(-1, 2)
+        return solve(m, b), b.T @ inv(m), slogdet(m)
+
+    assert factored(rewritten(fun, regular(96))) == [(n, n) for n in orders]
+
+
+def test_tridiagonal_solve_pivots_and_differentiates():
+    fun = jax.value_and_grad(lambda a, v: jnp.sin(solve(tridiagonal(a), v)).sum(), 1)
+    a = regular(64) * np.float32(0.1)
+    assert factored(rewritten(fun, a, normal(64), tolerance=1e-3)) == []
+
+
+def test_structure_under_vmap():
+    fun = jax.vmap(lambda a, b, v: (solve(jnp.kron(a, b), v), slogdet(jnp.kron(a, b))), (0, None, 0))
+    assert {shape[-1] for shape in factored(rewritten(fun, regular(3, 7), regular(8), normal(3, 56)))} == {7, 8}
+
+
+@cases(
+    {
+        "gram": lambda x: x @ x.T + jnp.eye(256),
+        "kernel": lambda x: jnp.exp(-jnp.sum((x[:, None] - x) ** 2, -1)) + 0.5 * jnp.eye(256),
+        "indefinite": lambda x: x @ x.T - 4 * jnp.eye(256),
+    }
+)
+def test_symmetric_matrix_tries_cholesky(fun):
+    after = rewritten(lambda x, v: (solve(fun(x), v), slogdet(fun(x))), normal(256, 4), normal(256), tolerance=1e-3)
+    assert primitives(after)["cholesky"] == 1
+    assert not any(eqn.primitive.name == "lu" for eqn in after.eqns)
+
+
+def test_singular_symmetric_matrix_gives_what_lu_gives():
+    x = np.round(normal(300, 256))
+    x[:, 1] = x[:, 0]
+    fun = lambda x: slogdet(x.T @ x)
+    assert "determinant_by_structure" in fired(fun, x)
+    rewritten(fun, x)
+
+
+@pytest.mark.parametrize("entries", [[1, 4, 9], [1, 0, 9], [1, -4, 9], [1, np.nan, 9]])
+def test_diagonal_cholesky_and_determinant(entries):
+    after = rewritten(lambda d: (slogdet(jnp.diag(d)), jnp.isnan(cholesky(jnp.diag(d))).any()), np.float32(entries))
+    assert not {"lu", "cholesky"} & set(primitives(after))
+
+
+def test_shared_factor_is_not_broadcast():
+    def fun(a, x):
+        copies = jnp.broadcast_to(a, (5, 6, 12, 12))
+        return multivariate_normal.logpdf(x, jnp.zeros(12), copies), solve(copies, x[..., None])
+
+    after = rewritten(fun, definite(12), normal(5, 6, 12))
+    assert {x.shape for name in ("lu", "cholesky", "triangular_solve") for x in operands(after, name, 0)} == {(12, 12)}
+
+
+@pytest.mark.parametrize("order", [2, 4])
+@cases(
+    {
+        "inverse": lambda a, v: inv(a),
+        "gradient": jax.grad(lambda a, v: jnp.sin(jax.vmap(solve)(a, v)).sum() + slogdet(a)[1].sum(), (0, 1)),
+        "factors": lambda a, v: jax.lax.linalg.lu(a),
+        "density": lambda a, v: multivariate_normal.logpdf(v, v[0], a @ a.mT),
+    }
+)
+def test_tiny_matrices_are_unrolled(fun, order):
+    after = rewritten(fun, regular(2, 256, order).reshape(512, order, order), normal(512, order))
+    assert not {"lu", "cholesky", "triangular_solve", "custom_linear_solve"} & set(primitives(after))
+
+
+def test_tiny_failures_stay_in_their_own_matrix():
+    a = definite(256, 3)
+    a[0], a[1, 1, 1], a[2], a[3] = 0, np.nan, [[1, 2, 4], [2, 4, 8], [4, 8, 1]], -np.eye(3)
+    fun = lambda a: (cholesky(a), slogdet(a)[1], jnp.isfinite(inv(a)).all((1, 2)))
+    assert {"unroll_lu", "unroll_cholesky"} <= fired(fun, a)
+    rewritten(fun, a)
+
+
+def test_tiny_pivots_break_ties_as_lapack_does():
+    a = np.random.default_rng(0).integers(-1, 2, (2048, 3, 3)).astype(np.float32)
+    rewritten(jax.lax.linalg.lu, a, tolerance=0)
+
+
+def ill_conditioned(*shape):
+    (u, _), (v, _) = (np.linalg.qr(normal(*shape, shape[-1], seed=seed)) for seed in (0, 1))
+    return (u * np.geomspace(1, 1e-5, shape[-1]) @ v).astype(np.float32)
+
+
+@pytest.mark.parametrize(
+    ("fun", "shape"),
+    [
+        (lambda xp, a, b: xp.linalg.inv(a) @ b, (64,)),
+        (lambda xp, a, b: b.mT @ xp.linalg.inv(a), (64,)),
+        (lambda xp, a, b: xp.linalg.solve(a, xp.tile(b, 4)), (64,)),
+        (lambda xp, a, b: xp.linalg.solve(a, b), (512, 4)),
+        (lambda xp, a, b: xp.linalg.solve(a @ a.T + xp.eye(256) / 1e4, b), (256,)),
+    ],
+)
+def test_ill_conditioned_error_stays_of_the_same_size(fun, shape):
+    a, b = ill_conditioned(*shape), normal(*shape, 8)
+    written, exact = lambda a, b: fun(jnp, a, b), fun(np, a.astype(np.float64), b.astype(np.float64))
+    assert any(not x.is_tidying for x in report(written, a, b).rewrites)
+    ours, theirs = (np.linalg.norm(wrap(written)(a, b) - exact) for wrap in (jaxshape.optimize, jax.jit))
+    assert ours <= 4 * theirs
+
+
+@pytest.mark.parametrize("bad", [0, np.nan])
+def test_singular_matrix_gives_no_finite_answer(bad):
+    a = regular(N)
+    a[:, -1] = bad
+    assert not np.isfinite(jaxshape.optimize(lambda a, v: v @ inv(a) @ v)(a, normal(N)))
+
+
+@pytest.mark.parametrize("platform", ["cuda", "tpu"])
+def test_cpu_forms_stay_on_cpu(platform):
+    def fun(stack, a, x):
+        tiny = solve(stack, stack), cholesky(stack), stack @ stack
+        return tiny, solve(tridiagonal(a), a[0]), solve(a, a), solve(x @ x.T, x)
+
+    assert_lowers_as_jit(fun, regular(512, 3), regular(64), normal(256, 4), platform=platform)
+
+
+def test_symbolic_sizes():
+    (n,) = jax.export.symbolic_shape("n")
+    a, v = jax.ShapeDtypeStruct((n, n), np.float32), jax.ShapeDtypeStruct((n,), np.float32)
+    assert "solve_for_inverse" in fired(lambda a, v: inv(a) @ v + slogdet(jnp.diag(v))[1], a, v)

@@ -1,0 +1,121 @@
+"""What the analyses of structure claim must hold of the values, and they must see the common spellings."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.scipy.linalg import block_diag
+from support import draw
+
+from jaxshape.analysis.envelope import Envelope
+from jaxshape.analysis.structure import envelope, identity_axes, varying_axes
+from jaxshape.analysis.symmetry import is_symmetric
+from jaxshape.ir.builder import from_jaxpr
+
+ROWS, COLUMNS = np.indices((6, 6))
+
+
+def built(fun):
+    """The node and the value of a function of a 6 x 6 matrix."""
+    (a,) = draw("f32[6, 6]")
+    return from_jaxpr(jax.make_jaxpr(fun)(a)).outputs[0], np.asarray(fun(a))
+
+
+def covered(zeros):
+    columns = np.arange(zeros.columns)
+    return (zeros.starts[:, None] <= columns) & (columns < zeros.stops[:, None])
+
+
+@pytest.mark.parametrize(
+    "fun",
+    [
+        lambda a: jnp.diag(a[0], -2),
+        lambda a: jnp.triu(a, 1),
+        lambda a: jnp.tril(a, 2).T,
+        lambda a: jnp.tril(jnp.triu(a, -1), 1) / a[0, 0],
+        lambda a: a * (jnp.arange(6)[:, None] > jnp.arange(6) + 1),
+        lambda a: jnp.where(jnp.arange(6) != jnp.arange(6)[:, None], 0, a),
+        lambda a: a * (abs(ROWS - COLUMNS) < 2),
+        lambda a: jnp.eye(6, 4, -1) - jnp.eye(6, 4),
+        lambda a: jnp.tril(a) @ jnp.eye(6, k=1).T,
+        lambda a: block_diag(a[:2, :3], a, jnp.triu(a))[1:, 2:-1],
+        lambda a: jnp.tril(a[None] + a[:2, None]),
+    ],
+)
+def test_envelope_is_tight(fun):
+    node, value = built(fun)
+    assert np.array_equal(covered(envelope(node)), (value != 0).reshape(-1, *value.shape[-2:]).any(0))
+
+
+@pytest.mark.parametrize(
+    "fun",
+    [
+        lambda a: jnp.exp(jnp.tril(a)),
+        lambda a: jnp.tril(a) + 1,
+        lambda a: jnp.tril(a)[::-1],
+        lambda a: jnp.tril(a)[::2, :3],
+        lambda a: jnp.where(a > 0, jnp.tril(a), 1),
+        lambda a: a * (jnp.arange(6)[:, None] + jnp.arange(6) == 5),
+        lambda a: jnp.pad(jnp.tril(a), 1, constant_values=2),
+        lambda a: jnp.broadcast_to(jnp.tril(a)[:1], (6, 6)),
+        lambda a: jnp.broadcast_to(jnp.eye(6)[..., None], (6, 6, 6)),
+    ],
+)
+def test_envelope_claims_no_false_zero(fun):
+    node, value = built(fun)
+    zeros = envelope(node)
+    assert zeros is None or not (value * ~covered(zeros)).any()
+
+
+def test_envelope_algebra_covers_random_patterns():
+    rng = np.random.default_rng(0)
+    for _ in range(200):
+        a, b = rng.random((5, 7)) < 0.15, rng.random((7, 5)) < 0.15
+        product = Envelope.of(a) @ Envelope.of(b)
+        assert (covered(Envelope.of(a).T) >= a.T).all()
+        assert (covered(product) >= a @ b).all()
+        assert not any((a @ b)[:cut, cut:].any() or (a @ b)[cut:, :cut].any() for cut in product.cuts)
+
+
+@pytest.mark.parametrize(
+    "fun",
+    [
+        lambda a: a + a.T,
+        lambda a: a.T @ a / 6 + a[0, 0] * jnp.eye(6),
+        lambda a: a.T @ jnp.diag(a[0]) @ a,
+        lambda a: (a.T * a[0]) @ a,
+        lambda a: a @ ((a + a.T) @ a.T),
+        lambda a: jnp.exp(-jnp.abs(a[0][:, None] - a[0])),
+        lambda a: jnp.sum(((a[:, None] - a) / a[0]) ** 2, -1),
+        lambda a: a @ a,
+        lambda a: a - a.T,
+        lambda a: a.T @ jnp.sin(a) @ a,
+        lambda a: (a * a[0]).T @ a,
+        lambda a: (a + a.T) * a[0],
+        lambda a: jnp.exp(a[0][:, None] - a[0]),
+        lambda a: (a[0][:, None] - a[0]) ** 3,
+        lambda a: a[0][:, None] + a[1],
+    ],
+)
+def test_symmetry(fun):
+    node, value = built(fun)
+    assert is_symmetric(node) == np.allclose(value, value.T, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("fun", "axes"),
+    [
+        (lambda a: jnp.eye(6).T, {0, 1}),
+        (lambda a: jnp.broadcast_to(np.eye(6), (2, 6, 6)), {1, 2}),
+        (lambda a: jnp.eye(6, k=1), None),
+        (lambda a: jnp.eye(6, 5), None),
+        (lambda a: jnp.tri(6), None),
+    ],
+)
+def test_identity(fun, axes):
+    assert identity_axes(built(fun)[0]) == axes
+
+
+def test_varying_axes():
+    node, _ = built(lambda a: jnp.sin(jnp.broadcast_to(a[0], (2, 3, 6)).T) + jnp.arange(2))
+    assert varying_axes(node) == {0, 2}
