@@ -159,3 +159,9 @@ def body_graph(jaxpr: Any) -> Graph:
     if jaxpr not in _body_graphs:
         _body_graphs[jaxpr] = from_jaxpr(jaxpr)
     return _body_graphs[jaxpr]
+
+
+def remember_body(jaxpr: Any, graph: Graph) -> Any:
+    """Returns `jaxpr`, which was exported from `graph`, and spares it an import that would lose the names of calls."""
+    _body_graphs[jaxpr] = graph
+    return jaxpr

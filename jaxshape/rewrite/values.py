@@ -64,6 +64,14 @@ class View:
         aval = self.node.aval.update(shape=value.shape)
         return self.view(self._trace.editor.builder.constant(compat.canonical(value), aval))
 
+    def redo(self, node: Node, operands: Sequence[Any]) -> Any:
+        """The operation of a node from another graph, on operands of the same types. It keeps its source line."""
+        return self.view(self._trace.editor.builder.add(node, tuple(operand.node for operand in operands)))
+
+    def node_of(self, value: Any) -> Node:
+        """The node of anything that `jax.numpy` returned, which may be a plain constant."""
+        return self._trace.node_of(value)
+
     def inline(self, jaxpr: Any, operands: Sequence[Any]) -> list[Any]:
         """The outputs of a body on these operands. Its operations keep their source lines."""
         trace = self._trace
