@@ -125,7 +125,7 @@ def located_at(source_info: Any) -> contextlib.AbstractContextManager[Any]:
 
 def is_defined_by_jax(jaxpr: Any) -> bool:
     filename = close(jaxpr).jaxpr.debug_info.func_filename
-    return filename is None or not source_info_util.is_user_filename(filename)
+    return filename is not None and filename.startswith(os.path.dirname(jax.__file__) + os.sep)
 
 
 def is_array(aval: Aval) -> bool:

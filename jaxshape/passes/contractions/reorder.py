@@ -6,7 +6,7 @@ from textwrap import shorten
 
 from jax import lax
 
-from jaxshape.analysis.cost import Cost
+from jaxshape.analysis.cost import Cost, is_fused
 from jaxshape.ir.graph import Graph, Node, ancestors
 from jaxshape.measure.measurement import format_seconds
 from jaxshape.passes.contractions.planner import Planner
@@ -103,11 +103,11 @@ class _Reordering:
     def _replacements(self, group: Sequence[Node]) -> dict[Node, Node]:
         """Plans are only estimates, so those that promise a gain are built and weighed like any other nodes."""
         model, terms = self._model, [self._roots[root] for root in group]
-        if all(term.is_view for term in terms):
-            return {}
         read = {node for term in terms for node in term.operands()}
         is_kept = lambda node: node in read or node in self._roots or not node.inputs
         old = [*ancestors((x for root in group for x in root.inputs), is_kept), *group]
+        if all(map(is_fused, old)):
+            return {}  # XLA makes one loop of it as it is
         plans, before = [self._planner.plan(term) for term in terms], model.total(old, group)
         if not model.is_clear_gain(before, sum((plan.cost for plan in plans), Cost())):
             return {}
