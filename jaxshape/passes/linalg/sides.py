@@ -10,11 +10,11 @@ from jax.scipy.linalg import solve_triangular
 from jaxshape.analysis.sizes import is_static, known_at_most
 from jaxshape.analysis.structure import varying_axes
 from jaxshape.ir import compat
+from jaxshape.passes.linalg.arrays import is_scaling, product_places
+from jaxshape.passes.linalg.costs import product_cost, solve_cost
+from jaxshape.passes.linalg.solves import SOLVES, Solve, Triangle, read_solve, solve_factored
 from jaxshape.rewrite.rule import rule
 from jaxshape.rewrite.values import Operation, Value
-from jaxshape.rules.linalg.arrays import is_scaling, product_places
-from jaxshape.rules.linalg.costs import product_cost, solve_cost
-from jaxshape.rules.linalg.solves import SOLVES, Solve, Triangle, read_solve, solve_factored
 
 _WIDE = 32  # right-hand sides
 _WIDE_WORK = 2**17  # multiplications

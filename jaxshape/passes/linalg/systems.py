@@ -11,9 +11,9 @@ from jax import Array, lax
 from jaxshape.analysis.sizes import is_static, known_at_most
 from jaxshape.analysis.structure import envelope, identity_axes, kronecker_factors, matrix_factors
 from jaxshape.analysis.symmetry import is_symmetric
+from jaxshape.passes.linalg.arrays import diagonal, diagonal_matrix, spread
+from jaxshape.passes.linalg.solves import Solve, Triangle, substitute
 from jaxshape.rewrite.values import Value
-from jaxshape.rules.linalg.arrays import diagonal, diagonal_matrix, spread
-from jaxshape.rules.linalg.solves import Solve, Triangle, substitute
 
 # The orders from which each algorithm beats one LU factorization.
 _KRONECKER_FROM = 48

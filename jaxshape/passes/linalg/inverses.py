@@ -17,12 +17,12 @@ from jaxshape.analysis.structure import identity_axes
 from jaxshape.ir import compat
 from jaxshape.ir.compat_loops import scan_layout
 from jaxshape.ir.graph import Graph, Node
+from jaxshape.passes.linalg.arrays import is_scaling, product_places, spread
+from jaxshape.passes.linalg.costs import product_cost, solve_cost
+from jaxshape.passes.linalg.solves import SOLVES, Solve, read_solve
 from jaxshape.rewrite.context import Context
 from jaxshape.rewrite.editor import Editor
 from jaxshape.rewrite.rule import graph_rule
-from jaxshape.rules.linalg.arrays import is_scaling, product_places, spread
-from jaxshape.rules.linalg.costs import product_cost, solve_cost
-from jaxshape.rules.linalg.solves import SOLVES, Solve, read_solve
 
 
 @dataclass(frozen=True)
@@ -101,7 +101,7 @@ def _plan(
     elif not model.is_clear_gain(before, after):
         reason = f"it is applied to {sum(widths)} vectors, so solving for its own {width} columns is no dearer"
     else:
-        context.record(moves[0].use.reader.origin, before, after, f"{sum(widths)} right-hand side(s), not {width}")
+        context.record(solution.origin, before, after, f"{sum(widths)} right-hand side(s), not {width}")
         return moves
     if _is_inverse(solve):
         context.decline(solution.origin, reason)

@@ -13,13 +13,13 @@ from jaxshape.analysis.sizes import known_positive
 from jaxshape.analysis.structure import envelope, varying_axes
 from jaxshape.ir import compat
 from jaxshape.ir.graph import Graph, Node
+from jaxshape.passes.linalg.arrays import diagonal, spread
+from jaxshape.passes.linalg.costs import solve_cost
+from jaxshape.passes.linalg.solves import SOLVES, Solve, read_solve
 from jaxshape.rewrite.context import Context
 from jaxshape.rewrite.editor import Editor
 from jaxshape.rewrite.rule import graph_rule, rule
 from jaxshape.rewrite.values import Operation, Value
-from jaxshape.rules.linalg.arrays import diagonal, spread
-from jaxshape.rules.linalg.costs import solve_cost
-from jaxshape.rules.linalg.solves import SOLVES, Solve, read_solve
 
 
 def _repeating_axes(stacks: Any, rank: int) -> list[int]:

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxshape.rules.linalg.solves import Triangle
+from jaxshape.passes.linalg.solves import Triangle
 
 
 def lu(matrix: Array) -> tuple[Array, Array, Array]:

@@ -11,11 +11,11 @@ from jax import lax
 from jax.scipy.linalg import solve_triangular
 
 from jaxshape.analysis.sizes import Shape, is_static
+from jaxshape.passes.linalg import unrolled
+from jaxshape.passes.linalg.arrays import product_places, spread
+from jaxshape.passes.linalg.solves import SOLVES, read_solve, solve_factored
 from jaxshape.rewrite.rule import rule
 from jaxshape.rewrite.values import Operation, Value
-from jaxshape.rules.linalg import unrolled
-from jaxshape.rules.linalg.arrays import product_places, spread
-from jaxshape.rules.linalg.solves import SOLVES, read_solve, solve_factored
 
 # For each order, the fewest matrices for which the gain is worth the time to compile the unrolled code.
 _LU = {1: 256, 2: 256, 3: 256, 4: 512, 5: 4096, 6: 16384}

@@ -8,11 +8,11 @@ from jax.scipy.linalg import solve_triangular
 
 from jaxshape.analysis.constants import uniform_value
 from jaxshape.analysis.structure import envelope
+from jaxshape.passes.linalg.arrays import diagonal, diagonal_matrix, not_a_number
+from jaxshape.passes.linalg.solves import read_solve
+from jaxshape.passes.linalg.systems import Dense, Diagonal, Tridiagonal, system_of
 from jaxshape.rewrite.rule import rule
 from jaxshape.rewrite.values import Operation, Value
-from jaxshape.rules.linalg.arrays import diagonal, diagonal_matrix, not_a_number
-from jaxshape.rules.linalg.solves import read_solve
-from jaxshape.rules.linalg.systems import Dense, Diagonal, Tridiagonal, system_of
 
 
 @rule(
