@@ -34,6 +34,7 @@ no_source_info = source_info_util.new_source_info
 add_any_p = ad_util.add_any_p
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
+_ENTRY = os.path.join(_PACKAGE, "api")  # where the tracing of a user's function starts
 for _layer in ("api", "report", "runtime", "rules", "passes", "memory", "rewrite", "ir", "pipeline.py"):
     source_info_util.register_exclusion(os.path.join(_PACKAGE, _layer))
 
@@ -43,7 +44,10 @@ def is_jaxpr(value: Any) -> bool:
 
 
 def close(jaxpr: Any) -> ClosedJaxpr:
-    return jaxpr if isinstance(jaxpr, _Closed) else _Closed(jaxpr, ())
+    """Constants whose values are kept elsewhere, as other libraries' primitives do, become the first inputs."""
+    if isinstance(jaxpr, _Closed):
+        return jaxpr
+    return _Closed(pe.convert_constvars_jaxpr(jaxpr) if jaxpr.constvars else jaxpr, ())
 
 
 def is_closed(jaxpr: Any) -> bool:
@@ -115,7 +119,17 @@ def static_arguments(jitted: Any) -> tuple[tuple[int, ...], tuple[str, ...]]:
 
 
 def user_frame(source_info: Any) -> Any:
+    """The innermost frame of the traced function in the user's own files, or else in an installed library."""
+    for code, instruction in zip(*source_info.traceback.raw_frames(), strict=True) if source_info.traceback else ():
+        if code.co_filename.startswith(_ENTRY):
+            break
+        if source_info_util.is_user_filename(code.co_filename) and not is_installed(code.co_filename):
+            return source_info_util.raw_frame_to_frame(code, instruction)
     return source_info_util.user_frame(source_info.traceback)
+
+
+def is_installed(filename: str) -> bool:
+    return any(f"{os.sep}{folder}{os.sep}" in filename for folder in ("site-packages", "dist-packages"))
 
 
 def located_at(source_info: Any) -> contextlib.AbstractContextManager[Any]:

@@ -24,6 +24,10 @@ class Source(str):
         return self.file, self.line, self.function
 
     @property
+    def is_own(self) -> bool:
+        return bool(self.file) and not compat.is_installed(self.file)
+
+    @property
     def text(self) -> str:
         return linecache.getline(self.file, self.line).strip()
 
@@ -48,9 +52,9 @@ class Origin:
     @functools.cached_property
     def source(self) -> Source:
         frame = None if self.in_library else compat.user_frame(self.source_info)
-        if frame:
-            return Source(frame.file_name, frame.start_line, frame.function_name)
-        return self.caller.source if self.caller else Source()
+        if self.caller and (not frame or (compat.is_installed(frame.file_name) and self.caller.source.is_own)):
+            return self.caller.source
+        return Source(frame.file_name, frame.start_line, frame.function_name) if frame else Source()
 
     @functools.cached_property
     def inlined_source_info(self) -> Any:
