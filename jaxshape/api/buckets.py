@@ -17,7 +17,8 @@ from jaxshape.ir.compat_calls import default_machine
 from jaxshape.rewrite.options import Options
 from jaxshape.runtime.buckets import BucketedProgram, Compiler
 
-_OF_ARGUMENTS = ("static_argnums", "static_argnames", "donate_argnums", "donate_argnames")
+_SHARDINGS = ("in_shardings", "out_shardings")
+_OF_ARGUMENTS = ("static_argnums", "static_argnames", "donate_argnums", "donate_argnames", *_SHARDINGS)
 
 
 class Buckets:
@@ -79,7 +80,7 @@ class Bucketed(Wrapper):
     ) -> None:
         super().__init__(exact)
         self._polymorphic, self._options = polymorphic, options
-        self._has_shardings = any(jit_keywords.get(name) is not None for name in ("in_shardings", "out_shardings"))
+        self._has_shardings = any(jax.tree.leaves(jit_keywords.get(name)) for name in _SHARDINGS)
         self._compiler = Compiler(
             capacities=Buckets(options.buckets, polymorphic.spec.variables).capacities,
             rewrite=self._rewrite,
