@@ -75,7 +75,7 @@ def run_stages(graph: Graph, context: Context, stages: tuple[Stage, ...] = STAGE
     rules = [rule for rule in (*context.options.rules, *builtin_rules()) if _is_active(rule, context)]
     with compat.standard_tracing(x64=_has_wide_types(graph)):
         for stage in stages:
-            graph = Engine([rule for rule in rules if rule.stage == stage], context).run(graph)
+            graph = Engine([rule for rule in rules if stage in rule.stages], context).run(graph)
     return graph
 
 

@@ -55,7 +55,7 @@ class Rule:
     primitives: frozenset[Primitive]
     numerics: Numerics
     gain: Gain
-    stage: Stage
+    stages: tuple[Stage, ...]
     platforms: tuple[str, ...] | None
     fires: Example | None
     skips: Example | None
@@ -82,7 +82,7 @@ def rule(
     *primitives: Primitive | Iterable[Primitive],
     numerics: Numerics = "real",
     gain: Gain = "certain",
-    stage: Stage = "main",
+    stage: Stage | tuple[Stage, ...] = "main",
     platforms: Iterable[str] | None = None,
     fires: Example | tuple[Any, ...] | None = None,
     skips: Example | tuple[Any, ...] | None = None,
@@ -96,7 +96,7 @@ def rule(
       numerics: the strictest level at which the rewrite is allowed.
       gain: "certain" is always taken; "estimated" only where the cost model shows a clear gain; "none" tidies up
         for other rules, and alone leaves the compiled program as it is.
-      stage: when it runs. "lowering" comes after all of "main", for forms that hide structure from other rules.
+      stage: when it runs, or a tuple of such. "lowering" follows "main", for forms that hide structure from rules.
       platforms: where it applies, such as `["cpu"]`. By default, everywhere.
       fires, skips: `(function, *arguments)`, on which the rule must fire, and must not.
     """
@@ -113,7 +113,7 @@ def graph_rule(
     fires: Example | tuple[Any, ...] | None,
     skips: Example | tuple[Any, ...] | None,
     gain: Gain = "certain",
-    stage: Stage = "main",
+    stage: Stage | tuple[Stage, ...] = "main",
     platforms: Iterable[str] | None = None,
 ) -> Callable[[Callable[..., Any]], Rule]:
     """Declares `function(graph, context)`, which returns a new graph or None, and weighs its own changes."""
@@ -124,17 +124,18 @@ def _declare(
     primitives: frozenset[Primitive],
     numerics: Numerics,
     gain: Gain,
-    stage: Stage,
+    stage: Stage | tuple[Stage, ...],
     platforms: Iterable[str] | None,
     *examples: Example | tuple[Any, ...] | None,
 ) -> Callable[[Callable[..., Any]], Rule]:
+    stages = stage if isinstance(stage, tuple) else (stage,)
     for name, value, allowed in (
         ("numerics", numerics, Numerics),
         ("gain", gain, Gain),
-        ("stage", stage, Stage),
+        *(("stage", each, Stage) for each in stages),
     ):
         if value not in get_args(allowed):
             raise ValueError(f"{name} must be one of {get_args(allowed)}, not {value!r}.")
     where = None if platforms is None else (platforms,) if isinstance(platforms, str) else tuple(platforms)
     fires, skips = (Example(*x) if isinstance(x, tuple) else Example(x) if callable(x) else x for x in examples)
-    return lambda function: Rule(function, primitives, numerics, gain, stage, where, fires, skips)
+    return lambda function: Rule(function, primitives, numerics, gain, stages, where, fires, skips)
