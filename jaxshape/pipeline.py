@@ -2,7 +2,7 @@
 
 import functools
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import jax
 
@@ -20,6 +20,9 @@ from jaxshape.rewrite.engine import Engine
 from jaxshape.rewrite.errors import OptimizationError, OptimizationWarning, Refusal
 from jaxshape.rewrite.options import Options
 from jaxshape.rewrite.rule import STAGES, Rule, Stage
+from jaxshape.tuning.choice import Choice
+from jaxshape.tuning.search import Candidate
+from jaxshape.tuning.tuner import Tuner
 
 MAX_OPERATIONS = 1_000_000
 
@@ -41,8 +44,30 @@ class Outcome:
         return self.original if all(rewrite.is_tidying for rewrite in self.context.rewrites) else self.rewritten
 
 
-def rewrite(jaxpr: ClosedJaxpr, options: Options, machine: Machine, stages: tuple[Stage, ...] = STAGES) -> Outcome:
-    outcome = _apply_rules(jaxpr, options, machine, stages)
+def rewrite(
+    jaxpr: ClosedJaxpr, options: Options, machine: Machine, stages: tuple[Stage, ...] = STAGES, may_time: bool = True
+) -> Outcome:
+    """Under `tune`, without `may_time`, a choice that is not stored yet is left to the cost model."""
+    if not options.tune or stages != STAGES:
+        return _rewrite(jaxpr, options, machine, stages, Choice())
+
+    def build(choice: Choice) -> Candidate:
+        outcome = _rewrite(
+            jaxpr, options if choice == Choice() else replace(options, strict=True), machine, stages, choice
+        )
+        return Candidate(outcome.runnable, outcome.context)
+
+    tuner = Tuner(jaxpr, options, machine, functools.partial(warn_once, options))
+    return _rewrite(jaxpr, options, machine, stages, tuner.settle(build) if may_time else tuner.known())
+
+
+def _rewrite(
+    jaxpr: ClosedJaxpr, options: Options, machine: Machine, stages: tuple[Stage, ...], choice: Choice
+) -> Outcome:
+    context = new_context(options, machine)
+    if options.tune:
+        choice.impose(context)
+    outcome = _apply_rules(jaxpr, context, machine, () if choice.as_written else stages)
     if options.memory_limit is None or "last" not in stages:
         return outcome
     forms = [outcome]
@@ -53,10 +78,9 @@ def rewrite(jaxpr: ClosedJaxpr, options: Options, machine: Machine, stages: tupl
     return Outcome(jaxpr, outcome.before, after, chosen.context)
 
 
-def _apply_rules(jaxpr: ClosedJaxpr, options: Options, machine: Machine, stages: tuple[Stage, ...]) -> Outcome:
+def _apply_rules(jaxpr: ClosedJaxpr, context: Context, machine: Machine, stages: tuple[Stage, ...]) -> Outcome:
     """After a failure, the outcome is the original program and a warning, or under `strict` an error."""
-    context = new_context(options, machine)
-    before = from_jaxpr(jaxpr)
+    options, before = context.options, from_jaxpr(jaxpr)
     try:
         return Outcome(jaxpr, before, run_stages(before, context, stages), context)
     except Refusal:

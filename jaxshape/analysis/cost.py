@@ -57,6 +57,7 @@ class CostModel:
     rates: Mapping[str, float]
     is_calibrated: bool
     sizes: Mapping[str, int] = field(default_factory=dict)  # of symbolic sizes; the rest count as large
+    referee: Callable[[Cost, Cost, bool], bool] | None = None  # under `tune`, has the last word on each verdict
 
     def count(self, shape: Iterable[Any]) -> float:
         """The product of some sizes."""
@@ -104,6 +105,10 @@ class CostModel:
         return self.total(graph.nodes, graph.outputs)
 
     def is_clear_gain(self, before: Cost, after: Cost) -> bool:
+        verdict = self._is_clear_gain(before, after)
+        return self.referee(before, after, verdict) if self.referee else verdict
+
+    def _is_clear_gain(self, before: Cost, after: Cost) -> bool:
         if not self.is_calibrated and not (after.flops < before.flops and after.bytes < before.bytes):
             return False
         launches = min(before.kernels, after.kernels) * self.rates["kernel_seconds"]  # the same on both sides

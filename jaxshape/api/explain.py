@@ -35,7 +35,8 @@ def explain(fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
         edge = boundary(jitted.trace(*args, **kwargs))
         owned = [(at, x) for at, tree in arguments_by_owner(jitted, args, kwargs) for x in jax.tree.leaves(tree)]
         owners = [*(None for _ in edge.captured), *(at for at, _ in owned)]
-        return Staged(pipeline.rewrite(edge.jaxpr, options, default_machine()), edge, owners), [x for _, x in owned]
+        outcome = pipeline.rewrite(edge.jaxpr, options, default_machine(), may_time=False)
+        return Staged(outcome, edge, owners), [x for _, x in owned]
 
     return Report(compat.function_name(plain), stage(*args, **kwargs)[0], stage)
 

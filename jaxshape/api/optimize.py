@@ -35,6 +35,7 @@ def optimize(fun: Callable[..., Any] | None = None, /, **keywords: Any) -> Any:
       mode: "fused" for one XLA program, or "stepwise" to run step by step on the aliasing plan.
       memory_limit: the peak on one device beyond the arguments, in bytes or like "2GiB".
       tune: whether to time the close candidates on the device, and remember the fastest on disk.
+        A `pathlib.Path` says in which folder.
     """
     options, jit_keywords = parse(keywords)
     if fun is None:

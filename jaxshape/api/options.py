@@ -35,9 +35,11 @@ def parse(keywords: Mapping[str, Any], others: Collection[str] = JIT_KEYWORDS) -
         raise ValueError(f"numerics must be 'exact', 'real' or 'fast', not {own['numerics']!r}.")
     if own.get("mode", "fused") not in ("fused", "stepwise"):
         raise ValueError(f"mode must be 'fused' or 'stepwise', not {own['mode']!r}.")
-    for name in ("strict", "check", "tune"):
+    for name in ("strict", "check"):
         if not isinstance(own.get(name, False), bool):
             raise TypeError(f"{name} must be True or False, not {own[name]!r}.")
+    if not isinstance(own.get("tune", False), bool | os.PathLike):
+        raise TypeError(f"tune must be True or False, or the pathlib.Path of a folder, not {own['tune']!r}.")
     own["memory_limit"] = _bytes(own.get("memory_limit"))
     own["rules"] = _rules(own.get("rules", ()))
     own["disable"] = _disabled(own.get("disable", ()), own["rules"])

@@ -1,5 +1,6 @@
 """What the user asked of one optimized function."""
 
+import os
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,7 +20,7 @@ class Options:
     buckets: Any = None
     mode: str = "fused"
     memory_limit: int | None = None
-    tune: bool = False
+    tune: bool | os.PathLike[str] = False
     warned: set[str] = field(default_factory=set, repr=False)  # each warning is given once
 
     def __repr__(self) -> str:

@@ -52,7 +52,9 @@ class Emitter:
         """Adds the scan and its stacked results, and returns the values of the last trip."""
         value = self._editor.value
         readers = {column: self._reader(column, feed) for column, feed in plan.fed.items()}
-        indices = {column: index_reader([offsets(x) for x in column]) for column in plan.computed if _moves(column)}
+        indices = {
+            column: index_reader([offsets(x) or () for x in column]) for column in plan.computed if _moves(column)
+        }
         handed_on = [carry.following for carry in plan.carried.values()]
         initial = [value(carry.initial) for carry in plan.carried.values()]
         for column in plan.final:

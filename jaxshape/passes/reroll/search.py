@@ -25,7 +25,8 @@ def is_too_short(graph: Graph) -> bool:
 
 def as_traced(graph: Graph) -> tuple[Graph, Program]:
     """The graph with its dead nodes, and its program. Without them and the duplicates, trips would differ."""
-    live, unsafe = set(graph.nodes), set()
+    live = set(graph.nodes)
+    unsafe: set[Node] = set()
     for node in dict.fromkeys(graph.history):
         if node not in live and not (node.is_pure and not any(bodies(node.params)) and unsafe.isdisjoint(node.inputs)):
             unsafe.add(node)

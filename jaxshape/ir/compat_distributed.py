@@ -1,0 +1,39 @@
+"""Working beside the other processes under `jax.distributed`, without ever waiting for one."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+from jax._src import core, distributed
+
+
+@contextlib.contextmanager
+def on_one_device(device: Any) -> Iterator[None]:
+    """Computes at once and on this device alone, whatever is being traced, and under whatever mesh."""
+    with core.eval_context(), jax.set_mesh(None), jax.default_device(device), jax.transfer_guard("allow"):
+        yield
+
+
+def lookup(key: str) -> str | None:
+    """What some process has proposed under this key."""
+    client = distributed.global_state.client
+    try:
+        return client and client.key_value_try_get(f"jaxshape/{key}")
+    except jax.errors.JaxRuntimeError as error:
+        if "NOT_FOUND" not in str(error):
+            raise
+        return None
+
+
+def propose(key: str, value: str) -> str:
+    """The value that was proposed first, by any process."""
+    client = distributed.global_state.client
+    if client is None:
+        return value
+    try:
+        client.key_value_set(f"jaxshape/{key}", value)
+    except jax.errors.JaxRuntimeError as error:
+        if "ALREADY_EXISTS" not in str(error):
+            raise
+    return client.key_value_try_get(f"jaxshape/{key}")

@@ -1,0 +1,76 @@
+"""Keeps choices on disk, one small file for each, so that processes can share a folder without a lock."""
+
+import contextlib
+import json
+import os
+import uuid
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from jaxshape.tuning.choice import Choice
+
+FORMAT = 1
+_MAX_BYTES = 1 << 20
+
+_unsaved: dict[Path, Choice] = {}  # so that a process tunes a program once, even if it cannot write
+
+
+def default_folder() -> Path:
+    cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return Path(cache, "jaxshape", "tuning")
+
+
+class Entry:
+    """The file for one program on one kind of device. Trouble with it is a warning, never an error."""
+
+    def __init__(self, folder: Path, key: str, warn: Callable[[str], None]) -> None:
+        self.path, self._warn = folder / f"{key}.json", warn
+        self._is_newer = False
+
+    def load(self) -> Choice | None:
+        try:
+            return self._read()
+        except (FileNotFoundError, NotADirectoryError):
+            pass
+        except (OSError, ValueError, RecursionError) as error:
+            self._warn(f"jaxshape ignores a tuning file at {self.path}, because {_cause(error)}")
+        return _unsaved.get(self.path)
+
+    def _read(self) -> Choice:
+        with self.path.open("rb") as file:
+            data = json.loads(file.read(_MAX_BYTES))
+        found = data.get("format") if isinstance(data, dict) else None
+        if found != FORMAT:
+            self._is_newer = isinstance(found, int) and found > FORMAT
+            raise ValueError(f"its format is {found!r}, and this version reads format {FORMAT}")
+        return Choice.from_json(data.get("choice"))
+
+    def save(self, choice: Choice, notes: Mapping[str, Any]) -> None:
+        """A reader sees the old file or the new one, never a part. A newer version's file is left as it is."""
+        _unsaved[self.path] = choice
+        if self._is_newer:
+            return
+        draft = self.path.with_suffix(f".{uuid.uuid4().hex}.tmp")
+        try:
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            with draft.open("x") as file:
+                json.dump({"format": FORMAT, "choice": choice.to_json(), **notes}, file, indent=1)
+                file.flush()
+                os.fsync(file.fileno())
+            draft.replace(self.path)
+            _unsaved.pop(self.path, None)
+        except OSError as error:
+            self._warn(
+                f"jaxshape cannot store its tuning at {self.path.parent}, because {_cause(error)}. "
+                "The next process will tune again. Pass tune=pathlib.Path(...) to use another folder."
+            )
+        finally:
+            with contextlib.suppress(OSError):  # it is gone already, or could not be made
+                draft.unlink()
+
+
+def _cause(error: Exception) -> str:
+    if isinstance(error, OSError):
+        return f"of this error: {error.strerror or error}"
+    return str(error) if type(error) is ValueError else f"it is damaged: {error}"
