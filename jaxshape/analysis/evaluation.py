@@ -1,0 +1,38 @@
+"""The contents of small arrays that depend on no argument, such as tables of indices."""
+
+import jax
+import numpy as np
+
+from jaxshape.analysis.cached import analysis
+from jaxshape.ir import compat
+from jaxshape.ir.export import evaluate
+from jaxshape.ir.graph import Graph, Node, ancestors, constant_p
+
+MAX_ELEMENTS = 2**20  # of any value on the way
+_LOOPS = ("scan", "while")
+
+
+@analysis
+def _is_cheap_constant(node: Node) -> bool:
+    is_small = all(compat.is_array(x) and type(x.size) is int and x.size <= MAX_ELEMENTS for x in node.avals)
+    is_plain = node.is_pure and node.primitive.name not in _LOOPS
+    return is_small and is_plain and all(map(_is_cheap_constant, node.inputs))
+
+
+@analysis
+def _contents(node: Node) -> list[np.ndarray]:
+    """A slot to fill on demand, since an analysis may be asked about all the ancestors of a node."""
+    return []
+
+
+def known_array(node: Node) -> np.ndarray | None:
+    """XLA computes it, so that it is what the program would compute. That takes a small compilation."""
+    if not _is_cheap_constant(node):
+        return None
+    if node.primitive is constant_p:
+        return np.asarray(node.value)
+    if not (slot := _contents(node)):
+        graph = Graph.of((), ancestors([node], lambda _: False), [node])
+        with compat.standard_tracing(x64=False):
+            slot.append(np.asarray(jax.jit(lambda: evaluate(graph)[0])()))
+    return slot[0]

@@ -1,0 +1,123 @@
+"""Convolutions with too few channels in a group to fill a matrix product."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxshape.kernels.windows import Window, pad_for, taps
+
+
+class Convolution(NamedTuple):
+    """The geometry of a `conv_general_dilated`."""
+
+    numbers: lax.ConvDimensionNumbers
+    windows: tuple[Window, ...]
+    feature_groups: int
+    batch_groups: int
+
+
+def by_taps(lhs: Array, rhs: Array, conv: Convolution, unrolled_terms: int) -> Array:
+    """A sum of shifted views, each times one weight for each channel, in the layout of the result.
+
+    A kernel with more than `unrolled_terms` weights for each result is taken a band at a time.
+    """
+    batch, feature, *spatial = conv.numbers.out_spec
+    x = _relayout(lhs, conv.numbers.lhs_spec, conv.numbers.out_spec)
+    # The kernel's input channels lie where the batch does, and its output channels on the features.
+    kernel = _relayout(rhs, conv.numbers.rhs_spec, (feature, batch, *spatial))
+    depth, groups = kernel.shape[batch], conv.feature_groups
+    windows = _on_axes(conv.windows, spatial, x.ndim)
+    x = pad_for(x, 0, windows)
+
+    def channel(x: Array, i: int) -> Array:
+        """Input channel `i` of the group of each output channel."""
+        x = lax.slice_in_dim(x, i, None, depth, feature)
+        return x if groups == 1 else jnp.repeat(x, kernel.shape[feature] // groups, feature)
+
+    def weighted_sum(x: Array, kernel: Array) -> Array:
+        band = [w._replace(size=kernel.shape[axis]) if axis in spatial else w for axis, w in enumerate(windows)]
+        extent = [n if axis == feature else 1 for axis, n in enumerate(kernel.shape)]
+        terms = []
+        for i in range(depth):
+            weights = lax.index_in_dim(kernel, i, batch)
+            for offset, view in taps(channel(x, i), band):
+                terms.append(view * lax.slice(weights, offset, np.add(offset, extent).tolist()))
+        return functools.reduce(lax.add, terms)
+
+    axis = min(spatial, key=lambda axis: (kernel.shape[axis] == 1, axis))
+    window, terms = windows[axis], kernel.size // kernel.shape[feature]
+    if terms <= unrolled_terms:
+        return weighted_sum(x, kernel)
+    rows = max(unrolled_terms * window.size // terms, 1)
+    bands, left_over = divmod(window.size, rows)
+
+    def band_sum(start: Array | int, rows: int) -> Array:
+        length = x.shape[axis] - (window.size - rows) * window.dilation
+        part = lax.dynamic_slice_in_dim(x, start * window.dilation, length, axis)
+        return weighted_sum(part, lax.dynamic_slice_in_dim(kernel, start, rows, axis))
+
+    first = left_over or rows
+    add_band = lambda i, total: total + band_sum(first + i * rows, rows)
+    return lax.fori_loop(0, bands - (not left_over), add_band, band_sum(0, first))
+
+
+def by_positions(lhs: Array, rhs: Array, conv: Convolution) -> Array:
+    """One long sum of products for each position of a small result: the form of a kernel's gradient."""
+    lhs_batch, lhs_feature, *lhs_spatial = conv.numbers.lhs_spec
+    rhs_out, rhs_in, *rhs_spatial = conv.numbers.rhs_spec
+    x = lax.transpose(lhs, (lhs_feature, *lhs_spatial, lhs_batch))
+    kernel = lax.transpose(rhs, (rhs_in, *rhs_spatial, rhs_out))
+    windows = [Window(), *conv.windows, Window()]
+    x = pad_for(x, 0, windows)
+    counts = [w.positions(n) for w, n in zip(conv.windows, x.shape[1:-1], strict=True)]
+    groups, spans = conv.batch_groups, [w.span for w in conv.windows]
+    batch, features = x.shape[-1] // groups, kernel.shape[-1]
+
+    def at(start: Array) -> Array:
+        seen = lax.dynamic_slice(x, start, (x.shape[0], *spans, x.shape[-1]), allow_negative_indices=False)
+        seen = lax.slice(seen, (0,) * x.ndim, seen.shape, [w.dilation for w in windows])
+        if batch > 1:
+            rows, columns = seen.reshape(-1, groups, batch), kernel.reshape(-1, groups, features // groups)
+            return jnp.einsum("ngb,ngf->gbf", rows, columns, precision="highest")
+        products = (seen[..., None] * kernel.reshape(*kernel.shape[:-1], groups, -1)).reshape(-1, features)
+        return jnp.matmul(jnp.ones_like(products[:, 0]), products, precision="highest")
+
+    starts = np.indices((1, *counts, 1)).reshape(x.ndim, -1).T * [w.stride for w in windows]
+    sums = lax.map(at, starts.astype(np.int32)).reshape(*counts, groups, batch, -1)
+    sums = jnp.swapaxes(sums, -3, -2).reshape(*counts, batch, features)
+    return _relayout(sums, (len(counts), len(counts) + 1, *range(len(counts))), conv.numbers.out_spec)
+
+
+def by_fft(lhs: Array, rhs: Array, conv: Convolution) -> Array:
+    """A product of spectra, which errs in proportion to the largest value and spreads NaNs."""
+    x = pad_for(lax.transpose(lhs, conv.numbers.lhs_spec), 0, [Window(), Window(), *conv.windows])
+    holes = [Window(base_dilation=w.dilation) for w in conv.windows]
+    kernel = pad_for(lax.transpose(rhs, conv.numbers.rhs_spec), 0, [Window(), Window(), *holes])
+    lengths, axes, groups = [fft_length(n) for n in x.shape[2:]], range(2, x.ndim), conv.feature_groups
+    signal, response = (jnp.fft.rfftn(a, lengths, tuple(axes)) for a in (x, kernel))
+    signal = signal.reshape(len(x), groups, 1, -1, *signal.shape[2:])
+    response = response.reshape(groups, -1, *response.shape[1:])
+    spectrum = jnp.sum(signal * response.conj(), 3).reshape(len(x), -1, *signal.shape[4:])
+    full = jnp.fft.irfftn(spectrum, lengths, tuple(axes))
+    valid = (slice(0, n - w.span + 1, w.stride) for n, w in zip(x.shape[2:], conv.windows, strict=True))
+    return _relayout(full[:, :, *valid], range(x.ndim), conv.numbers.out_spec)
+
+
+def fft_length(minimum: int) -> int:
+    """The least even length from `minimum` on that has no prime factor above 5."""
+    odd_parts = (3**i * 5**j for i in range(5) for j in range(4))
+    return min(odd * 2 ** max(math.ceil(math.log2(minimum / odd)), 1) for odd in odd_parts)
+
+
+def _relayout(x: Array, source: Sequence[int], destination: Sequence[int]) -> Array:
+    return jnp.moveaxis(x, tuple(source), tuple(destination))
+
+
+def _on_axes(windows: Sequence[Window], axes: Sequence[int], rank: int) -> list[Window]:
+    placed = dict(zip(axes, windows, strict=True))
+    return [placed.get(axis, Window()) for axis in range(rank)]

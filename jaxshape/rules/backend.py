@@ -1,0 +1,38 @@
+"""What the rules that choose a lowering for the CPU backend have in common."""
+
+import functools
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from jaxshape.analysis.crossovers import crossovers_for
+from jaxshape.ir import compat
+from jaxshape.ir.compat import Primitive
+from jaxshape.ir.graph import Node
+from jaxshape.rewrite.context import Context
+from jaxshape.rewrite.rule import Rule, Stage, rule
+
+Limits = Mapping[str, float]
+
+
+def is_local_and_sized(node: Node, context: Context) -> bool:
+    """Crossovers are measured for known sizes on one device. Across devices, a new layout may need transfers."""
+    if context.devices > 1 and not any(outer.primitive.name == "shard_map" for outer in context.enclosing):
+        return False
+    avals = [aval for x in (node, *node.inputs) for aval in x.avals]
+    return all(compat.is_array(x) and all(type(size) is int and size > 0 for size in x.shape) for x in avals)
+
+
+def cpu_lowering(
+    *primitives: Primitive | Iterable[Primitive], stage: Stage = "lowering", **declaration: Any
+) -> Callable[[Callable[[Any, Limits], Any]], Rule]:
+    """Declares `function(node, limits)` as a rule, where `limits` are the crossovers for this JAX version."""
+
+    def declare(function: Callable[[Any, Limits], Any]) -> Rule:
+        @functools.wraps(function)
+        def guarded(node: Any) -> Any:
+            if is_local_and_sized(node.node, node.context):
+                return function(node, crossovers_for(node.context.model.platform))
+
+        return rule(*primitives, stage=stage, platforms=["cpu"], **declaration)(guarded)
+
+    return declare

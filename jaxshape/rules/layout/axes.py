@@ -1,0 +1,115 @@
+"""A short last axis, such as the coordinates of points. XLA vectorizes along the last axis alone."""
+
+import functools
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxshape.analysis.cached import analysis
+from jaxshape.ir import compat
+from jaxshape.ir.graph import Node, ancestors
+from jaxshape.ir.properties import ELEMENTWISE
+from jaxshape.rewrite.values import Value
+from jaxshape.rules.backend import Limits, cpu_lowering
+
+COMBINERS = {
+    lax.reduce_sum_p: lax.add,
+    lax.reduce_prod_p: lax.mul,
+    lax.reduce_max_p: lax.max,
+    lax.reduce_min_p: lax.min,
+    lax.reduce_and_p: lax.bitwise_and,
+    lax.reduce_or_p: lax.bitwise_or,
+}
+_EXPANSION = 8  # how much larger than its sources a value must be, to be computed again in parts
+_MAX_DEPTH = 32  # of the operations taken apart for one reduction, which keeps the work linear
+
+
+def _keeps_last_axis(node: Node) -> bool:
+    if node.primitive is lax.transpose_p:
+        return node.permutation[-1] == node.ndim - 1
+    if node.primitive is lax.broadcast_in_dim_p:
+        return list(node.broadcast_dimensions) == sorted(node.broadcast_dimensions)
+    return node.primitive in ELEMENTWISE
+
+
+def _varying_operands(node: Node) -> list[Node]:
+    """Those that have the node's last axis."""
+    if node.primitive is lax.broadcast_in_dim_p and node.ndim - 1 not in node.broadcast_dimensions:
+        return []
+    return [x for x in node.inputs if x.shape[-1:] == node.shape[-1:]]
+
+
+@analysis
+def _sources(node: Node) -> tuple[int, int]:
+    """The size of the largest stored array that the node's last axis comes from, and how far back that is."""
+    if node.has_results or not compat.is_array(node.aval):
+        return 0, 0
+    if not node.ndim or not _keeps_last_axis(node):
+        return node.size, 0
+    sizes, depths = zip((0, 0), *map(_sources, _varying_operands(node)), strict=True)
+    is_bounded = max(depths) < _MAX_DEPTH and all(type(size) is int for size in sizes)
+    return (max(sizes), max(depths) + 1) if is_bounded else (node.size, 0)
+
+
+def _is_expanded(node: Node) -> bool:
+    """Whether the value is made by broadcasting, as the differences of all pairs of points are."""
+    return _keeps_last_axis(node) and _sources(node)[0] * _EXPANSION <= node.size
+
+
+def _components(x: Value) -> list[Array]:
+    """`x[..., i]` for each `i`. What is expanded is computed from the components of its sources."""
+    region = ancestors([x.node], lambda node: node.shape[-1:] != x.shape[-1:] or not _is_expanded(node))
+    parts: dict[Node, Array] = {}
+
+    def part(node: Node, i: int) -> Array:
+        if node in parts or not node.ndim:
+            return parts.get(node, x.view(node))
+        return lax.index_in_dim(x.view(node), min(i, node.shape[-1] - 1), node.ndim - 1, keepdims=False)
+
+    def component(i: int) -> Array:
+        for node in region:
+            first = node.inputs[0]
+            if node.primitive is lax.broadcast_in_dim_p:
+                axes = [axis for axis in node.broadcast_dimensions if axis < node.ndim - 1]
+                source = x.view(first) if len(axes) == first.ndim else part(first, i)
+                parts[node] = lax.broadcast_in_dim(source, node.shape[:-1], axes)
+            elif node.primitive is lax.transpose_p:
+                parts[node] = lax.transpose(part(first, i), node.permutation[:-1])
+            else:
+                parts[node] = compat.bind(node.primitive, [part(y, i) for y in node.inputs], node.params)
+        return part(x.node, i)
+
+    return [component(i) for i in range(x.shape[-1])]
+
+
+def _has_short_last_axis(x: Value, limits: Limits) -> bool:
+    is_wide_enough = isinstance(x.dtype, np.dtype) and (x.dtype.itemsize >= 4 or x.dtype.kind in "biu")
+    is_short = x.ndim > 1 and 1 < x.shape[-1] <= limits["short_axis"]
+    return is_wide_enough and is_short and x.size >= limits["short_axis_min_size"]
+
+
+def _distances(x: Array) -> Array:
+    return jnp.sum((x[:, None] - x) ** 2, -1)
+
+
+@cpu_lowering(
+    COMBINERS,
+    numerics="real",
+    fires=(_distances, "f32[128, 3]"),
+    skips=(_distances, "f32[32, 32]"),
+)
+def split_short_axis(reduction: Value, limits: Limits) -> Any:
+    """A reduction of an array with a short last axis works on one array for each of its components."""
+    (x,) = reduction.inputs
+    if not _has_short_last_axis(x, limits):
+        return None
+    others = tuple(axis for axis in reduction.axes if axis != x.ndim - 1)
+    if not reduction.axes or (others and not _is_expanded(x.node)):
+        return None
+    reduce = lambda part: compat.bind(reduction.primitive, [part], {**reduction.params, "axes": others})
+    if len(others) == len(reduction.axes):
+        return jnp.stack([reduce(part) for part in _components(x)], -1)
+    combined = functools.reduce(COMBINERS[reduction.primitive], _components(x))
+    return reduce(combined) if others else combined

@@ -1,0 +1,75 @@
+"""Reductions and running reductions along an axis that is not the last."""
+
+import math
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxshape.ir.properties import ELEMENTWISE
+from jaxshape.kernels import reductions
+from jaxshape.kernels.keys import has_keys, is_float
+from jaxshape.rewrite.values import Value
+from jaxshape.rules.backend import Limits, cpu_lowering
+from jaxshape.rules.layout.axes import COMBINERS
+from jaxshape.rules.windows.pooling import greatest, least
+
+_RUNNING = {
+    lax.cumsum_p: (lax.add, lambda _: 0),
+    lax.cumprod_p: (lax.mul, lambda _: 1),
+    lax.cummax_p: (lax.max, least),
+    lax.cummin_p: (lax.min, greatest),
+}
+_MAX_PRODUCT_TERMS = 4 * reductions.BLOCK  # a product adds its terms in a row
+
+
+@cpu_lowering(
+    lax.reduce_sum_p,
+    lax.reduce_max_p,
+    lax.reduce_min_p,
+    numerics="real",
+    fires=(lambda x: x.sum(0), "i32[40, 20000]"),
+    skips=(lambda x: x.sum(1), "i32[40, 20000]"),
+)
+def reduce_wide_rows(reduction: Value, limits: Limits) -> Any:
+    """Wide rows are combined a row at a time, where XLA would walk down each column."""
+    (x,), axes = reduction.inputs, sorted(reduction.axes)
+    if not axes or axes != list(range(axes[0], axes[-1] + 1)) or not has_keys(x.dtype):
+        return None
+    width, count = math.prod(x.shape[axes[-1] + 1 :]), math.prod(x.shape[axis] for axis in axes)
+    is_narrow_float = is_float(x.dtype) and x.dtype.itemsize < 4
+    if (
+        count == 1
+        or is_narrow_float
+        or width <= limits["slow_reduction_width" if is_float(x.dtype) else "slow_integer_reduction_width"]
+    ):
+        return None
+    rows = x.reshape(-1, count, width)
+    is_stored_sum = reduction.primitive is lax.reduce_sum_p and x.primitive not in ELEMENTWISE
+    if is_stored_sum and x.dtype == np.float32 and len(rows) == 1 and count <= _MAX_PRODUCT_TERMS:
+        return jnp.matmul(jnp.ones(count, x.dtype), rows[0], precision="highest").reshape(reduction.shape)
+    rows = jnp.moveaxis(x.reshape(*x.shape[: axes[0]], count, *x.shape[axes[-1] + 1 :]), axes[0], 0)
+    return reductions.fold_rows(rows, COMBINERS[reduction.primitive])
+
+
+@cpu_lowering(
+    _RUNNING,
+    numerics="real",
+    fires=(lambda x: jnp.cumsum(x, 0), "f32[200, 64]"),
+    skips=(lambda x: jnp.cumsum(x, 0), "f32[8, 8]"),
+)
+def run_along_rows(running: Value, limits: Limits) -> Any:
+    """A running sum, product or extreme is one pass that carries a row. XLA makes several, over windows."""
+    (x,), axis = running.inputs, running.axis
+    width = x.size // x.shape[axis]
+    is_leading = math.prod(x.shape[:axis]) == 1
+    if not has_keys(x.dtype) or x.dtype == np.bool_ or (is_float(x.dtype) and x.dtype.itemsize < 4):
+        return None
+    is_wide = width >= limits["running_min_width" if is_leading else "running_transposed_min_width"]
+    if not is_wide or x.size < limits["running_min_size"] or x.shape[axis] < limits["running_min_length"]:
+        return None
+    rows, (combine, identity) = jnp.moveaxis(x, axis, 0), _RUNNING[running.primitive]
+    if running.primitive is lax.cumsum_p and is_float(x.dtype):
+        return jnp.moveaxis(reductions.running_float_sum(rows, running.reverse), 0, axis)
+    return jnp.moveaxis(reductions.running(rows, combine, identity(x.dtype), running.reverse), 0, axis)

@@ -1,0 +1,38 @@
+"""`jnp.searchsorted`, and with it `digitize`, `interp` and `histogram`."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxshape.analysis.constants import uniform_value
+from jaxshape.ir.compat_search import bisection_side
+from jaxshape.kernels import search
+from jaxshape.kernels.keys import has_keys
+from jaxshape.rewrite.values import Operation
+from jaxshape.rules.backend import Limits, cpu_lowering
+
+_MAX_EVEN_LENGTH = 2**16  # float32 tells positions in such a table apart, with bits to spare
+
+
+@cpu_lowering(
+    lax.scan_p,
+    numerics="exact",
+    stage="early",
+    fires=(lambda table, x: jnp.searchsorted(jnp.sort(table), x), "f32[8]", "f32[4096]"),
+    skips=(lambda table, x: jnp.searchsorted(jnp.sort(table), x), "f32[8]", "f32[16]"),
+)
+def search_without_bisection(loop: Operation, limits: Limits) -> Any:
+    """Many queries in a short table count the entries below them, and in an even table compute their place."""
+    side = bisection_side(loop.node)
+    if side is None or len(loop.inputs) != 4 or loop.used[0]:
+        return None
+    table, queries, low, high = loop.inputs
+    is_whole = table.ndim == 1 and (uniform_value(low), uniform_value(high)) == (0, len(table))
+    is_usual = queries.shape == high.shape and high.dtype == np.uint32 and table.dtype == queries.dtype
+    if not (is_whole and is_usual and has_keys(table.dtype)):
+        return None
+    if queries.size >= max(limits["search_min_queries"], 4 * len(table)) and len(table) <= _MAX_EVEN_LENGTH:
+        method = search.by_counting if len(table) <= limits["search_scan_length"] else search.by_interpolation
+        return [None, method(table, queries, right=side == "right")]

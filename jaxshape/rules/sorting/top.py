@@ -1,0 +1,65 @@
+"""`top_k`, `argmax` and `argmin`."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxshape.kernels import selection, sorting
+from jaxshape.kernels.keys import has_keys, is_float, order_key, total_order_key
+from jaxshape.rewrite.values import Operation, Value
+from jaxshape.rules.backend import Limits, cpu_lowering
+
+
+@cpu_lowering(
+    lax.top_k_p,
+    numerics="exact",
+    fires=(lambda x: lax.top_k(x, 4), "i32[1024]"),
+    skips=(lambda x: lax.top_k(x, 4), "f32[1024]"),
+)
+def top_k_by_keys(top: Operation, limits: Limits) -> Any:
+    """XLA sorts all of the axis for `top_k`, unless it gets float32 rows. For a large `k`, a sort is best."""
+    x = jnp.moveaxis(top.inputs[0], top.axis, -1)
+    if not has_keys(x.dtype) or x.dtype.itemsize > 4 or x.size < limits["sort_min_size"] or x.shape[-1] == 1:
+        return None
+    if top.k > x.shape[-1] * limits["top_k_share"] and x.shape[-1] >= limits["bisection_min_length"]:
+        order = sorting.sorting_permutation(sorting.digits(~total_order_key(x)))[..., : top.k]
+    elif top.k == 1 and x.size >= limits["argmax_min_size"]:
+        order = selection.first_largest(total_order_key(x))
+    elif top.k < x.shape[-1] / 2 and (x.dtype != np.float32 or x is not top.inputs[0] or x.ndim > 2):
+        order = selection.largest_first(total_order_key(x), top.k)
+    else:
+        return None
+    return [jnp.moveaxis(result, -1, top.axis) for result in (sorting.permute(x, order), order.astype(np.int32))]
+
+
+@cpu_lowering(
+    lax.slice_p,
+    numerics="exact",
+    fires=(lambda x: lax.top_k(x, 4)[0][-1], "f32[1024]"),
+    skips=(lambda x: lax.top_k(x, 4)[0].min(), "f32[1024]"),
+)
+def keep_top_k_partial(part: Value, limits: Limits) -> Any:
+    """XLA turns `top_k` back into a whole sort when its result is sliced, unless a barrier stands between."""
+    (x,) = part.inputs
+    if x.producer.primitive is lax.top_k_p and x.producer.inputs[0].size >= limits["sort_min_size"]:
+        return lax.slice(lax.optimization_barrier(x), part.start_indices, part.limit_indices, part.strides)
+
+
+@cpu_lowering(
+    lax.argmax_p,
+    lax.argmin_p,
+    numerics="exact",
+    fires=(lambda x: x.argmax(1), "f32[64, 1024]"),
+    skips=(lambda x: x.argmax(1), "f32[8192, 8]"),
+)
+def argmax_by_two_reductions(index: Value, limits: Limits) -> Any:
+    """The extreme and then its first place are two vectorized reductions. A NaN wins, as in the original."""
+    (x,) = index.inputs
+    if x.dtype not in (np.float32, np.int32) or tuple(index.axes) != (x.ndim - 1,):
+        return None
+    if x.shape[-1] >= limits["argmax_min_length"] and x.size >= limits["argmax_min_size"]:
+        if index.primitive is lax.argmin_p:
+            x = -x if is_float(x.dtype) else ~x
+        return selection.first_largest(order_key(x))[..., 0].astype(index.dtype)

@@ -1,0 +1,117 @@
+"""Convolutions that XLA runs as matrix products too thin to be fast."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxshape.kernels import convolution
+from jaxshape.kernels.convolution import Convolution
+from jaxshape.kernels.keys import has_keys, is_float
+from jaxshape.kernels.windows import Window
+from jaxshape.rewrite.rule import Example
+from jaxshape.rewrite.values import Value
+from jaxshape.rules.backend import Limits, cpu_lowering
+
+
+def _depthwise(x: Array, w: Array) -> Array:
+    numbers = ("NHWC", "HWIO", "NHWC")
+    groups = x.shape[-1] // w.shape[2]
+    return lax.conv_general_dilated(x, w, (1, 1), "SAME", dimension_numbers=numbers, feature_group_count=groups)
+
+
+_kernel_gradient = jax.grad(lambda w, x: jnp.sum(_depthwise(x, w) ** 2))
+
+
+class _Sizes:
+    def __init__(self, conv: Value) -> None:
+        kernel, numbers = conv.inputs[1].shape, conv.dimension_numbers
+        self.features, self.depth, *self.extent = (kernel[axis] for axis in numbers.rhs_spec)
+        self.taps = math.prod(self.extent)
+        self.positions = math.prod(conv.shape[axis] for axis in numbers.out_spec[2:])
+        self.batch = conv.shape[numbers.out_spec[0]]
+        self.is_flat = sum(size > 1 for size in self.extent) <= 1
+
+
+def _lower(conv: Value, method: Callable[..., Array], *options: Any) -> Array:
+    """Narrow floats are summed in float32, as XLA sums them."""
+    geometry = zip(
+        _Sizes(conv).extent, conv.window_strides, conv.rhs_dilation, conv.padding, conv.lhs_dilation, strict=True
+    )
+    windows = tuple(Window(*x) for x in geometry)
+    described = Convolution(conv.dimension_numbers, windows, conv.feature_group_count, conv.batch_group_count)
+    wide = jnp.promote_types(conv.dtype, np.float32) if is_float(conv.dtype) else conv.dtype
+    return method(*(x.astype(wide) for x in conv.inputs), described, *options).astype(conv.dtype)
+
+
+def _is_plain(conv: Value) -> bool:
+    """Real numbers, not narrowed on the way in, with at least one axis to slide along."""
+    fits = all(has_keys(x.dtype) and jnp.promote_types(x.dtype, conv.dtype) == conv.dtype for x in conv.inputs)
+    return fits and conv.dtype != np.bool_ and conv.ndim > 2
+
+
+@cpu_lowering(
+    lax.conv_general_dilated_p,
+    numerics="fast",
+    fires=Example(lambda x, h: jnp.convolve(x, h), "f32[8192]", "f32[1024]"),
+    skips=Example(lambda x, h: jnp.convolve(x, h), "f32[8192]", "f32[5]"),
+)
+def convolve_by_fft(conv: Value, limits: Limits) -> Any:
+    """A convolution with a large kernel is a product of spectra."""
+    sizes = _Sizes(conv)
+    if not _is_plain(conv) or not is_float(conv.dtype) or conv.batch_group_count > 1 or conv.ndim > 5:
+        return None
+    # A transform costs about the same for each element, so the work saved is the taps that an element meets.
+    spans = (conv.inputs[0].shape[axis] for axis in conv.dimension_numbers.lhs_spec[2:])
+    length = max(math.prod(spans) * math.prod(conv.lhs_dilation), sizes.positions) + sizes.taps
+    channels = sizes.depth * conv.feature_group_count
+    transforms = sizes.batch * (channels + sizes.features) + sizes.depth * sizes.features
+    if conv.size * sizes.depth * sizes.taps >= limits["fft_min_taps"] * length * transforms / 3:
+        is_thin = sizes.features // conv.feature_group_count <= 2
+        return _lower(conv, convolution.by_fft) if is_thin else "the channels fill a matrix product already"
+
+
+@cpu_lowering(
+    lax.conv_general_dilated_p,
+    numerics="real",
+    fires=(_depthwise, "f32[2, 16, 16, 8]", "f32[3, 3, 1, 8]"),
+    skips=(_depthwise, "f32[2, 16, 16, 16]", "f32[3, 3, 16, 16]"),
+)
+def convolve_by_shifts(conv: Value, limits: Limits) -> Any:
+    """With few channels in a group, a convolution is a sum of shifted views, each times its weight."""
+    sizes = _Sizes(conv)
+    if not _is_plain(conv) or conv.batch_group_count > 1 or conv.size < limits["window_min_size"]:
+        return None
+    fan_out = sizes.features // conv.feature_group_count
+    if sizes.depth == fan_out == 1 and (conv.feature_group_count > 1 or not sizes.is_flat):
+        is_faster = sizes.taps <= limits["single_channel_taps"]
+    elif sizes.depth == sizes.features == 1:
+        is_faster = sizes.taps <= limits["single_channel_1d_taps"]
+    elif conv.feature_group_count > 1:
+        is_faster = max(sizes.depth, fan_out) <= limits["grouped_depth"] and sizes.taps <= limits["unrolled_terms"]
+    else:
+        terms = sizes.depth * sizes.taps
+        is_faster = terms <= limits["unrolled_terms"] and terms * sizes.features <= limits["dense_weights"]
+    if is_faster and sizes.taps <= sizes.positions:
+        return _lower(conv, convolution.by_taps, int(limits["unrolled_terms"]))
+
+
+@cpu_lowering(
+    lax.conv_general_dilated_p,
+    numerics="real",
+    fires=(_kernel_gradient, "f32[3, 3, 1, 8]", "f32[2, 16, 16, 8]"),
+    skips=(_kernel_gradient, "f32[3, 3, 8, 8]", "f32[2, 16, 16, 8]"),
+)
+def kernel_gradient_by_sums(conv: Value, limits: Limits) -> Any:
+    """The gradient of a grouped convolution's kernel is one long sum of products for each tap."""
+    sizes = _Sizes(conv)
+    is_gradient = conv.batch_group_count > 1 and sizes.positions <= limits["kernel_gradient_positions"]
+    if not is_gradient or not _is_plain(conv) or conv.inputs[1].size < limits["window_min_size"]:
+        return None
+    is_depthwise = sizes.batch == 1 and sizes.features == conv.batch_group_count
+    if not is_depthwise or sizes.features >= limits["depthwise_gradient_min_channels"]:
+        return _lower(conv, convolution.by_positions)

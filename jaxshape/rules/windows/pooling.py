@@ -1,0 +1,100 @@
+"""Pooling and its derivatives. XLA runs each of them an element at a time."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxshape.ir.properties import named
+from jaxshape.kernels import windows
+from jaxshape.kernels.keys import has_keys, is_float
+from jaxshape.kernels.windows import Window
+from jaxshape.rewrite.values import Value
+from jaxshape.rules.backend import Limits, cpu_lowering
+
+
+def _max_pool(x: Array) -> Array:
+    return lax.reduce_window(x, -np.inf, lax.max, (2, 2), (2, 2), "VALID")
+
+
+def _sum_pool(x: Array) -> Array:
+    return lax.reduce_window(x, 0.0, lax.add, (3, 3), (1, 1), "SAME")
+
+
+def _windows(node: Value) -> list[Window]:
+    ones = (1,) * len(node.window_dimensions)
+    dilation, base = node.params.get("window_dilation", ones), node.params.get("base_dilation", ones)
+    geometry = zip(node.window_dimensions, node.window_strides, dilation, node.padding, base, strict=True)
+    return [Window(*x) for x in geometry]
+
+
+def least(dtype: np.dtype) -> Any:
+    """What `max` ignores."""
+    return -np.inf if is_float(dtype) else False if dtype == np.bool_ else np.array(jnp.iinfo(dtype).min, dtype)
+
+
+def greatest(dtype: np.dtype) -> Any:
+    return np.inf if is_float(dtype) else True if dtype == np.bool_ else np.array(jnp.iinfo(dtype).max, dtype)
+
+
+def _pools_well(pool: Value, limits: Limits) -> bool:
+    steps = [windows.pool_steps(window) for window in _windows(pool)]
+    is_large = pool.size * math.prod(pool.window_dimensions) >= 4 * limits["window_min_size"]
+    # A window that spans most of its axis is a reduction, with nothing to share between its few positions.
+    slides = all(n >= w.size / 4 or w.size <= 8 for n, w in zip(pool.shape, _windows(pool), strict=True))
+    return has_keys(pool.dtype) and is_large and slides and max(steps, default=math.inf) <= limits["pool_taps"] / 2
+
+
+@cpu_lowering(
+    lax.reduce_window_max_p,
+    lax.reduce_window_min_p,
+    numerics="exact",
+    fires=(_max_pool, "f32[128, 128]"),
+    skips=(_max_pool, "f32[8, 8]"),
+)
+def pool_extremes_by_shifts(pool: Value, limits: Limits) -> Any:
+    """The extreme of a window is taken one axis at a time, over shifted views."""
+    if _pools_well(pool, limits):
+        combine, identity = (lax.max, least) if pool.primitive is lax.reduce_window_max_p else (lax.min, greatest)
+        return windows.pool(pool.inputs[0], combine, identity(pool.dtype), _windows(pool))
+
+
+@cpu_lowering(
+    lax.reduce_window_sum_p,
+    numerics="real",
+    fires=(_sum_pool, "f32[64, 64]"),
+    skips=(_sum_pool, "f32[8, 8]"),
+)
+def pool_sums_by_shifts(pool: Value, limits: Limits) -> Any:
+    """The sum of a window is taken one axis at a time, over shifted views. Nothing is subtracted."""
+    if _pools_well(pool, limits):
+        wide = jnp.promote_types(pool.dtype, np.float32) if is_float(pool.dtype) else pool.dtype
+        x, geometry = pool.inputs[0], _windows(pool)
+        if x.primitive is lax.pad_p and all(w.padding == (0, 0) and w.base_dilation == 1 for w in geometry):
+            holes = [Window(padding=(low, high), base_dilation=gap + 1) for low, high, gap in x.padding_config]
+            x = windows.pad_for(*x.inputs, holes)  # the gradient of a strided pool pads between the entries
+        return windows.pool(x.astype(wide), lax.add, 0, geometry).astype(pool.dtype)
+
+
+def _selection(node: Value, limits: Limits) -> tuple[Any, ...] | None:
+    """How a derivative of pooling picks the entry of each window."""
+    x = node.inputs[1]
+    is_small = math.prod(node.window_dimensions) <= limits["pool_taps"]
+    if not (is_float(x.dtype) and has_keys(x.dtype) and is_small and x.size >= limits["pool_gradient_min_size"]):
+        return None
+    return (lax.ge, -np.inf, _windows(node)) if node.select_prim is lax.ge_p else (lax.le, np.inf, _windows(node))
+
+
+@cpu_lowering(
+    named("select_and_scatter_add"),
+    numerics="real",
+    fires=(jax.grad(lambda x: _max_pool(x).sum()), "f32[32, 32]"),
+    skips=(jax.grad(lambda x: _max_pool(x).sum()), "f32[4, 4]"),
+)
+def pool_gradient_by_gathering(gradient: Value, limits: Limits) -> Any:
+    """Each entry gathers the gradients of the windows whose first extreme it is, so nothing is scattered."""
+    if (selection := _selection(gradient, limits)) and np.min(gradient.padding, initial=0) >= 0:
+        return windows.pool_cotangent(*gradient.inputs, *selection)

@@ -1,0 +1,126 @@
+"""Changes of layout and type keep the results, and stay off other backends."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from support import assert_close, draw, fired, largest_value, lowered, report
+
+import jaxshape
+from jaxshape.catalog import builtin_rules
+
+FAMILIES = ("sorting", "windows", "layout")
+CPU_RULES = [rule for rule in builtin_rules() if rule.family in FAMILIES and rule.platforms == ("cpu",)]
+
+
+def check(rule, fun, *args, tolerance=1e-5, **options):
+    assert rule in fired(fun, *args, **options)
+    assert_close(jaxshape.optimize(fun, strict=True, **options)(*args), fun(*args), tolerance)
+
+
+@pytest.mark.parametrize("platform", ["cuda", "tpu"])
+def test_no_cpu_rewrite_reaches_another_backend(platform):
+    assert len(CPU_RULES) > 15
+    for rule in CPU_RULES:
+        fun, args = rule.fires.function, rule.fires.arguments()
+        on, off = (
+            lowered(jaxshape.optimize(fun, strict=True, numerics="fast", disable=names), *args, platform=platform)
+            for names in ([], [rule.name for rule in CPU_RULES])
+        )
+        assert on == off, rule.name
+
+
+def _offsets(x):
+    return x[:, None] - x
+
+
+PAIRS = {
+    "forces": jax.value_and_grad(lambda x: jnp.sum(jnp.exp(-jnp.sum(_offsets(x) ** 2, -1)))),
+    "gravity": lambda x: jnp.sum(_offsets(x) / (1 + jnp.linalg.norm(_offsets(x), axis=-1, keepdims=True)), 0),
+    "scaled": lambda x: jax.grad(lambda s: jnp.sum(jnp.cos(jnp.sum((_offsets(x) / s) ** 2, -1))))(x[0]),
+    "boxes": lambda x: (jnp.all(_offsets(x) < 0.5, -1), jnp.max(abs(_offsets(x)).transpose(1, 0, 2), -1)),
+    "vmap": lambda x: jax.vmap(lambda a: jax.vmap(lambda b: jnp.vdot(a - b, a - b))(x))(x),
+}
+
+
+@pytest.mark.parametrize("name", PAIRS)
+def test_pairs_of_points_are_never_built(name):
+    (x,) = draw("f32[96, 3]")
+    check("split_short_axis", PAIRS[name], x, tolerance=1e-4)
+    assert largest_value(report(PAIRS[name], x).after) == 96 * 96
+
+
+def test_expanded_distances_are_never_negative():
+    fun = lambda x: jnp.linalg.norm(x[:, :, None] - x[:, None], axis=-1)
+    check("expand_squared_distances", fun, *draw("f32[2, 200, 32]"), tolerance=1e-3, numerics="fast")
+
+
+@pytest.mark.parametrize(("reduce", "axes"), [(jnp.sum, (0, 1)), (jnp.max, 1), (jnp.min, 0)])
+def test_wide_rows(reduce, axes):
+    check("reduce_wide_rows", lambda x: reduce(x, axes), *draw("i32[3, 19, 2, 8200]"), tolerance=0)
+
+
+@pytest.mark.parametrize("length", [64, 128, 333])
+@pytest.mark.parametrize("reverse", [False, True])
+def test_running_reductions(length, reverse):
+    fun = lambda x: [run(1 + x / 9, 1, reverse) for run in (lax.cumsum, lax.cumprod, lax.cummax, lax.cummin)]
+    x = draw(f"f32[4, {length}, 32]")[0].at[0, 40, 0].set(np.nan).at[1, 40, 0].set(np.inf)
+    check("run_along_rows", fun, x)
+
+
+def test_a_long_running_sum_is_as_accurate_as_the_original():
+    x = np.random.default_rng(0).random((20_000, 8), np.float32)
+    fun = lambda x: jnp.cumsum(x, 0)
+    ours, theirs = (abs(jit(fun)(x) - np.cumsum(x, 0, np.float64)).max() for jit in (jaxshape.optimize, jax.jit))
+    assert "run_along_rows" in fired(fun, x)
+    assert ours <= 4 * theirs
+
+
+@pytest.mark.parametrize("update", ["set", "add", "multiply", "min"])
+def test_constant_scatter(update):
+    fun = lambda x, v: getattr(x.at[:, *jnp.triu_indices(12)[::-1]], update)(v)
+    check("scatter_as_gather", fun, *draw("f32[128, 12, 12, 2]", "f32[128, 78, 2]"), tolerance=0, numerics="exact")
+
+
+@pytest.mark.parametrize("update", ["set", "add", "max"])
+def test_batched_scatter_with_repeated_and_stray_indices(update):
+    fun = jax.vmap(lambda x, v, i: getattr(x.at[i - 2, i[::-1]], update)(v), (0, 0, None))
+    check("scatter_whole_rows", fun, *draw("f32[32, 5, 7]", "f32[32, 600]", "i32[600]"), numerics="exact")
+
+
+@pytest.mark.parametrize(
+    ("fun", "dtype"),
+    [
+        (lambda x: x.astype("int32") @ x.astype("int32"), "int8"),
+        (lambda x: x.astype("int32") @ x.astype("int32"), "uint8"),
+        (lambda x: x @ x, "int8"),
+        (lambda x: (x > 120) @ (x > 120), "int8"),
+        (lambda x: (x % 400) @ jnp.clip(x, -400, 400), "int32"),
+    ],
+)
+def test_integer_products_at_the_ends_of_their_ranges(fun, dtype):
+    info = np.iinfo(dtype)
+    x = np.random.default_rng(0).integers(info.min, info.max, (96, 96), dtype, endpoint=True)
+    x[0], x[:, 0], x[1], x[:, 1] = info.min, info.min, info.max, info.max
+    assert "integer_product_in_fast_type" in fired(fun, x, numerics="exact")
+    np.testing.assert_array_equal(jaxshape.optimize(fun, strict=True)(x), fun(x))
+
+
+def test_an_integer_product_that_float32_would_round_is_declined():
+    declined = report(lambda x: (x & 1023) @ (x & 1023), *draw("i32[64, 64]")).declined
+    assert any("2**24" in x.reason for x in declined)
+
+
+@pytest.mark.parametrize("types", [("c64", "c64"), ("f32", "c64"), ("c64", "i32")])
+def test_complex_products(types):
+    check("complex_product_as_real", jnp.matmul, *draw(*(f"{name}[192, 192]" for name in types)))
+
+
+def test_stencil_chain():
+    def burgers(u):
+        for _ in range(5):
+            u = u - 0.1 * u * (jnp.roll(u, 1) - jnp.roll(u, -1))
+        return u
+
+    check("store_stencil_steps", burgers, *draw("f32[2048]"))
