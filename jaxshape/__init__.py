@@ -3,6 +3,7 @@
 from jaxshape import equinox, nnx
 from jaxshape.api.compare import compare
 from jaxshape.api.explain import explain, plan
+from jaxshape.api.magic import load_ipython_extension as load_ipython_extension
 from jaxshape.api.optimize import optimize
 from jaxshape.api.transform import keep, transform
 from jaxshape.report.comparison import Comparison

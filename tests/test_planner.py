@@ -79,11 +79,16 @@ def test_donatable_names_the_arguments_that_lower_the_peak():
     params = {"w": f32(64, 64), "b": f32(64)}
     plan = jaxshape.plan(update, params, 0.1, params, state=f32(4096, 2))
     assert plan.donatable == (0, "state")
-    assert "donate_argnums=(0,) and donate_argnames=('state',)" in repr(plan)
+    assert "donate_argnums=(0,), donate_argnames=('state',)" in repr(plan)
     donating = jaxshape.optimize(update, donate_argnames=("params", "state"))
     better = jaxshape.plan(donating, params, 0.1, params, state=f32(4096, 2))
     assert better.peak_bytes < plan.peak_bytes and better.donatable == ()
     assert jaxshape.plan(jnp.matmul, f32(8, 8), f32(8, 8)).donatable == ()
+
+
+def test_the_state_of_a_training_step_is_donatable_and_its_batch_is_not():
+    step, args = training_steps.mlp(batch=512, width=16)
+    assert jaxshape.plan(step, *args).donatable == (0, 1)
 
 
 def test_donatable_counts_static_arguments_among_the_positions():

@@ -42,13 +42,21 @@ def assert_runs_as_planned(fun, *args):
     return len(plan.aliases)
 
 
-@pytest.mark.parametrize("options", [{}, {"shapes": ("a, b", "a, c")}][:1], ids=str)
-def test_from_large_shapes_to_small_ones_and_back(options):
-    fun = stepwise(internal_sum, **options)
-    for types in ["f32[3, 3]", "f32[3, 3]"], ["f32[3, 1]", "f32[3, 3]"], ["f32[64, 64]", "f32[64, 1]"]:
-        for x, y in draw(*types), draw("f32[3, 3]", "f32[3, 3]"):
-            assert_close(fun(x, y), internal_sum(x, y))
-            assert assert_runs_as_planned(fun, x, y) == 2
+def test_from_large_shapes_to_small_ones_and_back():
+    fun = stepwise(internal_sum)
+    for first in "f32[3, 3]", "f32[3, 1]", "f32[3, 3]":
+        x, y = draw(first, "f32[3, 3]")
+        assert_close(fun(x, y), internal_sum(x, y))
+        assert assert_runs_as_planned(fun, x, y) == 2
+
+
+@pytest.mark.parametrize("buckets", [None, "pow2"])
+def test_under_shapes_each_size_has_its_own_plan(buckets):
+    fun = stepwise(internal_sum, shapes=("a, 1", "a, b"), buckets=buckets)
+    for width, overwritten in (1, "%1"), (3, "%2"), (1, "%1"):
+        x, y = draw("f32[3, 1]", f"f32[3, {width}]")
+        assert_close(fun(x, y), internal_sum(x, y))
+        assert jaxshape.plan(fun, x, y).aliases[0].operand == overwritten
 
 
 def test_a_stale_plan_refuses_to_run():

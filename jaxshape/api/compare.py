@@ -1,17 +1,21 @@
 """`compare`: one function under `jax.jit` and under `optimize`, measured in the caller's process."""
 
+import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import jax
 
+from jaxshape.api.explain import explain
 from jaxshape.api.libraries import through_libraries
 from jaxshape.api.optimize import optimize, unwrap
+from jaxshape.api.options import parse
 from jaxshape.measure import memory
 from jaxshape.measure.call import Call, donates, jit_options, untraced, warm_shared_caches
 from jaxshape.measure.error import largest_difference
 from jaxshape.measure.measurement import Measurement
-from jaxshape.measure.timing import time_in_turns
+from jaxshape.measure.timing import Estimate, time_in_turns
 from jaxshape.report.comparison import Comparison
 
 _TIMING_SECONDS = 1.0
@@ -36,7 +40,22 @@ def compare(fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Comparison
         before=Measurement(seconds[0], first_calls[0], _peak_bytes(before)),
         after=Measurement(seconds[1], first_calls[1], _peak_bytes(after)),
         max_error=error,
+        _measure_families=functools.partial(_family_gains, after),
     )
+
+
+def _family_gains(full: Call) -> dict[str, Estimate]:
+    """For each family of rules that fires, the run time without it over that with it, the largest first."""
+    plain, options = unwrap(full.function)
+    rewrites = explain(full.function, *full.args, **full.kwargs).rewrites
+    calls = {"": full}
+    for family in dict.fromkeys(rewrite.family for rewrite in rewrites if not rewrite.is_tidying):
+        fewer = options | {"disable": [*parse(options)[0].disable, family], "check": False}
+        calls[family] = dataclasses.replace(full, function=optimize(untraced(plain), **fewer))
+        calls[family].seconds()  # compiles it
+    seconds = time_in_turns({family: call.seconds for family, call in calls.items()}, _TIMING_SECONDS)
+    gains = {family: time / seconds[""] for family, time in seconds.items() if family}
+    return dict(sorted(gains.items(), key=lambda item: -item[1].value))
 
 
 def _require_values(arguments: Any) -> None:

@@ -14,8 +14,9 @@ from jaxshape.api.wrapper import arguments_by_owner
 from jaxshape.ir import compat
 from jaxshape.ir.compat_calls import default_machine
 from jaxshape.ir.compat_traced import boundary
-from jaxshape.report.plan import Plan, Staged
+from jaxshape.report.plan import Plan
 from jaxshape.report.report import Report
+from jaxshape.report.staged import Staged
 
 _jit = jax.jit  # `jaxshape run` puts `optimize` in its place
 

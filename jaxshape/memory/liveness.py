@@ -12,6 +12,10 @@ from jaxshape.ir.compat import Aval
 V = TypeVar("V", bound=Hashable)
 
 
+class UnknownSizeError(ValueError):
+    """A size is symbolic."""
+
+
 def deaths(touched: Sequence[Iterable[V]], kept: Container[V]) -> list[list[V]]:
     """For each step, given what each reads and writes, the values that no later step needs."""
     last = {value: index for index, values in enumerate(touched) for value in values}
@@ -32,5 +36,5 @@ def elements_of(aval: Aval) -> int:
     if not compat.is_array(aval):
         return 0
     if any(map(jax.export.is_symbolic_dim, aval.shape)):
-        raise ValueError(f"Memory is planned for known sizes, but a value is {aval}. Give concrete shapes.")
+        raise UnknownSizeError(f"Memory is planned for known sizes, but a value is {aval}. Give concrete shapes.")
     return math.prod(aval.sharding.shard_shape(aval.shape) if compat.is_placed(aval) else aval.shape)

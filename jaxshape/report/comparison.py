@@ -1,13 +1,15 @@
 """What `compare` measured."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 
 from jaxshape.measure.measurement import Measurement, format_bytes, format_number, format_seconds
 from jaxshape.measure.timing import Estimate
+from jaxshape.report.display import Displayed
 
 
 @dataclass(frozen=True, repr=False)
-class Comparison:
+class Comparison(Displayed):
     """A function under `jax.jit` (`before`) and under `jaxshape.optimize` (`after`).
 
     `max_error` is the largest difference in any output, as a share of that output's largest finite
@@ -18,11 +20,17 @@ class Comparison:
     before: Measurement
     after: Measurement
     max_error: float
+    families: dict[str, Estimate] | None = None  # see `by_family`
+    _measure_families: Callable[[], dict[str, Estimate]] = field(default=dict, compare=False)
 
     @property
     def speedup(self) -> float:
         """The run time before, divided by the run time after."""
         return self._gain.value
+
+    def by_family(self) -> "Comparison":
+        """This comparison with `families`: how many times slower the program is without each that fired."""
+        return replace(self, families=self._measure_families())
 
     @property
     def _gain(self) -> Estimate:
@@ -39,7 +47,16 @@ class Comparison:
             f"  {label:12}{before:>16}{after:>16}" for label, before, after in zip(*columns, strict=True)
         ]
         error = f"{self.max_error:.2g} of the largest value" if self.max_error else "none"
-        return "\n".join([f"{self.name}: {_verdict(self._gain)}", *table, f"  largest error: {error}"])
+        families = [
+            f"  without {family}: {format_number(gain.value)} times the run time"
+            for family, gain in (self.families or {}).items()
+        ]
+        return "\n".join([f"{self.name}: {_verdict(self._gain)}", *table, f"  largest error: {error}", *families])
+
+    def _markup(self) -> str:
+        from jaxshape.report.html.pages import comparison_page
+
+        return comparison_page(self, _verdict(self._gain))
 
 
 def _verdict(gain: Estimate) -> str:

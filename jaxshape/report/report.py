@@ -7,11 +7,13 @@ from collections.abc import Iterator, Sequence
 from jaxshape.ir.compat import ClosedJaxpr
 from jaxshape.ir.origin import Source
 from jaxshape.measure.measurement import format_seconds
-from jaxshape.report.plan import Plan, Staged, Stager
+from jaxshape.report.display import Displayed
+from jaxshape.report.plan import Plan
+from jaxshape.report.staged import Staged, Stager
 from jaxshape.rewrite.context import Declined, Rewrite
 
 
-class Report:
+class Report(Displayed):
     """What was rewritten, and what was not. `before` and `after` are closed jaxprs over the flat arguments."""
 
     def __init__(self, name: str, staged: Staged, stage: Stager) -> None:
@@ -41,6 +43,11 @@ class Report:
 
     def __repr__(self) -> str:
         return "\n".join(self._lines())
+
+    def _markup(self) -> str:
+        from jaxshape.report.html.pages import explain_page
+
+        return explain_page(self._name, self._staged)
 
     def _lines(self) -> Iterator[str]:
         outcome, model = self._outcome, self._outcome.context.model

@@ -1,0 +1,98 @@
+"""`%load_ext jaxshape`, and the cell magic that it gives."""
+
+import ast
+from typing import Any
+
+from jaxshape.api.compare import compare
+from jaxshape.api.explain import explain
+from jaxshape.api.optimize import optimize, unwrap
+from jaxshape.api.options import parse
+
+_FLAGS = ("--explain", "--families")
+
+
+def load_ipython_extension(shell: Any) -> None:
+    """IPython calls this for `%load_ext jaxshape`."""
+
+    def jaxshape(line: str, cell: str) -> Any:
+        """Runs the cell, and compares its last call under `jax.jit` and under `jaxshape.optimize`.
+
+            %%jaxshape --explain --families numerics="fast", static_argnums=1
+
+        `--explain` also shows the rewrites. `--families` also measures what each family of rules gains.
+        The rest of the line holds keywords of `optimize`.
+        """
+        return _run(shell, line, cell)
+
+    jaxshape._ipython_magic_no_var_expand = True  # type: ignore[attr-defined]  # braces here are Python's
+    shell.register_magic_function(jaxshape, "cell")
+
+
+def _run(shell: Any, line: str, cell: str) -> Any:
+    from IPython.display import display
+
+    flags, options = _settings(line, shell.user_ns)
+    code = shell.transform_cell(cell)
+    filename = shell.compile.cache(code, shell.execution_count)  # so that reports can show the cell's lines
+    statements = ast.parse(code, filename).body
+    call = _last_call(statements)
+
+    def execute(body: list[ast.stmt]) -> None:
+        exec(compile(ast.Module(body, []), filename, "exec"), shell.user_global_ns, shell.user_ns)
+
+    execute(statements[:-1])
+    taken_apart = ast.parse("(lambda *args, **kwargs: (args, kwargs))()", mode="eval")
+    taken_apart.body = ast.Call(taken_apart.body.func, [call.func, *call.args], call.keywords)  # type: ignore[attr-defined]
+    evaluated = eval(
+        compile(ast.fix_missing_locations(taken_apart), filename, "eval"), shell.user_global_ns, shell.user_ns
+    )
+    (fun, *args), kwargs = evaluated
+    subject = fun
+    if options:
+        plain, own = unwrap(fun)
+        subject = optimize(plain, **own | options)
+    if "--explain" in flags:
+        display(explain(subject, *args, **kwargs))
+    comparison = compare(subject, *args, **kwargs)
+    if "--families" in flags:
+        comparison = comparison.by_family()
+    if isinstance(last := statements[-1], ast.Assign):
+        shell.user_ns["_jaxshape_result"] = fun(*args, **kwargs)
+        last.value = ast.copy_location(ast.Name("_jaxshape_result", ast.Load()), last.value)
+        execute([last])
+        del shell.user_ns["_jaxshape_result"]
+    return comparison
+
+
+def _settings(line: str, namespace: dict[str, Any]) -> tuple[list[str], dict[str, Any]]:
+    flags, rest = [], line.strip()
+    while rest.startswith("-"):
+        flag, _, rest = rest.partition(" ")
+        if flag not in _FLAGS:
+            raise _usage(f"has no flag {flag}. It takes {' and '.join(_FLAGS)}.")
+        flags.append(flag)
+        rest = rest.strip()
+    try:
+        keywords = compile(f"(lambda **keywords: keywords)({rest}\n)", "<options>", "eval")
+    except SyntaxError:
+        raise _usage(
+            f'takes flags and then keywords, as in --explain numerics="fast", tune=True. Got: {line}'
+        ) from None
+    options = eval(keywords, namespace)
+    parse(options)  # refuses a bad option before the cell runs
+    return flags, options
+
+
+def _last_call(statements: list[ast.stmt]) -> ast.Call:
+    call = statements[-1].value if statements and isinstance(statements[-1], ast.Expr | ast.Assign) else None
+    if isinstance(call, ast.Call) and isinstance(call.func, ast.Attribute) and call.func.attr == "block_until_ready":
+        call = call.args[0] if call.args else call.func.value
+    if not isinstance(call, ast.Call):
+        raise _usage("needs a cell that ends in a call, such as f(x, y) or z = f(x, y).")
+    return call
+
+
+def _usage(complaint: str) -> Exception:
+    from IPython.core.error import UsageError
+
+    return UsageError(f"%%jaxshape {complaint}")

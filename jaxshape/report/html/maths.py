@@ -1,0 +1,159 @@
+"""What a line of code computes, before and after, as formulas."""
+
+import itertools
+import re
+from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from markupsafe import Markup
+
+from jaxshape.ir.graph import Node, ancestors, constant_p, input_p
+from jaxshape.ir.origin import Origin, Source
+from jaxshape.report.html.listing import Diff, Listing
+from jaxshape.report.html.notation import Formula, applied, called
+from jaxshape.rules.linalg.solves import read_solve
+
+_MOST_NODES = 120  # that one line's formulas may read
+_MOST_LETTERS = 80
+_COMMA = Markup(", \N{EN SPACE}")
+_WHOLE = {"inv", "trace", "diag", "_diag", "diagonal", "kron", "det", "_det", "slogdet", "_one_hot", "tril", "triu"}
+
+
+class Change(NamedTuple):
+    before: Markup
+    after: Markup
+    legend: list[tuple[Markup, str]]  # each letter that is not an argument, and its type
+
+
+class Formulas:
+    def __init__(self, diff: Diff) -> None:
+        self._diff = diff
+        self._unchanged = {node: node for node in diff.twins.values()}
+
+    def at(self, source: Source) -> Change | None:
+        """None unless both sides give values of the same types from the same values, and are short."""
+        sides = [listing.handed_on[source] for listing in (self._diff.before, self._diff.after)]
+        counts = [Counter(map(_type, nodes)) for nodes in sides]
+        old, new = ([x for x in nodes if counts[0][_type(x)] == counts[1][_type(x)]] for nodes in sides)
+        diff, letters = self._diff, dict[Node, Markup]()
+        before = _Writer(source, diff.before, self._unchanged, letters, is_original=True).write(old)
+        known = len(letters)
+        after = _Writer(source, diff.after, diff.twins, letters, is_original=False).write(new)
+        if len(letters) > known or not before or not after:
+            return None
+        gone, come = (
+            _COMMA.join(x for x in one if x not in other) for one, other in ((before, after), (after, before))
+        )
+        if not all(0 < len(side.striptags()) <= _MOST_LETTERS for side in (gone, come)):
+            return None
+        legend = [(letter, _type(x)) for x, letter in letters.items() if x.primitive is not input_p and letter in gone]
+        return Change(gone, come, legend)
+
+
+def _type(node: Node) -> str:
+    return ", ".join(aval.str_short(short_dtypes=True) for aval in node.avals)
+
+
+class _Writer:
+    """Writes down to the arguments, and to those values of other lines that no rewrite has touched."""
+
+    def __init__(
+        self, source: Source, listing: Listing, twins: dict[Node, Node], letters: dict[Node, Markup], is_original: bool
+    ) -> None:
+        self._source, self._listing, self._twins, self._letters = source, listing, twins, letters
+        self._is_original = is_original  # a rewrite's nodes take their origin from another, so only these show calls
+        self._written: dict[Node, Formula] = {}
+
+    def write(self, roots: Sequence[Node]) -> list[Markup]:
+        count = 0
+
+        def stops(node: Node) -> bool:
+            nonlocal count
+            count += 1
+            return count > _MOST_NODES or self._is_leaf(node)
+
+        nodes = ancestors(roots, stops)
+        if count > _MOST_NODES:
+            return []
+        for node in nodes:
+            formula = self._formula(node)
+            self._written[node] = formula if len(formula.markup) < 40 * _MOST_LETTERS else Formula(Markup("…" * 99))
+        return [self._of(root).markup for root in roots]
+
+    def _is_leaf(self, node: Node) -> bool:
+        is_given = node.primitive in (input_p, constant_p)
+        return is_given or (node.producer in self._twins and node.origin.source != self._source and not _is_eye(node))
+
+    def _of(self, node: Node) -> Formula:
+        if node in self._written:
+            return self._written[node]
+        if node.primitive is constant_p:
+            return Formula(Markup.escape(self._listing.names[node]))
+        old = self._twins.get(node.producer, node)
+        if node.primitive is input_p and node not in self._twins and not self._is_original:
+            name = self._listing.names[node]  # a body's input, which a rewritten body has anew
+            old = next((x for x in self._letters if x.aval == node.aval and self._letters[x] == _variable(name)), old)
+        if old not in self._letters:
+            self._letters[old] = self._name(node)
+        return Formula(self._letters[old])
+
+    def _name(self, node: Node) -> Markup:
+        """That of the argument, or of the variable that its line assigns it to, or else a free letter."""
+        if node.primitive is input_p:
+            return _variable(self._listing.names[node])
+        source = node.origin.source
+        assigned = re.findall(r"^(\w+) = ", source.text) if self._listing.handed_on[source] == [node] else []
+        taken = {*self._letters.values(), *(_variable(x.results[0]) for x in self._listing.inputs)}
+        names = itertools.chain(assigned, "ABCDEFGH", (f"X{count}" for count in itertools.count(1)))
+        return next(letter for letter in map(_variable, names) if letter not in taken)
+
+    def _formula(self, node: Node) -> Formula:
+        if _is_eye(node):
+            return Formula(Markup("I"))
+        if self._is_original and (call := _call_around(node)):
+            inside = ancestors([node], lambda x: _call_around(x) is not call)
+            given = [x for each in inside for x in each.inputs if x not in inside and x.primitive is not constant_p]
+            operands = [self._of(x) for x in dict.fromkeys(given) if x.operation[0].name != "iota" and not _is_eye(x)]
+            return called(_callee(node), operands)
+        if not node.has_results or node.operation[0].name == "custom_linear_solve":
+            solve = read_solve(node)
+            if solve and solve.matrix is not None and solve.rhs.ndim <= 2 and not solve.batch_axes:
+                matrix, rhs = self._of(solve.matrix), self._of(solve.rhs)
+                solved = called("solve", [matrix.T if solve.is_transposed else matrix, rhs.T if solve.axis else rhs])
+                return solved.T if solve.axis else solved
+        return applied(node, [self._of(x) for x in node.inputs])
+
+
+def _variable(name: str) -> Markup:
+    return Markup("<var>{}</var>").format(name)
+
+
+def _call_around(node: Node) -> Origin | None:
+    """The call, of a function such as `inv`, that reads better whole than as its operations."""
+    origin, call = node.origin, None
+    while origin.caller is not None and origin.in_library:
+        call = origin.caller if origin.callee in _WHOLE else call
+        origin = origin.caller
+    return call
+
+
+def _callee(node: Node) -> str:
+    return next(name for name in node.origin.calls if name in _WHOLE).lstrip("_")
+
+
+def _is_eye(node: Node) -> bool:
+    """Whether this is what `jnp.eye` makes."""
+    while node.operation[0].name in ("convert_element_type", "transpose"):
+        node = node.inputs[0]
+    if node.operation[0].name != "eq" or node.ndim != 2:
+        return False
+    sides = [x.inputs[0] if _adds_zero(x) else x for x in node.inputs]
+    return all(x.operation[0].name == "iota" for x in sides) and sides[0].dimension != sides[1].dimension
+
+
+def _adds_zero(node: Node) -> bool:
+    if node.operation[0].name != "add":
+        return False
+    offset = node.inputs[1]
+    return offset.primitive is constant_p and not offset.shape and offset.value == 0

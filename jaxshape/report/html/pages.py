@@ -1,0 +1,133 @@
+"""The pages of `explain`, `plan` and `compare`. Jinja escapes all that it is given, unless that is `Markup`."""
+
+import dataclasses
+import functools
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import jinja2
+from markupsafe import Markup
+
+from jaxshape import pipeline
+from jaxshape.ir.compat_calls import default_machine
+from jaxshape.measure.measurement import format_bytes, format_number, format_seconds
+from jaxshape.memory import planner
+from jaxshape.memory.donation import worth_donating
+from jaxshape.memory.liveness import UnknownSizeError
+from jaxshape.memory.steps import split
+from jaxshape.report.comparison import Comparison
+from jaxshape.report.html import charts
+from jaxshape.report.html.diagram import diagram
+from jaxshape.report.html.document import fragment
+from jaxshape.report.html.listing import Diff, heading, short
+from jaxshape.report.html.maths import Formulas
+from jaxshape.report.html.memory import MemoryView
+from jaxshape.report.html.source import excerpts
+from jaxshape.report.staged import Staged
+from jaxshape.rewrite.context import Rewrite
+from jaxshape.rewrite.rule import LEVELS
+
+
+class Offer(NamedTuple):
+    """What a looser level of numerics would gain."""
+
+    numerics: str
+    seconds: float
+    rewrites: list[Rewrite]
+
+
+def explain_page(name: str, staged: Staged) -> str:
+    outcome, context = staged.outcome, staged.outcome.context
+    gains = [rewrite for rewrite in context.rewrites if not rewrite.is_tidying]
+    diff = Diff(outcome.before, outcome.after, staged.boundary.names)
+    declined = list(context.declined.values())
+    shown, unshown = excerpts(gains, declined, Formulas(diff))
+    try:
+        memory = _memory(staged, with_original=outcome.after is not outcome.before)
+    except UnknownSizeError:
+        memory = {}
+    return _render(
+        "explain.html",
+        name=name,
+        platform=context.model.platform,
+        numerics=context.options.numerics,
+        seconds=[context.model.of_graph(graph).seconds for graph in (outcome.before, outcome.after)],
+        gains=gains,
+        tidied=Counter(rewrite.rule for rewrite in context.rewrites if rewrite.is_tidying),
+        declined=declined,
+        excerpts=shown,
+        unshown=unshown,
+        offers=list(_offers(outcome)),
+        sides=_sides(diff, is_same=outcome.after is outcome.before),
+        **memory,
+    )
+
+
+def plan_page(name: str, staged: Staged) -> str:
+    return _render("plan.html", name=name, **_memory(staged, with_original=False))
+
+
+def comparison_page(comparison: Comparison, verdict: str) -> str:
+    before, after = comparison.before, comparison.after
+    chart = charts.comparison_chart(
+        [before.seconds, after.seconds],
+        [before.compile_seconds, after.compile_seconds],
+        [before.peak_bytes, after.peak_bytes],
+        comparison.max_error,
+    )
+    families = Markup(charts.family_chart(comparison.families)) if comparison.families else None
+    return _render("compare.html", comparison=comparison, verdict=verdict, chart=Markup(chart), families=families)
+
+
+def _sides(diff: Diff, is_same: bool) -> list[dict[str, Any]]:
+    listings = {"As written": diff.before} if is_same else {"Before": diff.before, "After": diff.after}
+    return [{"title": title, "listing": x, "diagram": diagram(x.lines)} for title, x in listings.items()]
+
+
+def _memory(staged: Staged, with_original: bool) -> dict[str, Any]:
+    program, placement = staged.steps.program, staged.placement
+    view = MemoryView(program, placement)
+    views = {"Planned": view}
+    if with_original:
+        original = split(staged.outcome.before, staged.boundary.names, staged.boundary.donated).program
+        views = {"Before": MemoryView(original, planner.place(original)), "After": view}
+    chart = charts.memory_chart({title: x.profile for title, x in views.items()}, view.in_place)
+    return {
+        "memory": view,
+        "peaks": [x.peak_bytes for x in views.values()],
+        "memory_chart": Markup(chart),
+        "lower_bound": planner.lower_bound_bytes(program, placement),
+        "unshared": planner.unshared_bytes(program),
+        "donation": worth_donating(program, staged.owners),
+    }
+
+
+def _offers(outcome: pipeline.Outcome) -> Iterator[Offer]:
+    """Rewrites the program again at each looser level, and tells of those that gain clearly."""
+    model, options, best = outcome.context.model, outcome.context.options, outcome
+    for level in LEVELS[LEVELS.index(options.numerics) + 1 :] if options.memory_limit is None else ():
+        looser = dataclasses.replace(options, numerics=level, tune=False)
+        other = pipeline.rewrite(outcome.original, looser, default_machine())
+        costs = model.of_graph(best.after), model.of_graph(other.after)
+        known = {(x.rule, x.source, x.detail) for x in best.context.rewrites}
+        new = [x for x in other.context.rewrites if not x.is_tidying and (x.rule, x.source, x.detail) not in known]
+        if model.is_clear_gain(*costs):
+            yield Offer(level, costs[1].seconds, list({(x.rule, x.source): x for x in new}.values()))
+            best = other
+
+
+@functools.cache
+def _templates() -> jinja2.Environment:
+    templates = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__), autoescape=True, trim_blocks=True, lstrip_blocks=True
+    )
+    templates.filters |= {"bytes": format_bytes, "seconds": format_seconds, "number": format_number, "short": short}
+    templates.filters["heading"] = heading
+    templates.filters["counted"] = lambda count, noun: f"{count:,} {noun}{'' if count == 1 else 's'}"
+    return templates
+
+
+def _render(template: str, **values: Any) -> str:
+    markup, style = (_templates().get_template(name).render(values) for name in (template, "report.css"))
+    return fragment(markup, style)

@@ -1,0 +1,191 @@
+"""The pages of `explain`, `plan` and `compare`: what they say, and how a real browser shows them."""
+
+import html
+import re
+import shutil
+import sys
+
+import jax
+import jax.numpy as jnp
+import pytest
+from jax import lax
+
+import jaxshape
+from jaxshape.measure.measurement import Measurement
+from jaxshape.measure.timing import Estimate
+
+for _library in ("jinja2", "matplotlib", "pygments", "pygraphviz"):
+    pytest.importorskip(_library)
+
+HOSTILE = "<script>window.ran=1</script>"
+
+
+def f32(*shape):
+    return jax.ShapeDtypeStruct(shape, jnp.float32)
+
+
+def words(report):
+    """What a reader sees, with a superscript as ^."""
+    markup = re.sub(r"<style>.*?</style>", "", report._repr_html_(), flags=re.DOTALL).replace("<sup>", "^")
+    return " ".join(html.unescape(re.sub(r"<[^>]*>", "", markup)).split())
+
+
+def predict(k, cross, y):
+    return cross.T @ jnp.linalg.inv(k) @ y
+
+
+def scaled_rows(a, b, d):
+    hidden = jnp.tanh(a)
+    row = (hidden @ b)[3]
+    return row, a @ jnp.diag(d)
+
+
+def test_a_rewrite_stands_at_its_line_as_maths_with_its_saving():
+    text = words(jaxshape.explain(predict, f32(500, 500), f32(500, 200), f32(500)))
+    assert re.search(r"inv\(k\) @ y \(cross\^T k\^.1\) y ⟶ cross\^T solve\(k, y\) solve_for_inverse.*saves about", text)
+    text = words(jaxshape.explain(scaled_rows, f32(500, 500), f32(500, 500), f32(500)))
+    assert "(hidden b)[…] ⟶ b^T hidden[…]" in text and "a diag(d) ⟶ a ⊙ d" in text
+
+
+def test_only_what_changed_is_marked_inside_loops_too():
+    def loop(a, b, v):
+        return lax.scan(lambda v, s: (jnp.tanh((a * s + 1) @ b @ v), None), v, v)[0]
+
+    marked = re.findall(
+        r"<mark>│ .*? = (\w+)", jaxshape.explain(loop, f32(200, 200), f32(200, 200), f32(200))._repr_html_()
+    )
+    assert "dot_general" in marked and "tanh" not in marked
+
+
+def test_refusals_and_advice():
+    @jaxshape.rule(lax.sin_p)
+    def never(node):
+        return "the moon is wrong"
+
+    @jaxshape.rule(lax.log_p, numerics="fast")
+    def log_of_exp(node):
+        return node.inputs[0].inputs[0]
+
+    def update(w, x):
+        return jnp.sin(w) + jnp.log(jnp.exp(x)).max()
+
+    def page(**options):
+        return words(jaxshape.explain(jaxshape.optimize(update, rules=[never, log_of_exp], **options), *shapes))
+
+    shapes = f32(512, 512), f32(2048, 2048)
+    text = page()
+    assert "never declined: the moon is wrong" in text and "There is nothing to gain" in text
+    assert re.search(r'numerics="fast" lowers the estimate from .* by log_of_exp \(test_html.py:\d+\)', text)
+    text = page(numerics="fast")
+    assert "donate_argnums=(0,) lets the results reuse 1.00 MiB" in text and "lowers the estimate" not in text
+    assert "donate_argnums" not in page(numerics="fast", donate_argnums=0)
+
+
+def test_a_plan_shows_its_peak_and_its_shared_buffers():
+    text = words(jaxshape.plan(lambda x: jnp.tanh(jnp.exp(x) @ x), f32(16, 16)))
+    assert "Peak2.00 KiB Lower bound2.00 KiB Without sharing3.00 KiB" in text
+    assert re.search(r"2 values alive at the peak, in step 2: dot_general .* %1 = exp.* %2 dot_general → %3 tanh", text)
+
+
+def test_programs_with_no_steps_no_source_or_unknown_sizes():
+    assert "0 steps" in words(jaxshape.plan(lambda: None))
+    assert "0 operations" in words(jaxshape.explain(lambda: None))
+    chain = eval("lambda a, v: a @ a @ v")
+    assert "The source is not at hand" in words(jaxshape.explain(chain, f32(300, 300), f32(300)))
+    (n,) = jax.export.symbolic_shape("n")
+    assert "Give concrete shapes" in words(jaxshape.explain(chain, f32(n, n), f32(n)))
+
+
+def test_compare_measures_each_family_on_request():
+    comparison = jaxshape.compare(lambda a, v: a @ a @ a @ v, jnp.ones((256, 256)), jnp.ones(256))
+    assert comparison.families is None and "family" not in words(comparison)
+    assert all(title in words(comparison) for title in ("Run time", "Compile time", "Peak memory", "Error"))
+    detailed = comparison.by_family()
+    assert "contractions" in detailed.families and "without contractions" in repr(detailed)
+    assert "What each family of rules gains" in words(detailed)
+
+
+def test_without_the_libraries_a_notebook_gets_text(monkeypatch, tmp_path):
+    report = jaxshape.explain(jnp.exp, f32(3))
+    monkeypatch.setitem(sys.modules, "pygraphviz", None)
+    assert report._repr_html_() is None
+    with pytest.raises(ModuleNotFoundError, match=r"pygraphviz.*notebook"):
+        report.save(tmp_path / "report.html")
+    assert not list(tmp_path.iterdir())
+
+
+def long_program(a, b, x):
+    for k in range(840):  # no two rounds alike, so that they do not roll up into a loop
+        x = lax.sin(lax.dot(lax.dot(lax.add(a, lax.exp(b) if k == 0 else b), b), x))
+        x = lax.integer_pow(lax.max(x, 0.5), k + 2)
+        a = lax.tanh(a)
+    return x
+
+
+@pytest.mark.slow
+def test_a_report_of_5000_equations_stays_small():
+    report = jaxshape.explain(long_program, f32(64, 64), f32(64, 64), f32(64))
+    markup = report._repr_html_()
+    assert len(report.before.eqns) > 5000 and len(report.rewrites) > 500
+    assert len(markup.encode()) < 3e6 and markup.count('<g class="node') <= 80
+
+
+@pytest.fixture(scope="module")
+def pages(tmp_path_factory):
+    def hostile(tree, v):
+        (a,) = tree.values()
+        return jnp.exp(a @ a @ v)  # </div><script>window.ran=1</script>
+
+    hostile.__name__ = HOSTILE
+    hostile.__code__ = hostile.__code__.replace(co_name=HOSTILE, co_qualname=HOSTILE)
+    report = jaxshape.explain(hostile, {HOSTILE: f32(300, 300)}, f32(300))
+    figures = Measurement(Estimate(1e-3, 9e-4, 2e-3), 0.1, None)
+    comparison = jaxshape.Comparison(HOSTILE, figures, figures, float("inf"), {HOSTILE: Estimate(2, 1, 3)})
+    paths = [tmp_path_factory.mktemp("pages") / "page.html" for _ in range(3)]
+    for shown, path in zip((report, report.plan, comparison), paths, strict=True):
+        shown.save(path)
+    return paths
+
+
+def test_names_and_source_stay_text(pages):
+    for path in pages:
+        markup = path.read_text(encoding="utf-8")
+        assert "<script" not in markup and html.escape(HOSTILE) in markup
+
+
+CONTRASTS = """() => {
+  const pen = new OffscreenCanvas(1, 1).getContext("2d", {willReadFrequently: true});
+  const brightness = (...layers) => {
+    for (const colour of layers) { pen.fillStyle = colour; pen.fillRect(0, 0, 1, 1); }
+    const [r, g, b] = [...pen.getImageData(0, 0, 1, 1).data].map(x => (x / 255) ** 2.2);
+    return 0.2126 * r + 0.7152 * g + 0.0722 * b + 0.05;
+  };
+  const page = getComputedStyle(document.body).backgroundColor;
+  const texts = [...document.querySelectorAll(".jaxshape :not(style)")]
+    .filter(x => [...x.childNodes].some(child => child.nodeType == Node.TEXT_NODE && child.data.trim()));
+  return texts.map(x => {
+    const ratio = brightness(page, getComputedStyle(x)[x.ownerSVGElement ? "fill" : "color"]) / brightness(page);
+    return Math.max(ratio, 1 / ratio);
+  });
+}"""
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium")
+def test_in_a_browser_pages_are_legible_in_both_themes_and_fetch_nothing(pages):
+    with pytest.importorskip("playwright.sync_api").sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
+        backgrounds, requests = set(), []
+        for theme, width in ("light", 1100), ("dark", 480):
+            page = browser.new_page(color_scheme=theme, viewport={"width": width, "height": 800})
+            page.on("request", lambda request: requests.append(request.url))
+            for path in pages:
+                page.goto(path.as_uri())
+                for summary in page.locator("details:not([open]) > summary").element_handles():
+                    summary.click()
+                assert page.inner_text("h1") == HOSTILE and page.evaluate("window.ran") is None
+                assert page.evaluate("document.documentElement.scrollWidth") <= width
+                assert min(page.evaluate(CONTRASTS)) >= 4
+                assert all(svg.bounding_box()["height"] > 10 for svg in page.locator("svg").all())
+                backgrounds.add(page.evaluate("getComputedStyle(document.body).backgroundColor"))
+        assert len(backgrounds) == 2 and set(requests) == {path.as_uri() for path in pages}
