@@ -168,3 +168,8 @@ def test_gradient_at_ties_and_under_vmap():
     fun = jax.vmap(jax.grad(lambda x: jnp.median(x) + jnp.sort(x)[-2:] @ jnp.array([1.0, 2.0])))
     x = awkward((2, 600), "float32", 0)
     assert_same_bits(jaxshape.optimize(fun, strict=True)(x), fun(x))
+
+
+def test_an_unstable_sort_keeps_its_own_order_of_ties():
+    fun, x = lambda x: jnp.argsort(x, stable=False), awkward((2, 600), "float32")
+    assert_same_bits(jaxshape.optimize(fun, strict=True)(x), fun(x))

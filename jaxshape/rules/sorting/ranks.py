@@ -16,7 +16,7 @@ from jaxshape.rewrite.context import Context
 from jaxshape.rewrite.editor import Editor
 from jaxshape.rewrite.rule import graph_rule
 from jaxshape.rules.backend import Limits, is_local_and_sized
-from jaxshape.rules.sorting.whole import has_plain_types, reordered
+from jaxshape.rules.sorting.whole import has_plain_types, reordered, ties_are_defined
 
 # Gives these ranks of each of the sort's operands.
 Method = Callable[[Any, range], Sequence[Array]]
@@ -49,7 +49,7 @@ def select_used_ranks(graph: Graph, context: Context) -> Graph | None:
 
 
 def _plan(sort: Node, graph: Graph, context: Context, limits: Limits) -> dict[range, Method] | None:
-    if not is_local_and_sized(sort, context) or not has_plain_types(sort):
+    if not is_local_and_sized(sort, context) or not (has_plain_types(sort) and ties_are_defined(sort, context)):
         return None
     if sort.inputs[0].size < limits["sort_min_size"] or (used := _used_ranks(sort, graph)).all():
         return None

@@ -20,6 +20,8 @@ from jaxshape.rules.backend import Limits, cpu_lowering
 )
 def top_k_by_keys(top: Operation, limits: Limits) -> Any:
     """XLA sorts all of the axis for `top_k`, unless it gets float32 rows. For a large `k`, a sort is best."""
+    if not top.params.get("is_stable", True):
+        return None
     x = jnp.moveaxis(top.inputs[0], top.axis, -1)
     if not has_keys(x.dtype) or x.dtype.itemsize > 4 or x.size < limits["sort_min_size"] or x.shape[-1] == 1:
         return None

@@ -9,6 +9,7 @@ from jaxshape.analysis.ranges import value_range
 from jaxshape.ir.graph import Node, result_p
 from jaxshape.kernels import networks, sorting
 from jaxshape.kernels.keys import has_keys, is_float
+from jaxshape.rewrite.context import Context
 from jaxshape.rewrite.values import Operation
 from jaxshape.rules.backend import Limits, cpu_lowering
 
@@ -36,9 +37,16 @@ def has_plain_types(sort: Any) -> bool:
     return all(has_keys(x.dtype) for x in sort.inputs[: sort.num_keys]) and all(map(is_plain, sort.inputs))
 
 
+def ties_are_defined(sort: Any, context: Context) -> bool:
+    """An unstable sort leaves ties in an order that only XLA knows. It shows in indices and in signed zeros."""
+    x, *others = sort.inputs
+    return sort.is_stable or not (others or (is_float(x.dtype) and context.options.numerics == "exact"))
+
+
 def _is_worth_it(sort: Operation, limits: Limits) -> bool:
     keys = sort.inputs[0]
-    return has_plain_types(sort) and keys.shape[sort.dimension] > 1 and keys.size >= limits["sort_min_size"]
+    is_large = keys.shape[sort.dimension] > 1 and keys.size >= limits["sort_min_size"]
+    return is_large and has_plain_types(sort) and ties_are_defined(sort, sort.context)
 
 
 @cpu_lowering(
