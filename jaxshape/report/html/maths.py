@@ -10,9 +10,9 @@ from markupsafe import Markup
 
 from jaxshape.ir.graph import Node, ancestors, constant_p, input_p
 from jaxshape.ir.origin import Origin, Source
+from jaxshape.passes.linalg.solves import read_solve
 from jaxshape.report.html.listing import Diff, Listing
 from jaxshape.report.html.notation import Formula, applied, called
-from jaxshape.rules.linalg.solves import read_solve
 
 _MOST_NODES = 120  # that one line's formulas may read
 _MOST_LETTERS = 80
