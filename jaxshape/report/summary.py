@@ -18,10 +18,12 @@ class Summary:
         self._programs += 1
         self._changed += bool(gains)
         for rewrite in gains:
-            self._rules[outcome.original.jaxpr.debug_info.func_name][rewrite.source][rewrite.rule] += 1
+            text = rewrite.rule + (f": {rewrite.detail}" if rewrite.detail else "")
+            self._rules[outcome.original.jaxpr.debug_info.func_name][rewrite.source][text] += 1
 
     def __str__(self) -> str:
-        lines = [f"jaxshape: rewrote {self._changed} of the {self._programs} programs that jax.jit would compile"]
+        noun = "program" if self._programs == 1 else "programs"
+        lines = [f"jaxshape: rewrote {self._changed} of {self._programs} compiled {noun}"]
         for function, by_line in self._rules.items():
             lines.append(f"\n{function}")
             for source in sorted(by_line, key=lambda source: (source.file, source.line)):
