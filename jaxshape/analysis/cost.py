@@ -83,7 +83,8 @@ class CostModel:
         slowdown = max(dtype.itemsize / 4, 1) * (2 if jnp.issubdtype(dtype, jnp.complexfloating) else 1)
         if not jnp.issubdtype(dtype, jnp.inexact):
             slowdown *= self.rates["integer_product_slowdown"]
-        seconds = flops * slowdown / self.rates["product_flops"] + batch * self.rates["batch_item_seconds"]
+        calls = batch if min(rows, columns) > 1 else 0  # XLA's own loops multiply by a vector
+        seconds = flops * slowdown / self.rates["product_flops"] + calls * self.rates["batch_item_seconds"]
         return self.kernel(0, moved) + Cost(flops=flops, seconds=seconds)
 
     def indexing(self, rows: float, elements: float, moved: float) -> Cost:
