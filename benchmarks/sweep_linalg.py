@@ -55,12 +55,12 @@ def _inverse_in_loop(order, trips):
     return Case(plain, (positive_definite(order), normal(trips, order)))
 
 
-@_sweep((4, 8192), (16, 512), (32, 128), (64, 32), (256, 16), (256, 32), (512, 32), (512, 512))
+@_sweep((4, 8192), (16, 512), (32, 128), (64, 32), (256, 32), (256, 64), (512, 128), (512, 512))
 def _wide_solve(order, width):
     return Case(solve, (positive_definite(order), normal(order, width)))
 
 
-@_sweep((16, 512), (64, 32), (512, 32))
+@_sweep((16, 512), (64, 32), (512, 128))
 def _wide_substitution(order, width):
     return Case(solve_triangular, (positive_definite(order), normal(order, width)))
 
@@ -85,7 +85,7 @@ def _tridiagonal(order, width):
     return Case(plain, (normal(order), normal(order - 1), normal(order, width)))
 
 
-@_sweep((128,), (256,), (512,))
+@_sweep((128,), (256,), (400,), (512,))
 def _definite(order):
     return Case(lambda x, y: solve(x @ x.T + jnp.eye(order), y), (weights(order, 16), normal(order)))
 
@@ -103,12 +103,22 @@ def _shared_factor(count, order):
     return Case(plain, (positive_definite(order), normal(count, order, 1)))
 
 
-@_sweep((128, 3, 1), (256, 3, 1), (512, 4, 8), (4096, 5, 1), (512, 6, 6), (16384, 6, 1), (1024, 8, 1), (1024, 8, 8))
+@_sweep(
+    (128, 3, 1),
+    (256, 3, 1),
+    (512, 4, 8),
+    (4096, 5, 1),
+    (512, 5, 5),
+    (512, 6, 2),
+    (16384, 6, 1),
+    (1024, 8, 1),
+    (1024, 8, 8),
+)
 def _tiny_solves(count, order, width):
     return Case(solve, (_stack(count, order), normal(count, order, width)))
 
 
-@_sweep((256, 2), (256, 4), (1024, 6), (4096, 8), (4096, 9))
+@_sweep((256, 2), (256, 4), (1024, 5), (1024, 6), (4096, 7))
 def _tiny_cholesky(count, order):
     return Case(cholesky, (_stack(count, order),))
 

@@ -103,7 +103,7 @@ def substitute_from_right(operation: Value | Operation) -> Any:
     solve = read_solve(operation)
     if not solve or not is_static(solve.rhs.shape) or solve.rhs.dtype not in (np.float32, np.float64):
         return None
-    if solve.width < _WIDE or solve.width * solve.order**2 < _WIDE_WORK:
+    if solve.width < max(_WIDE, solve.order // 4) or solve.width * solve.order**2 < _WIDE_WORK:
         return None
     if solve.triangle is None:
         _, lu, permutation = solve.factors

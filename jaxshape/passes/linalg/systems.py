@@ -192,12 +192,21 @@ def _factor(product: Value, node: Any, places: dict[int, int]) -> Array:
 @jax.jit
 def _cholesky_or_lu(matrix: Array) -> Any:
     """What `lu` returns, but with no exchange of rows if the matrix is safely positive definite."""
-    root = lax.linalg.cholesky(matrix.T, symmetrize_input=False)  # the transpose is in LAPACK's layout
-    scales, rows = diagonal(root), lax.iota("int32", len(matrix))
+    # LAPACK reads by columns. Transposes in and out leave the arrays as they lie, and the matrix is its own.
+    upper = lax.linalg.cholesky_p.bind(matrix.T).T
+    scales, rows = diagonal(upper), lax.iota("int32", len(matrix))
     # A pivot that is mere rounding could hide a singular matrix.
     is_definite = jnp.all(scales**2 > math.sqrt(len(matrix)) * jnp.finfo(matrix.dtype).eps * diagonal(matrix))
-    packed = lambda: [jnp.where(rows[:, None] > rows, root / scales, scales[:, None] * root.T), rows, rows]
-    return lax.cond(is_definite, packed, lambda: list(lax.linalg.lu(matrix)))
+
+    def from_root() -> Any:
+        return jnp.where(rows[:, None] < rows, upper / scales[:, None], upper.T * scales), rows, rows
+
+    def with_pivoting() -> Any:
+        lu, pivots, permutation = lax.linalg.lu(matrix.T)
+        return lu.T, pivots, permutation
+
+    transposed, pivots, permutation = lax.cond(is_definite, from_root, with_pivoting)
+    return transposed.T, pivots, permutation
 
 
 def _signed_log(entries: Array) -> SignedLog:

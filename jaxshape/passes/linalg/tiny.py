@@ -19,9 +19,9 @@ from jaxshape.rewrite.values import Operation, Value
 
 # For each order, the fewest matrices for which the gain is worth the time to compile the unrolled code.
 _LU = {1: 256, 2: 256, 3: 256, 4: 512, 5: 4096, 6: 16384}
-_CHOLESKY = {1: 256, 2: 256, 3: 256, 4: 256, 5: 1024, 6: 1024, 7: 4096, 8: 4096}
+_CHOLESKY = {1: 256, 2: 256, 3: 256, 4: 256, 5: 1024, 6: 1024}
 _SUBSTITUTION = {1: 256, 2: 256, 3: 256, 4: 256, 5: 512, 6: 512, 7: 1024, 8: 1024}
-_WIDEST = 8  # right-hand sides
+_WIDEST = {1: 8, 2: 8, 3: 8, 4: 8, 5: 5, 6: 2, 7: 1, 8: 1}  # right-hand sides
 _PRODUCTS_FROM = 256
 _LARGEST_SIDE = 8
 
@@ -67,11 +67,13 @@ def unroll_solve(operation: Value | Operation) -> Any:
     solve = read_solve(operation)
     if not solve or not _pays(_SUBSTITUTION, solve.batch_shape, solve.order, solve.rhs.dtype):
         return None
-    if not is_static(solve.width) or not 0 < solve.width <= _WIDEST:
+    if not is_static(solve.width) or not 0 < solve.width <= _WIDEST[solve.order]:
         return None
     if triangle := solve.triangle:
         return solve.by(lambda b: unrolled.substitute(solve.matrix, b, triangle, solve.is_transposed))
     (_, lu, permutation), steps = solve.factors, (unrolled.permute_rows, unrolled.substitute)
+    if permutation.producer.primitive is lax.linalg.lu_p:
+        permutation = unrolled.permutation_of(permutation.producer.results[1])
     return [solve.by(lambda b: solve_factored(lu, permutation, b, solve.is_transposed, *steps))]
 
 

@@ -16,28 +16,43 @@ from jaxshape.passes.linalg.solves import Triangle
 
 def lu(matrix: Array) -> tuple[Array, Array, Array]:
     """As `lax.linalg.lu`: the first of the largest entries is the pivot, and a column of zeros is passed over."""
-    order, entries = matrix.shape[-1], _entries(matrix)
-    index = lambda value: lax.full_like(entries[0][0], value, "int32")
-    rows, pivots = [[*row, index(i)] for i, row in enumerate(entries)], []
+    order, rows, pivots = matrix.shape[-1], _entries(matrix), []
+    index = lambda value: lax.full_like(rows[0][0], value, "int32")
     for k in range(order - 1):
         largest, pivot = lax.abs(rows[k][k]), index(k)
         for i in range(k + 1, order):
             is_larger = lax.gt(size := lax.abs(rows[i][k]), largest)
             largest, pivot = lax.select(is_larger, size, largest), lax.select(is_larger, index(i), pivot)
         # XLA may round its copies of one expression differently, and all of them must agree on the pivot.
-        pivots.append(pivot := lax.optimization_barrier(pivot))
-        top = rows[k]
-        for i in range(k + 1, order):
-            is_pivot = lax.eq(pivot, index(i))
-            rows[k], rows[i] = _choose(is_pivot, rows[i], rows[k]), _choose(is_pivot, top, rows[i])
+        pivots.append(lax.optimization_barrier(pivot))
+        _exchange(rows, k, pivots[k])
         top = rows[k]
         divisor = lax.select(top[k] == 0, lax.full_like(top[k], 1), top[k])
         for row in rows[k + 1 :]:
             row[k] = lax.div(row[k], divisor)
             for j in range(k + 1, order):
                 row[j] = lax.sub(row[j], lax.mul(row[k], top[j]))
-    vector = lambda parts: lax.squeeze(_join(parts, -1), [-2])
-    return _matrix([row[:-1] for row in rows]), vector([*pivots, index(order - 1)]), vector([x[-1] for x in rows])
+    pivots.append(index(order - 1))
+    return _matrix(rows), _vector(pivots), _permutation(pivots)
+
+
+def permutation_of(pivots: Array) -> Array:
+    """As `lax.linalg.lu_pivots_to_permutation`, which is a loop of scatters."""
+    return _permutation(_split(lax.expand_dims(pivots, [-2]), -1))
+
+
+def _permutation(pivots: Sequence[Array]) -> Array:
+    rows = [[lax.full_like(pivots[0], i)] for i in range(len(pivots))]
+    for k, pivot in enumerate(pivots):
+        _exchange(rows, k, pivot)
+    return _vector([source for (source,) in rows])
+
+
+def _exchange(rows: list[list[Array]], k: int, pivot: Array) -> None:
+    top = rows[k]
+    for i in range(k + 1, len(rows)):
+        is_pivot = lax.eq(pivot, lax.full_like(pivot, i))
+        rows[k], rows[i] = _choose(is_pivot, rows[i], rows[k]), _choose(is_pivot, top, rows[i])
 
 
 def cholesky(matrix: Array) -> Array:
@@ -49,8 +64,11 @@ def cholesky(matrix: Array) -> Array:
             rest = functools.reduce(lax.sub, map(lax.mul, root[i][:j], root[j][:j]), root[i][j])
             root[i][j] = lax.sqrt(rest) if i == j else lax.div(rest, root[j][j])
             failures += [rest <= 0] if i == j else []
-    has_failed, nan = functools.reduce(operator.or_, failures), lax.full_like(root[0][0], jnp.nan)
-    return _matrix([_choose(has_failed, [nan] * order, row) for row in root])
+    has_failed = lax.optimization_barrier(functools.reduce(operator.or_, failures))  # or each entry computes it
+    zero = lax.full_like(root[0][0], 0)
+    return jnp.where(
+        has_failed, jnp.nan, _matrix([row[: i + 1] + [zero] * (order - 1 - i) for i, row in enumerate(root)])
+    )
 
 
 def substitute(matrix: Array, b: Array, triangle: Triangle, is_transposed: bool) -> Array:
@@ -90,6 +108,10 @@ def _entries(matrix: Array) -> list[list[Array]]:
 
 def _matrix(rows: Sequence[Sequence[Array]]) -> Array:
     return _join([_join(row, -1) for row in rows], -2)
+
+
+def _vector(entries: Sequence[Array]) -> Array:
+    return lax.squeeze(_join(entries, -1), [-2])
 
 
 def _split(x: Array, axis: int) -> list[Array]:
