@@ -11,6 +11,7 @@ from jax import lax
 from sized_programs import DIFFERENTIABLE, PROGRAMS, arguments, assert_same, gradient
 
 import jaxshape
+from jaxshape.runtime.padding.softmax import Softmaxes
 
 pytestmark = pytest.mark.filterwarnings("error::jaxshape.OptimizationWarning")
 bucketed = functools.partial(jaxshape.optimize, strict=True, shapes=("n, 4", None), buckets={"n": (8, 16)})
@@ -168,3 +169,25 @@ def test_a_size_past_the_largest_bucket_is_refused_before_donation():
 def test_bad_buckets_are_refused_at_once(options, error, message):
     with pytest.raises(error, match=message):
         bucketed(jnp.add, **options)
+
+
+def test_a_softmax_is_masked_once_and_keeps_its_nans():
+    def fun(x, w):
+        weights = jax.nn.softmax(x.T)
+        return weights, weights.sum(1), weights @ jnp.ones_like(x)
+
+    x, w = map(np.array, arguments(3))
+    x[:, 0], x[1, 1], x[2, 2] = -np.inf, np.inf, np.nan
+    assert_same(bucketed(fun)(x, w), jax.jit(fun)(x, w))
+
+    types = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n, 4"), np.float32), w
+    after = jaxshape.explain(lambda x, w: jax.nn.softmax(x.T), *types).after.jaxpr
+    assert Softmaxes(after).vanishing[after.outvars[0]] == 1
+
+
+def test_a_reshape_that_fits_some_sizes_is_checked_for_each():
+    fun = lambda x, w: lax.reshape(x, (x.shape[0] // 2, 8)).max(0, initial=0)
+    optimized = bucketed(fun)
+    assert_same(optimized(*arguments(6)), jax.jit(fun)(*arguments(6)))
+    with pytest.warns(jaxshape.OptimizationWarning, match="reshape"), pytest.raises(TypeError, match="reshape"):
+        optimized(*arguments(5))

@@ -14,6 +14,7 @@ from jaxshape.api.sizes import Polymorphic, Trace
 from jaxshape.api.wrapper import Wrapper
 from jaxshape.ir import compat, compat_sizes
 from jaxshape.ir.compat_calls import default_machine
+from jaxshape.ir.export import to_jaxpr
 from jaxshape.rewrite.options import Options
 from jaxshape.runtime.buckets import BucketedProgram, Compiler
 
@@ -133,7 +134,7 @@ class Bucketed(Wrapper):
         """The algebra comes before the masks, which would hide it. `check` sees only what comes after them."""
         if self._options.check:
             return jaxpr
-        return pipeline.rewrite(jaxpr, self._options, default_machine(), ("first", "main")).runnable
+        return to_jaxpr(pipeline.rewrite(jaxpr, self._options, default_machine(), ("first", "main")).after)
 
     def _warn(self, cause: str) -> None:
         pipeline.warn_once(self._options, f"jaxshape compiles for each size in spite of buckets, because {cause}.")

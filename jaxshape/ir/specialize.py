@@ -80,13 +80,17 @@ def is_symbolic(item: Any) -> bool:
     return next(symbolic_sizes(item), None) is not None
 
 
-def symbolic_sizes(item: Any, *, of_arrays: bool = False) -> Iterator[Any]:
-    """The symbolic sizes in a program, an equation or a parameter; or only those that arrays have."""
+def symbolic_sizes(item: Any) -> Iterator[Any]:
+    return filter(export.is_symbolic_dim, contents(item))
+
+
+def contents(item: Any) -> Iterator[Any]:
+    """All the equations, types, parameters and sizes in a program, an equation or a parameter."""
     pending = [item]
     while pending:
-        item = pending.pop()
+        yield (item := pending.pop())
         if isinstance(item, ShapedArray | jax.ShapeDtypeStruct):
-            yield from filter(export.is_symbolic_dim, item.shape)
+            yield from item.shape
         elif isinstance(item, tuple | list):
             pending.extend(item)
         elif isinstance(item, JaxprEqn):
@@ -95,8 +99,6 @@ def symbolic_sizes(item: Any, *, of_arrays: bool = False) -> Iterator[Any]:
         elif isinstance(item, ClosedJaxpr | Jaxpr):
             pending.extend(open_jaxpr(item).eqns)
             pending.extend(var.aval for var in open_jaxpr(item).invars)
-        elif export.is_symbolic_dim(item) and not of_arrays:
-            yield item
 
 
 def named_as(program: Program, fun: Callable[..., Any]) -> Callable[..., Any]:

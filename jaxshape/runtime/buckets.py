@@ -17,7 +17,7 @@ from jax.extend.core import ClosedJaxpr, Primitive, jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir
 
 from jaxshape.ir import compat, specialize
-from jaxshape.runtime.padding import Padding, UnmaskableError, host
+from jaxshape.runtime.padding import MaskedProgram, UnmaskableError, host
 
 Values = tuple[tuple[str, int], ...]
 
@@ -72,12 +72,12 @@ class BucketedProgram:
         return self._derived[values]
 
     @functools.cached_property
-    def _forms(self) -> list["_Form"]:
+    def _forms(self) -> list[MaskedProgram]:
         """A rewrite may bring in an operation that cannot be masked, so the original is tried after it."""
-        return [_Form(jaxpr) for jaxpr in dict.fromkeys([self.compiler.rewrite(self.jaxpr), self.jaxpr])]
+        return [MaskedProgram(jaxpr) for jaxpr in dict.fromkeys([self.compiler.rewrite(self.jaxpr), self.jaxpr])]
 
     def _execute_padded(
-        self, form: "_Form", values: Mapping[str, int], buckets: Mapping[str, int], args: Sequence[Any]
+        self, form: MaskedProgram, values: Mapping[str, int], buckets: Mapping[str, int], args: Sequence[Any]
     ) -> list[Any]:
         capacities, padded = {**values, **buckets}, list(args)
         form.check(values, capacities)
@@ -93,30 +93,6 @@ class BucketedProgram:
         if key not in self._compiled:
             self._compiled[key] = self.compiler.jit(specialize.named_as(self.jaxpr, fun), donate_argnums=self._donated)
         return self._compiled[key]
-
-
-class _Form:
-    """One way to write a program, and what is known of whether it can be masked."""
-
-    def __init__(self, jaxpr: ClosedJaxpr) -> None:
-        self._jaxpr = jaxpr
-        self._sizes = sorted(set(specialize.symbolic_sizes(jaxpr, of_arrays=True)), key=str)
-        self._obstacle: str | None = None
-
-    def check(self, values: Mapping[str, int], capacities: Mapping[str, int]) -> None:
-        if self._obstacle is not None:
-            raise UnmaskableError(self._obstacle)
-        for size in self._sizes:
-            if compat.evaluate_size(size, values) > compat.evaluate_size(size, capacities):
-                raise UnmaskableError(f"an array has the size {size}, which is smaller when the bucket is full")
-
-    def run(self, capacities: Mapping[str, int], *args: Any) -> list[Any]:
-        *arrays, extents = args
-        try:
-            return Padding(capacities, extents).run_to_clean_results(self._jaxpr, arrays)
-        except UnmaskableError as error:
-            self._obstacle = str(error)
-            raise
 
 
 class _NotSymbolicError(Exception):

@@ -6,6 +6,7 @@ operation that could read the rest has a rule here that masks it or steers aroun
 """
 
 from jaxshape.runtime.padding import control, indexing, movement, reductions, windows  # noqa: F401
-from jaxshape.runtime.padding.interpreter import Padding, UnmaskableError
+from jaxshape.runtime.padding.interpreter import UnmaskableError
+from jaxshape.runtime.padding.program import MaskedProgram
 
-__all__ = ["Padding", "UnmaskableError"]
+__all__ = ["MaskedProgram", "UnmaskableError"]

@@ -1,15 +1,17 @@
 """The interpreter over padded arrays, and what it offers the rule of each primitive."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NoReturn
 
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.extend.core import JaxprEqn
+from jax.extend.core import JaxprEqn, Var
 
 from jaxshape.analysis.sizes import Shape, Size
-from jaxshape.ir import compat, compat_sizes, specialize
+from jaxshape.ir import compat, specialize
+from jaxshape.runtime.padding.softmax import Softmaxes
 
 
 class UnmaskableError(Exception):
@@ -26,16 +28,8 @@ class Padding:
         self._extents = {**capacities, **extents}
 
     def run(self, program: specialize.Program, args: Sequence[Any]) -> list[Any]:
-        return specialize.interpret(program, args, self._step)
-
-    def run_to_clean_results(self, program: Any, args: Sequence[Any]) -> list[Any]:
-        """With zeros in the padding of the results, where `jax_debug_nans` and `check` would see the NaNs."""
-        results = []
-        for x, aval in zip(self.run(program, args), program.out_avals, strict=True):
-            if jnp.issubdtype(aval.dtype, jnp.number) or aval.dtype == bool:
-                x = compat_sizes.typed_as(self.mask(x, aval.shape, range(aval.ndim), 0), aval)
-            results.append(x)
-        return results
+        softmaxes = Softmaxes(specialize.open_jaxpr(program))
+        return specialize.interpret(program, args, functools.partial(self._step, softmaxes))
 
     def varies(self, size: Size) -> bool:
         """Whether a size differs among the calls that share a bucket."""
@@ -56,10 +50,10 @@ class Padding:
                 x = select_along(axis, positions(x.shape[axis]) < self.extent(shape[axis]), x, fill)
         return x
 
-    def _step(self, eqn: JaxprEqn, operands: list[Any]) -> Sequence[Any]:
+    def _step(self, softmaxes: Softmaxes, eqn: JaxprEqn, operands: list[Any]) -> Sequence[Any]:
         if not any(map(self.varies, specialize.symbolic_sizes(eqn))):
             return specialize.run_equation_at(self.capacities, eqn, operands)
-        site = Site(self, eqn, operands)
+        site = Site(self, eqn, operands, softmaxes)
         if eqn.primitive.name not in _RULES:
             site.refuse("has no rule for padded arrays")
         self.callers.append(eqn)
@@ -75,6 +69,7 @@ class Site:
     padding: Padding
     eqn: JaxprEqn
     operands: list[Any]
+    softmaxes: Softmaxes
 
     def __getitem__(self, parameter: str) -> Any:
         return self.eqn.params[parameter]
@@ -92,6 +87,12 @@ class Site:
 
     def masked(self, axes: Iterable[int], fill: Any, operand: int = 0) -> Array:
         return self.padding.mask(self.operands[operand], self.shape(operand), axes, fill)
+
+    def summable(self, axes: Iterable[int], operand: int = 0) -> Array:
+        """An operand whose padding along `axes` adds nothing to a sum over them."""
+        atom = self.eqn.invars[operand]
+        clean = self.softmaxes.vanishing.get(atom) if isinstance(atom, Var) else None
+        return self.masked([axis for axis in axes if axis != clean], 0, operand)
 
     def bind(self, *operands: Any, **changes: Any) -> list[Any]:
         """The operation at full capacity, on these operands or else on its own."""

@@ -8,7 +8,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxshape.analysis.sizes import Shape, Size, known_equal, same_count
+from jaxshape.analysis.sizes import Shape, Size, known_equal
 from jaxshape.runtime.padding.interpreter import Padding, Site, padded, positions, select_along, take_along
 
 
@@ -99,8 +99,6 @@ def pad(padding: Padding, x: Array, shape: Shape, fill: Any, config: Sequence[Se
 def reshape(site: Site) -> Any:
     """A padded axis that is not the first of those it merges with, or splits into, leaves gaps."""
     (x,), padding, source, target = site.operands, site.padding, site.shape(), site.result_shape()
-    if not same_count(source, target):
-        site.refuse("is between shapes that may differ in size")
     if site["dimensions"] is not None:
         x, source = lax.transpose(x, site["dimensions"]), [source[axis] for axis in site["dimensions"]]
     if x.size == 0:

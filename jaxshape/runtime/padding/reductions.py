@@ -17,10 +17,16 @@ _ALSO_ELEMENTWISE = """
 """
 
 
-@padded(*(primitive.name for primitive in ELEMENTWISE), *_ALSO_ELEMENTWISE.split())
+@padded(*(primitive.name for primitive in ELEMENTWISE - {lax.sub_p}), *_ALSO_ELEMENTWISE.split())
 def elementwise(site: Site) -> Any:
     """What happens in the padding stays there."""
     return site.bind()
+
+
+@padded("sub")
+def subtract(site: Site) -> Any:
+    axis = site.softmaxes.shifted.get(site.eqn.outvars[0])
+    return site.bind() if axis is None else site.bind(site.masked([axis], -np.inf), site.operands[1])
 
 
 @padded("dim_as_value")
@@ -46,7 +52,12 @@ def neutral(operation: str, dtype: Any) -> Any:
     return np.array(limits.max if operation == "min" else limits.min, dtype)
 
 
-@padded("reduce_sum", "reduce_prod", "reduce_max", "reduce_min", "reduce_and", "reduce_or", "reduce_xor")
+@padded("reduce_sum")
+def total(site: Site) -> Any:
+    return site.bind(site.summable(site["axes"]))
+
+
+@padded("reduce_prod", "reduce_max", "reduce_min", "reduce_and", "reduce_or", "reduce_xor")
 @padded("argmax", "argmin")
 def reduction(site: Site) -> Any:
     """If the padding ties for the extreme, a true element still comes first."""
@@ -64,7 +75,7 @@ def running_reduction(site: Site) -> Any:
 def contraction(site: Site) -> Any:
     """Both sides are masked, because 0 * NaN is NaN."""
     contracting, _ = site["dimension_numbers"]
-    return site.bind(*(site.masked(axes, 0, side) for side, axes in enumerate(contracting)))
+    return site.bind(*(site.summable(axes, side) for side, axes in enumerate(contracting)))
 
 
 @padded("sort")
