@@ -11,6 +11,8 @@ from jax import lax
 from sized_programs import DIFFERENTIABLE, PROGRAMS, arguments, assert_same, gradient
 
 import jaxshape
+from jaxshape.ir.builder import from_jaxpr
+from jaxshape.ir.export import to_jaxpr
 from jaxshape.runtime.padding.softmax import Softmaxes
 
 pytestmark = pytest.mark.filterwarnings("error::jaxshape.OptimizationWarning")
@@ -181,7 +183,7 @@ def test_a_softmax_is_masked_once_and_keeps_its_nans():
     assert_same(bucketed(fun)(x, w), jax.jit(fun)(x, w))
 
     types = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n, 4"), np.float32), w
-    after = jaxshape.explain(lambda x, w: jax.nn.softmax(x.T), *types).after.jaxpr
+    after = to_jaxpr(from_jaxpr(jax.make_jaxpr(lambda x, w: jax.nn.softmax(x.T))(*types))).jaxpr
     assert Softmaxes(after).vanishing[after.outvars[0]] == 1
 
 
@@ -191,3 +193,38 @@ def test_a_reshape_that_fits_some_sizes_is_checked_for_each():
     assert_same(optimized(*arguments(6)), jax.jit(fun)(*arguments(6)))
     with pytest.warns(jaxshape.OptimizationWarning, match="reshape"), pytest.raises(TypeError, match="reshape"):
         optimized(*arguments(5))
+
+
+def test_a_function_that_needs_bounds_on_a_size_is_traced_for_each_bucket():
+    table = np.arange(64, dtype=np.float32).reshape(16, 4)
+    fun = lambda x, w: (x + jnp.asarray(table)[: x.shape[0]]).mean(0) * (2 if x.shape[0] > 2 else 3)
+    optimized, calls = bucketed(fun, buckets="pow2"), [arguments(n) for n in (2, 5, 6, 8)]
+    with compilations() as seen:
+        results = [optimized(*args) for args in calls]
+    assert len(seen) == 2
+    assert_same(results, [jax.jit(fun)(*args) for args in calls])
+
+
+def test_products_are_reordered_before_masks_come_between_them():
+    reordered = []
+
+    @jaxshape.rule(lax.dot_general_p)
+    def note_product(x):
+        if x.shape[0] == 256:  # of the masked program
+            reordered.append(x.ndim == 1)
+
+    x = np.ones((200, 200), np.float32)
+    optimized = bucketed(lambda a, b, v: a @ b @ v, shapes=("n, n", "n, n", "n"), buckets="pow2", rules=[note_product])
+    np.testing.assert_array_equal(optimized(x, x, x[0]), np.full(200, 200 * 200))
+    assert reordered and all(reordered)
+
+
+def test_methods():
+    class Model:
+        @jaxshape.optimize(shapes=(None, "n, 4"), buckets="pow2", static_argnums=0)
+        def pool(self, x):
+            return x.mean()
+
+    x, _ = arguments(3)
+    assert_same(Model().pool(x), x.mean())
+    assert jaxshape.explain(Model().pool, x).before.in_avals[0].shape == (3, 4)

@@ -3,7 +3,7 @@
 import bisect
 import functools
 import numbers
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -12,7 +12,7 @@ from jaxshape import pipeline
 from jaxshape.api.shape_spec import Signature
 from jaxshape.api.sizes import Polymorphic, Trace
 from jaxshape.api.wrapper import Wrapper
-from jaxshape.ir import compat, compat_sizes
+from jaxshape.ir import compat, compat_sizes, specialize
 from jaxshape.ir.compat_calls import default_machine
 from jaxshape.ir.export import to_jaxpr
 from jaxshape.rewrite.options import Options
@@ -35,19 +35,24 @@ class Buckets:
             raise ValueError(f"buckets names {unknown[0]!r}, but the variables of shapes are {sorted(variables)}.")
         self._listed = {name: _listed(name, sizes) for name, sizes in by_name.items()}
 
-    def capacities(self, values: Mapping[str, int]) -> dict[str, int]:
-        """The bucket of each variable that has buckets."""
-        return {name: self._bucket(name, value) for name, value in values.items() if name in self._listed}
+    def ranges(self, values: Mapping[str, int]) -> dict[str, tuple[int, int]]:
+        """The least and the greatest size in the bucket of each variable that has buckets."""
+        return {name: self._range(name, value) for name, value in values.items() if name in self._listed}
 
-    def _bucket(self, name: str, value: int) -> int:
+    def capacities(self, values: Mapping[str, int]) -> dict[str, int]:
+        return {name: greatest for name, (_, greatest) in self.ranges(values).items()}
+
+    def _range(self, name: str, value: int) -> tuple[int, int]:
         sizes = self._listed[name]
         if sizes is None:
-            return 1 << (value - 1).bit_length()
+            greatest = 1 << (value - 1).bit_length()
+            return greatest // 2 + 1, greatest
         if value > sizes[-1]:
             raise ValueError(
                 f'{name} is {value}, past its largest bucket, {sizes[-1]}. List a larger one, or use "pow2".'
             )
-        return sizes[bisect.bisect_left(sizes, value)]
+        place = bisect.bisect_left(sizes, value)
+        return sizes[place - 1] + 1 if place else 1, sizes[place]
 
 
 def _listed(name: str, sizes: Any) -> list[int] | None:
@@ -58,6 +63,17 @@ def _listed(name: str, sizes: Any) -> list[int] | None:
     if not listed or not all(isinstance(size, numbers.Integral) and int(size) >= 1 for size in listed):
         raise ValueError(f'The buckets of {name} must be "pow2" or a list of positive integers, not {sizes!r}.')
     return sorted(map(int, listed))
+
+
+def _narrowed(signature: Signature, ranges: Sequence[tuple[str, tuple[int, int]]]) -> Signature:
+    """The signature with each variable known to lie in its range, or replaced by the one size in that."""
+    bounds = [bound for name, (least, greatest) in ranges for bound in (f"{name} >= {least}", f"{name} <= {greatest}")]
+    scope = jax.export.SymbolicScope(bounds)
+    sizes = {
+        name: least if least == greatest else jax.export.symbolic_shape(name, scope=scope)[0]
+        for name, (least, greatest) in ranges
+    }
+    return signature._replace(types=specialize.substitute(signature.types, sizes))
 
 
 class _Route(NamedTuple):
@@ -82,13 +98,15 @@ class Bucketed(Wrapper):
         super().__init__(exact)
         self._polymorphic, self._options = polymorphic, options
         self._has_shardings = any(jax.tree.leaves(jit_keywords.get(name)) for name in _SHARDINGS)
+        self._buckets = Buckets(options.buckets, polymorphic.spec.variables)
         self._compiler = Compiler(
-            capacities=Buckets(options.buckets, polymorphic.spec.variables).capacities,
+            capacities=self._buckets.capacities,
             rewrite=self._rewrite,
             jit=functools.partial(compile, **{k: v for k, v in jit_keywords.items() if k not in _OF_ARGUMENTS}),
             warn=self._warn,
         )
         self._route = compat_sizes.cached_as_traces_are(self._find_route)
+        self._narrowed = compat_sizes.cached_as_traces_are(_narrowed)
         self._program = compat_sizes.cached_as_traces_are(self._new_program)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -113,8 +131,13 @@ class Bucketed(Wrapper):
 
     def _find_route(self, signature: Signature) -> _Route | None:
         symbolic, values = self._polymorphic.spec.solve(signature)
-        self._compiler.capacities(values)  # a size past the largest bucket is refused however the call would run
+        ranges = self._buckets.ranges(values)
         trace = self._polymorphic.trace(symbolic)
+        if not isinstance(trace, Trace):
+            # Within one bucket more is provable, such as that `table[:n]` has `n` rows.
+            exact = {name: (value, value) for name, value in values.items()}
+            symbolic = self._narrowed(symbolic, tuple((exact | ranges).items()))
+            trace = self._polymorphic.trace(symbolic)
         if not isinstance(trace, Trace):
             return None
         if self._has_shardings or any(map(compat.is_placed, signature.types)):

@@ -1,7 +1,6 @@
 """The option `shapes`: the function is traced once, and that trace is replayed for each size."""
 
 import functools
-import traceback
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -73,8 +72,8 @@ class Polymorphic:
         return Trace(jaxpr, jax.tree.structure(results))
 
     def _give_up(self, error: Exception) -> None:
-        cause = traceback.format_exception_only(error)[0].splitlines()[0]
-        advice = "Python cannot branch or loop on such a size. Write one that is 5 or more as 'n + 4'."
+        cause = specialize.headline(error)
+        advice = "Use x.shape[0] for len(x), jax.numpy for arithmetic on it, and the spec 'n + 4' for at least 5."
         if self._options.strict:
             raise ValueError(f"The function cannot be traced with symbolic sizes ({cause}). {advice}") from error
         message = f"jaxshape traces and compiles for each size, since symbolic sizes fail ({cause}). {advice}"

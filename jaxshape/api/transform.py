@@ -78,6 +78,8 @@ def _bound(plain: Any, keywords: dict[str, Any], instance: Any) -> tuple[Callabl
         if (given := keywords.get(name)) is not None:
             positions = [given] if isinstance(given, int) else given
             keywords[name] = tuple(position - (position > 0) for position in positions if position)
+    if isinstance(shapes := keywords.get("shapes"), tuple | list) and shapes and shapes[0] is None:
+        keywords["shapes"] = shapes[1:]
     return plain.__get__(instance), keywords
 
 

@@ -101,6 +101,11 @@ def contents(item: Any) -> Iterator[Any]:
             pending.extend(var.aval for var in open_jaxpr(item).invars)
 
 
+def headline(error: Exception) -> str:
+    """JAX follows the cause of an error about symbolic sizes with paragraphs of advice on `jax.export`."""
+    return next(iter(str(error).splitlines()), type(error).__name__).rstrip(".")
+
+
 def named_as(program: Program, fun: Callable[..., Any]) -> Callable[..., Any]:
     """Rules know some composites by the name of their function alone."""
     fun.__name__ = fun.__qualname__ = open_jaxpr(program).debug_info.func_name

@@ -7,7 +7,6 @@ multiplies the NaNs in the padding by zero and sums them into the gradients of s
 
 import dataclasses
 import functools
-import traceback
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
@@ -61,7 +60,7 @@ class BucketedProgram:
                 self._derived[key] = BucketedProgram(jax.make_jaxpr(fun)(*types), self.compiler)
             except Exception as error:  # JAX has no one exception for what it cannot do with a symbolic size
                 if specialize.is_symbolic(self.jaxpr):
-                    raise _NotSymbolicError(traceback.format_exception_only(error)[0].splitlines()[0]) from error
+                    raise _NotSymbolicError(specialize.headline(error)) from error
                 raise
         return self._derived[key]
 

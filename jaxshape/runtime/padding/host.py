@@ -25,7 +25,10 @@ def pad(x: Any, shape: tuple[int, ...]) -> Any:
         grown[tuple(map(slice, values.shape))] = values
         return grown
 
-    return x if x.shape == shape else _through_host(x, grow)
+    if x.shape == shape:
+        return x
+    is_plain = isinstance(x, jax.Array) and isinstance(x.dtype, np.dtype) and not (x.committed or x.weak_type)
+    return _through_host(np.asarray(x) if is_plain else x, grow)  # `jit` takes NumPy faster than `device_put` does
 
 
 def trim(x: Any, shape: tuple[int, ...]) -> Any:

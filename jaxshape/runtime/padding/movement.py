@@ -17,6 +17,13 @@ def keeps_the_corner(site: Site) -> Any:
     return site.bind()
 
 
+@padded("device_put")
+def device_put(site: Site) -> Any:
+    if any(device is not None for device in site["devices"]):
+        site.refuse("places a padded array")
+    return site.bind()
+
+
 @padded("rev")
 def reverse(site: Site) -> Any:
     (x,), varying = site.operands, site.varying(site["dimensions"])
