@@ -28,6 +28,8 @@ from jaxshape.report.staged import Staged
 from jaxshape.rewrite.context import Rewrite
 from jaxshape.rewrite.rule import LEVELS
 
+_MOST_TO_RETRY = 1000  # operations; each other level of numerics takes as long as the report itself
+
 
 class Offer(NamedTuple):
     """What a looser level of numerics would gain."""
@@ -43,6 +45,7 @@ def explain_page(name: str, staged: Staged) -> str:
     diff = Diff(outcome.before, outcome.after, staged.boundary.names)
     declined = list(context.declined.values())
     shown, unshown = excerpts(gains, declined, Formulas(diff))
+    can_retry = len(diff.before.lines) <= _MOST_TO_RETRY and context.options.memory_limit is None
     try:
         memory = _memory(staged, with_original=outcome.after is not outcome.before)
     except UnknownSizeError:
@@ -58,7 +61,7 @@ def explain_page(name: str, staged: Staged) -> str:
         declined=declined,
         excerpts=shown,
         unshown=unshown,
-        offers=list(_offers(outcome)),
+        offers=list(_offers(outcome)) if can_retry else None,
         sides=_sides(diff, is_same=outcome.after is outcome.before),
         **memory,
     )
@@ -106,7 +109,7 @@ def _memory(staged: Staged, with_original: bool) -> dict[str, Any]:
 def _offers(outcome: pipeline.Outcome) -> Iterator[Offer]:
     """Rewrites the program again at each looser level, and tells of those that gain clearly."""
     model, options, best = outcome.context.model, outcome.context.options, outcome
-    for level in LEVELS[LEVELS.index(options.numerics) + 1 :] if options.memory_limit is None else ():
+    for level in LEVELS[LEVELS.index(options.numerics) + 1 :]:
         looser = dataclasses.replace(options, numerics=level, tune=False)
         other = pipeline.rewrite(outcome.original, looser, default_machine())
         costs = model.of_graph(best.after), model.of_graph(other.after)
