@@ -1,0 +1,72 @@
+"""Under `vmap`, a `while` runs until its last example is done, and selects the old or the new of every carry."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxshape.analysis.speculation import is_speculatable
+from jaxshape.ir.export import interpret
+from jaxshape.ir.graph import Node, ancestors
+from jaxshape.ir.properties import ELEMENTWISE
+from jaxshape.passes.in_place.windows import writes_between
+from jaxshape.passes.loops.loop import Loop, Outputs, on_loop
+from jaxshape.rewrite.rule import rule
+
+
+def _is_one_value(node: Any) -> bool:
+    return node.size == 1 or (node.primitive is lax.broadcast_in_dim_p and _is_one_value(node.inputs[0]))
+
+
+def _in_lockstep(loop: Loop, examples: tuple[int, ...]) -> list[Node]:
+    """The carries, such as a counter, that have one value in all the examples that still run."""
+    carries = [carry for carry in loop.carries if carry.shape == examples and _is_one_value(loop.init[carry])]
+    while True:
+        same = set(carries)
+        for node in loop.nodes:
+            if node.primitive in ELEMENTWISE and all(x in same or _is_one_value(x) for x in node.inputs):
+                same.add(node)
+        kept = [carry for carry in carries if loop.next[carry] in same]
+        if kept == carries:
+            return kept
+        carries = kept
+
+
+def _logging(size: int) -> Any:
+    step = lambda c: (c[0] + 1, c[1].at[c[0]].set(c[0]))
+    return jax.vmap(lambda stop: lax.while_loop(lambda c: c[0] < stop, step, (0, jnp.zeros(size, int))))
+
+
+@rule(lax.while_p, numerics="exact", fires=(_logging(256), "i32[4]"), skips=(_logging(8), "i32[4]"))
+@on_loop
+def mask_finished_examples(loop: Loop) -> Any:
+    """The selects of a batched `while` are written out, so that those of buffers can shrink to the written entry."""
+    test = loop.test
+    if test is None or not test.ndim or not loop.has_static_shapes or not all(x.is_pure for x in loop.nodes):
+        return None
+    if not any(writes_between(carry, loop.next[carry]) for carry in loop.carries):
+        return None
+    testing = ancestors([test], loop.is_input)
+    passes = lambda values: interpret(testing, values, loop.operation.redo)[test]
+    active = loop.carried(passes({**loop.consts, **loop.init}))
+    select = lambda new, old: lax.select(lax.broadcast_in_dim(active, old.shape, range(test.ndim)), new, old)
+
+    # A finished example then computes with a counter that it never reached, which must do no harm.
+    lockstep = _in_lockstep(loop, test.shape) if all(map(is_speculatable, loop.nodes)) else []
+    holders, following = {}, {const: loop.view(const) for const in loop.consts}
+    for carry in loop.carries:
+        following[carry] = loop.view(loop.next[carry])
+        if carry in lockstep:
+            shared, holder = loop.carried(loop.init[carry].ravel()[0]), loop.carried(loop.init[carry])
+            loop.replace(carry, lax.broadcast(shared, carry.shape))
+            loop.advance(shared, following[carry][(0,) * carry.ndim])
+            loop.advance(holder, select(following[carry], holder))
+            holders[carry] = holder.node
+        else:
+            following[carry] = select(following[carry], loop.view(carry))
+            loop.advance(carry, following[carry])
+    loop.advance(active, active & passes(following))
+    loop.test = active.any().node
+    final, _ = loop.run([holders.get(carry, carry) for carry in loop.used_carries], [])
+    return loop.results(Outputs({carry: final[holders.get(carry, carry)] for carry in loop.used_carries}, {}))

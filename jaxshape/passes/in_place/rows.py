@@ -1,0 +1,109 @@
+"""A buffer that a scan goes through row by row is a scanned input, a few carried rows and a stacked output."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxshape.ir.graph import Node
+from jaxshape.passes.in_place.windows import Window, is_copied, writes_between
+from jaxshape.passes.loops.counters import Line, lines
+from jaxshape.passes.loops.loop import Loop, Outputs, on_loop
+from jaxshape.rewrite.rule import rule
+
+MAX_CARRIED_ROWS = 8
+
+
+class _Band(NamedTuple):
+    """The rows that one step reaches. They are numbered as at position 0, and move by `slope` with each position."""
+
+    axis: int
+    slope: int
+    accesses: dict[Node, range]
+
+    @property
+    def rows(self) -> range:
+        return range(min(x.start for x in self.accesses.values()), max(x.stop for x in self.accesses.values()))
+
+
+def _band(loop: Loop, versions: list[Node], known: dict[Node, Line]) -> _Band | None:
+    """None if some version of the buffer is used otherwise than for whole rows that move one place at a step."""
+    users = {user for version in versions for user in loop.users[version]}
+    accesses, ways = {}, set()
+    for node in (node for node in loop.nodes if node in users):
+        window = Window.of(node)
+        is_access = node.primitive is lax.dynamic_slice_p or node in versions
+        if not window or not is_access or len(window.axes) != 1 or node.inputs[0] not in versions:
+            return None
+        line, height = known.get(window.starts[axis := window.axes[0]]), window.sizes[axis]
+        if (
+            not line
+            or not height
+            or not all(0 <= x <= versions[0].shape[axis] - height for x in line.ends(loop.length))
+        ):
+            return None
+        accesses[node] = range(line.first, line.first + height)
+        ways.add((axis, line.slope))
+    band = _Band(*ways.pop(), accesses)
+    is_contained = sum(node in versions for node in loop.returned) == 1
+    return band if is_contained and not ways and abs(band.slope) == 1 and len(band.rows) <= MAX_CARRIED_ROWS else None
+
+
+def _slide(loop: Loop, carry: Node, band: _Band) -> list[Any]:
+    axis, slope, length, start = band.axis, band.slope, loop.length, loop.init[carry]
+    direction = -slope if loop.reverse else slope
+    leaving, *staying = order = band.rows[::direction]
+    in_positions = lambda x: jnp.flip(x, 0) if slope < 0 else x
+
+    entering = min(Line(order[-1], slope).ends(length))
+    scanned = jnp.moveaxis(lax.slice_in_dim(start, entering, entering + length, axis=axis), axis, 0)
+    shift = slope * (length - 1) if loop.reverse else 0
+    carried = {row: loop.carried(lax.index_in_dim(start, row + shift, axis, keepdims=False)) for row in order[:-1]}
+    contents = {carry: {**carried, order[-1]: loop.scanned(in_positions(scanned))}}
+    for node, rows in band.accesses.items():
+        old = contents[node.inputs[0]]
+        if node.primitive is lax.dynamic_slice_p:
+            loop.replace(node, jnp.concatenate([jnp.expand_dims(old[row], axis) for row in rows], axis))
+        else:
+            update = loop.view(node.inputs[1])
+            contents[node] = old | {row: lax.index_in_dim(update, i, axis, False) for i, row in enumerate(rows)}
+    last = contents[loop.next[carry]]
+    for row, value in carried.items():
+        loop.advance(value, last[row + direction])
+    if carry not in loop.used_carries:
+        return loop.rebuilt()
+
+    done, kept = loop.node_of(last[leaving]), [value.node for value in carried.values()]
+    final, stacked = loop.run([*(x for x in loop.used_carries if x is not carry), *kept], [*loop.used_ys, done])
+    parts = [jnp.moveaxis(in_positions(stacked[done]), 0, axis), *(jnp.expand_dims(final[x], axis) for x in kept)]
+    low = band.rows.start + min(slope * (length - 1), 0)
+    before, after = (
+        lax.slice_in_dim(start, 0, low, axis=axis),
+        lax.slice_in_dim(start, low + length + len(staying), None, axis=axis),
+    )
+    final[carry] = jnp.concatenate([before, *parts[::direction], after], axis)
+    return loop.results(Outputs(final, stacked))
+
+
+def _history(h: Any) -> Any:
+    return lax.fori_loop(1, len(h), lambda t, h: h.at[t].set(jnp.tanh(h[t - 1])), h)
+
+
+@rule(
+    lax.scan_p,
+    numerics="exact",
+    fires=(lambda h: lax.scan(lambda h, t: (h.at[t].add(h[t + 1]), h[t]), h, jnp.arange(63)), "f32[64, 8]"),
+    skips=(jax.jit(lambda h: _history(h[:3])), "f32[64, 8]"),
+)
+@on_loop
+def carry_live_rows(loop: Loop) -> Any:
+    """Of a buffer whose rows are read and written in turn, only the rows that are read again are carried."""
+    if not loop.is_counted:
+        return None
+    chains = {carry: writes for carry in loop.carries if (writes := writes_between(carry, loop.next[carry]))}
+    known = lines(loop) if chains else {}
+    for carry, writes in chains.items():
+        band = _band(loop, [carry, *writes], known)
+        if band and 2 * loop.length >= carry.shape[band.axis] and is_copied(loop, carry, writes):
+            return _slide(loop, carry, band)

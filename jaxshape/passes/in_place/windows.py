@@ -1,0 +1,114 @@
+"""Reads and writes of a part of a buffer."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxshape.analysis.sizes import is_static
+from jaxshape.ir.graph import Node
+from jaxshape.ir.properties import named
+from jaxshape.passes.loops.loop import Loop
+
+SCATTERS = named("scatter scatter-add scatter-sub scatter-mul scatter-min scatter-max")
+READS = named("dynamic_slice gather")
+MIN_BUFFER_BYTES = 1024  # a smaller one is copied in the time that an operation takes to start
+MIN_WINDOWS = 4  # in a buffer
+
+
+def read(buffer: Any, starts: Sequence[Any], sizes: Sequence[int]) -> Any:
+    return lax.dynamic_slice(buffer, starts, sizes, allow_negative_indices=False)
+
+
+def write(buffer: Any, update: Any, starts: Sequence[Any]) -> Any:
+    return lax.dynamic_update_slice(buffer, update, starts, allow_negative_indices=False)
+
+
+def update_of(node: Any) -> Any:
+    return node.inputs[1 if node.primitive is lax.dynamic_update_slice_p else 2]
+
+
+def is_write(node: Any) -> bool:
+    """Whether a node changes a small part of a large buffer, in a way that can be switched off."""
+    if node.primitive in SCATTERS:
+        indices = node.inputs[1]
+        if indices.dtype not in (np.int32, np.int64) or not is_static(indices.shape) or not indices.size:
+            return False
+    elif node.primitive is not lax.dynamic_update_slice_p:
+        return False
+    if not is_static((*node.shape, *update_of(node).shape)) or not isinstance(node.dtype, np.dtype):
+        return False
+    return node.size * node.dtype.itemsize >= MIN_BUFFER_BYTES and 0 < MIN_WINDOWS * update_of(node).size <= node.size
+
+
+def writes_between(old: Any, new: Any) -> list[Any]:
+    """The writes, in order, that turn one buffer into another. None at all if something else does."""
+    chain = []
+    while new is not old and is_write(new):
+        chain.append(new)
+        new = new.inputs[0]
+    return chain[::-1] if new is old else []
+
+
+def droppable_indices(scatter: Any) -> Any:
+    """Indices that mean the same under `scatter_dropping`."""
+    buffer, indices, updates = scatter.inputs
+    if scatter.mode != lax.GatherScatterMode.CLIP:
+        return indices
+    numbers = scatter.dimension_numbers
+    sizes = scattered_window(numbers, buffer.ndim, updates.shape)
+    limits = [buffer.shape[axis] - sizes[axis] for axis in numbers.scatter_dims_to_operand_dims]
+    return jnp.clip(indices, 0, np.array(limits, indices.dtype))
+
+
+def scatter_dropping(like: Any, buffer: Any, indices: Any, updates: Any) -> Any:
+    """The scatter `like`, on other operands. It writes nothing where an index is -1."""
+    relaxed = {"mode": lax.GatherScatterMode.FILL_OR_DROP, "indices_are_sorted": False, "unique_indices": False}
+    return like.primitive.bind(buffer, indices, updates, **{**like.params, **relaxed})
+
+
+def scattered_window(numbers: Any, rank: int, updates: Sequence[int]) -> list[int]:
+    """The shape of what one index writes."""
+    spanned = iter(numbers.update_window_dims)
+    unit = {*numbers.inserted_window_dims, *numbers.operand_batching_dims}
+    return [1 if axis in unit else updates[next(spanned)] for axis in range(rank)]
+
+
+class Window(NamedTuple):
+    """What a `dynamic_slice` or a `dynamic_update_slice` reaches."""
+
+    starts: Sequence[Node]
+    sizes: tuple[int, ...]
+    axes: list[int]  # along which it is smaller than the buffer
+
+    @classmethod
+    def of(cls, node: Node) -> "Window | None":
+        if node.primitive not in (lax.dynamic_slice_p, lax.dynamic_update_slice_p):
+            return None
+        whole = node.inputs[0].shape
+        sizes = node.shape if node.primitive is lax.dynamic_slice_p else node.inputs[1].shape
+        axes = [axis for axis, size in enumerate(sizes) if size != whole[axis]]
+        return cls(node.inputs[len(node.inputs) - len(whole) :], sizes, axes)
+
+
+def is_copied(loop: Loop, carry: Node, writes: Sequence[Node]) -> bool:
+    """Whether XLA copies a carry at each step: it does if anything but the write waits for a read of the old value.
+
+    It would have to run that read first, and it fuses reads into their users and orders those by their data alone.
+    """
+    return any(_is_read_beside(loop, old, new) for old, new in zip([carry, *writes], writes, strict=False))
+
+
+def _is_read_beside(loop: Loop, old: Node, new: Node) -> bool:
+    reached = {user for user in loop.users[old] if user is not new}
+    for node in loop.nodes:
+        if node is not new and not reached.isdisjoint(node.inputs):
+            reached.add(node)
+    return not reached.isdisjoint(loop.returned)
+
+
+def all_of(conditions: Sequence[Any]) -> Any:
+    return functools.reduce(jnp.logical_and, conditions, np.True_)

@@ -1,0 +1,167 @@
+"""Work that waits for no carry, or that no carry waits for, is done for all steps at once."""
+
+from collections.abc import Collection, Iterable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxshape.analysis.speculation import is_speculatable
+from jaxshape.ir.export import interpret
+from jaxshape.ir.graph import Node, ancestors, constant_p, result_p
+from jaxshape.ir.properties import ELEMENTWISE, REDUCTIONS, VIEWS, named
+from jaxshape.passes.loops.counters import lines
+from jaxshape.passes.loops.loop import Loop, Outputs, on_loop
+from jaxshape.passes.loops.pricing import FUSED, RANDOM, Pricing
+from jaxshape.passes.loops.sums import Sum, running_sums
+from jaxshape.rewrite.rule import rule
+
+_KEY_STEPS = RANDOM | named("random_wrap random_unwrap")
+_KEY_PLUMBING = _KEY_STEPS | VIEWS | named("unstack split") | {constant_p, result_p}
+_IN_STEP = ELEMENTWISE | named("bitcast_convert_type")
+# Under `vmap` these do the same work in fewer calls. A `cond` would run both branches, and a `while` its longest trip.
+_BATCHABLE = (
+    FUSED | REDUCTIONS | _KEY_STEPS | {constant_p, result_p}
+    | named("dot_general conv_general_dilated gather triangular_solve custom_linear_solve fft")
+)  # fmt: skip
+
+
+def _is_batchable(node: Node) -> bool:
+    """Of the generators, only Threefry draws the same numbers under `vmap`."""
+    dtypes = [aval.dtype for x in (node, *node.inputs) for aval in x.avals]
+    keys = [dtype for dtype in dtypes if jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key)]
+    return node.primitive in _BATCHABLE and is_speculatable(node) and all(str(key) == "key<fry>" for key in keys)
+
+
+def _at_all_steps(loop: Loop, stacked: dict[Node, Any], wanted: Sequence[Node]) -> dict[Node, Any]:
+    """The stacked values of some nodes, from those of the varying nodes that they depend on."""
+    nodes = ancestors(wanted, lambda node: node in stacked or node in loop.consts)
+
+    def step(*slices: Any) -> list[Any]:
+        values = interpret(nodes, {**loop.consts, **dict(zip(stacked, slices, strict=True))})
+        return [values[node] for node in wanted]
+
+    return dict(zip(wanted, jax.vmap(step, axis_size=loop.length)(*stacked.values()), strict=True))
+
+
+def _operands(loop: Loop, nodes: Collection[Node]) -> list[Node]:
+    """The varying values that `nodes` read from elsewhere."""
+    return list(dict.fromkeys(x for node in nodes for x in node.inputs if x in loop.varying and x not in nodes))
+
+
+def _key_chains(loop: Loop) -> list[Node]:
+    """The carries that are only ever split or folded, whatever the rest of the loop does."""
+    is_plumbing = lambda node: node.primitive in _KEY_PLUMBING
+    chains = []
+    for carry in loop.carries:
+        if carry.size <= 2 or jax.dtypes.issubdtype(carry.dtype, jax.dtypes.prng_key):
+            steps = ancestors([loop.next[carry]], lambda node: not is_plumbing(node))
+            leaves = {x for node in steps for x in node.inputs if not is_plumbing(x)}
+            if leaves == {carry} and any(node.primitive in RANDOM for node in steps):
+                chains.append(carry)
+    return chains
+
+
+def _with_cheap_followers(loop: Loop, seeds: Iterable[Node], free: set[Node], sources: set[Node]) -> dict[Node, None]:
+    """The seeds, what they need, and the elementwise work after them that leaves no more to store."""
+    is_given = lambda node: node in sources or node not in loop.varying
+    chosen = dict.fromkeys(ancestors(seeds, is_given))
+    for node in loop.nodes:
+        operands = [x for x in node.inputs if x in loop.varying]
+        if node in free and node not in sources and operands and all(x in chosen for x in operands):
+            is_in_step = node.primitive in _IN_STEP and node.size == operands[0].size
+            if is_in_step or node.primitive is result_p:
+                chosen[node] = None
+    return chosen
+
+
+def _recurrence(project: Any) -> Any:
+    return lambda w, xs: lax.scan(lambda h, x: (jnp.tanh(project(w, h, x)),) * 2, xs[0], xs)[1]
+
+
+_RECURRENCE_ARGUMENTS = "f32[128, 128]", "f32[16, 128]"
+
+
+@rule(
+    lax.scan_p,
+    fires=(_recurrence(lambda w, h, x: h / 2 + x @ w / 64), *_RECURRENCE_ARGUMENTS),
+    skips=(_recurrence(lambda w, h, x: h @ w / 64 + x), *_RECURRENCE_ARGUMENTS),
+)
+@on_loop
+def batch_before_loop(loop: Loop) -> Any:
+    """What depends only on the scanned inputs, a counter or a chain of keys is one batched step before the loop."""
+    if not loop.is_counted:
+        return None
+    pricing, chains = Pricing(loop), _key_chains(loop)
+    counters = {carry: line for carry, line in lines(loop).items() if carry in loop.init}
+    in_chain = {x for x in ancestors((loop.next[key] for key in chains), loop.is_input) if x in loop.varying}
+    in_chain |= {user for node in in_chain for user in loop.users[node] if user.primitive is result_p}
+    sources = {*loop.xs, *counters, *chains, *in_chain}
+    bound = loop.descendants([*(set(loop.init) - sources), *(x for x in loop.nodes if not _is_batchable(x))])
+    free = {node for node in loop.nodes if node in loop.varying and node not in bound}
+    seeds = [node for node in loop.nodes if node in free and node not in sources and pricing.is_seed(node)]
+    if not seeds:
+        return None
+
+    chosen = _with_cheap_followers(loop, seeds, free, sources)
+    is_read = lambda node: node in loop.returned or any(user not in chosen for user in loop.users[node])
+    edge = [node for node in chosen if is_read(node) and not node.has_results]
+    if objection := pricing.objection(chosen, stored=edge, place="before"):
+        return objection
+
+    read = _operands(loop, chosen)
+    keys = [node for node in read if node not in loop.xs and node not in counters]
+    known = loop.run([key for key in chains if key in loop.used_carries], keys, with_effects=False) if keys else None
+    given = {**loop.xs, **{x: counters[x].values(loop.length, x) for x in read if x in counters}}
+    stacked = _at_all_steps(loop, {x: known.stacked[x] if known and x in keys else given[x] for x in read}, edge)
+    for node in edge:
+        loop.replace(node, loop.scanned(stacked[node]))
+    return loop.rebuilt(Outputs(known.final if known else {}, stacked))
+
+
+def _readout(project: Any) -> Any:
+    return lambda w, xs: lax.scan(lambda h, x: (jnp.tanh(h + x), project(w, h)), xs[0], xs)[1]
+
+
+@rule(
+    lax.scan_p,
+    fires=(_readout(lambda w, h: h @ w), *_RECURRENCE_ARGUMENTS),
+    skips=(_readout(lambda w, h: h * w[0]), *_RECURRENCE_ARGUMENTS),
+)
+@on_loop
+def batch_after_loop(loop: Loop) -> Any:
+    """What only feeds stacked outputs or running sums is one batched step after the loop."""
+    if not loop.is_counted:
+        return None
+    pricing, sums = Pricing(loop), running_sums(loop)
+    additions = {node for total in sums for node in total.additions}
+    awaited = [loop.next[carry] for carry in loop.carries if loop.next[carry] not in additions]
+    awaited += [node for node in loop.nodes if not _is_batchable(node)]
+    inside = {*ancestors(awaited, loop.is_input), *additions}
+    seeds = [node for node in loop.nodes if node in loop.varying and node not in inside and pricing.is_seed(node)]
+    if not seeds:
+        return None
+
+    late = loop.descendants(seeds) - additions
+    chosen = dict.fromkeys(node for node in loop.nodes if node in late)
+    for node in reversed(loop.nodes):  # a broadcast is cheaper to make again than to store
+        is_copies = node.primitive is lax.broadcast_in_dim_p and node in loop.varying
+        if is_copies and any(user in chosen for user in loop.users[node]):
+            chosen[node] = None
+    read = _operands(loop, chosen)
+    stored = [node for node in read if node not in loop.xs]
+    if objection := pricing.objection(chosen, stored=[x for x in stored if x not in loop.used_ys], place="after"):
+        return objection
+    return _finish_after(loop, chosen, read, stored, sums)
+
+
+def _finish_after(loop: Loop, chosen: Collection[Node], read: list[Node], stored: list[Node], sums: list[Sum]) -> Any:
+    terms = {total.carry: total.take(loop, chosen) for total in sums}
+    early_ys, late_ys = ([y for y in loop.used_ys if (y in chosen) == is_late] for is_late in (False, True))
+    final, stacked = loop.run(loop.used_carries, [*early_ys, *stored])
+    wanted = list(dict.fromkeys([*late_ys, *(term for taken in terms.values() for term in taken)]))
+    late = _at_all_steps(loop, {x: loop.xs[x] if x in loop.xs else stacked[x] for x in read}, wanted)
+    for carry, taken in terms.items():
+        final[carry] = sum((lax.reduce_sum(late[term], [0]) for term in taken), final[carry])
+    return loop.results(Outputs(final, {**stacked, **late}))

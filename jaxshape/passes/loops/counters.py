@@ -1,0 +1,193 @@
+"""Integers that grow by a fixed amount at each step of a scan, and what follows from knowing their range."""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxshape.analysis.cached import analysis
+from jaxshape.analysis.constants import uniform_value
+from jaxshape.ir.graph import Node, constant_p
+from jaxshape.ir.properties import named
+from jaxshape.passes.loops.carries import EARLY_AND_MAIN
+from jaxshape.passes.loops.loop import Loop, Outputs, on_loop
+from jaxshape.rewrite.rule import rule
+
+_KEEPING_VALUES = named("broadcast_in_dim convert_element_type reshape squeeze")
+_COMPARISONS = {lax.lt_p: np.less, lax.le_p: np.less_equal, lax.gt_p: np.greater, lax.ge_p: np.greater_equal}
+
+
+class Line(NamedTuple):
+    """`first + slope * position`, where positions count along the scanned axis, whichever way the scan runs."""
+
+    first: int
+    slope: int
+
+    def ends(self, length: int) -> tuple[int, int]:
+        return self.first, self.first + self.slope * (length - 1)
+
+    def values(self, length: int, like: Node) -> Any:
+        """Stacked as a scan would stack the node."""
+        positions = lax.broadcasted_iota(like.dtype, (length, *like.shape), 0)
+        wrapped = lambda number: np.array(number).astype(like.dtype)
+        return positions * wrapped(self.slope) + wrapped(self.first)
+
+
+def is_integer(node: Node) -> bool:
+    return not node.has_results and isinstance(node.dtype, np.dtype) and node.dtype.kind in "iu"
+
+
+def _number(node: Any) -> int | None:
+    value = uniform_value(node)
+    return int(value) if value is not None and value.dtype.kind in "iu" else None
+
+
+def _fitting(line: Line | None, length: int, dtype: Any) -> Line | None:
+    limits = np.iinfo(dtype)
+    return line if line and all(limits.min <= end <= limits.max for end in line.ends(length)) else None
+
+
+def _arithmetic(node: Node, operands: list[Any]) -> Line | None:
+    if None in operands:
+        return None
+    match node.primitive.name, operands:
+        case "add", [a, b]:
+            return Line(a.first + b.first, a.slope + b.slope)
+        case "sub", [a, b]:
+            return Line(a.first - b.first, a.slope - b.slope)
+        case "mul", [a, b] if not (a.slope and b.slope):
+            return Line(a.first * b.first, a.first * b.slope + a.slope * b.first)
+        case "neg", [a]:
+            return Line(-a.first, -a.slope)
+    return None
+
+
+@analysis
+def _leading_line(node: Node) -> Line | None:
+    """The line that an array of one integer for each position lies on, as `arange` does."""
+    if not is_integer(node) or not node.ndim or type(node.shape[0]) is not int or set(node.shape[1:]) - {1}:
+        return None
+    length, line = node.shape[0], None
+    operand = lambda x: _leading_line(x) if (number := _number(x)) is None else Line(number, 0)
+    if node.primitive is lax.iota_p:
+        line = Line(0, int(node.dimension == 0))
+    elif node.primitive is constant_p and length > 1:
+        steps = np.diff(values := np.asarray(node.value).astype(np.int64).ravel())
+        line = Line(int(values[0]), int(steps[0])) if np.all(steps == steps[0]) and node.dtype != np.uint64 else None
+    elif node.primitive in _KEEPING_VALUES and node.inputs[0].shape[:1] == (length,):
+        line = _leading_line(node.inputs[0])
+    elif node.primitive is lax.rev_p and 0 in node.dimensions and (whole := _leading_line(node.inputs[0])):
+        line = Line(whole.ends(length)[1], -whole.slope)
+    elif (
+        node.primitive is lax.slice_p
+        and (whole := _leading_line(node.inputs[0]))
+        and type(node.start_indices[0]) is int
+    ):
+        line = Line(whole.ends(node.start_indices[0] + 1)[1], whole.slope * (node.strides or [1])[0])
+    elif node.primitive.name in ("add", "sub", "mul", "neg") and all(x.shape in ((), node.shape) for x in node.inputs):
+        line = _arithmetic(node, [operand(x) for x in node.inputs])
+    return _fitting(line, length, node.dtype)
+
+
+def increment(loop: Loop, carry: Node) -> int | None:
+    """By how much an integer carry grows at each step, if that is known."""
+    following = loop.next[carry]
+    if is_integer(carry) and following.primitive in (lax.add_p, lax.sub_p):
+        left, right = following.inputs
+        if left is carry and (number := _number(right)) is not None:
+            return number if following.primitive is lax.add_p else -number
+        if right is carry and following.primitive is lax.add_p:
+            return _number(left)
+    return None
+
+
+def lines(loop: Loop) -> dict[Node, Line]:
+    """The single integers of a counted scan that lie on a line and never overflow, and the checks that are settled."""
+    length = loop.length
+    found = {x: line for x, value in loop.xs.items() if (line := _leading_line(value))}
+    for carry in loop.carries:
+        start, step = _number(loop.init[carry]), increment(loop, carry)
+        if start is not None and step is not None and carry.size == 1:
+            line = Line(start + step * (length - 1), -step) if loop.reverse else Line(start, step)
+            if _fitting(line, length, carry.dtype):
+                found[carry] = line
+    for node in loop.nodes:
+        if not node.has_results and node.size == 1 and (line := _line_of(node, found, length)):
+            found[node] = line
+    return found
+
+
+def _line_of(node: Node, found: dict[Node, Line], length: int) -> Line | None:
+    operands: list[Any] = [found.get(operand) for operand in node.inputs]
+    if node.primitive in _COMPARISONS and None not in operands:
+        first, last = (
+            _COMPARISONS[node.primitive](a, b) for a, b in zip(*(x.ends(length) for x in operands), strict=True)
+        )
+        return Line(int(first), 0) if first == last else None
+    if not is_integer(node):
+        return None
+    if (number := _number(node)) is not None:
+        return Line(number, 0)
+    if node.primitive is lax.select_n_p and operands[0] and node.inputs[0].dtype == bool and len(operands) == 3:
+        return operands[1 + operands[0].first]
+    return _fitting(
+        operands[0] if node.primitive in _KEEPING_VALUES else _arithmetic(node, operands), length, node.dtype
+    )
+
+
+@rule(
+    lax.scan_p,
+    numerics="exact",
+    gain="none",
+    stage=EARLY_AND_MAIN,
+    fires=(lambda x: lax.fori_loop(1, 4, lambda i, s: s + x[i - 1], x[0]), "f32[4]"),
+    skips=(lambda x: lax.fori_loop(0, 4, lambda i, s: s + x[i - 1], x[0]), "f32[4]"),
+)
+@on_loop
+def settle_counters(loop: Loop) -> Any:
+    """A check on a counter that comes out the same at every step is dropped, and a stacked counter is a range."""
+    if not loop.is_counted:
+        return None
+    known = lines(loop)
+    checks = [node for node in known if node.primitive in _COMPARISONS]
+    for node in checks:
+        loop.replace(node, jnp.full(node.shape, bool(known[node].first)))
+    stacked = {y: known[y].values(loop.length, y) for y in loop.used_ys if y in known and is_integer(y)}
+    return loop.rebuilt(Outputs({}, stacked)) if checks or stacked else None
+
+
+def _trips(loop: Loop, test: Node) -> int | None:
+    """How often `counter < bound`, or its like, holds."""
+    if test.primitive not in _COMPARISONS or test.ndim:
+        return None
+    for sign, (counter, bound) in ((1, test.inputs), (-1, test.inputs[::-1])):
+        if counter.primitive is lax.convert_element_type_p and counter.inputs[0].dtype == counter.dtype:
+            counter = counter.inputs[0]
+        if counter in loop.init:
+            start, stop, step = _number(loop.init[counter]), _number(bound), increment(loop, counter)
+            direction = sign if test.primitive in (lax.lt_p, lax.le_p) else -sign
+            if start is not None and stop is not None and step and step * direction > 0:
+                count = max(-((start - stop - direction * (test.primitive in (lax.le_p, lax.ge_p))) // step), 0)
+                return count if count < 2**31 and _fitting(Line(start, step), count + 1, counter.dtype) else None
+    return None
+
+
+def _until(keeps_going: Any) -> Any:
+    return lambda x: lax.while_loop(keeps_going, lambda c: (c[0] + 2, jnp.sin(c[1])), (0, x))
+
+
+@rule(
+    lax.while_p,
+    numerics="exact",
+    gain="none",
+    stage="early",
+    fires=(_until(lambda c: c[0] < 5), "f32[]"),
+    skips=(_until(lambda c: c[0] < c[1]), "f32[]"),
+)
+@on_loop
+def count_trips(loop: Loop) -> Any:
+    """A `while` that counts from one known integer to another is a scan, and the rules for scans apply to it."""
+    if loop.test is not None and (trips := _trips(loop, loop.test)):
+        loop.test, loop.length = None, trips
+        return loop.rebuilt()
