@@ -2,8 +2,10 @@
 
 import bisect
 import dataclasses
+import functools
+import math
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -19,6 +21,7 @@ from jaxshape.measure.error import largest_difference
 from jaxshape.rewrite.errors import MismatchError
 from jaxshape.rewrite.options import Options
 
+_NOISE_MARGIN = 8
 _jit = jax.jit  # `jaxshape run` puts `optimize` in its place
 
 
@@ -73,15 +76,52 @@ class _Check:
     def _problem(self, body: ClosedJaxpr) -> str | None:
         for index, (got, wanted) in enumerate(zip(self._results(body), self._wanted, strict=True)):
             difference = largest_difference(got, wanted)
-            if difference.error > _tolerance(wanted.dtype, self.options):
+            is_off = difference.error > _tolerance(wanted.dtype, self.options)
+            if is_off and not self._is_rounding(index, got):
                 return difference.description.replace("output 0", f"output {index}")
         return None
 
+    def _is_rounding(self, index: int, got: Any) -> bool:
+        """Whether the original's own output moves about as far when the last bits of the inputs change.
+
+        Rounding decides the gradient of a bias in front of a batch norm, or the step count of an adaptive solver.
+        """
+        wanted = self._wanted[index]
+        moves = (_distance(results[index], wanted) for results in self._nudged_results)
+        return any(_distance(got, wanted) <= _NOISE_MARGIN * move < math.inf for move in moves)
+
+    @functools.cached_property
+    def _nudged_results(self) -> list[list[Any]]:
+        run = self._runner(self._body)
+        return [run([_nudged(x, steps) for x in self._inputs]) for steps in (1, 2, 3)]
+
+    @property
+    def _inputs(self) -> list[Any]:
+        return [*self.jaxpr.consts, *self.leaves]
+
     def _results(self, body: ClosedJaxpr) -> list[Any]:
-        """The outputs with `body` in place of the optimized call, and then the contents of the refs."""
+        return self._runner(body)(self._inputs)
+
+    def _runner(self, body: ClosedJaxpr) -> Callable[[Sequence[Any]], list[Any]]:
+        """Gives the outputs with `body` in place of the optimized call, and then the contents of the refs."""
         plain = self._call.replace(primitive=keep_p, params={"call_jaxpr": body})
-        run = lambda *inputs: compat.evaluate_replacing(self.jaxpr, inputs, self._call, plain)
-        return jax.tree.leaves(Call(_jit(run), (*self.jaxpr.consts, *self.leaves)).outcome()[0])
+        run = _jit(lambda *inputs: compat.evaluate_replacing(self.jaxpr, inputs, self._call, plain))
+        return lambda inputs: jax.tree.leaves(Call(run, tuple(inputs)).outcome()[0])
+
+
+def _distance(a: Any, b: Any) -> float:
+    """The largest difference between floats, which is not finite if a NaN differs. For others, how many differ."""
+    if not jnp.issubdtype(a.dtype, jnp.inexact):
+        return float(jnp.sum(a != b))
+    is_same = (a == b) | (jnp.isnan(a) & jnp.isnan(b))
+    return float(jnp.where(is_same, 0, jnp.abs(a - b)).max(initial=0))
+
+
+def _nudged(x: Any, steps: int) -> Any:
+    """Away from zero, by some units in the last place. Ties stay ties, and types narrower than float32 stay put."""
+    if isinstance(x, jax.Ref) or not jnp.issubdtype(dtype := jax.typeof(x).dtype, jnp.inexact):
+        return x
+    return x * (1 + steps * min(float(jnp.finfo(dtype).eps), 2**-23))
 
 
 def _tolerance(dtype: Any, options: Options) -> float:
