@@ -132,6 +132,27 @@ def test_check_names_the_rule_at_fault_before_anything_is_donated(rules):
     assert not x.is_deleted()
 
 
+def test_check_accepts_an_output_that_is_all_rounding_error():
+    @jaxshape.rule(lax.reduce_sum_p)
+    def add_from_the_end(node):
+        return functools.reduce(jnp.add, node.inputs[0][::-1])
+
+    def residue(x):
+        return (x - jnp.cumsum(x)[-1] / len(x)).sum()
+
+    x = jnp.sin(jnp.arange(40.0)) + 1
+    got, want = jaxshape.optimize(residue, rules=[add_from_the_end], check=True)(x), jax.jit(residue)(x)
+    assert abs(want) / 100 < abs(got - want) < 1e-4
+
+
+@pytest.mark.parametrize("options", [{}, {"check": True}, {"shapes": ("n",)}, {"mode": "stepwise"}], ids=str)
+def test_it_survives_cloudpickle_as_a_jitted_function_does(options):
+    cloudpickle = pytest.importorskip("cloudpickle")
+    optimized = jaxshape.optimize(lambda x: jaxshape.keep(jnp.negative)(x), **options)
+    assert optimized(jnp.ones(2)).tolist() == [-1, -1]
+    assert cloudpickle.loads(cloudpickle.dumps(optimized))(jnp.ones(3)).tolist() == [-1, -1, -1]
+
+
 def test_the_environment_switches_it_off(monkeypatch):
     monkeypatch.setenv("JAXSHAPE_DISABLE", "1")
     assert lowered(jaxshape.optimize(hyperbolic, rules=[wrong_cosh]), X) == lowered(jax.jit(hyperbolic), X)

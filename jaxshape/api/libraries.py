@@ -42,6 +42,9 @@ def in_place_of_jit(decorator: Callable[..., Any]) -> Iterator[None]:
 class Inner(Wrapper):
     """The optimized function of plain arrays that a library holds. Through `lower`, a tool can reach it."""
 
+    def __reduce__(self) -> Any:
+        return Inner, (self.jitted,)
+
     def lower(self, *args: Any, **kwargs: Any) -> Any:
         if question := _question.get():
             _question.set(None)

@@ -26,7 +26,10 @@ class Polymorphic:
             raise TypeError(f"Expected a callable value, got {fun!r}")
         self.spec = ShapeSpec(fun, () if options.shapes is None else options.shapes, jit_keywords)
         self.trace = compat_sizes.cached_as_traces_are(self._trace)
-        self._fun, self._options = fun, options
+        self._fun, self._options, self._jit_keywords = fun, options, jit_keywords
+
+    def __reduce__(self) -> Any:
+        return Polymorphic, (self._fun, self._options, self._jit_keywords)  # without the traces
 
     def as_function(self) -> Callable[..., Any]:
         """Stands in for the user's function, under a `jit`."""

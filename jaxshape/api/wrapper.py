@@ -24,6 +24,13 @@ class Wrapper:
             raise AttributeError(name)
         return getattr(self.jitted, name)
 
+    def __reduce__(self) -> Any:
+        """Pickles as what it was made from, without its caches."""
+        from jaxshape.api.optimize import optimize
+
+        fun, keywords = self._jaxshape
+        return functools.partial(optimize, **keywords), (fun,)
+
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
 

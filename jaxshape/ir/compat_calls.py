@@ -47,6 +47,10 @@ class Call(Primitive):
         self.def_body(lambda machine, call_jaxpr, **params: call_jaxpr)
         self.def_split(lambda split, **params: split)
 
+    def __reduce__(self) -> str:
+        """Pickles by its name in this module: JAX has no rules for a copy."""
+        return f"{self.name}_p"
+
     def def_body(self, body: Callable[..., ClosedJaxpr]) -> None:
         """`body(machine, call_jaxpr, **params)` gives the jaxpr that runs in place of the call."""
         self.def_impl(functools.partial(_run, body))
