@@ -11,6 +11,7 @@ from jax import export, lax
 from oracle import assert_agree
 
 import jaxshape
+from jaxshape.catalog import builtin_rules
 from jaxshape.ir import specialize
 
 pytestmark = pytest.mark.filterwarnings("error::jaxshape.OptimizationWarning")
@@ -99,3 +100,19 @@ def test_bucketed_programs_hold_around_a_bucket(seed):
     optimized = jaxshape.optimize(program, strict=True, shapes=("n, m",), buckets={"n": (4, 7), "m": (3,)})
     for n, m in ((1, 1), (3, 3), (4, 2), (5, 2)):
         assert_agree(optimized(argument(n, m)), jax.jit(program)(argument(n, m)))
+
+
+def test_no_rule_stumbles_over_a_symbolic_size():
+    scope, tried = export.SymbolicScope(), 0
+    symbolic = lambda size: export.symbolic_shape(f"n{size}", scope=scope)[0] if size > 1 else size
+    abstract = lambda x: jax.ShapeDtypeStruct(tuple(map(symbolic, np.shape(x))), jax.typeof(x).dtype)
+    for rule in builtin_rules():
+        example, types = rule.fires, jax.tree.map(abstract, rule.fires.arguments())
+        try:
+            wanted = jax.make_jaxpr(example.function)(*types).out_avals
+        except Exception:  # the example itself needs its sizes
+            continue
+        optimized = jaxshape.optimize(example.function, strict=True, numerics=rule.numerics, **example.options)
+        assert jaxshape.explain(optimized, *types).after.out_avals == wanted, rule.name
+        tried += 1
+    assert tried > len(builtin_rules()) / 3

@@ -111,7 +111,7 @@ class Bucketed(Wrapper):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         # An enclosing program is compiled for exact sizes in any case.
-        if jax.config.jax_disable_jit or compat_sizes.is_staging():
+        if compat.is_jit_disabled() or compat_sizes.is_staging():
             return self.jitted(*args, **kwargs)
         signature, arrays = self._polymorphic.spec.split(args, kwargs)
         route = self._route(signature)

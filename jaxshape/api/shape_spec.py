@@ -162,7 +162,8 @@ class ShapeSpec:
         if isinstance(key, int):
             name = self._parameters[key] if key < len(self._parameters) else f"args[{key}]"
         try:
-            specs = jax.tree.flatten(value)[1].flatten_up_to(jax.tree.broadcast(spec, value, _is_none))
+            tree: Any = jax.tree.structure(value)
+            specs = tree.flatten_up_to(jax.tree.broadcast(spec, value, _is_none))
         except ValueError as error:
             raise ValueError(f"the spec {spec!r} does not match the structure of argument {name}") from error
         return [

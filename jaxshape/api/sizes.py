@@ -39,7 +39,7 @@ class Polymorphic:
             signature, arrays = self.spec.split(args, kwargs)
             symbolic, values = self.spec.solve(signature)
             # A caller with variables of its own, such as `jax.export`, traces once already.
-            if jax.config.jax_disable_jit or not all(is_static(aval.shape) for aval in signature.types):
+            if compat.is_jit_disabled() or not all(is_static(aval.shape) for aval in signature.types):
                 return self._fun(*args, **kwargs)
             trace = self.trace(symbolic)
             if isinstance(trace, Trace):

@@ -18,7 +18,7 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
 from jaxshape.ir import compat, compat_sizes
 
 Program = ClosedJaxpr | Jaxpr
-Values = Mapping[str, int]
+Values = Mapping[str, Any]
 
 
 def open_jaxpr(program: Any) -> Jaxpr:

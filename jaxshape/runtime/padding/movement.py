@@ -132,7 +132,7 @@ def _groups(source: Shape, target: Shape) -> Iterator[tuple[Shape, Shape]]:
 
 def _change_radix(index: Array, shape: Shape, old: Any, new: Any) -> Array:
     """Flat indices into `shape` with its sizes measured by `old`, as flat indices with them measured by `new`."""
-    result, stride = 0, 1
+    result, stride = jnp.zeros_like(index), 1
     for size in reversed(shape[1:]):
         index, digit = jnp.divmod(index, jnp.maximum(old(size), 1))
         result, stride = result + digit * stride, stride * new(size)

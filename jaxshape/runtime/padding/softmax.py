@@ -56,8 +56,9 @@ class Softmaxes:
         if reduced is None or reduced.invars[0] is not x or len(reduced.params["axes"]) != 1:
             return None
         (axis,) = reduced.params["axes"]
-        is_lined_up = list(spread.params["broadcast_dimensions"]) == [a for a in range(x.aval.ndim) if a != axis]
-        return axis if is_lined_up and known_positive(x.aval.shape[axis]) else None
+        shape = x.aval.shape  # type: ignore[attr-defined]
+        is_lined_up = list(spread.params["broadcast_dimensions"]) == [a for a in range(len(shape)) if a != axis]
+        return axis if is_lined_up and known_positive(shape[axis]) else None
 
     def _producer(self, atom: Any, name: str) -> JaxprEqn | None:
         eqn = None if isinstance(atom, Literal) else self._producers.get(atom)
