@@ -42,7 +42,9 @@ def scaled_rows(a, b, d):
 
 def test_a_rewrite_stands_at_its_line_as_maths_with_its_saving():
     text = words(jaxshape.explain(predict, f32(500, 500), f32(500, 200), f32(500)))
-    assert re.search(r"inv\(k\) @ y \(cross\^T k\^.1\) y ⟶ cross\^T solve\(k, y\) solve_for_inverse.*saves about", text)
+    assert re.search(
+        r"inv\(k\) @ y \(cross\^T k\^.1\) y ⟶ cross\^T solve\(k, y\) .*solve_for_inverse.*saves about", text
+    )
     text = words(jaxshape.explain(scaled_rows, f32(500, 500), f32(500, 500), f32(500)))
     assert "(hidden b)[…] ⟶ b^T hidden[…]" in text and "a diag(d) ⟶ a ⊙ d" in text
 
@@ -114,17 +116,18 @@ def test_without_the_libraries_a_notebook_gets_text(monkeypatch, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-def long_program(a, b, x):
-    for k in range(840):  # no two rounds alike, so that they do not roll up into a loop
-        x = lax.sin(lax.dot(lax.dot(lax.add(a, lax.exp(b) if k == 0 else b), b), x))
-        x = lax.integer_pow(lax.max(x, 0.5), k + 2)
-        a = lax.tanh(a)
-    return x
-
-
 @pytest.mark.slow
 def test_a_report_of_5000_equations_stays_small():
-    report = jaxshape.explain(long_program, f32(64, 64), f32(64, 64), f32(64))
+    @jaxshape.rule(lax.sin_p)
+    def shifted_cosine(node):
+        return lax.cos(lax.sub(node.inputs[0], 1.5707964))
+
+    def long_program(x):
+        for k in range(1700):  # no two rounds alike, so that they do not roll up into a loop
+            x = lax.integer_pow(lax.max(lax.sin(x), x), k + 2)
+        return x
+
+    report = jaxshape.explain(jaxshape.optimize(long_program, rules=[shifted_cosine]), f32(64))
     markup = report._repr_html_()
     assert len(report.before.eqns) > 5000 and len(report.rewrites) > 500
     assert len(markup.encode()) < 3e6 and markup.count('<g class="node') <= 80

@@ -10,6 +10,7 @@ from jax import lax
 import jaxshape
 from jaxshape.measure import memory
 from jaxshape.measure.call import Call
+from jaxshape.measure.timing import time_in_turns
 
 
 def _normal(*shape):
@@ -69,10 +70,22 @@ def transformer(batch=8, width=128, depth=2, length=256, heads=4, vocabulary=512
     return _with_momentum(logits, (_normal(vocabulary, width), blocks), tokens, jnp.roll(tokens, -1, 1))
 
 
-if __name__ == "__main__":  # prints the lower bound, the planned peak and the resident peak of a stepwise run
+def _print_peaks(stepwise, args):
     memory.return_freed_memory_at_once()
-    step, args = globals()[sys.argv[1]]()
-    stepwise = jaxshape.optimize(step, mode="stepwise")
     plan = jaxshape.plan(stepwise, *args)
     jax.block_until_ready(stepwise(*args))
-    print(plan.lower_bound_bytes, plan.peak_bytes, memory.resident_bytes(Call(stepwise, args)))
+    resident = memory.resident_bytes(Call(stepwise, args))
+    print("bytes of the lower bound, the plan and the run:", plan.lower_bound_bytes, plan.peak_bytes, resident)
+
+
+def _print_times(stepwise, args):
+    calls = {"op by op": Call(stepwise.__wrapped__, args), "stepwise": Call(stepwise, args)}
+    for call in calls.values():
+        call.seconds()
+    for name, seconds in time_in_turns({name: call.seconds for name, call in calls.items()}, 1.0).items():
+        print(f"{name}: {seconds.value:.4f} s")
+
+
+if __name__ == "__main__":
+    step, args = {"mlp": mlp, "cnn": cnn, "transformer": transformer}[sys.argv[1]]()
+    (_print_times if "--speed" in sys.argv else _print_peaks)(jaxshape.optimize(step, mode="stepwise"), args)
