@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import numpy as np
 
 from jaxshape.api.explain import explain
 from jaxshape.api.libraries import through_libraries
@@ -29,6 +30,7 @@ def compare(fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Comparison
     """
     plain, options = unwrap(fun)
     _require_values((args, kwargs))
+    _load_compiler_and_rules()
     warm_shared_caches(plain, args, kwargs, options)
     before = Call(jax.jit(untraced(plain), **jit_options(options)), args, kwargs, donates(options))
     after = Call(optimize(untraced(plain), **options), args, kwargs, donates(options))
@@ -56,6 +58,12 @@ def _family_gains(full: Call) -> dict[str, Estimate]:
     seconds = time_in_turns({family: call.seconds for family, call in calls.items()}, _TIMING_SECONDS)
     gains = {family: time / seconds[""] for family, time in seconds.items() if family}
     return dict(sorted(gains.items(), key=lambda item: -item[1].value))
+
+
+@functools.cache
+def _load_compiler_and_rules() -> None:
+    """A process pays for these once, so they are no part of one function's compile time."""
+    optimize(lambda x: x @ x + 1)(np.eye(2))
 
 
 def _require_values(arguments: Any) -> None:
