@@ -2,7 +2,7 @@
 
 import contextlib
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -91,13 +91,6 @@ class Editor:
         """Lets a value, or a list of them for a node with several, stand for `old`. Call it inside `tracing`."""
         self.assign(old, self.checked(old, replacement))
 
-    def splice(self, old: Node, sketch: Node) -> None:
-        """Lets a node that was built elsewhere, on top of old nodes that are copied already, stand for `old`."""
-        made: dict[Node, Node] = {}
-        for node in ancestors([sketch], lambda node: node in self.graph.uses):
-            made[node] = self.builder.add(node, tuple(made.get(x) or self._new[x] for x in node.inputs))
-        self._stand_for(old, made.get(sketch) or self._new[sketch])
-
     def assign(self, old: Node, results: Sequence[Any]) -> None:
         if old.has_results:
             if any(results[user.index] is None for user in self.graph.users[old]):
@@ -134,6 +127,19 @@ class Editor:
         if change.replaced.effects and change.replaced in change.removed:
             self.builder.drop(change.replaced)
         self.assign(old, change.results)
+
+    def spliced(self, sketches: Mapping[Node, Node]) -> Graph:
+        """The graph with some nodes replaced by others, which were built elsewhere on top of their ancestors."""
+        made: dict[Node, Node] = {}
+        new = lambda node: made.get(node) or self._new[node]
+        for old in self.graph.nodes:
+            if old not in sketches:
+                self.copy(old)
+                continue
+            for node in ancestors([sketches[old]], lambda node: node in self.graph.uses or node in made):
+                made[node] = self.builder.add(node, tuple(map(new, node.inputs)))
+            self._stand_for(old, new(sketches[old]))
+        return self.finish()
 
     def finish(self) -> Graph:
         return self.builder.graph(self.graph.inputs, [self._new[node] for node in self.graph.outputs])

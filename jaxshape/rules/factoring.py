@@ -63,3 +63,21 @@ def factor_matrix_product(total: Value) -> Any:
         if left.inputs[side] is right.inputs[side] and is_alike:
             operands = [left.inputs[side], total.primitive.bind(a, b)]
             return lax.dot_general_p.bind(*(operands[::-1] if side else operands), **left.params)
+
+
+@rule(
+    lax.dot_general_p,
+    numerics="real",
+    gain="estimated",
+    fires=(lambda a, v: a.conj() @ v, "c64[64, 64]", "c64[64]"),
+    skips=(lambda a, b: a.conj() @ b, "c64[64, 64]", "c64[64, 64]"),
+)
+def conjugate_the_small_side(product: Value) -> Any:
+    """conj(a) v = conj(a conj(v))"""
+    for side, operand in enumerate(product.inputs):
+        is_transposed = operand.primitive is lax.transpose_p
+        inner = operand.inputs[0] if is_transposed else operand
+        if inner.primitive is lax.conj_p and inner.inputs[0].dtype == product.inputs[1 - side].dtype == product.dtype:
+            plain = lax.transpose(inner.inputs[0], operand.permutation) if is_transposed else inner.inputs[0]
+            operands = [plain, lax.conj(product.inputs[1 - side])]
+            return lax.conj(lax.dot_general_p.bind(*(operands[::-1] if side else operands), **product.params))

@@ -4,8 +4,12 @@ import functools
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from typing import Any
+
+import jax.numpy as jnp
 
 from jaxshape.analysis.cost import Cost, CostModel, is_fused
+from jaxshape.analysis.sizes import known_less
 from jaxshape.ir.graph import Node
 from jaxshape.passes.contractions.definitions import computing_type
 from jaxshape.passes.contractions.order import best_order
@@ -127,8 +131,13 @@ class Planner:
             if target in term.summed and target not in positions and targets.count(target) == 1:
                 yield from self._gathered(term, selector)
                 return
-        if usable:
-            yield from self._scattered(term, max(usable, key=lambda x: x.indices[-1] in term.out))
+        outputs = [x for x in usable if x.indices[-1] in term.out]
+        if len(outputs) > 1 and (joint := _joined(term, *outputs[:2])):
+            targets = [x.indices[-1] for x in outputs[:2]]
+            out = tuple(part for index in joint.out for part in ([index] if index in term.sizes else targets))
+            yield self._steps(term).given(self._arranged(joint), out)
+        for selector in sorted(usable, key=lambda x: x.indices[-1] not in term.out):
+            yield from self._scattered(term, selector)
 
     def _gathered(self, term: Term, selector: Factor) -> Iterator[Tensor]:
         """Early, from each factor that has the selected axis; or late, from their product."""
@@ -153,17 +162,41 @@ class Planner:
             yield self._cheapest(_part(term, factors, term.out, without=[target, *_local(term, table, product)]))
 
     def _scattered(self, term: Term, selector: Factor) -> Iterator[Tensor]:
-        """Last of all; or, if its zeros were multiplied as written too, as soon as its positions are summed."""
+        """Last of all; or as soon as its positions are summed, if its zeros then meet no NaN that they hid."""
         steps, positions = self._steps(term), set(selector.indices[:-1]) & term.summed
         others = [x for x in term.factors if x is not selector]
         near = [x for x in others if positions & set(x.indices)]
-        for group in [others, near] if selector.source.is_multiplied and 0 < len(near) < len(others) else [others]:
+        covers = selector.source.covers
+        is_hidden = lambda source: covers and (type(source) is Tensor or any(source is x for x in covers))
+        is_safe = not any(is_hidden(x.source) for x in others if not positions & set(x.indices))
+        for group in [near, others] if is_safe and 0 < len(near) < len(others) else [others]:
             rest = [x for x in others if not any(x is y for y in group)]
             product = self._cheapest(_part(term, group, _needed(group, [selector, *rest], term.out)))
             kept = _needed([Factor(product, product.indices), selector], rest, term.out)
             placed = steps.placed(product, selector.source, selector.indices, kept)
             gone = _local(term, [*group, selector], placed, kept)
             yield self._cheapest(_part(term, [Factor(placed, placed.indices), *rest], term.out, without=gone))
+
+
+def _joined(term: Term, a: Factor, b: Factor) -> Term | None:
+    """Two selectors with the same positions as one, whose last index runs through both of theirs."""
+    others = [x for x in term.factors if x is not a and x is not b]
+    targets, taken = (a.indices[-1], b.indices[-1]), {index for x in others for index in x.indices}
+    rows, columns = (term.sizes[index] for index in targets)
+    if a.indices[:-1] != b.indices[:-1] or targets[0] == targets[1] or taken.intersection(targets):
+        return None
+    if not known_less(rows * columns + rows + columns, 2**31):
+        return None
+
+    def places(view: View) -> Any:
+        row, column = (x.source.places(view).ravel() for x in (a, b))
+        return jnp.where((row < rows) & (column < columns), row * columns + column, rows * columns)
+
+    both, covers = max(term.sizes) + 1, (*a.source.covers, *b.source.covers)
+    selector = Factor(Selector((), places, may_miss=True, covers=covers), (*a.indices[:-1], both))
+    sizes = {index: size for index, size in term.sizes.items() if index not in targets}
+    out = distinct(both if index in targets else index for index in term.out)
+    return replace(term, sizes={**sizes, both: rows * columns}, factors=(*others, selector), out=out)
 
 
 def _needed(group: Sequence[Factor], others: Sequence[Factor], out: Indices) -> Indices:

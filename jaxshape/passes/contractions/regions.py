@@ -9,7 +9,7 @@ from jax import lax
 from jaxshape.ir.graph import Graph, Node
 from jaxshape.ir.properties import named
 from jaxshape.passes.contractions.definitions import define, is_definable
-from jaxshape.passes.contractions.terms import Factor, Selector, Sum, Term, opened, substitute
+from jaxshape.passes.contractions.terms import Factor, Selector, Sum, Term, covering, is_squared, opened, substitute
 
 MAX_FACTORS = 96  # of one term; a longer product is ordered in parts
 
@@ -45,17 +45,21 @@ class Regions:
         for operand in dict.fromkeys(term.leaves()):
             inner = self.terms.get(operand)
             if inner is not None and (inner.is_view or self.graph.uses[operand] == node.inputs.count(operand)):
-                term = self.opened(term, operand, inner) or term
+                merged = self.opened(term, operand, inner)
+                term = merged if merged and (inner.is_view or not self._squares_product(merged, inner)) else term
         return term
+
+    def _squares_product(self, merged: Term, inner: Term) -> bool:
+        """j' (j v) stays two terms, since a product j can be opened in each of them but not in both at once."""
+        products = (x for x in inner.leaves() if x in self.terms and self.terms[x].summed)
+        return any(is_squared(merged, x) and not is_squared(inner, x) for x in products)
 
     def _masked(self, node: Node, term: Term) -> Term | None:
         """A mask that marks places is structure. One made of data hides NaNs, as no factor could."""
         mask = self.terms.get(node.inputs[0])
         if mask is None or not all(type(x.source) is Selector for x in mask.factors):
             return None
-        is_multiplied = node.primitive is lax.convert_element_type_p
-        factors = tuple(Factor(replace(x.source, is_multiplied=is_multiplied), x.indices) for x in mask.factors)
-        masked = substitute(term, 0, replace(mask, factors=factors))
+        masked = substitute(term, 0, replace(mask, factors=covering(mask.factors, term.factors[1:])))
         return masked and self._with_operands(node, masked)
 
     def _merged_sum(self, node: Node, term: Term, total: Sum) -> Term | None:
@@ -64,7 +68,7 @@ class Regions:
         # A shared operand is judged by what it is made of, since it may yet be opened.
         known = [self._unshared(addend) for addend in terms]
         if node.primitive is lax.concatenate_p:
-            is_distributable = any(_is_compressed(self.terms[x]) for x in node.inputs if x in self.terms)
+            is_distributable = any(_is_expanded(self.terms[x]) for x in node.inputs if x in self.terms)
         elif self._is_fast or not jnp.issubdtype(node.dtype, jnp.inexact):
             is_distributable = any(_is_compressed(x) or _is_rounded(x) for x in known)
         else:
@@ -99,6 +103,13 @@ def _is_dense(term: Term) -> bool:
 
 def _is_compressed(term: Term) -> bool:
     return not _is_dense(term) and not (term.summed and len(_arrays(term)) == 1)
+
+
+def _is_expanded(term: Term) -> bool:
+    """Whether it may be much larger than what it is made from."""
+    is_picked = any(type(x.source) is Selector and x.source.stride is None for x in term.factors)
+    is_padded = any(type(x.source) is Selector and x.indices[-1] in term.out for x in term.factors)
+    return is_picked or is_padded or _is_compressed(term)
 
 
 def _is_rounded(term: Term) -> bool:

@@ -49,15 +49,7 @@ class _Reordering:
         replacements: dict[Node, Node] = {}
         for group in {id(group): group for group in self._groups.values()}.values():
             replacements.update(self._replacements(group))
-        if not replacements:
-            return None
-        editor = Editor(self._graph, self._context)
-        for node in self._graph.nodes:
-            if node in replacements:
-                editor.splice(node, replacements[node])
-            else:
-                editor.copy(node)
-        return editor.finish()
+        return Editor(self._graph, self._context).spliced(replacements) if replacements else None
 
     def _choose_roots(self) -> None:
         """From the outputs back, so that all readers of a value are known when its turn comes."""

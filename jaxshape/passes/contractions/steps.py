@@ -126,18 +126,22 @@ class Steps:
         a, b = self.summed(a, {*kept, *b.indices}), self.summed(b, {*kept, *a.indices})
         inner = tuple(index for index in a.indices if index not in kept)
         rows, columns = ([x for x in p.indices if x not in q.indices] for p, q in ((a, b), (b, a)))
-        if inner and rows and columns:
-            is_swapped = kept.index(columns[0]) < kept.index(rows[0])
-            return self._dot(b, a, inner) if is_swapped else self._dot(a, b, inner)
-        multiplied = self.summed(self._multiplied(a, b, kept), kept)
-        if not inner or len(inner) < len(a.indices) == len(b.indices):
-            return multiplied
-        dot = self._dot(a, b, inner) if self._is_plain(a, inner) or not rows else self._dot(b, a, inner)
-        return min(dot, multiplied, key=lambda x: x.cost.seconds)
+        if not inner or not (rows or columns or len(inner) == len(a.indices)):
+            return self.summed(self._multiplied(a, b, kept), kept)
+        dot = self._dot(*min((a, b), (b, a), key=lambda pair: self._misplaced(*pair, kept)), inner)
+        if rows and columns:
+            return dot
+        return min(dot, self.summed(self._multiplied(a, b, kept), kept), key=lambda x: x.cost.seconds)
 
-    def _is_plain(self, x: Tensor, inner: Indices) -> bool:
-        """Whether `x` is a left operand as it lies in memory."""
-        return x.indices[-1] in inner
+    def _misplaced(self, left: Tensor, right: Tensor, kept: Sequence[int]) -> float:
+        """The elements that do not lie as a plain matrix product wants them, or leaves them."""
+        free = [index for index in distinct(left.indices, right.indices) if index in kept]
+        free = [index for index in free if (index in left.indices) != (index in right.indices)]
+        return (
+            self.count(left.indices) * (left.indices[-1] in kept)
+            + self.count(right.indices) * (right.indices[-1] not in kept and any(x in free for x in right.indices))
+            + self.count(free) * (free != sorted(free, key=kept.index))
+        )
 
     def _multiplied(self, a: Tensor, b: Tensor, kept: Sequence[int]) -> Tensor:
         large, small = sorted((a, b), key=lambda x: -self.count(x.indices))

@@ -54,7 +54,7 @@ class Selector:
     may_miss: bool = False
     stride: int | None = None  # if the places are evenly spaced, along one index at most
     start: int | None = None  # of those, if it is known
-    is_multiplied: bool = False  # as written, its zeros meet what is not selected, so NaNs there spread already
+    covers: tuple[Any, ...] = ()  # the sources that it was applied to as written, whose NaNs its zeros hide
 
 
 @dataclass(frozen=True, eq=False)
@@ -104,8 +104,7 @@ class Term:
 
 def opened(term: Term, node: Node, inner: Term, is_lossy_allowed: bool) -> Term | None:
     """`term` with `inner` wherever `node` stands in it, or None if that cannot be."""
-    places = [x.indices for x in term.factors if x.source is node]
-    if inner.summed and not is_lossy_allowed and _is_gram(places, term.summed):
+    if not is_lossy_allowed and is_squared(term, node) and _may_cancel(inner):
         return None
     result: Term | None = term
     for place in reversed(range(len(term.factors))):  # from the back, since places after a substitution move
@@ -121,10 +120,23 @@ def opened(term: Term, node: Node, inner: Term, is_lossy_allowed: bool) -> Term 
     return result
 
 
-def _is_gram(places: Sequence[Indices], summed: frozenset[int]) -> bool:
-    """|a v|^2 as v (a' a) v would square the condition of the sum."""
-    pairs = [(a, b) for at, a in enumerate(places) for b in places[:at]]
-    return any(x == y and x in summed for a, b in pairs for x, y in zip(a, b, strict=False))
+def is_squared(term: Term, node: Node) -> bool:
+    """Whether `node` meets itself along an axis."""
+    places = [x.indices for x in term.factors if x.source is node]
+    return any(x == y for at, a in enumerate(places) for b in places[:at] for x, y in zip(a, b, strict=False))
+
+
+def _may_cancel(term: Term) -> bool:
+    """|a v|^2 as v (a' a) v would square the loss in such a sum. |a a'|^2 as |a' a|^2 loses nothing."""
+    sources = [x.source for x in term.factors if x.indices]
+    is_gram = len(sources) == 2 and sources[0] is sources[1] and is_squared(term, sources[0])
+    return not is_gram and any(set(x.indices) & term.summed for x in term.factors if not _is_picked(term, x))
+
+
+def _is_picked(term: Term, factor: Factor) -> bool:
+    """Whether each summed index of `factor` is one of which a selector picks a single place."""
+    picked = {x.indices[-1] for x in term.factors if type(x.source) is Selector}
+    return term.summed.intersection(factor.indices) <= picked
 
 
 def substitute(term: Term, place: int, inner: Term) -> Term | None:
@@ -144,6 +156,8 @@ def substitute(term: Term, place: int, inner: Term) -> Term | None:
             is_rigid = source.stride is not None or len(table.resolve(indices[-1:])) > 1
             if is_rigid:
                 return None
+        if type(source) is Selector and any(x is term.factors[place].source for x in source.covers):
+            source = replace(source, covers=(*source.covers, *(x.source for x in added)))
         factors.append(Factor(source, resolved))
     sizes = {index: size for index, size in table.sizes.items() if index not in table.parts}
     precision = highest(term.precision, inner.precision)
@@ -220,7 +234,14 @@ class Draft:
         self.factors.append(Factor(source, flat(axes)))
 
     def term(self, out: Sequence[int | None], precision: lax.Precision | None = None) -> Term:
-        return Term(self.sizes, tuple(self.factors), flat(out), self.dtype, precision)
+        return Term(self.sizes, covering(self.factors, self.factors), flat(out), self.dtype, precision)
+
+
+def covering(factors: Sequence[Factor], covered: Sequence[Factor]) -> tuple[Factor, ...]:
+    """`factors`, with the selectors among them applied to the data among `covered`."""
+    data = tuple(x.source for x in covered if type(x.source) is not Selector)
+    cover = lambda source: replace(source, covers=data) if type(source) is Selector else source
+    return tuple(Factor(cover(source), indices) for source, indices in factors)
 
 
 def flat(axes: Sequence[int | None]) -> Indices:

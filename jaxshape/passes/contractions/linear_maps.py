@@ -1,0 +1,215 @@
+"""Moves a sum over one axis to the start of the linear work that runs along that axis.
+
+This reaches through what a term cannot hold: masks made of data, convolutions, solves, and values that branch and
+join again. `jacfwd(f)(x) @ v` becomes one `jvp`, whatever `f` is.
+"""
+
+import heapq
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxshape.analysis.axes import Passage, extent, passage_to
+from jaxshape.analysis.cached import analysis
+from jaxshape.analysis.constants import uniform_value
+from jaxshape.analysis.parts import Part, on_part
+from jaxshape.analysis.sizes import is_static
+from jaxshape.ir.graph import Graph, Node, ancestors
+from jaxshape.ir.properties import ELEMENTWISE, VIEWS, named
+from jaxshape.rewrite.context import Context
+from jaxshape.rewrite.editor import Editor
+from jaxshape.rewrite.rule import graph_rule
+
+_PRODUCTS = named("dot_general conv_general_dilated triangular_solve")
+
+# The operands in which an operation is linear: in all of them together, or in any one alone.
+_TOGETHER = {
+    **dict.fromkeys(named("add sub concatenate pad stack"), slice(None)),
+    **dict.fromkeys(VIEWS | named("neg reduce_sum cumsum reduce_window_sum dynamic_slice gather div"), slice(1)),
+    lax.select_n_p: slice(1, None),
+    lax.scatter_add_p: slice(0, 3, 2),
+    lax.dynamic_update_slice_p: slice(2),
+    lax.linalg.triangular_solve_p: slice(1, 2),
+}
+_ALONE = named("mul dot_general conv_general_dilated")
+
+
+class _Axes(NamedTuple):
+    """The axis that is summed, and those along which the weights differ."""
+
+    summed: int
+    batch: tuple[int, ...] = ()
+
+
+class _Contraction(NamedTuple):
+    """`node` sums `operand` along an axis: with the weights of its other operand, or plainly."""
+
+    node: Node
+    operand: Node
+    axes: _Axes
+    side: int | None
+
+    @property
+    def length(self) -> int:
+        return self.operand.shape[self.axes.summed]
+
+    @property
+    def columns(self) -> int:
+        rows = math.prod(self.operand.shape[axis] for axis in (self.axes.summed, *self.axes.batch))
+        return 1 if self.side is None else self.node.inputs[1 - self.side].size // rows
+
+
+class _Step(NamedTuple):
+    axes: _Axes
+    passage: Passage
+    linear: Mapping[int, _Axes | None]  # for the operands in which it is linear; None for one that is broadcast
+
+
+def _jacobian_product(w: Any, x: Any) -> Any:
+    return jax.jacfwd(lambda x: jax.nn.relu(x @ w) @ w)(x) @ x
+
+
+@graph_rule(
+    numerics="real",
+    gain="estimated",
+    fires=(_jacobian_product, "f32[64, 64]", "f32[64]"),
+    skips=(lambda a, b, v: jnp.tanh(a @ b) @ v, "f32[64, 64]", "f32[64, 64]", "f32[64]"),
+)
+def sum_before_linear_map(graph: Graph, context: Context) -> Graph | None:
+    """sum_i v[i] f(x[i]) = f(sum_i v[i] x[i]), where f is linear."""
+    if _PRODUCTS.isdisjoint(graph.primitives):
+        return None
+    places = {node: place for place, node in enumerate(graph.nodes)}
+    sketch, replacements, taken = Editor(Graph((), (), ()), context), {}, set()
+    for found in (x for node in reversed(graph.nodes) for x in _contractions(node) if node not in taken):
+        region = _region(found, graph, places)
+        if not any(node.primitive in _PRODUCTS for node in region):
+            continue
+        with sketch.tracing(found.node.origin):
+            (result,) = sketch.checked(found.node, _summed_first(found, region, sketch))
+        old, new = [found.node, *region], ancestors([result], lambda node: node in graph.uses)
+        if context.model.prefers(old, new, ([found.node], [result])):
+            detail = f"{len(region)} operations work on {found.columns} combinations of {found.length} rows"
+            context.record(found.node.origin, context.model.total(old), context.model.total(new), detail)
+            replacements[found.node] = result
+            taken.update(old)
+    return Editor(graph, context).spliced(replacements) if replacements else None
+
+
+def _contractions(node: Node) -> Iterator[_Contraction]:
+    if node.primitive is lax.reduce_sum_p and len(node.axes) == 1:
+        candidates = [_Contraction(node, node.inputs[0], _Axes(node.axes[0]), None)]
+    elif node.primitive is lax.dot_general_p and node.inputs[0] is not node.inputs[1]:
+        summed, batch = node.dimension_numbers
+        sides = (0, 1) if len(summed[0]) == 1 else ()
+        candidates = [_Contraction(node, node.inputs[at], _Axes(summed[at][0], tuple(batch[at])), at) for at in sides]
+    else:
+        return
+    is_wide = node.dtype.kind in "fc" and node.dtype.itemsize >= 4
+    if is_wide and all(x.dtype == node.dtype and is_static(x.shape) and x.size for x in node.inputs):
+        yield from (found for found in candidates if 2 * found.columns <= found.length)
+
+
+def _region(found: _Contraction, graph: Graph, places: Mapping[Node, int]) -> dict[Node, _Step]:
+    """The linear operations that nothing else reads, last one first."""
+    region: dict[Node, _Step] = {}
+    asked = {found.operand: [found.axes]}
+    pending = [-places[found.operand]] if found.operand in places else []
+    while pending:
+        node = graph.nodes[-heapq.heappop(pending)]
+        is_private = len(asked[node]) == graph.uses[node] and len(set(asked[node])) == 1
+        if not is_private or (step := _step(node, asked[node][0], found.length)) is None:
+            continue
+        region[node] = step
+        for place, axes in step.linear.items():
+            if axes and (operand := node.inputs[place]) in places:
+                if operand not in asked:
+                    heapq.heappush(pending, -places[operand])
+                asked.setdefault(operand, []).append(axes)
+    return region
+
+
+def _step(node: Node, axes: _Axes, length: int) -> _Step | None:
+    """None unless the operation is linear in all that changes along the summed axis."""
+    if node.primitive not in _TOGETHER and node.primitive not in _ALONE:
+        return None
+    passages = [found for axis in (axes.summed, *axes.batch) if (found := passage_to(node, axis))]
+    if len(passages) <= len(axes.batch) or any(x.reduction for x in passages) or extent(node, passages[0]) % length:
+        return None
+    pairs = enumerate(zip(node.inputs, passages[0].operands, strict=True))
+    changing = [place for place, (x, axis) in pairs if axis is not None and not _is_copies(x, axis)]
+    places = changing[:1] if node.primitive in _ALONE else range(len(node.inputs))[_TOGETHER[node.primitive]]
+    if not changing or not set(changing) <= set(places) or node.params.get("fill_value") not in (None, 0):
+        return None
+    if node.primitive is lax.gather_p and node.mode == lax.GatherScatterMode.FILL_OR_DROP and node.fill_value != 0:
+        return None
+    if node.primitive in (lax.add_p, lax.sub_p, lax.scatter_add_p) and not _is_rounded(node):
+        return None  # its terms may cancel exactly, as they would not once each is summed
+
+    linear: dict[int, _Axes | None] = {}
+    for place in places:
+        operand, found = node.inputs[place], [x.operands[place] for x in passages]
+        sizes = [None if axis is None else operand.shape[axis] for axis in found]
+        if operand.dtype == node.dtype and None not in sizes and sizes[1:] == [node.shape[x] for x in axes.batch]:
+            linear[place] = _Axes(found[0] or 0, tuple(axis or 0 for axis in found[1:]))
+        elif node.primitive in ELEMENTWISE:
+            linear[place] = None
+        elif not (node.primitive is lax.pad_p and place == 1 and _is_zero(operand)):
+            return None
+    return _Step(axes, passages[0], linear)
+
+
+def _is_copies(node: Node, axis: int) -> bool:
+    passage = passage_to(node, axis) if node.primitive is lax.broadcast_in_dim_p else None
+    return passage is not None and passage.operands == (None,)
+
+
+def _is_zero(node: Node) -> bool:
+    return bool(uniform_value(node) == 0)
+
+
+@analysis
+def _is_rounded(node: Node) -> bool:
+    is_passed_on = node.primitive in _TOGETHER or node.primitive in _ALONE
+    return node.primitive in _PRODUCTS or (is_passed_on and any(map(_is_rounded, node.inputs)))
+
+
+def _summed_first(found: _Contraction, region: Mapping[Node, _Step], sketch: Editor) -> Any:
+    """The summed axis stays where it is, with one row for each column of the weights."""
+    part = Part(found.length, found.columns, 0)
+    values: dict[Node, Any] = {}
+    for node, step in reversed(region.items()):
+        operands = []
+        for place, (x, axis) in enumerate(zip(node.inputs, step.passage.operands, strict=True)):
+            if place not in step.linear:
+                operands.append(sketch.view(x) if axis is None else part.take(sketch.view(x), axis))
+            elif axes := step.linear[place]:
+                operands.append(values[x] if x in values else _weighted(found, sketch.view(x), axes, sketch))
+            else:
+                operands.append(_weighted(found, jnp.broadcast_to(sketch.view(x), node.shape), step.axes, sketch))
+        (values[node],) = on_part(node, step.passage, operands, part)
+    summed, batch = found.axes
+    places = (*range(len(batch)), len(batch) if found.side else -1)
+    return jnp.moveaxis(values[found.operand], (*batch, summed), places).reshape(found.node.shape)
+
+
+def _weighted(found: _Contraction, x: Any, axes: _Axes, sketch: Editor) -> Any:
+    count, leading = len(axes.batch), range(len(axes.batch) + 1)
+    rows = jnp.moveaxis(x, (*axes.batch, axes.summed), leading)
+    shape = (*rows.shape[:count], rows.shape[count] // found.length * found.columns, *rows.shape[count + 1 :])
+    rows = rows.reshape(*rows.shape[:count], found.length, -1)
+    if _is_zero(x.node):
+        result = jnp.zeros(shape, x.dtype)
+    elif found.side is None:
+        result = rows.sum(0)
+    else:
+        other = 1 - found.side
+        summed, batch = (group[other] for group in found.node.dimension_numbers)
+        weights = jnp.moveaxis(sketch.view(found.node.inputs[other]), (*batch, *summed), leading)
+        weights = weights.reshape(*weights.shape[: count + 1], -1)
+        result = jnp.einsum("...nr,...nk->...rk", weights, rows, precision=found.node.precision)
+    return jnp.moveaxis(result.reshape(shape), leading, (*axes.batch, axes.summed))
