@@ -3,6 +3,9 @@
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from jax import lax
+
+from jaxshape.analysis.constants import uniform_value
 from jaxshape.ir import compat
 from jaxshape.ir.compat import Primitive
 from jaxshape.ir.graph import Node
@@ -140,6 +143,8 @@ class GraphTrace(compat.Trace):
 
     def process_primitive(self, primitive: Primitive, operands: Sequence[Any], params: Any, /) -> Any:
         nodes = self.editor.builder.apply(primitive, [self.node_of(x) for x in operands], params, self.origin)
+        if primitive is lax.convert_element_type_p and not nodes[0].ndim and uniform_value(nodes[0]) is not None:
+            return self.view(self.editor.builder.constant(uniform_value(nodes[0]), nodes[0].aval))  # a literal
         return [self.view(node) for node in nodes] if primitive.multiple_results else self.view(nodes[0])
 
     def process_call(self, primitive: Primitive, fun: Any, operands: Sequence[Any], params: Any, /) -> Any:

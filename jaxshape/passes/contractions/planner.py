@@ -125,6 +125,7 @@ class Planner:
         """Selectors never meet data as matrices: what they leave out may be NaN."""
         positions = {index for x in selectors for index in x.indices[:-1]}
         usable = [x for x in selectors if len(set(x.indices)) == len(x.indices)]
+        usable.sort(key=lambda x: x.source.stride is None)  # slices cost nothing, so they go first
         targets = [x.indices[-1] for x in selectors]
         for selector in usable:
             target = selector.indices[-1]
@@ -166,9 +167,8 @@ class Planner:
         steps, positions = self._steps(term), set(selector.indices[:-1]) & term.summed
         others = [x for x in term.factors if x is not selector]
         near = [x for x in others if positions & set(x.indices)]
-        covers = selector.source.covers
-        is_hidden = lambda source: covers and (type(source) is Tensor or any(source is x for x in covers))
-        is_safe = not any(is_hidden(x.source) for x in others if not positions & set(x.indices))
+        far = {x.source for x in others if not positions & set(x.indices)}
+        is_safe = selector.source.covers <= {x.source for x in near} - far
         for group in [near, others] if is_safe and 0 < len(near) < len(others) else [others]:
             rest = [x for x in others if not any(x is y for y in group)]
             product = self._cheapest(_part(term, group, _needed(group, [selector, *rest], term.out)))
@@ -192,7 +192,7 @@ def _joined(term: Term, a: Factor, b: Factor) -> Term | None:
         row, column = (x.source.places(view).ravel() for x in (a, b))
         return jnp.where((row < rows) & (column < columns), row * columns + column, rows * columns)
 
-    both, covers = max(term.sizes) + 1, (*a.source.covers, *b.source.covers)
+    both, covers = max(term.sizes) + 1, a.source.covers | b.source.covers
     selector = Factor(Selector((), places, may_miss=True, covers=covers), (*a.indices[:-1], both))
     sizes = {index: size for index, size in term.sizes.items() if index not in targets}
     out = distinct(both if index in targets else index for index in term.out)

@@ -1,7 +1,9 @@
 """Merges the definitions of operations into terms, as far as no value would be computed twice."""
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
 
 import jax.numpy as jnp
 from jax import lax
@@ -9,7 +11,17 @@ from jax import lax
 from jaxshape.ir.graph import Graph, Node
 from jaxshape.ir.properties import named
 from jaxshape.passes.contractions.definitions import define, is_definable
-from jaxshape.passes.contractions.terms import Factor, Selector, Sum, Term, covering, is_squared, opened, substitute
+from jaxshape.passes.contractions.terms import (
+    Factor,
+    Selector,
+    Sum,
+    Term,
+    covering,
+    is_squared,
+    opened,
+    renamed,
+    substitute,
+)
 
 MAX_FACTORS = 96  # of one term; a longer product is ordered in parts
 
@@ -65,6 +77,8 @@ class Regions:
     def _merged_sum(self, node: Node, term: Term, total: Sum) -> Term | None:
         """None if the sum is best left as it is, since no product could gain by going into it."""
         terms = tuple(self._with_operands(node, addend) for addend in total.terms)
+        if (factored := _factored(replace(total, terms=terms), node.dtype)) is not None:
+            return factored if factored.weight <= MAX_FACTORS else None
         # A shared operand is judged by what it is made of, since it may yet be opened.
         known = [self._unshared(addend) for addend in terms]
         if node.primitive is lax.concatenate_p:
@@ -73,8 +87,6 @@ class Regions:
             is_distributable = any(_is_compressed(x) or _is_rounded(x) for x in known)
         else:
             is_distributable = any(map(_is_rounded, known)) or _are_apart(known)
-        if (shared := _on_common_diagonal(term, total, terms)) is not None:
-            return shared
         merged = replace(term, factors=(Factor(Sum(terms, total.signs, True), term.factors[0].indices),))
         return merged if is_distributable and merged.weight <= MAX_FACTORS else None
 
@@ -132,12 +144,29 @@ def _is_pattern(source: object) -> bool:
     return type(source) is Selector and source.may_miss
 
 
-def _on_common_diagonal(term: Term, total: Sum, terms: tuple[Term, ...]) -> Term | None:
-    """diag(a) + diag(b) = diag(a + b)"""
-    patterns = {tuple((x.out.index(index), x.sizes[index]) for index in x.out) for x in terms}
-    first = terms[0]
-    if len(patterns) > 1 or len(distinct := tuple(dict.fromkeys(first.out))) == len(first.out):
+def _factored(total: Sum, dtype: Any) -> Term | None:
+    """What the terms share is taken out: diag(a) + diag(b) = diag(a + b), and g a + g b = g (a + b) for small a and b.
+
+    The derivative of `tanh` is of the second form, and hides a product.
+    """
+    first = total.terms[0]
+    if len({tuple((x.out.index(index), x.sizes[index]) for index in x.out) for x in total.terms}) > 1:
         return None
-    inner = tuple(replace(x, out=tuple(dict.fromkeys(x.out))) for x in terms)
-    factor = Factor(Sum(inner, total.signs, is_distributable=False), distinct)
-    return Term({index: first.sizes[index] for index in distinct}, (factor,), first.out, term.dtype)
+    terms = [renamed(x, dict(zip(x.out, first.out, strict=True))) for x in total.terms]
+    whole = [x for x in terms[0].factors if type(x.source) is Node and x.indices and set(x.indices) <= set(first.out)]
+    common = [x for x in dict.fromkeys(whole) if all(x in term.factors for term in terms)]
+    if any(type(x.source) is Selector for term in terms for x in term.factors):
+        common = []  # outside a selector, a factor's NaNs would show
+    rests = [list(term.factors) for term in terms]
+    for rest, factor in itertools.product(rests, common):
+        rest.remove(factor)
+    used = {index for rest in rests for x in rest for index in x.indices}
+    out = tuple(index for index in dict.fromkeys(first.out) if index in used)
+    if len(out) == len(first.out) or (not common and len(set(first.out)) == len(first.out)):
+        return None
+    inner = tuple(
+        replace(term, sizes={x: term.sizes[x] for x in (*out, *term.summed)}, factors=tuple(rest), out=out)
+        for term, rest in zip(terms, rests, strict=True)
+    )
+    factors = (*common, Factor(Sum(inner, total.signs, is_distributable=False), out))
+    return Term({index: first.sizes[index] for index in first.out}, factors, first.out, dtype)

@@ -76,6 +76,9 @@ class _Reordering:
         """Puts `term` for `node` into those readers where that is cheaper, and returns them."""
         cost = lambda term: self._planner.plan(term).cost
         trials = {root: self._regions.opened(self._roots[root], node, term) for root in readers}
+        if len(readers) == 1 and not is_needed and (only := trials[readers[0]]):
+            self._roots[readers[0]] = only
+            return list(readers)
         costs = {root: (cost(self._roots[root]), cost(trial)) for root, trial in trials.items() if trial is not None}
         chosen = [root for root, pair in costs.items() if self._model.is_clear_gain(*pair)]
         if readers and not is_needed and len(costs) == len(readers):

@@ -6,6 +6,7 @@ reads its diagonal, and one that stands twice in `out` writes a diagonal: `eye` 
 """
 
 import functools
+import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -54,7 +55,7 @@ class Selector:
     may_miss: bool = False
     stride: int | None = None  # if the places are evenly spaced, along one index at most
     start: int | None = None  # of those, if it is known
-    covers: tuple[Any, ...] = ()  # the sources that it was applied to as written, whose NaNs its zeros hide
+    covers: frozenset[Any] = frozenset()  # the sources that it was applied to as written, whose NaNs its zeros hide
 
 
 @dataclass(frozen=True, eq=False)
@@ -149,19 +150,30 @@ def substitute(term: Term, place: int, inner: Term) -> Term | None:
     if not table.unify(term.factors[place].indices, shifted(inner.out)):
         return None
     added = [Factor(source, shifted(indices)) for source, indices in inner.factors]
-    factors = []
+    gone, factors = term.factors[place].source, []
+    is_last = sum(x.source is gone for x in term.factors) == 1
     for source, indices in (*term.factors[:place], *added, *term.factors[place + 1 :]):
         resolved = table.resolve(indices)
         if type(source) is Selector and len(resolved) != len(indices):
             is_rigid = source.stride is not None or len(table.resolve(indices[-1:])) > 1
             if is_rigid:
                 return None
-        if type(source) is Selector and any(x is term.factors[place].source for x in source.covers):
-            source = replace(source, covers=(*source.covers, *(x.source for x in added)))
+        if type(source) is Selector and gone in source.covers:
+            data = {x.source for x in added if type(x.source) is not Selector}
+            source = replace(source, covers=(source.covers - {gone} if is_last else source.covers) | data)
         factors.append(Factor(source, resolved))
     sizes = {index: size for index, size in table.sizes.items() if index not in table.parts}
     precision = highest(term.precision, inner.precision)
     return Term(sizes, tuple(factors), table.resolve(term.out), term.dtype, precision)
+
+
+def renamed(term: Term, names: Mapping[int, int]) -> Term:
+    """With these names for some indices, and fresh ones for the rest."""
+    fresh = itertools.count(max(names.values(), default=0) + 1)
+    names = {index: names[index] if index in names else next(fresh) for index in term.sizes}
+    factors = tuple(Factor(source, tuple(names[index] for index in indices)) for source, indices in term.factors)
+    sizes = {names[index]: size for index, size in term.sizes.items()}
+    return replace(term, sizes=sizes, factors=factors, out=tuple(names[index] for index in term.out))
 
 
 def highest(*precisions: lax.Precision | None) -> lax.Precision | None:
@@ -239,7 +251,7 @@ class Draft:
 
 def covering(factors: Sequence[Factor], covered: Sequence[Factor]) -> tuple[Factor, ...]:
     """`factors`, with the selectors among them applied to the data among `covered`."""
-    data = tuple(x.source for x in covered if type(x.source) is not Selector)
+    data = frozenset(x.source for x in covered if type(x.source) is not Selector)
     cover = lambda source: replace(source, covers=data) if type(source) is Selector else source
     return tuple(Factor(cover(source), indices) for source, indices in factors)
 

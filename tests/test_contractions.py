@@ -1,0 +1,211 @@
+"""The contraction engine: what it never builds, and what it must leave alone."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from support import assert_close, assert_lowers_as_jit, draw, equations, fired, largest_value, primitives, report
+
+import jaxshape
+from jaxshape.analysis.cost import model_for
+from jaxshape.ir.builder import from_jaxpr
+
+N = 96
+M, V, TALL, WIDE, I = f"f32[{N}, {N}]", f"f32[{N}]", f"f32[{N}, 4]", f"f32[4, {N}]", f"i32[{N}]"  # noqa: E741
+
+
+def flops(jaxpr):
+    return model_for("cpu").of_graph(from_jaxpr(jaxpr)).flops
+
+
+def _network(activation):
+    return lambda w, x: (lambda h: h + activation(h @ w / 9))(activation(x @ w / 9))
+
+
+def _clipped_gradients(w, xs):
+    grads = jax.vmap(jax.grad(lambda w, x: jnp.tanh(x @ w / 9).sum()), (None, 0))(w, xs)
+    return jnp.sum(grads / (1 + jnp.sum(grads**2, (1, 2), keepdims=True)), 0)
+
+
+# As written, each takes about N^3 operations. None needs more than a few N^2.
+QUADRATIC = {
+    "chain": (lambda a, b, v: a @ b @ v, M, M, V),
+    "einsums": (lambda a, b, v: jnp.einsum("ik,k", jnp.einsum("ij,jk", a, b), v), M, M, V),
+    "tensordot": (lambda a, b, v: jnp.tensordot(jnp.tensordot(b, a, (0, 1)), v, (0, 0)), M, M, V),
+    "vmap of dot": (lambda a, b, v: jax.vmap(lambda row: jnp.dot(jnp.dot(row, b), v))(a), M, M, V),
+    "broadcast and sum": (lambda a, b, v: ((a[:, :, None] * b).sum(1) * v).sum(1), M, M, V),
+    "trace": (lambda a, b: jnp.trace(a @ b), M, M),
+    "diagonal": (lambda a, b: jnp.diag(a @ b), M, M),
+    "offset diagonal": (lambda a, b: jnp.diagonal(a @ b, -2), M, M),
+    "mean": (lambda a, b, v: (a @ b + v).mean(0), M, M, V),
+    "slice": (lambda a, b: (a @ b)[3:9:3], M, M),
+    "dynamic slice": (lambda a, b, i: lax.dynamic_slice_in_dim(a @ b, i * 40, 2, 1), M, M, "i32[]"),
+    "pairs": (lambda a, b, i, j: (a @ b)[i - 4, j * 20], M, M, I, I),
+    "take, filled": (lambda a, b, i: jnp.take_along_axis(a @ b, 20 * i[:, None], 1), M, M, I),
+    "diag": (lambda v, a: jnp.diag(v) @ a @ jnp.diag(v), V, M),
+    "sum of diags": (lambda u, v, a: (jnp.diag(u) + 2 * jnp.eye(N) - jnp.diag(v)) @ a, V, V, M),
+    "tridiagonal": (lambda v, a: (jnp.diag(v) + jnp.diag(v[1:], 1) + jnp.diag(v[1:], -1)) @ a, V, M),
+    "eye": (lambda a: 2 * jnp.eye(N) @ a, M),
+    "eye from outside": (lambda a: a @ np.eye(N, dtype=np.float32), M),
+    "centering": (lambda a: (jnp.eye(N) - 1 / N) @ a, M),
+    "reflection": (lambda v, a: (jnp.eye(N) - jnp.outer(v, v) / (v @ v)) @ a, V, M),
+    "low rank": (lambda u, w, a: a @ (u @ w), TALL, WIDE, M),
+    "kron": (lambda b, a: jnp.kron(jnp.eye(N // 4), b) @ a, "f32[4, 4]", M),
+    "repeat": (lambda w, a: jnp.repeat(w, N // 4, 0) @ a, WIDE, M),
+    "one-hot": (lambda i, a: jax.nn.one_hot(i * 20 - 1, N) @ a, I, M),
+    "one-hot transposed": (lambda i, a: jax.nn.one_hot(i * 20 - 1, N).T @ a, I, M),
+    "two one-hots": (lambda i, j: jax.nn.one_hot(i - 1, N).T @ jax.nn.one_hot(j * 20, N), I, I),
+    "permutation": (lambda i, a: jnp.eye(N)[i] @ a, I, M),
+    "joined copies": (lambda u, v, a: jnp.hstack([u, jnp.tile(v[4:], (N, 1))]) @ a, TALL, V, M),
+    "integers": (lambda a: jnp.linalg.matrix_power(a * 99, 4).sum(1), f"i32[{N}, {N}]"),
+    "complex": (lambda a, v: v @ (a @ a.conj()), f"c64[{N}, {N}]", V),
+    "gradient of a trace": (jax.grad(lambda a, b: jnp.trace(a @ b) ** 2, (0, 1)), M, M),
+    "gradient of a diagonal": (jax.grad(lambda a, b: jnp.sin(jnp.diag(a @ b)).sum(), (0, 1)), M, M),
+    "gradient of a chain": (jax.grad(lambda a, b, v: jnp.sin(a @ b @ v / N).sum(), (0, 1, 2)), M, M, V),
+    "jacfwd": (lambda w, x, v: jax.jacfwd(_network(jnp.tanh), 1)(w, x) @ v, M, V, V),
+    "jacfwd with masks": (lambda w, x, v: jax.jacfwd(_network(jax.nn.relu), 1)(w, x) @ v, M, V, V),
+    "jacrev with masks": (lambda w, x, v: v @ jax.jacrev(_network(jax.nn.relu), 1)(w, x), M, V, V),
+    "laplacian": (lambda w, x: jnp.trace(jax.hessian(lambda x: jnp.tanh(x @ w / 9).sum())(x)), M, V),
+}
+
+
+@pytest.mark.parametrize("name", QUADRATIC)
+def test_cubic_work_becomes_quadratic(name):
+    fun, *types = QUADRATIC[name]
+    args = draw(*types)
+    found = report(fun, *args)
+    assert flops(found.before) >= N**3
+    assert flops(found.after) <= 40 * N**2
+    assert_close(jaxshape.optimize(fun, strict=True)(*args), jax.jit(fun)(*args))
+
+
+def test_per_example_gradients_are_never_built():
+    args = draw(M, M)
+    assert largest_value(report(_clipped_gradients, *args).after) == N**2
+    assert_close(jaxshape.optimize(_clipped_gradients)(*args), jax.jit(_clipped_gradients)(*args))
+
+
+def test_a_product_that_is_needed_anyway_is_not_computed_twice():
+    assert_lowers_as_jit(lambda a, b, v: (a @ b, a @ b @ v), *draw(M, M, V))
+
+
+def test_a_good_order_is_left_alone():
+    assert_lowers_as_jit(lambda a, b, v: jnp.tanh(a @ (b @ v)), *draw(M, M, V))
+
+
+def test_choices_are_made_again_under_vmap():
+    chain = jaxshape.optimize(lambda a, b, v: a @ (b @ v))
+    args = draw("f32[32, 32]", "f32[32, 32]", "f32[2000, 32]")
+    text = jax.jit(jax.vmap(chain, (None, None, 0))).lower(*args).as_text()
+    assert "(tensor<32x32xf32>, tensor<32x32xf32>) -> tensor<32x32xf32>" in text
+
+
+@pytest.mark.parametrize("name", ["chain", "trace", "diagonal", "reflection", "kron", "slice"])
+def test_an_outer_gradient_is_as_cheap_as_an_inner_one(name):
+    fun, *types = QUADRATIC[name]
+    args = draw(*types)
+    loss = lambda args: jnp.sin(fun(*args) / N).sum()
+    outer, inner = jax.jit(jax.grad(jaxshape.optimize(loss, strict=True))), jaxshape.optimize(jax.grad(loss))
+    cost = lambda f: f.lower(args).compile().cost_analysis()["flops"]
+    assert cost(outer) <= 1.5 * cost(inner)
+    assert_close(outer(args), jax.grad(loss)(args))
+
+
+def test_second_derivatives_pass_through_recomputed_residuals():
+    a, b, v = draw("f32[24, 24]", "f32[24, 24]", "f32[24]")
+    loss = lambda a, v: jnp.sum(jax.nn.relu(a @ b @ v) * lax.stop_gradient(a @ v))
+    second = lambda f: jax.jit(jax.grad(lambda a, v: jnp.sum(jax.grad(f, 1)(a, v) ** 2), (0, 1)))(a, v)
+    assert_close(second(jaxshape.optimize(loss, strict=True)), second(loss))
+
+
+def _relative_error(fun, *args):
+    want = fun(*(np.asarray(x, np.float64) for x in args))
+    error = lambda f: np.abs(f(*args) - want).max()
+    return error(jaxshape.optimize(fun, strict=True)) / error(jax.jit(fun))
+
+
+def test_no_cancellation_is_added():
+    a, b, c, v = draw(M, M, M, V)
+    assert _relative_error(lambda a, b, c, v: (a - b) @ c @ v, 1e4 * a, 1e4 * a + b, c, v) < 4
+    assert _relative_error(lambda a, v: (np.eye(N, dtype=np.float32) - a) @ v, jnp.eye(N) + a / 1e5, v) < 4
+    assert _relative_error(lambda u, v, w: (u[:, None] - v) @ w, 1e4 + v, 1e4 + a[0], b) < 4
+    assert _relative_error(lambda x: (x - x.mean(0)).T @ (x - x.mean(0)), 1e3 + a) < 4
+
+
+def test_a_norm_does_not_become_a_gram_matrix():
+    fun = lambda a, b: ((a @ b) ** 2).sum(0)
+    args = draw("f32[500, 2]", "f32[2, 500]")
+    assert largest_value(report(fun, *args).after) == 500**2
+    assert largest_value(report(fun, *args, numerics="fast").after) <= 1000
+
+
+def test_a_refused_distribution_is_explained():
+    assert any("cancel" in x.reason for x in report(lambda a, b, v: (a - b) @ v, *draw(M, M, V)).declined)
+
+
+@pytest.mark.parametrize(
+    "fun",
+    [
+        lambda a, b, i: (a @ b)[i + 1, i + 1],
+        lambda a, b, i: (a @ b)[1:3, 1:] @ a[1:],
+        lambda a, b, i: jnp.where(i[:, None] + 1 == jnp.arange(N), a[::-1][i] @ b, 0).sum(0),
+        lambda a, b, i: jnp.pad(a[1:3] @ b, ((0, N), (0, 0)))[1:],
+        lambda a, b, i: jax.ops.segment_sum(jnp.tile(a[1:], (9, 1)) @ b, jnp.tile(i[1:], 9), 12),
+    ],
+)
+def test_a_nan_that_was_left_out_stays_out(fun):
+    a, b, i = draw(M, M, I)
+    args = a.at[0].set(jnp.nan), b.at[:, 0].set(jnp.nan), i
+    assert_close(jaxshape.optimize(fun, strict=True)(*args), fun(*args))
+
+
+def test_float16_stays_in_range():
+    a, b, v = draw(M, M, V)
+    args = [x.astype(jnp.float16) for x in (a / 1000, b * 300, v * 300)]
+    fun = lambda a, b, v: a @ b @ v
+    assert fired(fun, *args) >= {"reorder_contractions"}
+    assert_close(jaxshape.optimize(fun)(*args), fun(*args), 1e-2)
+
+
+def test_integers_wrap_around_where_they_did():
+    fun = lambda a, b, v: (a @ b).astype(jnp.int32) @ v
+    args = draw(f"i8[{N}, {N}]", f"i8[{N}, {N}]", I)
+    assert_close(jaxshape.optimize(fun)(*args), fun(*args))
+
+
+@pytest.mark.parametrize(
+    "fun",
+    [lambda a, b: jnp.matmul(a, b, precision="highest") @ b[:, :2], lambda a, b: (a[:, None] * b).sum(-1)],
+)
+def test_precision_never_gets_lower(fun):
+    dots = [x for x in equations(report(fun, *draw(M, M)).after) if x.primitive is lax.dot_general_p]
+    assert {x.params["precision"] for x in dots} == {(lax.Precision.HIGHEST,) * 2}
+
+
+def test_nothing_is_reordered_when_exact():
+    assert_lowers_as_jit(QUADRATIC["chain"][0], *draw(M, M, V), numerics="exact")
+
+
+def test_unknown_sizes_are_reordered_only_if_that_is_never_worse():
+    n, m = jax.export.symbolic_shape("n, m")
+    spec = lambda *shape: jax.ShapeDtypeStruct(shape, jnp.float32)
+    chain = QUADRATIC["chain"][0]
+    assert "reorder_contractions" in fired(chain, spec(n, n), spec(n, n), spec(n))
+    assert "reorder_contractions" not in fired(chain, spec(m, n), spec(n, n), spec(n, 8))
+
+
+def test_large_networks_and_heavy_sharing_take_no_exponential_time():
+    matrices = draw(*["f32[24, 24]"] * 100, "f32[24]")
+    assert (
+        flops(report(lambda xs: functools.reduce(jnp.matmul, xs), matrices, disable="reroll").after) < 2 * 100 * 24**2
+    )
+
+    def doubling(a, v):
+        for _ in range(200):
+            a = a @ a + a
+        return a @ v
+
+    assert primitives(report(doubling, *matrices[-2:], disable="reroll").after)["dot_general"] <= 1000
