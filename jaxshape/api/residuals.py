@@ -4,18 +4,26 @@ A residual between them would pin a value that `optimize(grad(f))` never builds,
 So both are rewritten together on trial, and the backward pass computes for itself the residuals that vanish there.
 """
 
+import functools
 from dataclasses import replace
 from typing import Any
 
+import jax
+
 from jaxshape import pipeline
+from jaxshape.analysis.sizes import known_less
 from jaxshape.ir import compat
 from jaxshape.ir.builder import Builder, from_jaxpr
+from jaxshape.ir.compat import ClosedJaxpr
 from jaxshape.ir.compat_calls import Split, default_machine
 from jaxshape.ir.export import evaluate, to_jaxpr
 from jaxshape.ir.graph import Graph, Node, ancestors, constant_p
 from jaxshape.ir.origin import Origin
+from jaxshape.ir.properties import VIEWS, named
 from jaxshape.rewrite.errors import OptimizationError
 from jaxshape.rewrite.options import Options
+
+_CHEAP = VIEWS | named("add sub mul div neg convert_element_type eq lt select_n iota concatenate") | {constant_p}
 
 
 def recut(split: Split, constants: list[Any], options: Options) -> Split:
@@ -28,8 +36,10 @@ def recut(split: Split, constants: list[Any], options: Options) -> Split:
     results, saved = outputs[: -split.saved], iter(outputs[-split.saved :])
     operands = [*map(builder.constant, constants), *inputs]
     residuals = [next(saved) if source is None else operands[source] for source in split.sources]
-    tangents = [builder.input(aval) for aval in split.linear.in_avals[len(residuals) :]]
-    joint = builder.graph([*inputs, *tangents], [*results, *builder.inline(split.linear, [*residuals, *tangents])])
+    if (backward := _transposed(split.linear, len(residuals))) is None:
+        return split
+    cotangents = [builder.input(aval) for aval in split.linear.out_avals]
+    joint = builder.graph([*inputs, *cotangents], [*results, *builder.inline(backward, [*residuals, *cotangents])])
 
     vanished = _vanishing(joint, options)
     redone = ancestors(residuals, lambda node: node.primitive is not constant_p and node.producer not in vanished)
@@ -46,8 +56,20 @@ def recut(split: Split, constants: list[Any], options: Options) -> Split:
     places = {node: len(constants) + place for place, node in enumerate(inputs)}
     stored = [node for node in kept if node not in places]
     forward = to_jaxpr(builder.graph(inputs, [*results, *stored]))
-    jaxpr, _ = compat.trace(linear, [node.aval for node in (*kept, *tangents)])
+    jaxpr, _ = compat.trace(linear, [*(node.aval for node in kept), *split.linear.in_avals[len(residuals) :]])
     return Split(forward, jaxpr, len(stored), [places.get(node) for node in kept])
+
+
+def _transposed(linear: ClosedJaxpr, residuals: int) -> ClosedJaxpr | None:
+    def backward(*values: Any) -> list[Any]:
+        apply = functools.partial(compat.call_jaxpr, linear, *values[:residuals])
+        return list(jax.linear_transpose(apply, *linear.in_avals[residuals:])(list(values[residuals:])))
+
+    try:
+        jaxpr, captured = compat.trace(backward, [*linear.in_avals[:residuals], *linear.out_avals])
+    except Exception:  # JAX raises it again if the backward pass is ever asked for, and only then
+        return None
+    return None if captured else jaxpr
 
 
 def _vanishing(joint: Graph, options: Options) -> set[Node]:
@@ -60,7 +82,18 @@ def _vanishing(joint: Graph, options: Options) -> set[Node]:
     if all(rewrite.is_tidying for rewrite in context.rewrites):
         return set()
     alive = {id(_outermost(node.origin).source_info) for node in rewritten.nodes}
-    return {node for node in joint.nodes if node.is_pure and id(node.origin.inlined_source_info) not in alive}
+    gone = {node for node in joint.nodes if node.is_pure and id(node.origin.inlined_source_info) not in alive}
+    return gone | _structure(joint)
+
+
+def _structure(graph: Graph) -> set[Node]:
+    """What is made cheaply from less, as `eye` or an outer product is. As an input it would be any array."""
+    found: set[Node] = set()
+    for node in graph.nodes:
+        is_grown = node.primitive in _CHEAP and all(x in found or known_less(x.size, node.size) for x in node.inputs)
+        if is_grown or (node.is_pure and node.params.get("branches_platforms")):
+            found.add(node)
+    return found
 
 
 def _outermost(origin: Origin) -> Origin:

@@ -5,5 +5,5 @@ terms.py                        terms, and how one is put into another
 regions.py                      which operations merge into one term
 planner.py, steps.py            the cheapest way to evaluate a term, from the steps that there are
 reorder.py                      the rule: which shared values to give up, and which plans to take
-    sum_first.py                    a second rule, for linear work that no term can hold
+    linear_maps.py                  a second rule, for linear work that no term can hold
 """

@@ -32,5 +32,10 @@ def _search(inputs: tuple[frozenset[int], ...], output: frozenset[int], sizes: t
     elif len(inputs) <= _ANY_NETWORK or (len(inputs) <= _SPARSE_NETWORK and links <= 1.5 * len(inputs)):
         search = opt_einsum.paths.dynamic_programming
     else:
-        search = opt_einsum.paths.greedy
+        search = functools.partial(opt_einsum.paths.greedy, cost_fn=_growth)
     return search(list(inputs), output, dict(enumerate(sizes)))
+
+
+def _growth(result: int, left: int, right: int, *_: object) -> int:
+    """The result counts twice, so that a matrix meets a vector before it meets another matrix."""
+    return 2 * result - left - right

@@ -23,7 +23,8 @@ from jaxshape.passes.contractions.terms import (
     substitute,
 )
 
-MAX_FACTORS = 96  # of one term; a longer product is ordered in parts
+MAX_FACTORS = 128  # of one term; a longer product is ordered in parts, over several rounds
+_MERGED_AT_ONCE = 48  # which leaves room to join such parts
 
 # Only these give less than they read, and so leave an order to choose.
 _SHRINKING = named("dot_general reduce_sum slice dynamic_slice gather")
@@ -36,13 +37,16 @@ class Regions:
         self.graph, self._is_fast = graph, is_fast
         self.terms: dict[Node, Term] = {}
         self.undistributed: list[Node] = []  # differences that are multiplied as they stand
+        self._contracted: set[Node] = set()  # with a sum in their term, or in those of its leaves
         for node in _feeding_sums(graph):
             if (term := define(node)) is not None and (term := self._merged(node, term)) is not None:
                 self.terms[node] = term
+                if term.summed or not self._contracted.isdisjoint(term.leaves()):
+                    self._contracted.add(node)
 
     def opened(self, term: Term, node: Node, inner: Term) -> Term | None:
         result = opened(term, node, inner, self._is_fast or not jnp.issubdtype(term.dtype, jnp.inexact))
-        return result if result is not None and result.weight <= MAX_FACTORS else None
+        return result if result and result.weight <= MAX_FACTORS and not self._squares_product(result, inner) else None
 
     def _merged(self, node: Node, term: Term) -> Term | None:
         if (total := term.factors[0].source if term.factors else None) and type(total) is Sum:
@@ -58,13 +62,14 @@ class Regions:
             inner = self.terms.get(operand)
             if inner is not None and (inner.is_view or self.graph.uses[operand] == node.inputs.count(operand)):
                 merged = self.opened(term, operand, inner)
-                term = merged if merged and (inner.is_view or not self._squares_product(merged, inner)) else term
+                if merged and merged.weight <= _MERGED_AT_ONCE:
+                    term = merged
         return term
 
     def _squares_product(self, merged: Term, inner: Term) -> bool:
         """j' (j v) stays two terms, since a product j can be opened in each of them but not in both at once."""
-        products = (x for x in inner.leaves() if x in self.terms and self.terms[x].summed)
-        return any(is_squared(merged, x) and not is_squared(inner, x) for x in products)
+        products = (x for x in inner.leaves() if x in self._contracted)
+        return not inner.is_view and any(is_squared(merged, x) and not is_squared(inner, x) for x in products)
 
     def _masked(self, node: Node, term: Term) -> Term | None:
         """A mask that marks places is structure. One made of data hides NaNs, as no factor could."""
@@ -78,17 +83,17 @@ class Regions:
         """None if the sum is best left as it is, since no product could gain by going into it."""
         terms = tuple(self._with_operands(node, addend) for addend in total.terms)
         if (factored := _factored(replace(total, terms=terms), node.dtype)) is not None:
-            return factored if factored.weight <= MAX_FACTORS else None
+            return factored if factored.weight <= _MERGED_AT_ONCE else None
         # A shared operand is judged by what it is made of, since it may yet be opened.
         known = [self._unshared(addend) for addend in terms]
         if node.primitive is lax.concatenate_p:
-            is_distributable = any(_is_expanded(self.terms[x]) for x in node.inputs if x in self.terms)
+            is_distributable = not all(_is_dense(self.terms[x]) for x in node.inputs if x in self.terms)
         elif self._is_fast or not jnp.issubdtype(node.dtype, jnp.inexact):
             is_distributable = any(_is_compressed(x) or _is_rounded(x) for x in known)
         else:
             is_distributable = any(map(_is_rounded, known)) or _are_apart(known)
         merged = replace(term, factors=(Factor(Sum(terms, total.signs, True), term.factors[0].indices),))
-        return merged if is_distributable and merged.weight <= MAX_FACTORS else None
+        return merged if is_distributable and merged.weight <= _MERGED_AT_ONCE else None
 
     def _unshared(self, term: Term) -> Term:
         leaves = list(term.leaves())
@@ -115,13 +120,6 @@ def _is_dense(term: Term) -> bool:
 
 def _is_compressed(term: Term) -> bool:
     return not _is_dense(term) and not (term.summed and len(_arrays(term)) == 1)
-
-
-def _is_expanded(term: Term) -> bool:
-    """Whether it may be much larger than what it is made from."""
-    is_picked = any(type(x.source) is Selector and x.source.stride is None for x in term.factors)
-    is_padded = any(type(x.source) is Selector and x.indices[-1] in term.out for x in term.factors)
-    return is_picked or is_padded or _is_compressed(term)
 
 
 def _is_rounded(term: Term) -> bool:

@@ -1,7 +1,7 @@
 """The rule: chooses which shared values to give up, plans each term, and takes the plans that gain."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from textwrap import shorten
 
 from jax import lax
@@ -45,23 +45,24 @@ class _Reordering:
         for node in self._regions.undistributed:
             reason = "a product is not distributed over this difference, whose terms may cancel"
             self._context.decline(node.origin, reason)
-        self._choose_roots()
+        self._choose_roots(self._regions.terms, weighs=False)  # first all that is free, so that each choice sees more
+        self._choose_roots(self._roots, weighs=True)
         replacements: dict[Node, Node] = {}
         for group in {id(group): group for group in self._groups.values()}.values():
             replacements.update(self._replacements(group))
         return Editor(self._graph, self._context).spliced(replacements) if replacements else None
 
-    def _choose_roots(self) -> None:
+    def _choose_roots(self, terms: Mapping[Node, Term], weighs: bool) -> None:
         """From the outputs back, so that all readers of a value are known when its turn comes."""
-        needed = set(self._graph.outputs)
+        self._roots, self._groups, needed = {}, {}, set(self._graph.outputs)
         readers: dict[Node, dict[Node, None]] = defaultdict(dict)
         for node in reversed(self._graph.nodes):
-            term = self._regions.terms.get(node)
+            term = terms.get(node)
             if term is None:
                 if node in needed or node in readers or node.effects:
                     needed.update(node.inputs)
                 continue
-            opened = self._open(node, term, list(readers.get(node, ())), node in needed)
+            opened = self._open(node, term, list(readers.get(node, ())), node in needed, weighs)
             if node in needed or len(opened) < len(readers.get(node, ())):
                 self._roots[node], self._groups[node] = term, [node]
                 opened = [*opened, node]
@@ -72,11 +73,14 @@ class _Reordering:
                 readers[leaf].update(dict.fromkeys(opened))
             needed.update(node for node in term.operands() if opened and node not in leaves)
 
-    def _open(self, node: Node, term: Term, readers: Sequence[Node], is_needed: bool) -> list[Node]:
+    def _open(self, node: Node, term: Term, readers: Sequence[Node], is_needed: bool, weighs: bool) -> list[Node]:
         """Puts `term` for `node` into those readers where that is cheaper, and returns them."""
+        is_private = len(readers) == 1 and not is_needed
+        if not is_private and not weighs:
+            return []
         cost = lambda term: self._planner.plan(term).cost
         trials = {root: self._regions.opened(self._roots[root], node, term) for root in readers}
-        if len(readers) == 1 and not is_needed and (only := trials[readers[0]]):
+        if is_private and (only := trials[readers[0]]):
             self._roots[readers[0]] = only
             return list(readers)
         costs = {root: (cost(self._roots[root]), cost(trial)) for root, trial in trials.items() if trial is not None}

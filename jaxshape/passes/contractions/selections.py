@@ -1,6 +1,6 @@
 """Slices, gathers, pads, joins and one-hot comparisons, as products with selectors."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -18,26 +18,30 @@ _FILL_OR_DROP = lax.GatherScatterMode.FILL_OR_DROP
 
 def comparison(node: Node, draft: Draft) -> Term | None:
     """`places == iota` is a one-hot matrix, and `iota == iota` an identity."""
-    for places, counter in (node.inputs, node.inputs[::-1]):
-        counted = progression(counter)
-        if counted is None or counted.start or (axis := counted.axis) is None or counted.steps[axis] != 1:
-            continue
-        if (varying := _varying_axes(places)) is None or axis in varying:
-            continue
-        other = progression(places)
-        is_counting = other is not None and not other.start and other.axis is not None and sum(other.steps) == 1
-        if is_counting and known_equal(node.shape[varying[0]], node.shape[axis]):
-            axes = [None if at == axis else draft.index(size) for at, size in enumerate(node.shape)]
-            axes[axis] = axes[varying[0]]
-            return draft.term(axes)
-        axes, length = draft.axes(node.shape), node.shape[axis]
+    return _one_hot(node, draft, *node.inputs) or _one_hot(node, draft, *node.inputs[::-1])
+
+
+def _one_hot(node: Node, draft: Draft, places: Node, counter: Node) -> Term | None:
+    counted, run, varying = progression(counter), progression(places), _varying_axes(places)
+    if counted is None or counted.start or (axis := counted.axis) is None or sum(counted.steps) != 1 or axis in varying:
+        return None
+    length = node.shape[axis]
+    if run is None or run.axis is None:
         first = tuple(slice(None) if at in varying else 0 for at in range(places.ndim))
-        draft.add(_lookup(places, first, length, may_miss=True), [*(axes[at] for at in varying), axes[axis]])
+        selector = _lookup((places,), _part_of(places, first), length, may_miss=True)
+    elif (run.start, sum(run.steps)) == (0, 1) and known_equal(node.shape[run.axis], length):
+        axes = [None if at == axis else draft.index(size) for at, size in enumerate(node.shape)]
+        axes[axis] = axes[run.axis]
         return draft.term(axes)
-    return None
+    else:
+        start, step, count = run.start, sum(run.steps), node.shape[run.axis]
+        selector = _lookup((), lambda _: start + step * lax.iota(np.int32, count), length, may_miss=True)
+    axes = draft.axes(node.shape)
+    draft.add(selector, [*(axes[at] for at in varying), axes[axis]])
+    return draft.term(axes)
 
 
-def _varying_axes(node: Node) -> list[int] | None:
+def _varying_axes(node: Node) -> list[int]:
     if (counted := progression(node)) is not None:
         return [axis for axis, step in enumerate(counted.steps) if step]
     if node.primitive is lax.broadcast_in_dim_p:
@@ -56,15 +60,19 @@ def _is_within(index: Any, length: Size) -> Any:
     return _clamp(index, length - 1).astype(index.dtype) == index
 
 
-def _lookup(node: Node, part: Any, length: Size, may_miss: bool) -> Selector:
-    """Selects the places that `node[part]` lists. One that is out of range selects nothing, or else the nearest."""
+def _part_of(node: Node, part: Any) -> Callable[[View], Any]:
+    return lambda view: view(node)[part]
+
+
+def _lookup(nodes: tuple[Node, ...], listed: Callable[[View], Any], length: Size, may_miss: bool) -> Selector:
+    """Selects the `listed` places. One that is out of range selects nothing, or else the nearest."""
 
     def places(view: View) -> Any:
-        index = view(node)[part]
+        index = listed(view)
         nearest = _clamp(index, length - 1)
         return jnp.where(_is_within(index, length), nearest, jnp.asarray(length, np.int32)) if may_miss else nearest
 
-    return Selector((node,), places, may_miss)
+    return Selector(nodes, places, may_miss)
 
 
 def _window(draft: Draft, position: int | None, length: Size, start: Any, stride: int = 1) -> int | None:
@@ -179,7 +187,7 @@ def _table_axes(
             return None
         else:
             axes[axis] = draft.index(length)
-            draft.add(_lookup(indices, (..., column), length, drops), [*positions, axes[axis]])
+            draft.add(_lookup((indices,), _part_of(indices, (..., column)), length, drops), [*positions, axes[axis]])
     return None if len(axes) < table.ndim else [axes[axis] for axis in range(table.ndim)]
 
 

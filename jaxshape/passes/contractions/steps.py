@@ -190,9 +190,7 @@ class Steps:
             places = self._places(selector, positions, order)[..., None]
             return lax.gather(value, places, numbers, window, mode=mode, fill_value=0)
 
-        # Only what lies behind the axis is one stretch of memory.
-        rows = self.count(out[:axis] + new + tuple(index for index in out[axis:] if index in batch))
-        cost = self.stored(x).cost + self.model.indexing(rows, self.count(out), 2 * self._bytes(out))
+        cost = self.stored(x).cost + self.model.indexing(self.count(order), self.count(out), 2 * self._bytes(out))
         return Tensor(out, _later(gathered, [x]), text, cost)
 
     def _sliced(self, value: Any, axis: int, selector: Selector, count: Size, indices: Indices) -> Any:

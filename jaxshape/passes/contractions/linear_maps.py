@@ -25,6 +25,9 @@ from jaxshape.rewrite.editor import Editor
 from jaxshape.rewrite.rule import graph_rule
 
 _PRODUCTS = named("dot_general conv_general_dilated triangular_solve")
+_BEYOND_TERMS = named(
+    "select_n conv_general_dilated triangular_solve cumsum reduce_window_sum rev stack dynamic_update_slice"
+)
 
 # The operands in which an operation is linear: in all of them together, or in any one alone.
 _TOGETHER = {
@@ -87,7 +90,8 @@ def sum_before_linear_map(graph: Graph, context: Context) -> Graph | None:
     sketch, replacements, taken = Editor(Graph((), (), ()), context), {}, set()
     for found in (x for node in reversed(graph.nodes) for x in _contractions(node) if node not in taken):
         region = _region(found, graph, places)
-        if not any(node.primitive in _PRODUCTS for node in region):
+        is_beyond_terms = any(node.primitive in _BEYOND_TERMS or graph.uses[node] > 1 for node in region)
+        if not is_beyond_terms or not any(node.primitive in _PRODUCTS for node in region):
             continue
         with sketch.tracing(found.node.origin):
             (result,) = sketch.checked(found.node, _summed_first(found, region, sketch))
