@@ -152,7 +152,7 @@ class Planner:
             if target not in factor.indices:
                 return factor
             tensor = steps.taken(self._tensor(steps, factor), selector.source, selector.indices)
-            return Factor(tensor, tensor.indices)
+            return Factor(replace(tensor, taken_from=_whole(factor)), tensor.indices)
 
         yield self._cheapest(_part(term, map(taken, others), term.out, without=[target]))
         table = [x for x in others if type(x.source) is not Selector and not set(positions) & set(x.indices)]
@@ -167,8 +167,8 @@ class Planner:
         steps, positions = self._steps(term), set(selector.indices[:-1]) & term.summed
         others = [x for x in term.factors if x is not selector]
         near = [x for x in others if positions & set(x.indices)]
-        far = {x.source for x in others if not positions & set(x.indices)}
-        is_safe = selector.source.covers <= {x.source for x in near} - far
+        far = {_whole(x) for x in others if not positions & set(x.indices)}
+        is_safe = selector.source.covers <= set(map(_whole, near)) - far
         for group in [near, others] if is_safe and 0 < len(near) < len(others) else [others]:
             rest = [x for x in others if not any(x is y for y in group)]
             product = self._cheapest(_part(term, group, _needed(group, [selector, *rest], term.out)))
@@ -197,6 +197,11 @@ def _joined(term: Term, a: Factor, b: Factor) -> Term | None:
     sizes = {index: size for index, size in term.sizes.items() if index not in targets}
     out = distinct(both if index in targets else index for index in term.out)
     return replace(term, sizes={**sizes, both: rows * columns}, factors=(*others, selector), out=out)
+
+
+def _whole(factor: Factor) -> Any:
+    source = factor.source
+    return source.taken_from or source if type(source) is Tensor else source
 
 
 def _needed(group: Sequence[Factor], others: Sequence[Factor], out: Indices) -> Indices:

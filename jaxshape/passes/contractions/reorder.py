@@ -1,13 +1,15 @@
 """The rule: chooses which shared values to give up, plans each term, and takes the plans that gain."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from textwrap import shorten
+from typing import NamedTuple
 
 from jax import lax
 
-from jaxshape.analysis.cost import Cost, is_fused
+from jaxshape.analysis.cost import CLEAR_GAIN, Cost, CostModel, is_fused
 from jaxshape.ir.graph import Graph, Node, ancestors
+from jaxshape.ir.origin import Origin
 from jaxshape.measure.measurement import format_seconds
 from jaxshape.passes.contractions.planner import Planner
 from jaxshape.passes.contractions.regions import Regions
@@ -15,6 +17,9 @@ from jaxshape.passes.contractions.terms import Term
 from jaxshape.rewrite.context import Context
 from jaxshape.rewrite.editor import Editor
 from jaxshape.rewrite.rule import graph_rule
+
+_WORTHWHILE = 0.01  # of the graph's time; for less, the program is better left as `jax.jit` has it
+_DECISIVE = 4  # a gain of this factor is real, whatever its kind
 
 
 @graph_rule(
@@ -32,6 +37,14 @@ def reorder_contractions(graph: Graph, context: Context) -> Graph | None:
     return _Reordering(graph, context).run()
 
 
+class _Offer(NamedTuple):
+    results: Mapping[Node, Node]
+    origin: Origin
+    before: Cost
+    after: Cost
+    text: str
+
+
 class _Reordering:
     def __init__(self, graph: Graph, context: Context) -> None:
         self._graph, self._context, self._model = graph, context, context.model
@@ -47,10 +60,14 @@ class _Reordering:
             self._context.decline(node.origin, reason)
         self._choose_roots(self._regions.terms, weighs=False)  # first all that is free, so that each choice sees more
         self._choose_roots(self._roots, weighs=True)
-        replacements: dict[Node, Node] = {}
-        for group in {id(group): group for group in self._groups.values()}.values():
-            replacements.update(self._replacements(group))
-        return Editor(self._graph, self._context).spliced(replacements) if replacements else None
+        groups = {id(group): group for group in self._groups.values()}.values()
+        offers = [offer for group in groups if (offer := self._offer(group))]
+        saving = sum(offer.before.seconds - offer.after.seconds for offer in offers)
+        if not offers or saving < _WORTHWHILE * self._model.of_graph(self._graph).seconds:
+            return None
+        for offer in offers:
+            self._context.record(offer.origin, offer.before, offer.after, offer.text)
+        return Editor(self._graph, self._context).spliced({k: v for offer in offers for k, v in offer.results.items()})
 
     def _choose_roots(self, terms: Mapping[Node, Term], weighs: bool) -> None:
         """From the outputs back, so that all readers of a value are known when its turn comes."""
@@ -99,17 +116,17 @@ class _Reordering:
             groups[-1].extend(group)
             self._groups.update(dict.fromkeys(group, groups[-1]))
 
-    def _replacements(self, group: Sequence[Node]) -> dict[Node, Node]:
+    def _offer(self, group: Sequence[Node]) -> _Offer | None:
         """Plans are only estimates, so those that promise a gain are built and weighed like any other nodes."""
         model, terms = self._model, [self._roots[root] for root in group]
         read = {node for term in terms for node in term.operands()}
         is_kept = lambda node: node in read or node in self._roots or not node.inputs
         old = [*ancestors((x for root in group for x in root.inputs), is_kept), *group]
         if all(map(is_fused, old)):
-            return {}  # XLA makes one loop of it as it is
+            return None  # XLA makes one loop of it as it is
         plans, before = [self._planner.plan(term) for term in terms], model.total(old, group)
         if not model.is_clear_gain(before, sum((plan.cost for plan in plans), Cost())):
-            return {}
+            return None
 
         results = []
         for root, plan in zip(group, plans, strict=True):
@@ -123,6 +140,24 @@ class _Reordering:
                 times = f"{format_seconds(after.seconds)} against {format_seconds(before.seconds)} as written"
                 reason = "it depends on sizes that are not known" if model.is_clear_gain(before, after) else times
                 self._context.decline(group[heaviest].origin, f"no clear gain from another order: {reason}")
-            return {}
-        self._context.record(group[heaviest].origin, before, after, shorten(plans[heaviest].text, 160))
-        return dict(zip(group, results, strict=True))
+            return None
+        if not _is_structural(model, old, new, read) and _DECISIVE * after.seconds > before.seconds:
+            return None
+        text = shorten(plans[heaviest].text, 160)
+        return _Offer(dict(zip(group, results, strict=True)), group[heaviest].origin, before, after, text)
+
+
+def _is_structural(model: CostModel, old: Sequence[Node], new: Sequence[Node], read: Collection[Node]) -> bool:
+    """Whether fewer terms are summed, or an expansion is gone. A fused operation more or less is lost in the noise."""
+    largest = lambda nodes: max((model.count(node.shape) for node in nodes), default=0)
+    if largest(old) >= 2 * max(largest(new), largest(read)):
+        return True
+    before, after = (sum(_summands(model, node) for node in nodes) for nodes in (old, new))
+    return after < (1 - CLEAR_GAIN) * before
+
+
+def _summands(model: CostModel, node: Node) -> float:
+    if node.primitive is lax.dot_general_p:
+        inner = model.count(node.inputs[0].shape[axis] for axis in node.dimension_numbers[0][0])
+        return inner * model.count(node.shape) * (inner > 1)
+    return 0 if is_fused(node) else model.count(node.inputs[-1].shape if node.inputs else ())

@@ -25,6 +25,8 @@ class Tensor:
     cost: Cost = Cost()  # noqa: RUF009
     is_fused: bool = False  # then it is not in memory, unless its reader puts it there
 
+    taken_from: Any = None  # the source of which it is a selection
+
     def paid(self) -> "Tensor":
         """For several readers, of which one accounts for the cost."""
         return replace(self, cost=Cost(), is_fused=False)
