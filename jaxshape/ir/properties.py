@@ -61,3 +61,11 @@ def has_ordinary_params(primitive: Primitive, params: Mapping[str, Any]) -> bool
     if primitive is lax.dot_general_p and not isinstance(params["precision"], tuple | None):
         return False  # an algorithm of its own
     return all(params.get(name) is None for name in _RESTRICTING_PARAMS)
+
+
+def is_broadcast(x: Any) -> bool:
+    """JAX's evaluation and its lowering disagree on a broadcast that permutes axes, so that one is left alone."""
+    if x.primitive is not lax.broadcast_in_dim_p:
+        return False
+    axes = list(x.params["broadcast_dimensions"])
+    return axes == sorted(axes)

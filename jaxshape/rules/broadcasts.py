@@ -8,19 +8,11 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxshape.analysis.sizes import known_equal, known_nonempty, same_shape
-from jaxshape.ir.properties import ELEMENTWISE, REDUCTIONS
+from jaxshape.ir.properties import ELEMENTWISE, REDUCTIONS, is_broadcast
 from jaxshape.rewrite.rule import rule
 from jaxshape.rewrite.values import Value
 
 _IDEMPOTENT = (lax.reduce_max_p, lax.reduce_min_p, lax.reduce_and_p, lax.reduce_or_p)
-
-
-def is_broadcast(x: Any) -> bool:
-    """JAX's evaluation and its lowering disagree on a broadcast that permutes axes, so that one is left alone."""
-    if x.primitive is not lax.broadcast_in_dim_p:
-        return False
-    axes = list(x.params["broadcast_dimensions"])
-    return axes == sorted(axes)
 
 
 def _is_copying(x: Any) -> bool:

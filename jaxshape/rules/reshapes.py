@@ -6,9 +6,9 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxshape.analysis.sizes import Shape, known_equal, same_count, same_shape
+from jaxshape.ir.properties import is_broadcast
 from jaxshape.rewrite.rule import rule
 from jaxshape.rewrite.values import Value
-from jaxshape.rules.broadcasts import is_broadcast
 
 
 def _is_reshape(x: Any) -> bool:
