@@ -46,7 +46,7 @@ def test_a_rewrite_stands_at_its_line_as_maths_with_its_saving():
         r"inv\(k\) @ y \(cross\^T k\^.1\) y ⟶ cross\^T solve\(k, y\) .*solve_for_inverse.*saves about", text
     )
     text = words(jaxshape.explain(scaled_rows, f32(500, 500), f32(500, 500), f32(500)))
-    assert "(hidden b)[…] ⟶ b^T hidden[…]" in text and "a diag(d) ⟶ a ⊙ d" in text
+    assert "(hidden b)[…]^T ⟶ b^T hidden[…]^T" in text and "a diag(d) ⟶ a ⊙ d^T" in text
 
 
 def test_only_what_changed_is_marked_inside_loops_too():

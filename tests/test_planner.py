@@ -64,6 +64,10 @@ def test_updates_and_loops_work_in_place_and_products_do_not():
     assert in_place(lambda x: jnp.exp(x) @ x, f32(8, 8)) == []
 
 
+def test_a_product_reads_a_transposed_matrix_without_a_copy():
+    assert jaxshape.plan(lambda x, w: x @ w.T, f32(2, 64), f32(64, 64)).unshared_bytes == 2 * 64 * 4
+
+
 def test_a_step_that_frees_memory_moves_up():
     def late_sums(x):
         tables = [jnp.sin(x * k) for k in range(2, 10)]

@@ -1,5 +1,6 @@
 """Cuts a graph into steps. Each is one operation, together with the views through which it reads."""
 
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -34,9 +35,8 @@ class Steps:
 def split(graph: Graph, names: Sequence[str] = (), donated: Sequence[bool] = ()) -> Steps:
     """`names` and `donated` tell of the inputs. A step's results are named for its place in the graph."""
     cutter = _Cutter(graph)
-    names, donated = (given or [empty] * len(graph.inputs) for given, empty in ((names, ""), (donated, False)))
-    for place_, (node, name, is_donated) in enumerate(zip(graph.inputs, names, donated, strict=True)):
-        unique = name if name and name not in cutter.values else f"{name or 'input'}#{place_}"
+    for position, (node, name, is_donated) in enumerate(itertools.zip_longest(graph.inputs, names, donated)):
+        unique = name if name and name not in cutter.values else f"{name or 'input'}#{position}"
         cutter.names[node] = cutter.declare(unique, node.aval, "donated" if is_donated else "argument")
     for node in graph.nodes:
         cutter.add(node)
@@ -90,7 +90,9 @@ class _Cutter:
         pairs = tuple((results[index], self.names[operand]) for index, operand in self._in_place(node))
         source = node.origin.source if node.origin.source.file else ""
         read = tuple(self.names[operand] for operand in operands)
-        self.steps.append(Step(node.operation[0].name, source, read, results, pairs, _scratch(node), not node.is_pure))
+        self.steps.append(
+            Step(node.operation[0].name, source, read, results, pairs, _scratch(node, self.views), not node.is_pure)
+        )
         views = ancestors(node.inputs, lambda operand: operand not in self.views)
         self.graphs.append(Graph(operands, (*views, node), (node,)))
 
@@ -135,8 +137,13 @@ def _views(graph: Graph) -> set[Node]:
     fused: set[Node] = set()
     outputs = set(graph.outputs)
     for node in reversed(graph.nodes):
-        if _is_view(node) and node not in outputs:
-            users = graph.users[node]
+        users = graph.users[node]
+        if node in outputs:
+            continue
+        if node.primitive is lax.transpose_p and node.ndim == 2:
+            if all(user.primitive is lax.dot_general_p for user in users):  # which reads a matrix either way
+                views.add(node)
+        elif _is_view(node):
             if all(user in fused or user.primitive in ELEMENTWISE or user.primitive in REDUCTIONS for user in users):
                 fused.add(node)
             if node in fused or node.size == node.inputs[0].size:
@@ -144,9 +151,9 @@ def _views(graph: Graph) -> set[Node]:
     return views
 
 
-def _scratch(node: Node) -> int:
+def _scratch(node: Node, views: set[Node]) -> int:
     """An estimate: XLA places the values of a body itself, and fuses many of them away."""
-    return max([workspace_bytes(node), *map(_beyond_results, bodies(node.operation[1]))])
+    return max([workspace_bytes(node, views), *map(_beyond_results, bodies(node.operation[1]))])
 
 
 def _beyond_results(body: Any) -> int:

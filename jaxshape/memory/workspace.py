@@ -1,22 +1,26 @@
 """The memory that products and convolutions take beside their operands and results."""
 
+from collections.abc import Container, Sequence
+
 from jax import lax
 
 from jaxshape.ir.graph import Node
 from jaxshape.memory.liveness import bytes_of
 
+Axes = Sequence[int]
 
-def workspace_bytes(node: Node) -> int:
+
+def workspace_bytes(node: Node, views: Container[Node]) -> int:
     """An estimate, from what XLA does on CPU: it copies each array whose axes are not in its kernel's order."""
     primitive, params = node.operation
     if primitive is lax.dot_general_p:
-        return _product(node, *params["dimension_numbers"])
+        return _product(node, views, *params["dimension_numbers"])
     if primitive is lax.conv_general_dilated_p:
         return _convolution(node, params["dimension_numbers"])
     return 0
 
 
-def _product(node: Node, contracted: tuple[tuple[int, ...], ...], batch: tuple[tuple[int, ...], ...]) -> int:
+def _product(node: Node, views: Container[Node], contracted: Sequence[Axes], batch: Sequence[Axes]) -> int:
     total = 0
     for is_right, operand in enumerate(node.inputs):
         first, summed = list(batch[is_right]), list(contracted[is_right])
@@ -24,6 +28,8 @@ def _product(node: Node, contracted: tuple[tuple[int, ...], ...], batch: tuple[t
         orders = [first + free + summed]
         if is_right or node.ndim <= len(first) + 1:  # a product with a vector reads its matrix either way
             orders.append(first + summed + free)
+        if operand in views and operand.primitive is lax.transpose_p:
+            orders = [order[::-1] for order in orders]
         if not any(_is_in_order(operand, order) for order in orders):
             total += bytes_of(operand.aval)
     return total

@@ -124,6 +124,7 @@ def _anchor(shardings: Sequence[Any]) -> Any:
     if not shardings:
         return None
     first = shardings[0]
+    where: Any
     if isinstance(first, NamedSharding):
         where = NamedSharding(first.mesh, PartitionSpec())
     else:

@@ -95,7 +95,8 @@ def _without_shortcuts(edges: set[tuple[int, int]], count: int) -> set[tuple[int
 def _label(group: Sequence[Line]) -> tuple[str, str]:
     first = group[0]
     if len(group) == 1:
-        return _clipped(first.results[0] if first.is_input else first.operation), _clipped(first.type)
+        title = first.results[0] if first.is_input else " in ".join((first.operation, *first.inside[-1:]))
+        return _clipped(title, 32), _clipped(first.type)
     if first.is_input:
         return f"{len(group)} arguments", _clipped(", ".join(line.results[0] for line in group))
     changed = [line for line in group if line.changed]

@@ -15,7 +15,8 @@ STYLE = """
 .jaxshape h1 { margin: .3rem 0; font-size: 1.35rem; font-weight: 600; overflow-wrap: anywhere; }
 .jaxshape h2 { margin: 1.8rem 0 .5rem; font-size: 1.05rem; font-weight: 600; }
 .jaxshape p { margin: .4rem 0; }
-.jaxshape code, .jaxshape pre { padding: 0; font: 12.5px/1.55 var(--mono); color: inherit; background: none; }
+div.jaxshape.jaxshape :where(code, pre) { padding: 0; font: 12.5px/1.55 var(--mono); background: none; }
+.jaxshape :is(code, pre) { color: inherit; }
 .jaxshape svg { display: block; max-width: 100%; height: auto; margin: 0 auto .8rem; }
 .jaxshape summary { display: list-item; cursor: pointer; }
 .jaxshape .faint { color: var(--faint); }

@@ -25,7 +25,7 @@ class Line:
     results: tuple[str, ...]
     arguments: tuple[str, ...] = ()  # as they are written
     operands: tuple[str, ...] = ()  # the results of the lines that it depends on
-    depth: int = 0
+    inside: tuple[str, ...] = ()  # the loops, branches and calls around it
     is_input: bool = False
     changed: bool = False
 
@@ -43,7 +43,7 @@ class Line:
         if self.is_input:
             return f"{results}: {self.type}"
         assigned = f"{results}: {self.type} = " if results else ""
-        return f"{'│ ' * self.depth}{assigned}{self.operation}({', '.join(self.arguments)})"
+        return f"{'│ ' * len(self.inside)}{assigned}{self.operation}({', '.join(self.arguments)})"
 
 
 @dataclass
@@ -127,13 +127,13 @@ def _listed(graph: Graph, names: Sequence[str]) -> Listing:
     for place, (node, name) in enumerate(zip(graph.inputs, names, strict=True)):
         listing.names[node] = name or f"input{place}"
         listing.lines.append(Line(node, (listing.names[node],), is_input=True))
-    _add(listing, graph, dict(listing.names), depth=0)
+    _add(listing, graph, dict(listing.names), inside=())
     return listing
 
 
-def _add(listing: Listing, graph: Graph, feeds: dict[Node, str], depth: int) -> list[str]:
+def _add(listing: Listing, graph: Graph, feeds: dict[Node, str], inside: tuple[str, ...]) -> list[str]:
     """Lists the nodes, and returns the outputs. `feeds` has the result from which each value flows."""
-    names, results = listing.names, {}
+    names, results = listing.names, dict[Node, tuple[str, ...]]()
     for node in graph.nodes:
         if node.primitive is constant_p:
             names[node] = feeds[node] = _constant(node)
@@ -141,20 +141,21 @@ def _add(listing: Listing, graph: Graph, feeds: dict[Node, str], depth: int) -> 
             names[node] = feeds[node] = results[node.producer][node.index]
         else:
             operands = [feeds[operand] for operand in node.inputs]
-            inner = [name for body in _opened(node) for name in _add_body(listing, body, operands, depth + 1)]
+            deeper = (*inside, node.operation[0].name)
+            inner = [name for body in _opened(node) for name in _add_body(listing, body, operands, deeper)]
             label = f"v{len(listing.lines)}"
             results[node] = tuple(f"{label}.{i}" for i in range(len(node.avals))) if node.has_results else (label,)
             names[node] = feeds[node] = label
             arguments = tuple(names[operand] for operand in node.inputs)
-            listing.lines.append(Line(node, results[node], arguments, tuple(inner or operands), depth))
+            listing.lines.append(Line(node, results[node], arguments, tuple(inner or operands), inside))
     listing.outputs.update(graph.outputs)
     return [feeds[node] for node in graph.outputs]
 
 
-def _add_body(listing: Listing, body: Graph, operands: Sequence[str], depth: int) -> list[str]:
+def _add_body(listing: Listing, body: Graph, operands: Sequence[str], inside: tuple[str, ...]) -> list[str]:
     listing.names |= {node: f"in{place}" for place, node in enumerate(body.inputs)}
     feeds = dict(zip(reversed(body.inputs), reversed(operands), strict=False))  # a body takes the last operands
-    return _add(listing, body, dict.fromkeys(body.inputs, "") | feeds, depth)
+    return _add(listing, body, dict.fromkeys(body.inputs, "") | feeds, inside)
 
 
 def _opened(node: Node) -> Iterator[Graph]:

@@ -3,12 +3,13 @@
 import itertools
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from markupsafe import Markup
 
-from jaxshape.ir.graph import Node, ancestors, constant_p, input_p
+from jaxshape.ir.graph import Node, ancestors, constant_p, input_p, result_p
 from jaxshape.ir.origin import Origin, Source
 from jaxshape.passes.linalg.solves import read_solve
 from jaxshape.report.html.listing import Diff, Listing
@@ -29,6 +30,9 @@ class Change(NamedTuple):
 class Formulas:
     def __init__(self, diff: Diff) -> None:
         self._diff = diff
+        # A rewrite's nodes take their origin from another, so only the original shows calls. Each ends at its last node.
+        ends = {_call_around(line.node): line.node for line in diff.before.operations}
+        self._calls = {node: call for call, node in ends.items() if call}
         self._unchanged = {node: node for node in diff.twins.values()}
 
     def at(self, source: Source) -> Change | None:
@@ -37,9 +41,9 @@ class Formulas:
         counts = [Counter(map(_type, nodes)) for nodes in sides]
         old, new = ([x for x in nodes if counts[0][_type(x)] == counts[1][_type(x)]] for nodes in sides)
         diff, letters = self._diff, dict[Node, Markup]()
-        before = _Writer(source, diff.before, self._unchanged, letters, is_original=True).write(old)
+        before = _Writer(source, diff.before, self._unchanged, letters, self._calls).write(old)
         known = len(letters)
-        after = _Writer(source, diff.after, diff.twins, letters, is_original=False).write(new)
+        after = _Writer(source, diff.after, diff.twins, letters, {}).write(new)
         if len(letters) > known or not before or not after:
             return None
         gone, come = (
@@ -59,11 +63,16 @@ class _Writer:
     """Writes down to the arguments, and to those values of other lines that no rewrite has touched."""
 
     def __init__(
-        self, source: Source, listing: Listing, twins: dict[Node, Node], letters: dict[Node, Markup], is_original: bool
+        self,
+        source: Source,
+        listing: Listing,
+        twins: dict[Node, Node],
+        letters: dict[Node, Markup],
+        calls: dict[Node, Origin],
     ) -> None:
         self._source, self._listing, self._twins, self._letters = source, listing, twins, letters
-        self._is_original = is_original  # a rewrite's nodes take their origin from another, so only these show calls
-        self._written: dict[Node, Formula] = {}
+        self._calls = calls
+        self._written: dict[Node, Formula | None] = {}
 
     def write(self, roots: Sequence[Node]) -> list[Markup]:
         count = 0
@@ -78,20 +87,29 @@ class _Writer:
             return []
         for node in nodes:
             formula = self._formula(node)
-            self._written[node] = formula if len(formula.markup) < 40 * _MOST_LETTERS else Formula(Markup("…" * 99))
-        return [self._of(root).markup for root in roots]
+            is_short = formula and len(formula.markup.striptags()) <= _MOST_LETTERS
+            self._written[node] = formula if is_short else None
+        written = self._all(roots)
+        return [formula.markup for formula in written or ()]
+
+    def _all(self, nodes: Iterable[Node]) -> list[Formula] | None:
+        """Their formulas, if each has one."""
+        formulas = []
+        for node in nodes:
+            if (formula := self._written[node] if node in self._written else self._leaf(node)) is None:
+                return None
+            formulas.append(replace(formula, is_scalar=True) if getattr(node.aval, "shape", None) == () else formula)
+        return formulas
 
     def _is_leaf(self, node: Node) -> bool:
         is_given = node.primitive in (input_p, constant_p)
         return is_given or (node.producer in self._twins and node.origin.source != self._source and not _is_eye(node))
 
-    def _of(self, node: Node) -> Formula:
-        if node in self._written:
-            return self._written[node]
+    def _leaf(self, node: Node) -> Formula | None:
         if node.primitive is constant_p:
-            return Formula(Markup.escape(self._listing.names[node]))
+            return None if node.shape else Formula(Markup.escape(self._listing.names[node]))
         old = self._twins.get(node.producer, node)
-        if node.primitive is input_p and node not in self._twins and not self._is_original:
+        if node.primitive is input_p and node not in self._twins:
             name = self._listing.names[node]  # a body's input, which a rewritten body has anew
             old = next((x for x in self._letters if x.aval == node.aval and self._letters[x] == _variable(name)), old)
         if old not in self._letters:
@@ -108,21 +126,33 @@ class _Writer:
         names = itertools.chain(assigned, "ABCDEFGH", (f"X{count}" for count in itertools.count(1)))
         return next(letter for letter in map(_variable, names) if letter not in taken)
 
-    def _formula(self, node: Node) -> Formula:
+    def _formula(self, node: Node) -> Formula | None:
         if _is_eye(node):
             return Formula(Markup("I"))
-        if self._is_original and (call := _call_around(node)):
+        if node.primitive is result_p:
+            return self._written.get(node.producer)
+        if call := self._calls.get(node):
             inside = ancestors([node], lambda x: _call_around(x) is not call)
-            given = [x for each in inside for x in each.inputs if x not in inside and x.primitive is not constant_p]
-            operands = [self._of(x) for x in dict.fromkeys(given) if x.operation[0].name != "iota" and not _is_eye(x)]
-            return called(_callee(node), operands)
-        if not node.has_results or node.operation[0].name == "custom_linear_solve":
-            solve = read_solve(node)
-            if solve and solve.matrix is not None and solve.rhs.ndim <= 2 and not solve.batch_axes:
-                matrix, rhs = self._of(solve.matrix), self._of(solve.rhs)
-                solved = called("solve", [matrix.T if solve.is_transposed else matrix, rhs.T if solve.axis else rhs])
-                return solved.T if solve.axis else solved
-        return applied(node, [self._of(x) for x in node.inputs])
+            given = dict.fromkeys(x for each in inside for x in each.inputs if x not in inside and _holds_data(x))
+            operands = self._all(given)
+            return called(_callee(node), operands) if operands else None
+        solve = read_solve(node)
+        if solve and solve.matrix is not None and solve.rhs.ndim <= 2 and not solve.batch_axes:
+            if not (operands := self._all([solve.matrix, solve.rhs])):
+                return None
+            matrix, rhs = operands
+            solved = called("solve", [matrix.T if solve.is_transposed else matrix, rhs.T if solve.axis else rhs])
+            return solved.T if solve.axis else solved
+        is_pick = node.operation[0].name in ("dynamic_slice", "gather")  # whose indices are left out
+        operands = self._all(node.inputs[:1] if is_pick else node.inputs)
+        return applied(node, operands) if operands else None
+
+
+def _holds_data(node: Node) -> bool:
+    """A call shares its constants and its masks with other calls, so those come from outside it too."""
+    while node.operation[0].name == "broadcast_in_dim":
+        node = node.inputs[0]
+    return bool(node.inputs or node.primitive is input_p) and not _is_eye(node)
 
 
 def _variable(name: str) -> Markup:

@@ -1,34 +1,45 @@
-"""How one operation is written as maths, given the formulas of its operands."""
+"""How one operation is written as maths, given the formulas of its operands. Vectors are columns."""
 
 import string
 from collections.abc import Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from markupsafe import Markup
 
 from jaxshape.ir.graph import Node
+from jaxshape.ir.properties import ELEMENTWISE, REDUCTIONS
 
 _SUM, _PRODUCT, _ATOM = range(3)  # how tightly a formula binds
 _INFIX = {"add": ("+", _SUM), "sub": ("\N{MINUS SIGN}", _SUM), "mul": ("⊙", _PRODUCT), "div": ("/", _PRODUCT)}
-_SILENT = ("broadcast_in_dim", "squeeze", "convert_element_type", "copy", "result")
+_REGROUPINGS = ("broadcast_in_dim", "reshape", "squeeze")
 _PICKS = ("slice", "dynamic_slice", "gather")
+_TRANSPOSED = "<sup>T</sup>"
+
+Axes = Sequence[Sequence[int]]  # of the two operands of a product
 
 
-class Formula(NamedTuple):
+@dataclass(frozen=True)
+class Formula:
     markup: Markup
     binding: int = _ATOM
+    is_scalar: bool = False  # though maybe repeated over an array
+    factors: tuple["Formula", ...] = ()  # if it is a product of two matrices
 
     def within(self, binding: int) -> Markup:
         return self.markup if self.binding >= binding else Markup("({})").format(self.markup)
 
     def raised(self, power: object) -> "Formula":
-        base = self.within(_ATOM) if not self.markup.endswith("</sup>") else Markup("({})").format(self.markup)
-        return Formula(Markup("{}<sup>{}</sup>").format(base, power))
+        base = Markup("({})").format(self.markup) if self.markup.endswith("</sup>") else self.within(_ATOM)
+        return Formula(Markup("{}<sup>{}</sup>").format(base, power), is_scalar=self.is_scalar)
 
     @property
     def T(self) -> "Formula":
-        if self.binding == _ATOM and self.markup.endswith("<sup>T</sup>"):
-            return Formula(self.markup[: -len("<sup>T</sup>")])
+        if self.is_scalar:
+            return self
+        if self.factors:
+            return _times(*(factor.T for factor in reversed(self.factors)))
+        if self.binding == _ATOM and self.markup.endswith(_TRANSPOSED):
+            return Formula(self.markup[: -len(_TRANSPOSED)])
         return self.raised("T")
 
 
@@ -38,53 +49,67 @@ def called(name: str, operands: Sequence[Formula]) -> Formula:
     return Formula(Markup("{}({})").format(name, Markup(", ").join(x.markup for x in operands)))
 
 
-def applied(node: Node, operands: Sequence[Formula]) -> Formula:
+def applied(node: Node, operands: Sequence[Formula]) -> Formula | None:
+    """None where maths would be no clearer than code."""
     primitive, params = node.operation
     name = primitive.name
-    if name in _SILENT or (name == "reshape" and _long_sizes(node) == _long_sizes(node.inputs[0])):
+    if name in ("convert_element_type", "copy"):
         return operands[0]
+    if name in _REGROUPINGS:
+        return _regrouped(node, operands[0])
     if name in _INFIX:
         sign, binding = _INFIX[name]
-        sign = "·" if name == "mul" and not all(x.shape for x in node.inputs) else sign
+        sign = "·" if name == "mul" and any(x.is_scalar for x in operands) else sign
         sides = (x.within(_ATOM if binding == _PRODUCT else binding + at) for at, x in enumerate(operands))
-        return Formula(Markup(f" {sign} ").join(sides), binding)
+        return Formula(Markup(f" {sign} ").join(sides), binding, all(x.is_scalar for x in operands))
     if name == "dot_general":
         return _product(node, operands[0], operands[1], *params["dimension_numbers"])
-    if name == "transpose" and node.ndim == 2:
+    if name == "transpose" and tuple(params["permutation"]) == (*range(node.ndim - 2), node.ndim - 1, node.ndim - 2):
         return operands[0].T
     if name in ("square", "integer_pow"):
-        return operands[0].raised(params.get("y", 2))
+        return operands[0].raised(f"{'⊙' if node.ndim == 2 else ''}{params.get('y', 2)}")
     if name == "reduce_sum":
         axes = ",".join(map(str, params["axes"])) if node.ndim else ""
         return Formula(Markup("Σ<sub>{}</sub> {}").format(axes, operands[0].within(_ATOM)), _PRODUCT)
     if name in _PICKS:
         return Formula(operands[0].within(_ATOM) + "[…]")
-    return called(name.removeprefix("reduce_"), operands)
+    if primitive in ELEMENTWISE or primitive in REDUCTIONS or name == "cholesky":
+        return called(name.removeprefix("reduce_"), operands)
+    return None
 
 
-def _long_sizes(node: Node) -> list[object]:
-    return [size for size in node.shape if size != 1]
+def _regrouped(node: Node, formula: Formula) -> Formula | None:
+    """A vector that is laid along the rows of a matrix is transposed, and stands for all those rows."""
+    (operand,) = node.inputs
+    if formula.is_scalar:
+        return formula
+    if node.operation[0].name == "broadcast_in_dim" and max(node.ndim, operand.ndim) <= 2:
+        return formula.T if tuple(node.operation[1]["broadcast_dimensions"]) == (1,) else formula
+    if [size for size in node.shape if size != 1] != [size for size in operand.shape if size != 1]:
+        return None
+    if max(node.ndim, operand.ndim) > 2:
+        return formula if node.ndim <= operand.ndim else None
+    is_row, was_row = (x.ndim == 2 and x.shape[0] == 1 for x in (node, operand))
+    return formula.T if is_row != was_row else formula
 
 
-def _product(
-    node: Node, left: Formula, right: Formula, summed: Sequence[Sequence[int]], batch: Sequence[Sequence[int]]
-) -> Formula:
-    """Every product keeps its brackets, since their order is often all that changes."""
+def _product(node: Node, left: Formula, right: Formula, summed: Axes, batch: Axes) -> Formula:
     ranks = [x.ndim for x in node.inputs]
     if len(summed[0]) == 1 and not batch[0] and max(ranks) <= 2:
-        if ranks == [1, 2]:  # a vector stands on the right
-            return _product_of_two(right if summed[1][0] == 1 else right.T, left)
-        return _product_of_two(left if summed[0][0] == 1 else left.T, right if summed[1][0] == 0 else right.T)
-    letters = iter(string.ascii_lowercase[8:] + string.ascii_lowercase[:8] + string.ascii_uppercase)
+        product = _times(left if summed[0][0] == 1 else left.T, right if summed[1][0] == 0 else right.T)
+        return product.T if ranks == [1, 2] else product
+    letters = iter(string.ascii_letters[8:])
     first = [next(letters) for _ in range(ranks[0])]
     shared = {b: first[a] for pairs in (summed, batch) for a, b in zip(*pairs, strict=True)}
     second = [shared.get(axis) or next(letters) for axis in range(ranks[1])]
     over = "".join(first[axis] for axis in summed[0])
-    factors = [
-        Markup("{}<sub>{}</sub>").format(x.within(_ATOM), "".join(axes)) for x, axes in ((left, first), (right, second))
-    ]
-    return Formula((Markup("Σ<sub>{}</sub> ").format(over) if over else Markup()) + Markup(" ").join(factors), _PRODUCT)
+    indexed = Markup("{}<sub>{}</sub> {}<sub>{}</sub>").format(
+        left.within(_ATOM), "".join(first), right.within(_ATOM), "".join(second)
+    )
+    return Formula(Markup("Σ<sub>{}</sub> {}").format(over, indexed) if over else indexed, _PRODUCT)
 
 
-def _product_of_two(left: Formula, right: Formula) -> Formula:
-    return Formula(Markup("{}\N{THIN SPACE}\N{THIN SPACE}{}").format(left.within(_ATOM), right.within(_ATOM)), _PRODUCT)
+def _times(left: Formula, right: Formula) -> Formula:
+    """Every product keeps its brackets, since their order is often all that changes."""
+    markup = Markup("\N{THIN SPACE}" * 2).join(x.within(_ATOM) for x in (left, right))
+    return Formula(markup, _PRODUCT, factors=(left, right))
