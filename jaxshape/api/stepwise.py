@@ -27,7 +27,7 @@ class Stepwise(Wrapper):
         self._executables: WeakKeyDictionary[Any, dict[Machine, Executable]] = WeakKeyDictionary()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if jax.config.jax_disable_jit or compat.is_tracing():
+        if compat.is_jit_disabled() or compat.is_tracing():
             return self.jitted(*args, **kwargs)
         traced = self.jitted.trace(*args, **kwargs)  # JAX caches it, by the types of the arguments
         leaves, edge = flat_arguments(self.jitted, args, kwargs), boundary(traced)

@@ -30,7 +30,7 @@ class Change(NamedTuple):
 class Formulas:
     def __init__(self, diff: Diff) -> None:
         self._diff = diff
-        # A rewrite's nodes take their origin from another, so only the original shows calls. Each ends at its last node.
+        # A rewrite's nodes take their origin from another, so only the original shows calls: at their ends.
         ends = {_call_around(line.node): line.node for line in diff.before.operations}
         self._calls = {node: call for call, node in ends.items() if call}
         self._unchanged = {node: node for node in diff.twins.values()}
