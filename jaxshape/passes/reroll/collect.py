@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
-from jaxshape.analysis.constants import uniform_value
 from jaxshape.ir.properties import named
 from jaxshape.passes.reroll.labels import offsets
 from jaxshape.rewrite.rule import rule
@@ -15,6 +15,7 @@ from jaxshape.rewrite.values import Value
 
 _RESHAPES = named("squeeze reshape broadcast_in_dim")
 _MIN_ROWS = 4
+_MIN_SHARING = 8
 
 
 @rule(
@@ -72,22 +73,25 @@ def _keeps_order(x: Value) -> bool:
     return list(axes) == sorted(axes) and (x.primitive is not lax.reshape_p or x.dimensions is None)
 
 
-def _scattered(u: Any, i: Any, fill: float) -> Any:
-    return lax.dynamic_update_slice(jnp.full(8, fill), u, [i])
+def _running_sums(xs: Any) -> Any:
+    return list(lax.scan(lambda total, x: (total + x,) * 2, xs[0], xs)[1])
 
 
 @rule(
-    lax.add_p,
-    stage="first",
+    lax.slice_p,
+    numerics="exact",
     gain="none",
-    fires=(lambda x, u, i: x + _scattered(u, i, 0.0), "f32[8]", "f32[2]", "i32[]"),
-    skips=(lambda x, u, i: x + _scattered(u, i, 1.0), "f32[8]", "f32[2]", "i32[]"),
+    stage="lowering",
+    platforms=["cpu"],
+    fires=(_running_sums, "f32[12, 2]"),
+    skips=(_running_sums, "f32[3, 2]"),
 )
-def add_within_window(total: Value) -> Any:
-    """Adding an array that is zero outside a window changes only that window. Gradients of indexing do this."""
-    for whole, padded in itertools.permutations(total.inputs):
-        if padded.primitive is lax.dynamic_update_slice_p and padded.uses == whole.uses == 1:
-            zeros, update, *starts = padded.inputs
-            if uniform_value(zeros.node) == 0 and whole.shape == padded.shape == total.shape:
-                window = lax.dynamic_slice(whole, starts, update.shape, allow_negative_indices=False)
-                return lax.dynamic_update_slice(whole, window + update, starts, allow_negative_indices=False)
+def share_kernel_between_rows(row: Value) -> Any:
+    """Many rows of a scan's result are taken by one kernel. XLA would compile one for each constant index."""
+    (stack,) = row.inputs
+    if stack.producer.primitive is lax.scan_p and stack.uses >= _MIN_SHARING and row.size > 0:
+        array, index = _row_of(row)
+        if array is stack:
+            # XLA folds a scalar into the kernel, barrier or not, and passes anything larger as an operand.
+            hidden = lax.optimization_barrier(np.array([index, 0], np.int32))[0]
+            return lax.dynamic_slice_in_dim(stack, hidden, 1, allow_negative_indices=False)

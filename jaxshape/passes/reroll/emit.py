@@ -9,7 +9,7 @@ from jax import lax
 from jaxshape.ir import compat
 from jaxshape.ir.export import bind
 from jaxshape.ir.graph import Graph, Node, constant_p
-from jaxshape.passes.reroll.labels import offsets
+from jaxshape.passes.reroll.labels import moves, offsets
 from jaxshape.passes.reroll.loop import Column, Program, operands
 from jaxshape.passes.reroll.plan import Plan, Planner, Rows, Table
 from jaxshape.passes.reroll.readers import Reader, index_reader, row_reader, table_reader, window_reader
@@ -22,6 +22,7 @@ class Emitter:
     def __init__(self, graph: Graph, context: Context) -> None:
         self._editor = Editor(graph, context)
         self._stacks: dict[Column, Any] = {}
+        self._reversed: set[Column] = set()  # the columns whose stack has the last trip first
 
     def emit(self, program: Program, planner: Planner) -> Graph:
         editor, ending = self._editor, {plan.loop.stop - 1: plan for plan in planner.plans}
@@ -43,18 +44,20 @@ class Emitter:
         for node, (column, trip) in plan.loop.home.items():
             if node in plan.exported:
                 with editor.tracing(node.origin):
-                    is_final = column not in plan.stacked
-                    editor.replace(node, finals[column] if is_final else _row(self._stacks[column], trip))
+                    editor.replace(node, self._row(column, trip) if column in plan.stacked else finals[column])
             elif node in needed:
                 editor.copy(node)
+
+    def _row(self, column: Column, trip: int) -> Any:
+        place = len(column) - 1 - trip if column in self._reversed else trip
+        return lax.index_in_dim(self._stacks[column], place, keepdims=False)
 
     def _scan(self, plan: Plan) -> dict[Column, Any]:
         """Adds the scan and its stacked results, and returns the values of the last trip."""
         value = self._editor.value
-        readers = {column: self._reader(column, feed) for column, feed in plan.fed.items()}
-        indices = {
-            column: index_reader([offsets(x) or () for x in column]) for column in plan.computed if _moves(column)
-        }
+        step = -1 if self._reads_backwards(plan) else 1
+        readers = {column: self._reader(column, feed, step) for column, feed in plan.fed.items()}
+        indices = {x: index_reader([offsets(node) or () for node in x[::step]]) for x in plan.computed if moves(x)}
         handed_on = [carry.following for carry in plan.carried.values()]
         initial = [value(carry.initial) for carry in plan.carried.values()]
         for column in plan.final:
@@ -80,19 +83,37 @@ class Emitter:
                     known[column] = _compute(column, [known[x] for x in operands(column)], starts)
             return [_typed(known[x], x) for x in handed_on], [known[x] for x in plan.stacked]
 
-        finals, stacks = lax.scan(body, initial, list(xs.values()), length=plan.loop.trips)
+        finals, stacks = lax.scan(body, initial, list(xs.values()), length=plan.loop.trips, reverse=step < 0)
         self._stacks.update(zip(plan.stacked, stacks, strict=True))
+        (self._reversed.update if step < 0 else self._reversed.difference_update)(plan.stacked)
         return dict(zip(handed_on, finals, strict=True))
 
-    def _reader(self, column: Column, feed: Windows | Rows | Table) -> Reader:
+    def _reads_backwards(self, plan: Plan) -> bool:
+        """Then a scan with `reverse` reads the arrays as they lie."""
+        votes = 0
+        for column, feed in plan.fed.items():
+            if not isinstance(feed, Table):
+                places: Any = feed.starts if isinstance(feed, Windows) else self._places(feed.source, feed.rows)
+                first, *_, last = (place for place in places if place is not None)
+                votes += column[0].size * (1 if last < first else -1)
+        return votes > 0
+
+    def _places(self, source: Column, rows: Sequence[int | None]) -> list[int | None]:
+        """Where some rows of a column lie in its stack."""
+        is_reversed = source in self._reversed
+        return [len(source) - 1 - row if is_reversed and row is not None else row for row in rows]
+
+    def _reader(self, column: Column, feed: Windows | Rows | Table, step: int) -> Reader:
+        value, column = self._editor.value, column[::step]
         if isinstance(feed, Table):
-            return table_reader(column, self._editor.value)
+            return table_reader(column, value)
         if isinstance(feed, Windows):
-            return window_reader(self._editor.value(feed.array), feed.starts, feed.sizes, column[0].shape)
+            return window_reader(value(feed.array), feed.starts[::step], feed.sizes, column[0].shape)
         if feed.source not in self._stacks:
-            self._stacks[feed.source] = jnp.stack([self._editor.value(node) for node in feed.source])
-        others = {trip: self._editor.value(column[trip]) for trip, row in enumerate(feed.rows) if row is None}
-        return row_reader(self._stacks[feed.source], feed.rows, others)
+            self._stacks[feed.source] = jnp.stack([value(node) for node in feed.source])
+        places = self._places(feed.source, feed.rows[::step])
+        others = {trip: value(column[trip]) for trip, place in enumerate(places) if place is None}
+        return row_reader(self._stacks[feed.source], places, others)
 
 
 def origin_of(plan: Plan) -> Any:
@@ -112,10 +133,6 @@ def _in_order(plan: Plan) -> list[Column]:
     return list(order)
 
 
-def _moves(column: Column) -> bool:
-    return offsets(column[0]) is not None and len(set(map(offsets, column))) > 1
-
-
 def _compute(column: Column, inputs: Sequence[Any], starts: Sequence[Any] | None) -> Any:
     node = column[-1]
     if starts is None:
@@ -133,7 +150,3 @@ def _typed(value: Any, column: Column) -> Any:
 
 def _is_scalar_constant(node: Node) -> bool:
     return node.primitive is constant_p and compat.is_literal(node.value)
-
-
-def _row(stack: Any, row: int) -> Any:
-    return lax.index_in_dim(stack, row, keepdims=False)

@@ -1,6 +1,6 @@
 """Numbers operations so that one operation of a loop's body can do the work of all with the same number."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 from jax import lax
@@ -18,6 +18,11 @@ def offsets(node: Node) -> tuple[int, ...] | None:
     if node.primitive is lax.pad_p and all(min(x[:2]) >= 0 and x[2] == 0 for x in node.padding_config):
         return tuple(low for low, _, _ in node.padding_config)
     return None
+
+
+def moves(column: Sequence[Node]) -> bool:
+    """Whether these operations, which have one label, differ in their static indices."""
+    return offsets(column[0]) is not None and len(set(map(offsets, column))) > 1
 
 
 class Labels:

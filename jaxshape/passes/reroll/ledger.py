@@ -5,17 +5,17 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from jaxshape.ir.graph import Graph, Node, result_p
-from jaxshape.ir.properties import ELEMENTWISE, VIEWS, named
+from jaxshape.ir.properties import ELEMENTWISE, REDUCTIONS, VIEWS, named
 from jaxshape.measure.measurement import format_seconds
-from jaxshape.passes.reroll.loop import Column
-from jaxshape.passes.reroll.plan import Plan, Planner, Rows
-from jaxshape.passes.reroll.windows import Windows
+from jaxshape.passes.reroll.labels import moves
+from jaxshape.passes.reroll.loop import Column, operands
+from jaxshape.passes.reroll.plan import CHEAP, Plan, Planner, Rows
 from jaxshape.rewrite.context import Context
 
 # What XLA takes to compile, in seconds.
 _PER_OPERATION = 4e-3
-_PER_PLAIN_OPERATION = 4e-4  # where all trips share their kernels: only elementwise work, or only products
-_PER_ROW = 8e-3  # a row of a result that is taken out by itself
+_PER_SHARED_OPERATION = 4e-4  # where the trips have equal kernels, which XLA compiles once
+_PER_ROW = 2e-3  # a row of a result that is taken out by itself
 _PER_LOOP = 0.25
 
 _CALLS = 2000  # a loop is rolled if the program is still ahead after this many calls
@@ -24,7 +24,8 @@ _MAX_STACKED_BYTES = 1 << 28
 _OPERATIONS_PER_KERNEL = 4
 
 _FUSED = ELEMENTWISE | named("broadcast_in_dim reshape squeeze")
-_PRODUCTS = named("dot_general")
+_DUPLICATED = CHEAP | named("concatenate pad split stack unstack") | {result_p}  # into each kernel that reads them
+_SHAREABLE = ELEMENTWISE | REDUCTIONS | _DUPLICATED | named("dot_general conv_general_dilated iota")
 
 
 class Balance(NamedTuple):
@@ -74,10 +75,9 @@ class Ledger:
         loop, model = plan.loop, self._context.model
         operations = [x[0].primitive for x in plan.computed if x[0].primitive is not result_p]
         is_fused = _FUSED.issuperset(operations)
-        reads_windows = any(isinstance(feed, Windows) for feed in plan.fed.values())
-        is_plain = (is_fused or _PRODUCTS.issuperset(operations)) and not reads_windows
         rows = [x for x in plan.exported if loop.home[x][0] in plan.stacked and not self._is_joined(x)]
-        saved = len(operations) * (loop.trips - 1) * (_PER_PLAIN_OPERATION if is_plain else _PER_OPERATION)
+        per_operation = _PER_SHARED_OPERATION if _shares_kernels(plan) else _PER_OPERATION
+        saved = len(operations) * (loop.trips - 1) * per_operation
 
         def in_all_trips(columns: Iterable[Column]) -> float:
             return loop.trips * sum(model.bytes_of(column[0]) for column in columns)
@@ -86,7 +86,8 @@ class Ledger:
         kept = in_all_trips(plan.stacked)
         read = in_all_trips(column for column, feed in plan.fed.items() if isinstance(feed, Rows))
         carried = in_all_trips(plan.carried) if is_fused else 0  # unrolled, it would stay in registers
-        moved = 2 * (packed + carried + sum(map(model.bytes_of, rows))) + kept + read
+        # Unrolled, about half of what is kept and read again goes through memory too.
+        moved = 2 * (packed + carried + sum(map(model.bytes_of, rows))) + (kept + read) / 2
         lost = model.kernel(0, moved, kernels=0).seconds + loop.trips * model.rates["trip_seconds"]
         return Balance(saved - _PER_LOOP - _PER_ROW * len(rows), lost, packed + kept)
 
@@ -97,3 +98,24 @@ class Ledger:
         while len(found) == 1 and found[0].primitive in VIEWS:
             found = readers(found[0])
         return bool(found) and all(user.primitive.name in ("stack", "concatenate") for user in found)
+
+
+def _shares_kernels(plan: Plan) -> bool:
+    """Whether XLA makes equal kernels of all trips. It puts constants and static indices into them."""
+    primitives = {column[0].primitive for column in plan.computed}
+    has_constants = any(map(moves, plan.computed)) or not all(isinstance(x, Rows) for x in plan.fed.values())
+    if has_constants or not primitives <= _SHAREABLE:
+        return False
+    return primitives <= _FUSED or not any(_snowballs(plan, column) for column in plan.carried)
+
+
+def _snowballs(plan: Plan, carry: Column) -> bool:
+    """Whether a carry is updated so cheaply that XLA redoes all earlier trips' updates in each kernel."""
+    fused, pending = set(), [plan.carried[carry].following]
+    while pending:
+        if (column := pending.pop()) not in fused:
+            fused.add(column)
+            if column in plan.computed and column[0].primitive in _DUPLICATED:
+                pending += operands(column)
+    is_costly = lambda column: column in plan.computed and column[0].primitive in ELEMENTWISE - _DUPLICATED
+    return carry in fused and not any(map(is_costly, fused))

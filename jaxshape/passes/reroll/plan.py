@@ -15,7 +15,7 @@ from jaxshape.passes.reroll.labels import Labels
 from jaxshape.passes.reroll.loop import Carry, Column, Loop, Program, is_invariant, operands
 from jaxshape.passes.reroll.windows import Windows, windows_of
 
-_CHEAP = VIEWS | named(
+CHEAP = VIEWS | named(
     """abs add and convert_element_type div eq ge gt integer_pow le lt max min mul ne neg not one_minus_square
     or select_n square sub"""
 )
@@ -61,6 +61,7 @@ class Planner:
         self.plans = [Plan(loop) for loop in loops]
         self.owner = {node: plan for plan in self.plans for node in plan.loop.home}
         self.needed = set(graph.outputs)
+        self._input_place = {node: place for place, node in enumerate(graph.inputs)}
         self._packed: dict[Node, Column] = {}
         ending = {plan.loop.stop - 1: plan for plan in self.plans}
         for place, node in reversed(list(enumerate(program.operations))):
@@ -78,8 +79,7 @@ class Planner:
         effects = [column for column in plan.loop.columns if column[0].effects]
         outside = self._plan_body(plan, [*plan.stacked, *plan.final, *effects])
         # Operands first, so that what is cheap to compute from them finds them read already.
-        place = lambda column: self._program.first_place.get(column[len(column) // 2].producer, -1)
-        for column in sorted(outside, key=place):
+        for column in sorted(outside, key=lambda column: self._made_at(column[len(column) // 2])):
             self._plan_input(plan, column, _RECOMPUTED_DEPTH)
 
     def _plan_exports(self, plan: Plan) -> None:
@@ -97,7 +97,7 @@ class Planner:
         def is_in_reach(node: Node, depth: int) -> bool:
             if node not in loop.home or is_kept(node):
                 return True
-            return depth > 0 and node.primitive in _CHEAP and all(is_in_reach(x, depth - 1) for x in node.inputs)
+            return depth > 0 and node.primitive in CHEAP and all(is_in_reach(x, depth - 1) for x in node.inputs)
 
         wanted.reverse()
         while wanted:
@@ -158,7 +158,7 @@ class Planner:
     def _bytes_to_recompute(self, plan: Plan, column: Column, depth: int) -> float:
         """What each trip would have to read, beyond what it does already."""
         first = column[0]
-        is_cheap = all(node.primitive in _CHEAP for node in column)
+        is_cheap = all(node.primitive in CHEAP for node in column)
         if not depth or not is_cheap or any(self._labels(node) != self._labels(first) for node in column):
             return float("inf")
         total = 0.0
@@ -181,7 +181,7 @@ class Planner:
             self.needed.update(node for node, row in zip(column, rows, strict=True) if row is None)
             return Rows(source, rows)
         if rows.count(None) > _MAX_EXCEPTIONS or not all(self._exists_before(x, plan.loop) for x in source):
-            source = tuple(dict.fromkeys(column))
+            source = tuple(sorted(dict.fromkeys(column), key=self._made_at))
             row_of = {node: row for row, node in enumerate(source)}
             rows = [row_of[node] for node in column]
             self._packed.update(dict.fromkeys(source, source))
@@ -190,4 +190,7 @@ class Planner:
         return Rows(source, rows)
 
     def _exists_before(self, node: Node, loop: Loop) -> bool:
-        return self._program.first_place.get(node.producer, -1) < loop.start
+        return self._made_at(node)[0] < loop.start
+
+    def _made_at(self, node: Node) -> tuple[int, int]:
+        return self._program.first_place.get(node.producer, -1), self._input_place.get(node, 0)
