@@ -81,7 +81,9 @@ def recurrence(w, xs):
 
 def test_the_rolled_program_does_not_grow_with_the_trips():
     gradient = jax.grad(lambda w, xs: jnp.sum(recurrence(w, xs) ** 2), (0, 1))
-    short, long = (primitives(report(gradient, *draw("f32[4, 4]", f"f32[{n}, 4]")).after) for n in (40, 80))
+    short, long = (
+        primitives(report(gradient, *draw("f32[4, 4]", f"f32[{n}, 4]"), **ONLY_REROLL).after) for n in (40, 80)
+    )
     assert short == long
     assert short["scan"] == 2
 
@@ -220,7 +222,7 @@ def test_a_short_loop_is_left_alone():
 
 def layers(ws, x):
     for w in ws:
-        x = jnp.tanh(x @ w) * jax.nn.sigmoid(x) + x
+        x = x + jax.nn.relu(x @ w - 1) / 2
     return x
 
 
@@ -238,6 +240,15 @@ def test_stacked_copies_respect_the_memory_limit():
     ws, x = [jax.ShapeDtypeStruct((64, 64), "float32")] * 64, jax.ShapeDtypeStruct((256, 64), "float32")
     assert scan_lengths(layers, ws, x) == [64]
     assert "stacked copies" in reason(layers, ws, x, memory_limit=4 << 20)
+
+
+def test_layers_that_xla_compiles_only_once_stay_unrolled():
+    def dense(ws, x):
+        for w in ws:
+            x = jnp.tanh(x @ w + 1)
+        return x
+
+    assert "no faster" in reason(dense, draw(*["f32[8, 8]"] * 48), *draw("f32[64, 8]"))
 
 
 def test_a_stencil_that_fuses_into_one_pass_stays_unrolled():

@@ -15,6 +15,8 @@ from jaxshape.ir.builder import body_graph
 from jaxshape.ir.graph import Graph, Node, constant_p, input_p, result_p
 from jaxshape.ir.properties import ELEMENTWISE, REDUCTIONS, VIEWS, bodies, named
 
+RATES_FILE = Path(__file__).with_name("rates.json")  # written by `bench/calibrate.py`
+_RATES_FORMAT = 1
 CLEAR_GAIN = 0.15  # the share of the time that a rewrite must save, to be above the model's own error
 _LARGE = 4096  # stands for an unknown size
 _UNKNOWN_TRIPS = 16
@@ -144,10 +146,17 @@ def _is_no_worse(model: CostModel, old: Iterable[Node], new: Iterable[Node]) -> 
     return after <= before + _LARGE  # a few operations on scalars do not count
 
 
+def read_rates(path: Path) -> dict[str, Any]:
+    table = json.loads(path.read_text())
+    if table.get("format") != _RATES_FORMAT:
+        raise ValueError(f"{path} has format {table.get('format')}, not {_RATES_FORMAT}. Reinstall jaxshape.")
+    return table
+
+
 @functools.cache
 def model_for(platform: str) -> CostModel:
     """With the rates of the newest calibrated JAX version that is not newer than this one."""
-    table = json.loads(Path(__file__).with_name("rates.json").read_text())
+    table = read_rates(RATES_FILE)
     if platform not in table:
         return CostModel(platform, table["generic"], is_calibrated=False)
     versions = {tuple(map(int, version.split("."))): rates for version, rates in table[platform].items()}
