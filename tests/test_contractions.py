@@ -138,6 +138,8 @@ def test_no_cancellation_is_added():
     assert _relative_error(lambda a, b, c, v: (a - b) @ c @ v, 1e4 * a, 1e4 * a + b, c, v) < 4
     assert _relative_error(lambda a, v: (np.eye(N, dtype=np.float32) - a) @ v, jnp.eye(N) + a / 1e5, v) < 4
     assert _relative_error(lambda u, v, w: (u[:, None] - v) @ w, 1e4 + v, 1e4 + a[0], b) < 4
+    covariance = lambda r, x: (lambda d: (r[:, None] * d).T @ d)(x - r @ x / r.sum())
+    assert _relative_error(covariance, abs(v), 1e3 + a) < 4
     assert _relative_error(lambda x: (x - x.mean(0)).T @ (x - x.mean(0)), 1e3 + a) < 4
 
 

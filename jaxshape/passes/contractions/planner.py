@@ -1,6 +1,7 @@
 """Finds the cheapest way to evaluate a term."""
 
 import functools
+import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -127,18 +128,40 @@ class Planner:
         usable = [x for x in selectors if len(set(x.indices)) == len(x.indices)]
         usable.sort(key=lambda x: x.source.stride is None)  # slices cost nothing, so they go first
         targets = [x.indices[-1] for x in selectors]
-        for selector in usable:
-            target = selector.indices[-1]
-            if target in term.summed and target not in positions and targets.count(target) == 1:
+        free = [x for x in usable if x.indices[-1] not in positions and targets.count(x.indices[-1]) == 1]
+        pairs = itertools.combinations([x for x in free if x.source.stride is None], 2)
+        if pair := next((pair for pair in pairs if _are_joinable(term, *pair)), None):
+            yield self._joined(term, *pair)
+        for selector in free:
+            if selector.indices[-1] in term.summed:
                 yield from self._gathered(term, selector)
                 return
-        outputs = [x for x in usable if x.indices[-1] in term.out]
-        if len(outputs) > 1 and (joint := _joined(term, *outputs[:2])):
-            targets = [x.indices[-1] for x in outputs[:2]]
-            out = tuple(part for index in joint.out for part in ([index] if index in term.sizes else targets))
-            yield self._steps(term).given(self._arranged(joint), out)
         for selector in sorted(usable, key=lambda x: x.indices[-1] not in term.out):
             yield from self._scattered(term, selector)
+
+    def _joined(self, term: Term, a: Factor, b: Factor) -> Tensor:
+        """With one selector for two, whose last index runs through both of theirs."""
+        steps, targets, both = self._steps(term), (a.indices[-1], b.indices[-1]), max(term.sizes) + 1
+        rows, columns = steps.shape(targets)
+        merged = lambda indices: distinct(both if index in targets else index for index in indices)
+        split = lambda indices: tuple(part for index in indices for part in (targets if index == both else [index]))
+
+        def places(view: View) -> Any:
+            row, column = (x.source.places(view).ravel() for x in (a, b))
+            return jnp.where((row < rows) & (column < columns), row * columns + column, rows * columns)
+
+        def rearranged(factor: Factor) -> Factor:
+            if targets[0] not in factor.indices:
+                return factor
+            indices = merged(factor.indices)
+            return Factor(steps.arranged(self._tensor(steps, factor), split(indices)), indices)
+
+        selector = Selector((), places, may_miss=True, covers=a.source.covers | b.source.covers)
+        factors = [rearranged(x) for x in term.factors if x is not a and x is not b]
+        sizes = {index: size for index, size in term.sizes.items() if index not in targets} | {both: rows * columns}
+        factors.append(Factor(selector, (*a.indices[:-1], both)))
+        joint = replace(term, sizes=sizes, factors=tuple(factors), out=merged(term.out))
+        return steps.given(self._arranged(joint), split(joint.out))
 
     def _gathered(self, term: Term, selector: Factor) -> Iterator[Tensor]:
         """Early, from each factor that has the selected axis; or late, from their product."""
@@ -178,25 +201,13 @@ class Planner:
             yield self._cheapest(_part(term, [Factor(placed, placed.indices), *rest], term.out, without=gone))
 
 
-def _joined(term: Term, a: Factor, b: Factor) -> Term | None:
-    """Two selectors with the same positions as one, whose last index runs through both of theirs."""
-    others = [x for x in term.factors if x is not a and x is not b]
-    targets, taken = (a.indices[-1], b.indices[-1]), {index for x in others for index in x.indices}
+def _are_joinable(term: Term, a: Factor, b: Factor) -> bool:
+    """Whether two selectors have the same positions, and their last indices stand together wherever they stand."""
+    targets = a.indices[-1], b.indices[-1]
     rows, columns = (term.sizes[index] for index in targets)
-    if a.indices[:-1] != b.indices[:-1] or targets[0] == targets[1] or taken.intersection(targets):
-        return None
-    if not known_less(rows * columns + rows + columns, 2**31):
-        return None
-
-    def places(view: View) -> Any:
-        row, column = (x.source.places(view).ravel() for x in (a, b))
-        return jnp.where((row < rows) & (column < columns), row * columns + column, rows * columns)
-
-    both, covers = max(term.sizes) + 1, a.source.covers | b.source.covers
-    selector = Factor(Selector((), places, may_miss=True, covers=covers), (*a.indices[:-1], both))
-    sizes = {index: size for index, size in term.sizes.items() if index not in targets}
-    out = distinct(both if index in targets else index for index in term.out)
-    return replace(term, sizes={**sizes, both: rows * columns}, factors=(*others, selector), out=out)
+    places = [term.out, *(x.indices for x in term.factors if x is not a and x is not b)]
+    is_paired = all(indices.count(targets[0]) == indices.count(targets[1]) <= 1 for indices in places)
+    return a.indices[:-1] == b.indices[:-1] and is_paired and known_less((rows + 1) * (columns + 1), 2**31)
 
 
 def _whole(factor: Factor) -> Any:

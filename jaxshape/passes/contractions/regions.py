@@ -8,6 +8,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import lax
 
+from jaxshape.analysis.sizes import same_count
 from jaxshape.ir.graph import Graph, Node
 from jaxshape.ir.properties import named
 from jaxshape.passes.contractions.definitions import define, is_definable
@@ -60,11 +61,16 @@ class Regions:
     def _with_operands(self, node: Node, term: Term) -> Term:
         for operand in dict.fromkeys(term.leaves()):
             inner = self.terms.get(operand)
-            if inner is not None and (inner.is_view or self.graph.uses[operand] == node.inputs.count(operand)):
+            if inner is not None and (inner.is_view or self._may_absorb(node, operand)):
                 merged = self.opened(term, operand, inner)
                 if merged and merged.weight <= _MERGED_AT_ONCE:
                     term = merged
         return term
+
+    def _may_absorb(self, node: Node, operand: Node) -> bool:
+        """A broadcast stays a view, which every reader sees through whatever becomes of its operand."""
+        is_copying = node.primitive is lax.broadcast_in_dim_p and not same_count(node.shape, operand.shape)
+        return not is_copying and self.graph.uses[operand] == node.inputs.count(operand)
 
     def _squares_product(self, merged: Term, inner: Term) -> bool:
         """j' (j v) stays two terms, since a product j can be opened in each of them but not in both at once."""
@@ -127,7 +133,13 @@ def _is_rounded(term: Term) -> bool:
     arrays = _arrays(term)
     if any(type(x.source) is Sum and x.source.is_distributable for x in arrays):
         return any(_is_rounded(inner) for x in arrays if type(x.source) is Sum for inner in x.source.terms)
-    return len(arrays) > 1 and not _is_dense(term)
+    # Copies of one rounded value are no excuse: x - mean is exact, and a variance does not feel the mean's error.
+    varying = {index for source, indices in term.factors if not _is_lookup(source) for index in indices}
+    return len(arrays) > 1 and not _is_dense(term) and varying >= set(term.out)
+
+
+def _is_lookup(source: object) -> bool:
+    return type(source) is Selector and source.stride is None
 
 
 def _are_apart(terms: list[Term]) -> bool:
