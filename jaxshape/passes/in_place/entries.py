@@ -1,5 +1,6 @@
 """In a loop, work on a whole buffer shrinks to the entries that change."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ from jax import lax
 
 from jaxshape.analysis.constants import uniform_value
 from jaxshape.analysis.sizes import is_static
+from jaxshape.ir.graph import input_p
 from jaxshape.passes.in_place import windows
 from jaxshape.passes.in_place.windows import SCATTERS, all_of, is_write, read, write
 from jaxshape.passes.loops.loop import is_in_loop
@@ -161,6 +163,41 @@ def select_written_entry(x: Value) -> Any:
                 if (old := _masked(change, old, mask, is_kept)) is None:
                     return "the choice differs between the entries that one index writes"
             return old
+
+
+def _marked_row(mask: Value) -> tuple[int, Value] | None:
+    """The axis and the index, if a mask is `arange(n) == index` along one axis."""
+    axes = list(range(mask.ndim))
+    while is_broadcast(mask):
+        mask, axes = mask.inputs[0], [axes[axis] for axis in mask.broadcast_dimensions]
+    for positions, index in itertools.permutations(mask.inputs) if mask.primitive is lax.eq_p else ():
+        spanned = axes
+        while is_broadcast(positions):
+            positions, spanned = positions.inputs[0], [spanned[axis] for axis in positions.broadcast_dimensions]
+        index = index.inputs[0] if is_broadcast(index) else index
+        is_range = positions.primitive is lax.iota_p and positions.shape[positions.dimension] > 1
+        if is_range and index.size == 1 and index.dtype in (np.int32, np.int64):
+            return spanned[positions.dimension], index.reshape(())
+    return None
+
+
+@rule(
+    lax.select_n_p,
+    numerics="exact",
+    fires=(_stepping(lambda b, i: jnp.where(jnp.arange(64)[:, None] == i, 1, b)), "f32[64, 32]", "i32[4]"),
+    skips=(_stepping(lambda b, i: jnp.where(jnp.arange(64)[:, None] <= i, 1, b)), "f32[64, 32]", "i32[4]"),
+)
+def write_marked_row(x: Value) -> Any:
+    """To choose new values where `arange(n) == i`, and a carried buffer elsewhere, is to write its row i."""
+    mask, *cases = x.inputs
+    if len(cases) != 2 or cases[0].primitive is not input_p or not _is_simple(x) or not (row := _marked_row(mask)):
+        return None
+    (buffer, new), (axis, index) = cases, row
+    is_large = x.size * x.dtype.itemsize >= 4 * windows.MIN_BUFFER_BYTES and x.shape[axis] >= 4 * windows.MIN_WINDOWS
+    if is_large and buffer.uses == 1:
+        old, new = (lax.dynamic_slice_in_dim(y, index, 1, axis, allow_negative_indices=False) for y in (buffer, new))
+        update = jnp.where((index >= 0) & (index < x.shape[axis]), new, old)
+        return lax.dynamic_update_slice_in_dim(buffer, update, index, axis, allow_negative_indices=False)
 
 
 def _sparse_terms(x: Any, depth: int = 8) -> list[Any]:

@@ -9,12 +9,16 @@ import numpy as np
 from jax import lax
 
 from jaxshape.analysis.sizes import is_static
-from jaxshape.ir.graph import Node
-from jaxshape.ir.properties import named
+from jaxshape.ir.graph import Node, ancestors
+from jaxshape.ir.properties import VIEWS, named
 from jaxshape.passes.loops.loop import Loop
 
 SCATTERS = named("scatter scatter-add scatter-sub scatter-mul scatter-min scatter-max")
-READS = named("dynamic_slice gather")
+# XLA repeats these in each of their users.
+_REPEATED = VIEWS | named(
+    """abs add and ceil clamp concatenate convert_element_type cos dynamic_slice eq floor ge gt integer_pow le lt max
+    min mul ne neg not or pad round select_n sign sin split square stack sub unstack xor"""
+)
 MIN_BUFFER_BYTES = 1024  # a smaller one is copied in the time that an operation takes to start
 MIN_WINDOWS = 4  # in a buffer
 
@@ -95,19 +99,21 @@ class Window(NamedTuple):
 
 
 def is_copied(loop: Loop, carry: Node, writes: Sequence[Node]) -> bool:
-    """Whether XLA copies a carry at each step: it does if anything but the write waits for a read of the old value.
-
-    It would have to run that read first, and it fuses reads into their users and orders those by their data alone.
-    """
+    """Whether XLA copies a carry at each step, because the write does not wait for every read of the old value."""
     return any(_is_read_beside(loop, old, new) for old, new in zip([carry, *writes], writes, strict=False))
 
 
 def _is_read_beside(loop: Loop, old: Node, new: Node) -> bool:
-    reached = {user for user in loop.users[old] if user is not new}
+    """A cheap read is fused into each of its users. A costly one is stored, and only its own turn counts."""
+    awaited = set(ancestors([new], loop.is_input))
+    reading = {old}
     for node in loop.nodes:
-        if node is not new and not reached.isdisjoint(node.inputs):
-            reached.add(node)
-    return not reached.isdisjoint(loop.returned)
+        if node is not new and not reading.isdisjoint(node.inputs):
+            if node not in awaited:
+                return True
+            if node.primitive in _REPEATED:
+                reading.add(node)
+    return not reading.isdisjoint(loop.returned)
 
 
 def all_of(conditions: Sequence[Any]) -> Any:

@@ -1,6 +1,7 @@
 """Work that waits for no carry, or that no carry waits for, is done for all steps at once."""
 
 from collections.abc import Collection, Iterable, Sequence
+from itertools import filterfalse
 from typing import Any
 
 import jax
@@ -8,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxshape.analysis.speculation import is_speculatable
-from jaxshape.ir.export import interpret
+from jaxshape.ir.export import bind, interpret
 from jaxshape.ir.graph import Node, ancestors, constant_p, result_p
 from jaxshape.ir.properties import ELEMENTWISE, REDUCTIONS, VIEWS, named
 from jaxshape.passes.loops.counters import lines
@@ -118,6 +119,46 @@ def batch_before_loop(loop: Loop) -> Any:
     for node in edge:
         loop.replace(node, loop.scanned(stacked[node]))
     return loop.rebuilt(Outputs(known.final if known else {}, stacked))
+
+
+def _joined_product(loop: Loop, dot: Node, bound: set[Node]) -> tuple[int, list[Node]] | None:
+    """If one operand is fixed and the other joined along the contracted axis: which, and its parts that are free."""
+    (inner, batch) = dot.dimension_numbers
+    for side, join in enumerate(dot.inputs):
+        is_joined = join.primitive is lax.concatenate_p and tuple(inner[side]) == (join.dimension,) and not batch[0]
+        if is_joined and join in bound and dot.inputs[1 - side] in loop.consts:
+            free = [part for part in join.inputs if part not in bound and part in loop.varying]
+            return (side, free) if free else None
+    return None
+
+
+@rule(
+    lax.scan_p,
+    gain="none",
+    fires=(_recurrence(lambda w, h, x: jnp.concatenate([x, h]) @ w / 64), "f32[256, 128]", "f32[16, 128]"),
+    skips=(_recurrence(lambda w, h, x: jnp.concatenate([x * h, h]) @ w / 64), "f32[256, 128]", "f32[16, 128]"),
+)
+@on_loop
+def split_joined_product(loop: Loop) -> Any:
+    """[x, h] W = x W1 + h W2, of which the first term can leave the loop."""
+    dots = [x for x in loop.nodes if x.primitive is lax.dot_general_p and x.dtype in (jnp.float32, jnp.float64)]
+    if not dots or not loop.is_counted:
+        return None
+    counters = lines(loop)
+    bound = loop.descendants([*(x for x in loop.init if x not in counters), *filterfalse(_is_batchable, loop.nodes)])
+    pricing = Pricing(loop)
+    for dot in dots:
+        if not (found := _joined_product(loop, dot, bound)):
+            continue
+        (side, free), axis = found, dot.dimension_numbers[0][1 - found[0]][0]
+        join, weights = dot.inputs[side], dot.inputs[1 - side]
+        share = sum(part.size for part in free) / max(join.size, 1)
+        if not pricing.weigh(share * pricing.traffic([weights]) - 3 * pricing.traffic([dot]), [dot], "before"):
+            blocks = lax.split(loop.consts[weights], [part.shape[join.dimension] for part in join.inputs], axis)
+            pairs = sorted(zip(join.inputs, blocks, strict=True), key=lambda pair: pair[0] in bound)
+            terms = [bind(dot, [loop.view(part), loop.constant(block)][:: 1 - 2 * side]) for part, block in pairs]
+            loop.replace(dot, sum(terms[1:], terms[0]))
+            return loop.rebuilt()
 
 
 def _readout(project: Any) -> Any:

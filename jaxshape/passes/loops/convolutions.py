@@ -1,4 +1,7 @@
-"""XLA's CPU backend arranges convolutions for its library only outside loops and branches."""
+"""XLA's CPU backend arranges convolutions for its library only outside loops and branches.
+
+Inside, one in any layout but NHWC and HWIO runs as plain nested loops, and every gradient has such a layout.
+"""
 
 from typing import Any
 
@@ -6,37 +9,72 @@ import jax
 import numpy as np
 from jax import lax
 
+from jaxshape.analysis.cost import CostModel
+from jaxshape.ir.graph import Node
+from jaxshape.passes.loops.carries import unrolled
+from jaxshape.passes.loops.loop import LOOPS, Loop, on_loop
 from jaxshape.rewrite.rule import rule
 from jaxshape.rewrite.values import Value
 
-_MIN_PRODUCTS = 2**14  # below this, the plain loops are done before the library has started
+MIN_PRODUCTS = 2**19  # below this, the plain loops are done before the library is up to speed
+MAX_UNROLLED_STEPS = 6
+MAX_UNROLLED_OPERATIONS = 400
 
 
-def _layers(layout: tuple[str, str, str]) -> Any:
-    layer = lambda x, w: (lax.conv_general_dilated(x, w, (1, 1), "SAME", dimension_numbers=layout) / 8, None)
-    return jax.jit(lambda x, ws: lax.scan(layer, x, ws)[0])
+def _library_layout(rank: int) -> lax.ConvDimensionNumbers:
+    channels_last = (0, rank - 1, *range(1, rank - 1))
+    return lax.ConvDimensionNumbers(channels_last, (rank - 1, rank - 2, *range(rank - 2)), channels_last)
+
+
+def _suits_library(conv: Node, model: CostModel) -> bool:
+    kernel = conv.inputs[1].shape
+    features = max(model.count([kernel[conv.dimension_numbers.rhs_spec[0]]]), 1)
+    is_supported = conv.dtype in (np.float16, np.float32) and 3 <= conv.ndim <= 5 and conv.batch_group_count == 1
+    return is_supported and model.count(conv.shape) * model.count(kernel) / features >= MIN_PRODUCTS
+
+
+def _is_misarranged(conv: Node) -> bool:
+    return conv.dimension_numbers != _library_layout(conv.ndim)
+
+
+def _layers(image: str) -> Any:
+    convolve = lambda x, w: lax.conv_general_dilated(x, w, (1, 1), "SAME", dimension_numbers=(image, "HWIO", image))
+    return jax.jit(lambda x, ws: lax.scan(lambda x, w: (convolve(x, w) / 12, None), x, ws)[0])
+
+
+@rule(
+    lax.scan_p,
+    stage="lowering",
+    platforms=["cpu"],
+    fires=(_layers("NCHW"), "f32[1, 16, 16, 16]", "f32[2, 3, 3, 16, 16]"),
+    skips=(_layers("NHWC"), "f32[1, 16, 16, 16]", "f32[2, 3, 3, 16, 16]"),
+)
+@on_loop
+def unroll_convolutions(loop: Loop) -> Any:
+    """A short scan over such convolutions is unrolled, so that XLA can arrange all of them together."""
+    convolutions = [node for node in loop.nodes if node.primitive is lax.conv_general_dilated_p]
+    if not any(map(_is_misarranged, convolutions)) or not loop.is_counted or loop.context.options.memory_limit:
+        return None
+    is_short = loop.length <= MAX_UNROLLED_STEPS and loop.length * len(loop.nodes) <= MAX_UNROLLED_OPERATIONS
+    is_pure = all(node.is_pure for node in loop.nodes)
+    if is_short and is_pure and all(_suits_library(conv, loop.context.model) for conv in convolutions):
+        return unrolled(loop)
 
 
 @rule(
     lax.conv_general_dilated_p,
     stage="last",
     platforms=["cpu"],
-    fires=(_layers(("NCHW", "HWIO", "NCHW")), "f32[2, 16, 16, 16]", "f32[20, 3, 3, 16, 16]"),
-    skips=(_layers(("NHWC", "HWIO", "NHWC")), "f32[2, 16, 16, 16]", "f32[20, 3, 3, 16, 16]"),
+    fires=(_layers("NCHW"), "f32[1, 16, 16, 16]", "f32[8, 3, 3, 16, 16]"),
+    skips=(_layers("NHWC"), "f32[1, 16, 16, 16]", "f32[8, 3, 3, 16, 16]"),
 )
 def put_channels_last(conv: Value) -> Any:
-    """In a loop or a branch, a convolution in any layout but NHWC and HWIO would run as plain nested loops."""
-    if not any(node.primitive in (lax.scan_p, lax.while_p, lax.cond_p) for node in conv.context.enclosing):
+    """A convolution that stays in a loop or a branch is transposed to the library's layout."""
+    is_enclosed = any(node.primitive in (*LOOPS, lax.cond_p) for node in conv.context.enclosing)
+    if not is_enclosed or not _suits_library(conv.node, conv.context.model) or not _is_misarranged(conv.node):
         return None
-    (image, kernel), numbers, rank = conv.inputs, conv.dimension_numbers, conv.ndim
-    channels_last = (0, rank - 1, *range(1, rank - 1))
-    wanted = lax.ConvDimensionNumbers(channels_last, (rank - 1, rank - 2, *range(rank - 2)), channels_last)
-    count = conv.context.model.count
-    products = count(conv.shape) * count(kernel.shape) / max(count([kernel.shape[numbers.rhs_spec[0]]]), 1)
-    is_in_library = conv.dtype in (np.float16, np.float32) and 3 <= rank <= 5 and conv.batch_group_count == 1
-    if numbers == wanted or not is_in_library or products < _MIN_PRODUCTS:
-        return None
-    arranged = lambda x, have, want: lax.transpose(x, [have[want.index(axis)] for axis in range(rank)])
-    operands = arranged(image, numbers.lhs_spec, wanted.lhs_spec), arranged(kernel, numbers.rhs_spec, wanted.rhs_spec)
+    (image, kernel), given, wanted = conv.inputs, conv.dimension_numbers, _library_layout(conv.ndim)
+    arranged = lambda x, have, want: lax.transpose(x, [have[want.index(axis)] for axis in range(conv.ndim)])
+    operands = arranged(image, given.lhs_spec, wanted.lhs_spec), arranged(kernel, given.rhs_spec, wanted.rhs_spec)
     result = lax.conv_general_dilated_p.bind(*operands, **{**conv.params, "dimension_numbers": wanted})
-    return arranged(result, wanted.out_spec, numbers.out_spec)
+    return arranged(result, wanted.out_spec, given.out_spec)

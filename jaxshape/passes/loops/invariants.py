@@ -38,7 +38,7 @@ def _is_spread(node: Node) -> bool:
     return node.primitive is lax.broadcast_in_dim_p or uniform_value(node) is not None or _is_pattern(node)
 
 
-def _is_worth_moving(node: Node) -> bool:
+def is_worth_hoisting(node: Node) -> bool:
     return node.primitive not in (*VIEWS, constant_p, lax.iota_p) and not node.has_results and not _is_spread(node)
 
 
@@ -78,7 +78,7 @@ _POWER_ARGUMENTS = "f32[3, 3]", "f32[3]", "i32[]"
 @on_loop
 def hoist_invariant_work(loop: Loop) -> Any:
     """What no step changes runs before the loop. If the loop may not run at all, it has to be speculatable."""
-    return _hoist(loop, _is_worth_moving)
+    return _hoist(loop, is_worth_hoisting)
 
 
 def _scaled_by(matrix: Callable[[Any], Any]) -> Callable[..., Any]:

@@ -65,9 +65,13 @@ class Lanes:
         self.carries: list[Pack] = []
         self._taken: set[Node] = set()
         self._room = 3 * len(form) // len(seed)  # lanes that wait for each other would fill the square of it
-        self._roots = [seed]
-        for root in self._roots:  # grows
-            self._follow(root)
+        self._roots, self._packed = [seed], set[Node]()
+        self._offered: list[Pack] = []  # users, which join only if no carry needs them in another order
+        while self._roots or self._offered:
+            if self._roots:
+                self._follow(self._roots.pop())
+            elif self._packed.isdisjoint(users := self._offered.pop()):
+                self._follow(users)
         self.operations = [pack for pack in self.packs if is_operation(pack)]
 
     def _follow(self, root: Pack) -> None:
@@ -82,7 +86,8 @@ class Lanes:
                     self._taken.update(pack)
                     self._roots.append(tuple(self.loop.next[carry] for carry in pack))
                 if is_operation(pack) or pack in self.carries:
-                    self._roots += self._users(pack)
+                    self._packed.update(pack)
+                    self._offered += self._users(pack)
 
     def _users(self, pack: Pack) -> list[Pack]:
         by_form: list[dict[int, list[Node]]] = [defaultdict(list) for _ in pack]

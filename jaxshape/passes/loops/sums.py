@@ -10,8 +10,8 @@ from jax import lax
 from jaxshape.ir.graph import Node
 from jaxshape.passes.loops.loop import Loop, Outputs, on_loop
 from jaxshape.passes.loops.pricing import Pricing
+from jaxshape.passes.loops.products import as_product
 from jaxshape.rewrite.rule import rule
-from jaxshape.rules.broadcasts import is_broadcast
 
 
 class Sum(NamedTuple):
@@ -42,47 +42,6 @@ def running_sums(loop: Loop) -> list[Sum]:
     return sums
 
 
-class _Product(NamedTuple):
-    """A term as an einsum of two factors, with integers for indices."""
-
-    factors: list[Node]
-    indices: list[list[int]]
-    result: list[int]
-    params: dict[str, Any]
-
-    def summed(self, stacked: list[Any]) -> Any:
-        step = max([-1, *self.indices[0], *self.indices[1]]) + 1
-        operands = [part for x, axes in zip(stacked, self.indices, strict=True) for part in (x, [step, *axes])]
-        return jnp.einsum(*operands, self.result, **self.params)
-
-
-def _as_product(term: Node) -> _Product | None:
-    if term.primitive is lax.transpose_p and (product := _as_product(term.inputs[0])):
-        return product._replace(result=[product.result[axis] for axis in term.permutation])
-    if term.primitive is lax.mul_p:
-        parts = [_unstretched(factor, term) for factor in term.inputs]
-        factors, indices = [factor for factor, _ in parts], [axes for _, axes in parts]
-        is_outer = {*indices[0], *indices[1]} >= set(range(term.ndim)) and all(x.size < term.size for x in factors)
-        params = {"precision": lax.Precision.HIGHEST}
-        return _Product(factors, indices, list(range(term.ndim)), params) if is_outer else None
-    if term.primitive is lax.dot_general_p and term.inputs[0].dtype == term.inputs[1].dtype:
-        (left, right), (inner, batch) = term.inputs, term.dimension_numbers
-        shared = dict(zip((*inner[1], *batch[1]), (*inner[0], *batch[0]), strict=True))
-        indices = [list(range(left.ndim)), [shared.get(axis, left.ndim + axis) for axis in range(right.ndim)]]
-        result = [*batch[0], *(index for axes in indices for index in axes if index not in shared.values())]
-        params = {"precision": term.precision, "preferred_element_type": term.dtype}
-        return _Product([left, right], indices, result, params)
-    return None
-
-
-def _unstretched(factor: Node, term: Node) -> tuple[Node, list[int]]:
-    """A factor before it was broadcast, and its indices: the term's axes, or spare ones where it has size 1."""
-    axes = list(range(factor.ndim))
-    if is_broadcast(factor):
-        factor, axes = factor.inputs[0], list(map(int, factor.broadcast_dimensions))
-    return factor, [x if size == term.shape[x] else term.ndim + x for x, size in zip(axes, factor.shape, strict=True)]
-
-
 def _outer_sum(multiply: Any) -> Any:
     def step(state: Any, x: Any) -> Any:
         h, total = state
@@ -104,7 +63,7 @@ def contract_after_loop(loop: Loop) -> Any:
     pricing, sums = Pricing(loop), running_sums(loop)
     products, gain = {}, 0.0
     for term in (term for total in sums for term in total.terms):
-        product = _as_product(term) if jnp.issubdtype(term.dtype, jnp.inexact) else None
+        product = as_product(term)
         if product and loop.varying.issuperset(product.factors) and len(loop.users[term]) == 1:
             # The product and the sum are written and read at each step. So would the stacked factors be.
             saved = 4 * pricing.traffic([term]) - 2 * pricing.traffic(set(product.factors) - set(loop.xs))

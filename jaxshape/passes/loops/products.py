@@ -1,0 +1,60 @@
+"""A product of two factors as an einsum, whichever way it is written."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import lax
+
+from jaxshape.ir.graph import Node
+from jaxshape.rules.broadcasts import is_broadcast
+
+
+class Product(NamedTuple):
+    """Indices are integers."""
+
+    factors: list[Node]
+    indices: list[list[int]]
+    result: list[int]
+    params: dict[str, Any]
+
+    def of(self, factors: Sequence[Any], indices: Sequence[Sequence[int]] | None = None) -> Any:
+        """The same product of other factors."""
+        pairs = zip(factors, indices or self.indices, strict=True)
+        return jnp.einsum(*(part for pair in pairs for part in pair), self.result, **self.params)
+
+    def summed(self, stacked: Sequence[Any]) -> Any:
+        """The sum of the products of the factors' rows."""
+        row = max([-1, *self.indices[0], *self.indices[1]]) + 1
+        return self.of(stacked, [[row, *indices] for indices in self.indices])
+
+
+def as_product(node: Node) -> Product | None:
+    """A `dot_general` or an outer product of floating-point arrays, perhaps transposed."""
+    if not jnp.issubdtype(node.dtype, jnp.inexact):
+        return None
+    if node.primitive is lax.transpose_p and node.inputs[0].primitive is not lax.transpose_p:
+        product = as_product(node.inputs[0])
+        return product and product._replace(result=[product.result[axis] for axis in node.permutation])
+    if node.primitive is lax.mul_p:
+        (left, rows), (right, columns) = (_unstretched(factor, node) for factor in node.inputs)
+        result = list(range(node.ndim))
+        is_outer = {*rows, *columns} >= set(result) and not any(set(x) >= set(result) for x in (rows, columns))
+        return Product([left, right], [rows, columns], result, {"precision": "highest"}) if is_outer else None
+    if node.primitive is lax.dot_general_p and node.inputs[0].dtype == node.inputs[1].dtype:
+        (left, right), (inner, batch) = node.inputs, node.dimension_numbers
+        shared = dict(zip((*inner[1], *batch[1]), map(int, (*inner[0], *batch[0])), strict=True))
+        indices = [list(range(left.ndim)), [shared.get(axis, left.ndim + axis) for axis in range(right.ndim)]]
+        result = [*map(int, batch[0]), *(index for axes in indices for index in axes if index not in shared.values())]
+        params = {"precision": node.precision, "preferred_element_type": node.dtype}
+        return Product([left, right], indices, result, params)
+    return None
+
+
+def _unstretched(factor: Node, product: Node) -> tuple[Node, list[int]]:
+    """A factor before it was broadcast, and its indices: the product's axes, or spare ones where it has size 1."""
+    axes = list(range(factor.ndim))
+    if is_broadcast(factor):
+        factor, axes = factor.inputs[0], list(map(int, factor.broadcast_dimensions))
+    sizes = zip(axes, factor.shape, strict=True)
+    return factor, [axis if size == product.shape[axis] else product.ndim + axis for axis, size in sizes]
