@@ -8,7 +8,6 @@ from jax import lax
 
 from jaxshape.analysis.constants import uniform_value
 from jaxshape.analysis.sizes import is_static
-from jaxshape.passes.loops.carries import EARLY_AND_MAIN
 from jaxshape.passes.loops.products import as_product
 from jaxshape.rewrite.rule import rule
 from jaxshape.rewrite.values import Value
@@ -23,7 +22,7 @@ def _routed(w: Any, x: Any) -> Any:
     lax.select_n_p,
     numerics="exact",
     gain="none",
-    stage=EARLY_AND_MAIN,
+    stage=("early", "main", "lowering"),
     fires=(jax.vmap(_routed, (None, 0)), "f32[3, 3]", "f32[4, 3]"),
     skips=(lambda x: jnp.where(x > 0, x, -x), "f32[4]"),
 )

@@ -1,0 +1,96 @@
+"""Loops that XLA would copy a carried buffer in, at every step."""
+
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from support import assert_close, assert_lowers_as_jit, draw, fired
+
+import jaxshape
+
+ROWS = 500
+
+
+def _whole_buffer_operations(compiled):
+    """Copies, selects and sums of a whole buffer, in what XLA made of the loops."""
+    loops = compiled.as_text().rpartition("ENTRY")[0]
+    return re.findall(rf"= \w+\[[\d,]*{ROWS}[\d,]*\]\S* (copy|select|add)\(", loops)
+
+
+def _delay_line(buffer, at):
+    return lax.scan(lambda b, i: (b.at[i].set(b[i + 1] / 2), b[i]), buffer, at)
+
+
+def _shuffle(buffer, at):
+    swap = lambda i, b: b.at[i].set(b[at[i]]).at[at[i]].set(b[i])
+    return lax.fori_loop(0, len(at), swap, buffer[:, 0])
+
+
+def _queue(buffer, at):
+    step = lambda c: (c[0].at[at[c[1]]].mul(0.5), c[1] + 1, c[2] + jnp.abs(c[0][c[1], 0]))
+    return lax.while_loop(lambda c: (c[2] < 9) & (c[1] < len(at)), step, (buffer, 0, 0.0))
+
+
+def _history_gradient(buffer, _):
+    step = lambda t, h: h.at[t].set(jnp.tanh(h[t - 1] - h[t - 2] / 2) / 2)
+    return jax.grad(lambda h: jnp.sum(lax.fori_loop(2, ROWS, step, h) ** 2))(buffer)
+
+
+def _batched_while(buffer, at):
+    def run(stop, log):
+        step = lambda c: (c[0] + 1, c[1].at[c[0]].set(c[1][c[0] - 1] + 1))
+        return lax.while_loop(lambda c: c[0] < stop, step, (1, log))
+
+    return jax.vmap(run)(at[:4] % 50, buffer.reshape(4, ROWS))
+
+
+def _batched_append(buffer, at):
+    def run(log, xs):
+        step = lambda c, x: (lax.cond(x > 0, lambda: (c[0].at[c[1]].set(x), c[1] + 1), lambda: c), None)
+        return lax.scan(step, (log, 0), xs)[0]
+
+    return jax.vmap(run)(buffer.reshape(4, ROWS), at.reshape(4, -1).astype(float))
+
+
+def _one_hot_write(buffer, at):
+    return lax.scan(lambda b, i: (jnp.where(jnp.arange(ROWS)[:, None] == i, i / 2, b), None), buffer, at)[0]
+
+
+def _places():
+    """Some repeat, some count from the end, and some are out of range."""
+    return jnp.asarray([*np.random.default_rng(0).integers(0, 30, 32), 7, 7, -1, -ROWS - 9, ROWS, 499, 900, 0])
+
+
+@pytest.mark.parametrize(
+    "program", [_delay_line, _shuffle, _queue, _history_gradient, _batched_while, _batched_append, _one_hot_write]
+)
+def test_no_step_goes_over_the_whole_buffer(program):
+    args = *draw(f"f32[{ROWS}, 4]"), _places()
+    theirs, ours = (f.lower(*args).compile() for f in (jax.jit(program), jaxshape.optimize(program, strict=True)))
+    assert _whole_buffer_operations(theirs)
+    assert not _whole_buffer_operations(ours)
+    assert_close(ours(*args), theirs(*args), 1e-6)
+
+
+def test_a_loop_that_does_not_run_leaves_its_buffer_alone():
+    def program(buffer, n):
+        return lax.fori_loop(0, n, lambda i, c: (c[0].at[i].set(1), c[1] + c[0][i + 1]), (buffer, buffer[0]))
+
+    buffer = draw(f"f32[{ROWS}, 4]")[0]
+    assert "read_before_writing" in fired(program, buffer, 0)
+    np.testing.assert_array_equal(jaxshape.optimize(program, strict=True)(buffer, 0)[0], buffer)
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        lambda b, i: (b := lax.cond(i > 3, lambda: b.at[i].add(1), lambda: b), b[i].sum()),
+        lambda b, i: (b.at[i].set(b[i - 1] * 2), None),
+        lambda b, i: (b.at[i].set(row := jnp.tanh(b[i - 1])), row),
+    ],
+)
+def test_loops_that_run_in_place_already_stay_as_they_are(step):
+    assert_lowers_as_jit(lambda buffer, at: lax.scan(step, buffer, at), *draw(f"f32[{ROWS}, 4]"), _places())
