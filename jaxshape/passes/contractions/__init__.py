@@ -6,4 +6,5 @@ regions.py                      which operations merge into one term
 planner.py, steps.py            the cheapest way to evaluate a term, from the steps that there are
 reorder.py                      the rule: which shared values to give up, and which plans to take
     linear_maps.py                  a second rule, for linear work that no term can hold
+    in_loops.py                     a third, for products that were multiplied out for a loop
 """
