@@ -27,18 +27,24 @@ def running(x: Array, combine: Combine, identity: Array, reverse: bool) -> Array
 
 
 def running_float_sum(x: Array, reverse: bool) -> Array:
-    """The sum starts again in each block, and is added to the total of the blocks before."""
+    """The sum starts again in each block, and is added to a compensated total of the blocks before."""
     if len(x) <= BLOCK:
         return running(x, lax.add, jnp.zeros((), x.dtype), reverse)
-    blocks = (len(x) - 1) // BLOCK  # that have a row after them
-    whole = x[-blocks * BLOCK :] if reverse else x[: blocks * BLOCK]
-    totals = whole.reshape(blocks, BLOCK, *x.shape[1:]).sum(1)
-    bases = jnp.concatenate([jnp.zeros_like(x[:1]), jnp.cumsum(totals[::-1] if reverse else totals, 0)])
+    zero = jnp.zeros_like(x[0])
 
-    def step(state: tuple[Array, Array], row: Array) -> tuple[tuple[Array, Array], Array]:
-        done, partial = state
-        partial = jnp.where(lax.rem(done, np.uint32(BLOCK)) == 0, row, partial + row)
-        base = lax.dynamic_index_in_dim(bases, lax.div(done, np.uint32(BLOCK)), keepdims=False)
-        return (done + 1, partial), base + partial
+    def add_block(block: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        base, lost, sums = state
 
-    return lax.scan(step, (np.uint32(0), jnp.zeros_like(x[0])), x, reverse=reverse)[1]
+        def add_row(i: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+            partial, sums = state
+            row = (len(x) - 1 - i if reverse else i).astype(np.uint32)
+            partial += lax.dynamic_index_in_dim(x, row, keepdims=False)
+            return partial, lax.dynamic_update_index_in_dim(sums, base + partial, row, 0)
+
+        stop = jnp.minimum((block + 1) * BLOCK, len(x))
+        partial, sums = lax.fori_loop(block * BLOCK, stop, add_row, (lost, sums))
+        total = base + partial
+        lost = partial - (total - base)
+        return total, jnp.where(jnp.isfinite(lost), lost, 0), sums
+
+    return lax.fori_loop(0, -(-len(x) // BLOCK), add_block, (zero, zero, jnp.zeros_like(x)))[2]

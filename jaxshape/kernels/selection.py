@@ -1,6 +1,6 @@
 """A few ranks of a stable sort along the last axis, without the sort."""
 
-from collections.abc import Callable
+import functools
 
 import jax.numpy as jnp
 import numpy as np
@@ -8,6 +8,8 @@ from jax import Array, lax
 
 from jaxshape.kernels.keys import bit_key, float_in_order, from_bit_key, is_float, order_key, ties_differ
 from jaxshape.kernels.sorting import digits, permute, sorting_permutation
+
+_FOLDS = 8
 
 
 def largest_first(key: Array, count: int) -> Array:
@@ -33,18 +35,27 @@ def last_indices(x: Array, count: int) -> Array:
 
 def extreme_index(x: Array, last: bool) -> Array:
     """`argsort(x)[..., -1:]` if `last`, else `argsort(x)[..., :1]`."""
-    return _index_of(order_key(x), jnp.max if last else jnp.min, last)
+    return _index_of(order_key(x), largest=last, last=last)
 
 
 def first_largest(key: Array) -> Array:
     """`argmax(key, -1, keepdims=True)`. XLA vectorizes a reduction of one array, and not one of two."""
-    return _index_of(key, jnp.max, last=False)
+    return _index_of(key, largest=True, last=False)
 
 
-def _index_of(key: Array, reduce: Callable[..., Array], last: bool) -> Array:
+def _index_of(key: Array, largest: bool, last: bool) -> Array:
     index = lax.broadcasted_iota(np.int32, key.shape, key.ndim - 1)
-    pick, never = (jnp.max, 0) if last else (jnp.min, key.shape[-1])
-    return pick(jnp.where(key == reduce(key, -1, keepdims=True), index, never), -1, keepdims=True)
+    return _row_extreme(jnp.where(key == _row_extreme(key, largest), index, 0 if last else key.shape[-1]), last)
+
+
+def _row_extreme(x: Array, largest: bool) -> Array:
+    """XLA stores the operand of a reduction. So long rows are first folded, in the loop that makes them."""
+    length = x.shape[-1]
+    if length >= _FOLDS * 32:
+        width = -(-length // _FOLDS)
+        starts = (min(i * width, length - width) for i in range(_FOLDS))  # an overlap does no harm
+        x = functools.reduce(lax.max if largest else lax.min, (x[..., i : i + width] for i in starts))
+    return (jnp.max if largest else jnp.min)(x, -1, keepdims=True)
 
 
 def extreme(x: Array, last: bool) -> Array:
@@ -52,11 +63,15 @@ def extreme(x: Array, last: bool) -> Array:
 
     Integers are reduced, because a float maximum loses NaNs on jax 0.10.2.
     """
-    value = from_bit_key((jnp.max if last else jnp.min)(bit_key(x), -1, keepdims=True), x.dtype)
+    value = from_bit_key(_row_extreme(bit_key(x), largest=last), x.dtype)
     if not is_float(x.dtype):
         return value
-    may_be_tied = jnp.any((value == 0) | (value != value))
-    return lax.cond(may_be_tied, lambda: permute(x, extreme_index(x, last)), lambda: value)
+
+    def break_ties() -> Array:
+        rows = jnp.flip(x, -1) if last else x
+        return permute(rows, (jnp.argmax if last else jnp.argmin)(order_key(rows), -1, keepdims=True))
+
+    return lax.cond(jnp.any((value == 0) | (value != value)), break_ties, lambda: value)
 
 
 def order_statistics(x: Array, start: int, stop: int) -> Array:
