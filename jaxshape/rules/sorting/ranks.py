@@ -115,7 +115,7 @@ def _method(sort: Node, run: range, limits: Limits) -> Method | None:
         return functools.partial(_of_values, lambda x, run: selection.extreme(x, last=run.start > 0))
     if reach == 1 or (keys.dtype.itemsize <= 4 and reach <= length * limits["partial_sort_share"]):
         return _from_an_end
-    if is_alone and len(run) <= 2 and length >= limits["bisection_min_length"] and keys.dtype.itemsize <= 4:
+    if is_alone and len(run) <= 2 and length >= limits["bisection_min_length"] and keys.dtype.itemsize == 4:
         return functools.partial(_of_values, lambda x, run: selection.order_statistics(x, run.start, run.stop))
     return None
 

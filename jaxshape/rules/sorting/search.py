@@ -33,6 +33,7 @@ def search_without_bisection(loop: Operation, limits: Limits) -> Any:
     is_usual = queries.shape == high.shape and high.dtype == np.uint32 and table.dtype == queries.dtype
     if not (is_whole and is_usual and has_keys(table.dtype)):
         return None
-    if queries.size >= max(limits["search_min_queries"], 4 * len(table)) and len(table) <= _MAX_EVEN_LENGTH:
-        method = search.by_counting if len(table) <= limits["search_scan_length"] else search.by_interpolation
-        return [None, method(table, queries, right=side == "right")]
+    if len(table) <= limits["counted_table_length"] and queries.size >= limits["counted_min_queries"]:
+        return [None, search.by_counting(table, queries, right=side == "right")]
+    if queries.size >= max(limits["interpolated_min_queries"], 4 * len(table)) and len(table) <= _MAX_EVEN_LENGTH:
+        return [None, search.by_interpolation(table, queries, right=side == "right")]

@@ -6,8 +6,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxshape.kernels import selection, sorting
-from jaxshape.kernels.keys import has_keys, is_float, order_key, total_order_key
+from jaxshape.kernels import networks, selection, sorting
+from jaxshape.kernels.keys import has_keys, order_key, total_order_key
 from jaxshape.rewrite.values import Operation, Value
 from jaxshape.rules.backend import Limits, cpu_lowering
 
@@ -19,21 +19,27 @@ from jaxshape.rules.backend import Limits, cpu_lowering
     skips=(lambda x: lax.top_k(x, 4), "f32[1024]"),
 )
 def top_k_by_keys(top: Operation, limits: Limits) -> Any:
-    """XLA sorts all of the axis for `top_k`, unless it gets float32 rows. For a large `k`, a sort is best."""
+    """XLA sorts all of the axis for `top_k`, unless it gets float32. Short rows are ranked, and a large `k` sorts keys."""
     if not top.params.get("is_stable", True):
         return None
     x = jnp.moveaxis(top.inputs[0], top.axis, -1)
     if not has_keys(x.dtype) or x.dtype.itemsize > 4 or x.size < limits["sort_min_size"] or x.shape[-1] == 1:
         return None
-    if top.k > x.shape[-1] * limits["top_k_share"] and x.shape[-1] >= limits["bisection_min_length"]:
-        order = sorting.sorting_permutation(sorting.digits(~total_order_key(x)))[..., : top.k]
+    length, key = x.shape[-1], total_order_key(x)
+    if length <= limits["ranking_length"] and x.size >= length * limits["network_min_rows"]:
+        places = lax.broadcasted_iota(np.int32, x.shape, x.ndim - 1)
+        results = networks.by_ranking([~key], [x, places], x.ndim - 1, range(top.k))
+        return [jnp.moveaxis(result, -1, top.axis) for result in results]
+    if top.k > length * limits["top_k_share"] and length >= limits["top_k_sort_min_length"]:
+        order = sorting.sorting_permutation(sorting.digits(~key))[..., : top.k]
     elif top.k == 1 and x.size >= limits["argmax_min_size"]:
-        order = selection.first_largest(total_order_key(x))
-    elif top.k < x.shape[-1] / 2 and (x.dtype != np.float32 or x is not top.inputs[0] or x.ndim > 2):
-        order = selection.largest_first(total_order_key(x), top.k)
+        order = selection.first_largest(key)
+    elif x.dtype != np.float32 and top.k <= length * limits["partial_sort_share"]:
+        order = selection.largest_first(key, top.k)
     else:
         return None
-    return [jnp.moveaxis(result, -1, top.axis) for result in (sorting.permute(x, order), order.astype(np.int32))]
+    results = [sorting.permute(x, order), order.astype(np.int32)]
+    return [jnp.moveaxis(result, -1, top.axis) for result in results]
 
 
 @cpu_lowering(
@@ -59,9 +65,8 @@ def keep_top_k_partial(part: Value, limits: Limits) -> Any:
 def argmax_by_two_reductions(index: Value, limits: Limits) -> Any:
     """The extreme and then its first place are two vectorized reductions. A NaN wins, as in the original."""
     (x,) = index.inputs
-    if x.dtype not in (np.float32, np.int32) or tuple(index.axes) != (x.ndim - 1,):
+    if x.dtype != np.float32 or tuple(index.axes) != (x.ndim - 1,):
         return None
     if x.shape[-1] >= limits["argmax_min_length"] and x.size >= limits["argmax_min_size"]:
-        if index.primitive is lax.argmin_p:
-            x = -x if is_float(x.dtype) else ~x
-        return selection.first_largest(order_key(x))[..., 0].astype(index.dtype)
+        key = order_key(-x if index.primitive is lax.argmin_p else x)
+        return selection.first_largest(key)[..., 0].astype(index.dtype)

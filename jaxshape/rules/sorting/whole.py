@@ -94,7 +94,7 @@ def sort_by_counting(sort: Operation, limits: Limits) -> Any:
     if others or (bounds := value_range(x)) is None or not _is_worth_it(sort, limits):
         return None
     values = bounds.high - bounds.low + 1
-    if values <= limits["counting_sort_values"] and x.shape[sort.dimension] >= 64 * values:
+    if values <= limits["counting_sort_values"] and x.shape[sort.dimension] >= limits["counting_sort_run"] * values:
         rows = jnp.moveaxis(x.astype(jnp.int8) if x.dtype == bool else x, sort.dimension, -1)
         return [jnp.moveaxis(sorting.counting_sort(rows, *bounds), -1, sort.dimension).astype(x.dtype)]
 
