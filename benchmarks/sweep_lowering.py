@@ -38,19 +38,20 @@ def _sweep(name, plain, points, **options):
 _sweep("sort", jnp.sort, "f256 f512 f64x8 f4096x2 f4096x12 f4096x13 f200x3 f32x16 h4096 i4096x12 b4096x8")
 _sweep("sort_with_nan", lambda x: jnp.sort(x.at[..., 0].set(-np.nan)), "f512 f1024x16")
 _sweep("sort_columns", lambda x: jnp.sort(x, 0), "f12x4096 f512x64")
-_sweep("sort_few_values", lambda x: jnp.sort(x & 31), "i2048 i65536")
+_sweep("sort_few_values", lambda x: jnp.sort(x & 15), "i8192 i65536")
 _sweep("argsort", jnp.argsort, "f512 f64x8 f4096x12 f4096x13 i512 i4096x16 i65536 b65536")
 _sweep("argsort_of_sorted", lambda x: jnp.argsort(jnp.cumsum(x & 1)), "i65536")
 _sweep("lexsort", jnp.lexsort, "f2x512 f2x16384 i2x16384")
 _sweep("ranks", lambda x: jnp.argsort(jnp.argsort(x)), "f512 f4096x4 f65536")
 _sweep("smallest", lambda x: jnp.sort(x)[..., 0], "f512 f1024x32 f1024x33 i1024x40")
-_sweep("nearest", lambda x: jnp.argsort(x)[..., :8], "f512 f256x99 f256x100 i256x100 f4x8x1024")
+_sweep("nearest", lambda x: jnp.argsort(x)[..., :8], "f512 f256x63 f256x64 i256x64 f4x8x1024")
 _sweep("median", lambda x: jnp.median(x, -1), "f512 f64x9 f1024x32 f256x127 f256x128 f4x128 f65536")
-_sweep("integer_rank", lambda x: jnp.sort(x)[..., 60], "i512 i64x128 i16384 b16384")
-_sweep("top_4", lambda x: lax.top_k(x, 4), "i512 i1024x9 i1024x32 h1024x16 f8x64x64 f8x64x9")
-_sweep("top_40", lambda x: lax.top_k(x, 40), "f64x128 f64x160 i64x128")
-_sweep("argmax", lambda x: x.argmax(-1), "f256x128 f32768 i256x128 f1024x1024")
-_sweep("search", lambda t, x: jnp.searchsorted(jnp.sort(t), x), "f2_f4096 f32_f4096 f33_f4096 f1024_f65536")
+_sweep("integer_rank", lambda x: jnp.sort(x)[..., 60], "i512 i64x128 i16384")
+_sweep("top_4", lambda x: lax.top_k(x, 4), "i512 i1024x9 i1024x32 h1024x32 f64x8 f4096x4 f4096x12")
+_sweep("top_70", lambda x: lax.top_k(x, 70), "f64x256 i64x256 f64x280")
+_sweep("top_40", lambda x: lax.top_k(x, 40), "f64x128 i64x320")
+_sweep("argmax", lambda x: x.argmax(-1), "f256x128 f32768 f1024x1024")
+_sweep("search", lambda t, x: jnp.searchsorted(jnp.sort(t), x), "f2_f4096 f32_f4096 f33_f8192 f33_f32768 f1024_f65536")
 _sweep("histogram", lambda x: jnp.histogram(x, 100)[0], "f4096 f65536")
 
 
@@ -70,14 +71,14 @@ def _pool(combine, identity, size, stride):
 
 _DEPTHWISE = "f1x16x16x16_f3x3x1x16 f2x32x32x2_f5x5x1x2 f2x16x16x32_f9x9x1x32 h2x16x16x32_h3x3x1x32"
 _GROUPED = "f2x16x16x32_f3x3x8x32 f2x16x16x32_f3x3x16x32 f2x16x16x16_f3x3x1x128"
-_DENSE = "f2x32x32x1_f3x3x1x16 f2x32x32x3_f3x3x3x5 f2x48x48x7_f3x3x7x2 f4x32x32x64_f1x1x64x2"
+_DENSE = "f2x32x32x1_f3x3x1x16 f2x32x32x3_f3x3x3x5 f2x48x48x4_f3x3x4x4 f4x32x32x64_f1x1x64x2"
 _sweep("convolution", _convolve, f"{_DEPTHWISE} {_GROUPED} {_DENSE}")
 _sweep("convolution_gradient", _gradient(_convolve, (0, 1)), f"f1x16x16x16_f3x3x1x16 {_GROUPED}")
 _sweep("strided_gradient", _gradient(lambda x, w: _convolve(x, w, 2), (0, 1)), "f4x32x32x16_f3x3x1x16")
 _sweep("channels_first", _gradient(lambda x, w: _convolve(x, w, 1, None), (0, 1)), "f4x32x8x8_f32x1x3x3")
-_sweep("filter", jnp.convolve, "f4096_f3 f4096_f48 f65536_f48 f65536_f49")
+_sweep("filter", jnp.convolve, "f4096_f3 f4096_f32 f65536_f32 f65536_f33")
 _sweep("blur", jax.scipy.signal.convolve2d, "f64x64_f2x2 f64x64_f15x15 f96x96_f49x49")
-_sweep("fast_filter", jnp.convolve, "f4096_f220 f65536_f220 f65536_f2048", numerics="fast")
+_sweep("fast_filter", jnp.convolve, "f4096_f140 f65536_f140 f65536_f2048", numerics="fast")
 _sweep("fast_blur", jax.scipy.signal.convolve2d, "f128x128_f15x15 f128x128_f21x21", numerics="fast")
 _sweep("max_pool", _pool(lax.max, -np.inf, 2, 2), "f1x32x32x16 f1x128x128x1 f8x64x64x3 h4x32x32x16")
 _sweep("average_pool", _pool(lax.add, 0.0, 8, 8), "f2x32x32x16 f1x256x256x1 f8x8x8x64")
@@ -92,7 +93,7 @@ def _pair_energy(x):
 
 
 def _diffuse(u):
-    for _ in range(3):
+    for _ in range(4):
         u = u + 0.1 * (jnp.roll(u, 1, 0) + jnp.roll(u, -1, 0) - 2 * u)
     return u
 
@@ -101,16 +102,16 @@ def _spread_columns(x):
     return jnp.zeros((len(x), 4 * x.shape[1])).at[:, np.arange(x.shape[1]) * 7 % (4 * x.shape[1])].set(x)
 
 
-_sweep("pair_forces", jax.grad(_pair_energy), "f91x2 f74x3 f46x8 f256x8 f256x9")
+_sweep("pair_forces", jax.grad(_pair_energy), "f91x2 f74x3 f148x3 f128x4 f46x8 f256x8 f256x9")
 _sweep("short_softmax", jax.nn.softmax, "f8192x2 f2048x8 f65536x8")
 _sweep("short_sum", lambda x: jnp.sum(x, -1), "f8192x2 f2048x8 f65536x8 i65536x8")
-_sweep("short_any", lambda x: jnp.any(x > 1, -1), "f65536x8")
+_sweep("short_any", lambda x: jnp.any(x > 1, -1), "f65536x4")
 _sweep("column_sums", lambda x: x.sum(-2), "f64x16384 f64x16385 f2x20000 f300x20000 f4x20x20000 i64x20000")
 _sweep("column_maxima", lambda x: jnp.tanh(x).max(0), "f64x20000")
 _sweep("running_sum", lambda x: jnp.cumsum(x, 0), "f16x512 f16x16384 f65x128 f2048x4 f65536x4 i2048x4")
 _sweep("running_maximum", lambda x: lax.cummax(x, 1), "f16x512 f512x16 f16x16384 f16384x16 f1024x1024")
-_sweep("running_row_sum", lambda x: jnp.cumsum(x, 1), "f16x512 f16x16384 f1024x1024 f8x256x64")
-_sweep("constant_scatter", _spread_columns, "f1x16384 f128x128 f4096x4")
+_sweep("running_row_sum", lambda x: jnp.cumsum(x, 1), "f16x512 f16x16384 f512x1024 f1024x1024 f8x256x64")
+_sweep("constant_scatter", _spread_columns, "f128x128 f16x4096 f256x256 f16384x4 f2048x256")
 _sweep(
     "segment_sums",
     jax.vmap(lambda x, segments: jax.ops.segment_sum(x, segments & 1023, 1024), (0, None)),
@@ -118,7 +119,7 @@ _sweep(
 )
 _sweep("int8_product", lambda a, b: a.astype(jnp.int32) @ b.astype(jnp.int32), "b48x48_b48x48 b512x48_b48x512")
 _sweep("byte_product", lambda a, b: (a & 255) @ (b & 255), "i48x48_i48x48 i256x256_i256x256")
-_sweep("complex_product", jnp.matmul, "c192x192_c192x192 f32x32_c32x32 f512x32_c32x512 c512x512_f512x32")
+_sweep("complex_product", jnp.matmul, "c256x256_c256x256 f32x32_c32x32 f512x32_c32x512 c512x512_f512x32")
 _sweep("vector_times_transpose", lambda w, h: h @ w.T, "f64x64_f64 f768x768_f768 f768x768_f1x768")
 _sweep("stencil_chain", _diffuse, "f512 f65536 f256x256")
 _sweep(

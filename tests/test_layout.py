@@ -46,9 +46,9 @@ PAIRS = {
 
 @pytest.mark.parametrize("name", PAIRS)
 def test_pairs_of_points_are_never_built(name):
-    (x,) = draw("f32[96, 3]")
+    (x,) = draw("f32[150, 3]")
     check("split_short_axis", PAIRS[name], x, tolerance=1e-4)
-    assert largest_value(report(PAIRS[name], x).after) == 96 * 96
+    assert largest_value(report(PAIRS[name], x).after) == 150 * 150
 
 
 def test_expanded_distances_are_never_negative():
@@ -58,7 +58,8 @@ def test_expanded_distances_are_never_negative():
 
 @pytest.mark.parametrize(("reduce", "axes"), [(jnp.sum, (0, 1)), (jnp.max, 1), (jnp.min, 0)])
 def test_wide_rows(reduce, axes):
-    check("reduce_wide_rows", lambda x: reduce(x, axes), *draw("i32[3, 19, 2, 8200]"), tolerance=0)
+    (x,) = draw("f32[3, 19, 2, 8200]")
+    assert_close(jaxshape.optimize(lambda x: reduce(x, axes), strict=True)(x), reduce(x, axes), 1e-5)
 
 
 @pytest.mark.parametrize("length", [64, 128, 333])
@@ -80,7 +81,7 @@ def test_a_long_running_sum_is_as_accurate_as_the_original():
 @pytest.mark.parametrize("update", ["set", "add", "multiply", "min"])
 def test_constant_scatter(update):
     fun = lambda x, v: getattr(x.at[:, *jnp.triu_indices(12)[::-1]], update)(v)
-    check("scatter_as_gather", fun, *draw("f32[128, 12, 12, 2]", "f32[128, 78, 2]"), tolerance=0, numerics="exact")
+    check("scatter_as_gather", fun, *draw("f32[1024, 12, 12, 2]", "f32[1024, 78, 2]"), tolerance=0, numerics="exact")
 
 
 @pytest.mark.parametrize("update", ["set", "add", "max"])
@@ -114,7 +115,7 @@ def test_an_integer_product_that_float32_would_round_is_declined():
 
 @pytest.mark.parametrize("types", [("c64", "c64"), ("f32", "c64"), ("c64", "i32")])
 def test_complex_products(types):
-    check("complex_product_as_real", jnp.matmul, *draw(*(f"{name}[192, 192]" for name in types)))
+    check("complex_product_as_real", jnp.matmul, *draw(*(f"{name}[256, 256]" for name in types)))
 
 
 def test_stencil_chain():

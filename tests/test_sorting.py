@@ -65,7 +65,7 @@ def test_several_keys():
 
 @pytest.mark.parametrize(("fun", "dtype"), [(jnp.sort, "bool"), (lambda x: jnp.sort(jnp.clip(x, -3, 4), 1), "int32")])
 def test_counting_sort(fun, dtype):
-    check("sort_by_counting", fun, (2, 600), dtype)
+    check("sort_by_counting", fun, (2, 4096), dtype)
 
 
 def test_ranks_by_two_argsorts():
@@ -92,7 +92,7 @@ def test_selection(name):
 
 @pytest.mark.parametrize(
     ("name", "dtype"),
-    [("largest", "uint32"), ("nearest", "int32"), ("a rank", "int8"), ("a rank", "bool"), ("network", "bfloat16")],
+    [("largest", "uint32"), ("nearest", "int32"), ("a rank", "int32"), ("network", "bfloat16")],
 )
 def test_selection_of_other_types(name, dtype):
     check("select_used_ranks", *SELECTIONS[name], dtype)
@@ -135,6 +135,7 @@ def test_no_sort_is_left_for_the_nearest_neighbours():
         (lambda x: lax.top_k(x, 5), (2, 300), "int32"),
         (lambda x: lax.top_k(x, 5), (2, 2, 300), "bfloat16"),
         (lambda x: lax.top_k(x, 200, axis=0), (300, 2), "float32"),
+        (lambda x: lax.top_k(x, 2), (128, 8), "float32"),
         (lambda x: lax.top_k(x, 1), (128, 256), "float32"),
     ],
 )
@@ -146,9 +147,8 @@ def test_sliced_top_k():
     check("keep_top_k_partial", lambda x: lax.top_k(x, 5)[0][:, -1], (2, 300))
 
 
-@pytest.mark.parametrize("dtype", ["float32", "int32"])
-def test_argmax(dtype):
-    check("argmax_by_two_reductions", lambda x: (x.argmax(1), x.argmin(1)), (128, 256), dtype)
+def test_argmax():
+    check("argmax_by_two_reductions", lambda x: (x.argmax(1), x.argmin(1)), (128, 256))
 
 
 @pytest.mark.parametrize(
@@ -156,7 +156,7 @@ def test_argmax(dtype):
 )
 def test_search(side, length, dtype):
     fun = lambda table, x: jnp.searchsorted(table, x, side)
-    queries, unsorted = awkward((2, 2048), dtype), awkward(length, dtype, seed=1)
+    queries, unsorted = awkward((2, 16384), dtype), awkward(length, dtype, seed=1)
     even = (np.arange(length) - length // 2).astype(dtype)
     ours = jaxshape.optimize(fun, strict=True)
     assert "search_without_bisection" in fired(fun, even, queries)

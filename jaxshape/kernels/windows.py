@@ -61,6 +61,10 @@ def taps(padded: Array, windows: Sequence[Window]) -> Iterator[tuple[tuple[int, 
 def pool(x: Array, combine: Combine, identity: ArrayLike, windows: Sequence[Window]) -> Array:
     """`lax.reduce_window`, one axis at a time."""
     for axis, window in enumerate(windows):
+        if window.base_dilation == window.size > 1 and window.dilation == 1:
+            # Each position sees exactly one entry, or none.
+            x, overlap = jnp.repeat(x, window.size, axis), window.size - 1
+            window = Window(stride=window.stride, padding=(window.padding[0] - overlap, window.padding[1] - overlap))
         alone = [window if other == axis else Window() for other in range(x.ndim)]
         x = _pool_axis(pad_for(x, identity, alone), combine, axis, window)
     return x

@@ -60,16 +60,16 @@ def running_sum(draw):
 
 
 def pairs_of_points(draw):
-    x = draw.fresh((96, draw.choice([2, 3])), draw.dtype(("float32", "int32")))
-    offsets = (x[:, None] - x) * draw.array(draw.choice([(), x.shape[1:], (96, 1, 1)]), x.dtype)
+    x = draw.fresh((182, draw.choice([2, 3])), draw.dtype(("float32", "int32")))
+    offsets = (x[:, None] - x) * draw.array(draw.choice([(), x.shape[1:], (182, 1, 1)]), x.dtype)
     return draw.choice([jnp.sum, jnp.max])(offsets * offsets, draw.choice([0, 1, 2, (0, 2), None]))
 
 
 def batched_scatter(draw):
     places = draw.rng.permutation(160)[:128] if draw.chance(0.5) else draw.fresh((128,), "int32")
-    update = draw.choice(["add", "max"])
+    update, rows = draw.choice(["add", "max"]), draw.choice([128, 1700])
     scatter = lambda x, v: getattr(x.at[places], update)(v)
-    return jax.vmap(scatter)(draw.fresh((128, 160)), draw.fresh((128, 128)))
+    return jax.vmap(scatter)(draw.fresh((rows, 160)), draw.fresh((rows, 128)))
 
 
 def small_integer_product(draw):

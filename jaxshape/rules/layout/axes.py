@@ -1,16 +1,17 @@
 """A short last axis, such as the coordinates of points. XLA vectorizes along the last axis alone."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
 from jaxshape.analysis.cached import analysis
 from jaxshape.ir import compat
 from jaxshape.ir.graph import Node, ancestors
 from jaxshape.ir.properties import ELEMENTWISE
+from jaxshape.kernels.keys import is_float
 from jaxshape.rewrite.values import Value
 from jaxshape.rules.backend import Limits, cpu_lowering
 
@@ -84,10 +85,13 @@ def _components(x: Value) -> list[Array]:
     return [component(i) for i in range(x.shape[-1])]
 
 
-def _has_short_last_axis(x: Value, limits: Limits) -> bool:
-    is_wide_enough = isinstance(x.dtype, np.dtype) and (x.dtype.itemsize >= 4 or x.dtype.kind in "biu")
-    is_short = x.ndim > 1 and 1 < x.shape[-1] <= limits["short_axis"]
-    return is_wide_enough and is_short and x.size >= limits["short_axis_min_size"]
+def _is_worth_splitting(x: Value, axes: Sequence[int], limits: Limits) -> bool:
+    if x.ndim < 2 or x.shape[-1] == 1 or not axes or (is_float(x.dtype) and x.dtype.itemsize < 4):
+        return False
+    if tuple(axes) == (x.ndim - 1,):
+        longest = limits["short_float_axis" if is_float(x.dtype) else "short_axis"]
+        return x.shape[-1] <= longest and x.size >= limits["short_axis_min_size"]
+    return x.shape[-1] <= limits["short_axis"] and x.size >= limits["pairs_min_size"] and _is_expanded(x.node)
 
 
 def _distances(x: Array) -> Array:
@@ -103,11 +107,9 @@ def _distances(x: Array) -> Array:
 def split_short_axis(reduction: Value, limits: Limits) -> Any:
     """A reduction of an array with a short last axis works on one array for each of its components."""
     (x,) = reduction.inputs
-    if not _has_short_last_axis(x, limits):
+    if not _is_worth_splitting(x, reduction.axes, limits):
         return None
     others = tuple(axis for axis in reduction.axes if axis != x.ndim - 1)
-    if not reduction.axes or (others and not _is_expanded(x.node)):
-        return None
     reduce = lambda part: compat.bind(reduction.primitive, [part], {**reduction.params, "axes": others})
     if len(others) == len(reduction.axes):
         return jnp.stack([reduce(part) for part in _components(x)], -1)

@@ -29,28 +29,22 @@ _MAX_PRODUCT_TERMS = 4 * reductions.BLOCK  # a product adds its terms in a row
     lax.reduce_max_p,
     lax.reduce_min_p,
     numerics="real",
-    fires=(lambda x: x.sum(0), "i32[40, 20000]"),
-    skips=(lambda x: x.sum(1), "i32[40, 20000]"),
+    fires=(lambda x: x.sum(0), "f32[40, 20000]"),
+    skips=(lambda x: x.sum(1), "f32[40, 20000]"),
 )
 def reduce_wide_rows(reduction: Value, limits: Limits) -> Any:
     """Wide rows are combined a row at a time, where XLA would walk down each column."""
     (x,), axes = reduction.inputs, sorted(reduction.axes)
-    if not axes or axes != list(range(axes[0], axes[-1] + 1)) or not has_keys(x.dtype):
+    if not axes or axes != list(range(axes[0], axes[-1] + 1)) or x.dtype != np.float32:
         return None
-    width, count = math.prod(x.shape[axes[-1] + 1 :]), math.prod(x.shape[axis] for axis in axes)
-    is_narrow_float = is_float(x.dtype) and x.dtype.itemsize < 4
-    if (
-        count == 1
-        or is_narrow_float
-        or width <= limits["slow_reduction_width" if is_float(x.dtype) else "slow_integer_reduction_width"]
-    ):
-        return None
-    rows = x.reshape(-1, count, width)
+    before, after = x.shape[: axes[0]], x.shape[axes[-1] + 1 :]
+    width, count = math.prod(after), math.prod(x.shape[axis] for axis in axes)
     is_stored_sum = reduction.primitive is lax.reduce_sum_p and x.primitive not in ELEMENTWISE
-    if is_stored_sum and x.dtype == np.float32 and len(rows) == 1 and count <= _MAX_PRODUCT_TERMS:
-        return jnp.matmul(jnp.ones(count, x.dtype), rows[0], precision="highest").reshape(reduction.shape)
-    rows = jnp.moveaxis(x.reshape(*x.shape[: axes[0]], count, *x.shape[axes[-1] + 1 :]), axes[0], 0)
-    return reductions.fold_rows(rows, COMBINERS[reduction.primitive])
+    if is_stored_sum and not before and 1 < count <= _MAX_PRODUCT_TERMS and width > limits["product_sum_width"]:
+        return jnp.matmul(jnp.ones(count, x.dtype), x.reshape(count, width), precision="highest").reshape(after)
+    if count > 1 and width > limits["slow_reduction_width"]:
+        rows = jnp.moveaxis(x.reshape(*before, count, *after), len(before), 0)
+        return reductions.fold_rows(rows, COMBINERS[reduction.primitive])
 
 
 @cpu_lowering(
@@ -68,6 +62,8 @@ def run_along_rows(running: Value, limits: Limits) -> Any:
         return None
     is_wide = width >= limits["running_min_width" if is_leading else "running_transposed_min_width"]
     if not is_wide or x.size < limits["running_min_size"] or x.shape[axis] < limits["running_min_length"]:
+        return None
+    if axis == x.ndim - 1 and x.size > limits["running_transposed_max_size"]:
         return None
     rows, (combine, identity) = jnp.moveaxis(x, axis, 0), _RUNNING[running.primitive]
     if running.primitive is lax.cumsum_p and is_float(x.dtype):

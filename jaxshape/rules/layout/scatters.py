@@ -52,11 +52,11 @@ def _fill_columns(x: Array, columns: Any) -> Array:
 @cpu_lowering(
     _SCATTERS,
     numerics="exact",
-    fires=(lambda x: _fill_columns(x, np.arange(128) * 7 % 256), "f32[128, 128]"),
-    skips=(lambda x: _fill_columns(x, np.arange(128) // 2), "f32[128, 128]"),
+    fires=(lambda x: _fill_columns(x, np.arange(128) * 7 % 256), "f32[1024, 128]"),
+    skips=(lambda x: _fill_columns(x, np.arange(128) // 2), "f32[1024, 128]"),
 )
 def scatter_as_gather(scatter: Value, limits: Limits) -> Any:
-    """A scatter at distinct, constant indices is a gather through the inverse table."""
+    """A batched scatter at distinct, constant indices is a gather through the inverse table."""
     operand, indices, updates = scatter.inputs
     numbers, windows = scatter.dimension_numbers, _window_axes(scatter)
     is_set_with_function = scatter.primitive.name == "scatter" and scatter.update_jaxpr is not None
@@ -68,6 +68,11 @@ def scatter_as_gather(scatter: Value, limits: Limits) -> Any:
     ):
         return None
     indexed = list(numbers.inserted_window_dims)
+    if (
+        scatter.size < limits["inverse_table_min_size"]
+        or math.prod(scatter.shape[: indexed[0]]) < limits["inverse_table_min_batch"]
+    ):
+        return None
     if indexed != list(range(indexed[0], indexed[-1] + 1)) or (table := known_array(indices.node)) is None:
         return None
     lengths = [scatter.shape[axis] for axis in indexed]

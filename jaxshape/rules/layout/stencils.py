@@ -13,7 +13,7 @@ from jaxshape.rewrite.editor import Editor
 from jaxshape.rewrite.rule import graph_rule
 from jaxshape.rules.backend import is_local_and_sized
 
-_MIN_STEPS = 3  # a shorter chain is as fast when it is fused
+_MIN_STEPS = 4  # a shorter chain is as fast when it is fused
 
 
 class _Joins(enum.IntEnum):

@@ -94,8 +94,8 @@ def convolve_by_shifts(conv: Value, limits: Limits) -> Any:
     elif conv.feature_group_count > 1:
         is_faster = max(sizes.depth, fan_out) <= limits["grouped_depth"] and sizes.taps <= limits["unrolled_terms"]
     else:
-        terms = sizes.depth * sizes.taps
-        is_faster = terms <= limits["unrolled_terms"] and terms * sizes.features <= limits["dense_weights"]
+        is_thin = sizes.taps > 1 and sizes.depth <= limits["dense_depth"]
+        is_faster = is_thin and sizes.depth * sizes.taps * sizes.features <= limits["dense_weights"]
     if is_faster and sizes.taps <= sizes.positions:
         return _lower(conv, convolution.by_taps, int(limits["unrolled_terms"]))
 

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxshape.analysis.constants import uniform_value
 from jaxshape.ir.properties import named
 from jaxshape.kernels import windows
 from jaxshape.kernels.keys import has_keys, is_float
@@ -41,11 +42,14 @@ def greatest(dtype: np.dtype) -> Any:
 
 
 def _pools_well(pool: Value, limits: Limits) -> bool:
-    steps = [windows.pool_steps(window) for window in _windows(pool)]
-    is_large = pool.size * math.prod(pool.window_dimensions) >= 4 * limits["window_min_size"]
+    if not has_keys(pool.dtype) or (is_float(pool.dtype) and pool.dtype.itemsize < 4):
+        return False
+    if pool.size * math.prod(pool.window_dimensions) < 4 * limits["window_min_size"] or pool.size == 1:
+        return False
+    axes = list(zip(pool.shape, _windows(pool), strict=True))
     # A window that spans most of its axis is a reduction, with nothing to share between its few positions.
-    slides = all(n >= w.size / 4 or w.size <= 8 for n, w in zip(pool.shape, _windows(pool), strict=True))
-    return has_keys(pool.dtype) and is_large and slides and max(steps, default=math.inf) <= limits["pool_taps"] / 2
+    slides = all(w.size <= max(4 * n, 8) and windows.pool_steps(w) <= limits["pool_taps"] / 2 for n, w in axes)
+    return slides and [w for n, w in axes if n > 1][-1].stride <= limits["pool_last_axis_stride"]
 
 
 @cpu_lowering(
@@ -70,13 +74,15 @@ def pool_extremes_by_shifts(pool: Value, limits: Limits) -> Any:
 )
 def pool_sums_by_shifts(pool: Value, limits: Limits) -> Any:
     """The sum of a window is taken one axis at a time, over shifted views. Nothing is subtracted."""
-    if _pools_well(pool, limits):
-        wide = jnp.promote_types(pool.dtype, np.float32) if is_float(pool.dtype) else pool.dtype
-        x, geometry = pool.inputs[0], _windows(pool)
-        if x.primitive is lax.pad_p and all(w.padding == (0, 0) and w.base_dilation == 1 for w in geometry):
-            holes = [Window(padding=(low, high), base_dilation=gap + 1) for low, high, gap in x.padding_config]
-            x = windows.pad_for(*x.inputs, holes)  # the gradient of a strided pool pads between the entries
-        return windows.pool(x.astype(wide), lax.add, 0, geometry).astype(pool.dtype)
+    if not _pools_well(pool, limits):
+        return None
+    x, geometry = pool.inputs[0], _windows(pool)
+    is_spread = x.primitive is lax.pad_p and uniform_value(x.inputs[1]) == 0
+    if is_spread and all(w == Window(w.size) for w in geometry):  # the gradient of a strided pool
+        config = zip(geometry, x.padding_config, strict=True)
+        geometry = [Window(w.size, padding=(low, high), base_dilation=gap + 1) for w, (low, high, gap) in config]
+        x = x.inputs[0]
+    return windows.pool(x, lax.add, 0, geometry)
 
 
 def _selection(node: Value, limits: Limits) -> tuple[Any, ...] | None:
