@@ -38,7 +38,7 @@ def _offsets(x):
 PAIRS = {
     "forces": jax.value_and_grad(lambda x: jnp.sum(jnp.exp(-jnp.sum(_offsets(x) ** 2, -1)))),
     "gravity": lambda x: jnp.sum(_offsets(x) / (1 + jnp.linalg.norm(_offsets(x), axis=-1, keepdims=True)), 0),
-    "scaled": lambda x: jax.grad(lambda s: jnp.sum(jnp.cos(jnp.sum((_offsets(x) / s) ** 2, -1))))(x[0]),
+    "scaled": lambda x: jax.grad(lambda s: jnp.sum(jnp.sqrt(1 + jnp.sum((_offsets(x) / s) ** 2, -1))))(x[0]),
     "boxes": lambda x: (jnp.all(_offsets(x) < 0.5, -1), jnp.max(abs(_offsets(x)).transpose(1, 0, 2), -1)),
     "vmap": lambda x: jax.vmap(lambda a: jax.vmap(lambda b: jnp.vdot(a - b, a - b))(x))(x),
 }
@@ -49,6 +49,23 @@ def test_pairs_of_points_are_never_built(name):
     (x,) = draw("f32[150, 3]")
     check("split_short_axis", PAIRS[name], x, tolerance=1e-4)
     assert largest_value(report(PAIRS[name], x).after) == 150 * 150
+
+
+@pytest.mark.parametrize(
+    ("entry", "is_mirrored"),
+    [
+        (lambda d, s: jnp.where(jnp.eye(128, dtype=bool), 0, (d - jnp.round(d)) / (d**2 + s**2)), True),
+        (lambda d, s: jnp.cos(d) * s + abs(d), True),
+        (lambda d, s: d + s, False),
+        (lambda d, s: jnp.where(d > 0, d, 0), False),
+        (lambda d, s: jnp.where(s > 0, d, 1), False),
+        (lambda d, s: jnp.floor(d), False),
+    ],
+)
+def test_column_sums_come_from_row_sums_only_by_symmetry(entry, is_mirrored):
+    fun, args = lambda x: entry(x[:, None] - x, x[:, None] * x).sum(0), draw("f32[128]")
+    assert ("column_sums_from_row_sums" in fired(fun, *args, disable=["contractions"])) == is_mirrored
+    assert_close(jaxshape.optimize(fun, strict=True, disable=["contractions"])(*args), fun(*args))
 
 
 def test_expanded_distances_are_never_negative():

@@ -9,7 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxshape.kernels.windows import Window, pad_for, taps
+from jaxshape.kernels.windows import Window, pad_for, stored, taps
+
+_CHEAP_TERMS = 9  # computing so few again in each reader costs less than storing their sum
 
 
 class Convolution(NamedTuple):
@@ -51,8 +53,10 @@ def by_taps(lhs: Array, rhs: Array, conv: Convolution, unrolled_terms: int) -> A
 
     axis = min(spatial, key=lambda axis: (kernel.shape[axis] == 1, axis))
     window, terms = windows[axis], kernel.size // kernel.shape[feature]
-    if terms <= unrolled_terms:
+    if terms <= _CHEAP_TERMS:
         return weighted_sum(x, kernel)
+    if terms <= unrolled_terms:
+        return stored(weighted_sum(x, kernel))
     rows = max(unrolled_terms * window.size // terms, 1)
     bands, left_over = divmod(window.size, rows)
 

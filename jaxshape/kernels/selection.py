@@ -100,7 +100,7 @@ def _key_at_rank(key: Array, rank: int) -> Array:
         return jnp.where(_count(key < trial) <= rank, trial, low), None
 
     bits = np.array([info.min, *(1 << i for i in reversed(range(info.bits - 1)))], key.dtype)
-    return lax.scan(try_bit, jnp.full_like(key[..., :1], info.min), bits)[0]
+    return lax.scan(try_bit, jnp.full_like(key[..., :1], info.min), jnp.asarray(bits))[0]
 
 
 def _count(mask: Array) -> Array:

@@ -50,6 +50,15 @@ def _spread(x: Array, fill: Array, axis: int, step: int) -> Array:
     return spread.reshape(*x.shape[:axis], -1, *x.shape[axis + 1 :])
 
 
+def stored(x: Array) -> Array:
+    """Keeps XLA from computing `x` again in each reader, by writing one element over itself.
+
+    jax 0.10 drops an optimization barrier before it fuses.
+    """
+    origin = (0,) * x.ndim
+    return lax.dynamic_update_slice(x, lax.slice(x, origin, (1,) * x.ndim), origin, allow_negative_indices=False)
+
+
 def taps(padded: Array, windows: Sequence[Window]) -> Iterator[tuple[tuple[int, ...], Array]]:
     """Each offset within the window, in row-major order, with what it sees at every position."""
     lengths = [(w.positions(n) - 1) * w.stride + 1 for w, n in zip(windows, padded.shape, strict=True)]

@@ -59,9 +59,14 @@ def _is_expanded(node: Node) -> bool:
     return _keeps_last_axis(node) and _sources(node)[0] * _EXPANSION <= node.size
 
 
+def _is_taken_apart(node: Node) -> bool:
+    """Broadcasts always are, so that `x[:, None]` and `x[None]` share the components of `x`."""
+    return _is_expanded(node) or (node.primitive is lax.broadcast_in_dim_p and _keeps_last_axis(node))
+
+
 def _components(x: Value) -> list[Array]:
     """`x[..., i]` for each `i`. What is expanded is computed from the components of its sources."""
-    region = ancestors([x.node], lambda node: node.shape[-1:] != x.shape[-1:] or not _is_expanded(node))
+    region = ancestors([x.node], lambda node: node.shape[-1:] != x.shape[-1:] or not _is_taken_apart(node))
     parts: dict[Node, Array] = {}
 
     def part(node: Node, i: int) -> Array:

@@ -54,8 +54,8 @@ def integer_product_in_fast_type(product: Value, limits: Limits) -> Any:
         narrow, wide = np.float32, np.float32  # type: ignore[assignment]
     else:
         return f"a sum may reach {largest:.3g}, and float32 is exact only up to 2**24"
-    operands = (x.astype(narrow) for x in product.inputs)
-    total = lax.dot_general(*operands, product.dimension_numbers, "highest", preferred_element_type=wide)
+    a, b = (x.astype(narrow) for x in product.inputs)
+    total = lax.dot_general(a, b, product.dimension_numbers, "highest", preferred_element_type=wide)
     return total.astype(np.int32).astype(product.dtype)
 
 

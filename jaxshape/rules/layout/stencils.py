@@ -8,6 +8,7 @@ from jax import Array, lax
 from jaxshape.analysis.crossovers import crossovers_for
 from jaxshape.ir.graph import Graph, Node
 from jaxshape.ir.properties import ELEMENTWISE, VIEWS
+from jaxshape.kernels.windows import stored
 from jaxshape.rewrite.context import Context
 from jaxshape.rewrite.editor import Editor
 from jaxshape.rewrite.rule import graph_rule
@@ -50,7 +51,7 @@ def store_stencil_steps(graph: Graph, context: Context) -> Graph | None:
         new = editor.copy(node)
         if node in steps:
             with editor.tracing(node.origin):
-                editor.replace(node, _stored(editor.view(new)))
+                editor.replace(node, stored(editor.view(new)))
             context.record(node.origin, detail="the step is stored")
     return editor.finish()
 
@@ -80,9 +81,3 @@ def _fused_steps(graph: Graph) -> list[Node]:
                 found[step], step = None, earlier[step]
         joins[node], chains[node] = join, (last, length)
     return list(found)
-
-
-def _stored(x: Array) -> Array:
-    """Writes one element over itself, which needs `x` in memory. jax 0.10 drops a barrier before it fuses."""
-    origin = (0,) * x.ndim
-    return lax.dynamic_update_slice(x, lax.slice(x, origin, (1,) * x.ndim), origin, allow_negative_indices=False)

@@ -19,7 +19,7 @@ from jaxshape.rules.backend import Limits, cpu_lowering
     skips=(lambda x: lax.top_k(x, 4), "f32[1024]"),
 )
 def top_k_by_keys(top: Operation, limits: Limits) -> Any:
-    """XLA sorts all of the axis for `top_k`, unless it gets float32. Short rows are ranked, and a large `k` sorts keys."""
+    """XLA has a partial sort for float32 alone. Short rows are ranked, and a large `k` sorts the keys."""
     if not top.params.get("is_stable", True):
         return None
     x = jnp.moveaxis(top.inputs[0], top.axis, -1)

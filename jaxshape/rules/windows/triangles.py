@@ -62,7 +62,11 @@ def _comparison(node: Node) -> Triangle | None:
 def _stored(matrix: np.ndarray) -> Triangle | None:
     for is_lower, ones in ((True, matrix), (False, matrix.T)):
         for offset in (0, -1):
-            if ones[-1, 0] == 1 and ones[0, -1] == 0 and np.array_equal(ones, np.tri(*ones.shape, offset, bool)):
+            if (
+                ones[-1, 0] == 1
+                and ones[0, -1] == 0
+                and np.array_equal(ones, np.tri(len(ones), ones.shape[1], offset, bool))
+            ):
                 return Triangle(is_lower, offset if is_lower else -offset)
     return None
 

@@ -1,0 +1,89 @@
+"""Matrices over all pairs of points, which equal their transpose or its negative."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxshape.analysis.cached import analysis
+from jaxshape.analysis.constants import uniform_value
+from jaxshape.ir import compat
+from jaxshape.ir.graph import Node
+from jaxshape.ir.properties import ELEMENTWISE, named
+from jaxshape.rewrite.values import Value
+from jaxshape.rules.backend import Limits, cpu_lowering
+
+SYMMETRIC, ANTISYMMETRIC = 1, -1
+
+_ODD = named("neg round sign sin sinh tan tanh asin asinh atan atanh erf cbrt")
+_EVEN = named("abs square cos cosh")
+_COMMUTATIVE = named("add mul max min eq ne and or xor")
+
+
+def _along(node: Node) -> tuple[Any, int] | None:
+    """For a matrix that repeats one vector: what stands for the vector, and the axis along which it runs."""
+    while node.primitive is lax.add_p and uniform_value(node.inputs[1]) == 0 and node.dtype.kind == "i":
+        node = node.inputs[0]  # `eye` adds its offset
+    if node.primitive is lax.iota_p and node.ndim == 2:
+        return (node.dtype, node.shape[node.dimension]), node.dimension
+    if node.primitive is lax.broadcast_in_dim_p and node.ndim == 2 and node.inputs[0].ndim == 1:
+        return node.inputs[0], node.broadcast_dimensions[0]
+    return None
+
+
+def _are_mirrored(a: Node, b: Node) -> bool:
+    x, y = _along(a), _along(b)
+    return x is not None and y is not None and x[0] == y[0] and x[1] != y[1] and a.shape == b.shape[::-1]
+
+
+@analysis
+def _parity(node: Node) -> int | None:
+    """The sign `s` for which `node.T == s * node`, by construction. A scalar counts as symmetric."""
+    if node.has_results or not compat.is_array(node.aval) or not isinstance(node.dtype, np.dtype):
+        return None
+    if node.size == 1:
+        return SYMMETRIC
+    if node.ndim != 2 or node.shape[0] != node.shape[1] or node.dtype.kind == "c":
+        return None
+    primitive = node.primitive
+    if primitive is lax.broadcast_in_dim_p:
+        return _parity(node.inputs[0])
+    if primitive not in ELEMENTWISE:
+        return None
+    if len(node.inputs) == 2 and _are_mirrored(*node.inputs):
+        is_difference = primitive is lax.sub_p and node.dtype.kind == "f"
+        return ANTISYMMETRIC if is_difference else SYMMETRIC if primitive in _COMMUTATIVE else None
+    signs = [_parity(x) for x in node.inputs]
+    if None in signs:
+        return None
+    if ANTISYMMETRIC not in signs:
+        return SYMMETRIC
+    if primitive in _EVEN or (primitive is lax.integer_pow_p and node.y % 2 == 0):
+        return SYMMETRIC
+    if primitive is lax.mul_p or (primitive is lax.div_p and signs[1] == SYMMETRIC):
+        return SYMMETRIC if signs[0] == signs[1] else ANTISYMMETRIC
+    if primitive is lax.select_n_p and signs[0] == SYMMETRIC:
+        cases = zip(node.inputs[1:], signs[1:], strict=True)
+        return ANTISYMMETRIC if all(sign == ANTISYMMETRIC or uniform_value(x) == 0 for x, sign in cases) else None
+    is_linear = primitive in (lax.add_p, lax.sub_p) and SYMMETRIC not in signs
+    return ANTISYMMETRIC if is_linear or primitive in _ODD else None
+
+
+def _net_pull(x: Array) -> Array:
+    pull = jnp.tanh(x[:, None] - x)
+    return pull.sum(1) - pull.sum(0)
+
+
+@cpu_lowering(
+    lax.reduce_sum_p,
+    numerics="real",
+    fires=(_net_pull, "f32[128]"),
+    skips=(lambda x: jnp.exp(x[:, None] - x).sum(0), "f32[128]"),
+)
+def column_sums_from_row_sums(total: Value, limits: Limits) -> Any:
+    """Action equals reaction: the columns of an antisymmetric matrix sum to minus what its rows do."""
+    (x,) = total.inputs
+    if tuple(total.axes) == (0,) and x.ndim == 2 and x.size >= limits["short_axis_min_size"] and (sign := _parity(x)):
+        rows = lax.reduce_sum(x, (1,))
+        return rows if sign == SYMMETRIC else -rows
