@@ -40,7 +40,7 @@ PAIRS = {
     "gravity": lambda x: jnp.sum(_offsets(x) / (1 + jnp.linalg.norm(_offsets(x), axis=-1, keepdims=True)), 0),
     "scaled": lambda x: jax.grad(lambda s: jnp.sum(jnp.sqrt(1 + jnp.sum((_offsets(x) / s) ** 2, -1))))(x[0]),
     "boxes": lambda x: (jnp.all(_offsets(x) < 0.5, -1), jnp.max(abs(_offsets(x)).transpose(1, 0, 2), -1)),
-    "vmap": lambda x: jax.vmap(lambda a: jax.vmap(lambda b: jnp.vdot(a - b, a - b))(x))(x),
+    "vmap": lambda x: jax.vmap(lambda a: jax.vmap(lambda b: jnp.sum(abs(a - b)))(x))(x),
 }
 
 
@@ -64,8 +64,8 @@ def test_pairs_of_points_are_never_built(name):
 )
 def test_column_sums_come_from_row_sums_only_by_symmetry(entry, is_mirrored):
     fun, args = lambda x: entry(x[:, None] - x, x[:, None] * x).sum(0), draw("f32[128]")
-    assert ("column_sums_from_row_sums" in fired(fun, *args, disable=["contractions"])) == is_mirrored
-    assert_close(jaxshape.optimize(fun, strict=True, disable=["contractions"])(*args), fun(*args))
+    assert ("column_sums_from_row_sums" in fired(fun, *args)) == is_mirrored
+    assert_close(jaxshape.optimize(fun, strict=True)(*args), fun(*args))
 
 
 def test_expanded_distances_are_never_negative():

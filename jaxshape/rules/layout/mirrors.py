@@ -1,4 +1,4 @@
-"""Matrices over all pairs of points, which equal their transpose or its negative."""
+"""Arrays over all pairs of points, which equal their transpose or its negative."""
 
 from typing import Any
 
@@ -22,33 +22,37 @@ _COMMUTATIVE = named("add mul max min eq ne and or xor")
 
 
 def _along(node: Node) -> tuple[Any, int] | None:
-    """For a matrix that repeats one vector: what stands for the vector, and the axis along which it runs."""
+    """For an array that repeats one list of points: what stands for the list, and the axis along which it runs."""
     while node.primitive is lax.add_p and uniform_value(node.inputs[1]) == 0 and node.dtype.kind == "i":
         node = node.inputs[0]  # `eye` adds its offset
-    if node.primitive is lax.iota_p and node.ndim == 2:
+    if node.primitive is lax.iota_p and node.dimension < 2:
         return (node.dtype, node.shape[node.dimension]), node.dimension
-    if node.primitive is lax.broadcast_in_dim_p and node.ndim == 2 and node.inputs[0].ndim == 1:
-        return node.inputs[0], node.broadcast_dimensions[0]
+    if node.primitive is lax.broadcast_in_dim_p and node.broadcast_dimensions:
+        axis, *others = node.broadcast_dimensions
+        return ((node.inputs[0], others), axis) if axis < 2 <= min(others, default=2) else None
     return None
 
 
 def _are_mirrored(a: Node, b: Node) -> bool:
     x, y = _along(a), _along(b)
-    return x is not None and y is not None and x[0] == y[0] and x[1] != y[1] and a.shape == b.shape[::-1]
+    return x is not None and y is not None and x[0] == y[0] and x[1] != y[1]
 
 
 @analysis
 def _parity(node: Node) -> int | None:
-    """The sign `s` for which `node.T == s * node`, by construction. A scalar counts as symmetric."""
+    """The sign by which the value changes when its first two axes swap. Without such axes, it is symmetric."""
     if node.has_results or not compat.is_array(node.aval) or not isinstance(node.dtype, np.dtype):
         return None
-    if node.size == 1:
+    if node.shape[:2] in ((), (1, 1)):
         return SYMMETRIC
-    if node.ndim != 2 or node.shape[0] != node.shape[1] or node.dtype.kind == "c":
+    if node.ndim < 2 or node.shape[0] != node.shape[1] or node.dtype.kind == "c":
         return None
     primitive = node.primitive
     if primitive is lax.broadcast_in_dim_p:
-        return _parity(node.inputs[0])
+        axes = tuple(node.broadcast_dimensions)
+        return SYMMETRIC if min(axes, default=2) >= 2 else _parity(node.inputs[0]) if axes[:2] == (0, 1) else None
+    if primitive is lax.reduce_sum_p:
+        return _parity(node.inputs[0]) if min(node.axes, default=2) >= 2 else None
     if primitive not in ELEMENTWISE:
         return None
     if len(node.inputs) == 2 and _are_mirrored(*node.inputs):
@@ -78,12 +82,17 @@ def _net_pull(x: Array) -> Array:
 @cpu_lowering(
     lax.reduce_sum_p,
     numerics="real",
+    stage="early",
     fires=(_net_pull, "f32[128]"),
     skips=(lambda x: jnp.exp(x[:, None] - x).sum(0), "f32[128]"),
 )
 def column_sums_from_row_sums(total: Value, limits: Limits) -> Any:
     """Action equals reaction: the columns of an antisymmetric matrix sum to minus what its rows do."""
     (x,) = total.inputs
-    if tuple(total.axes) == (0,) and x.ndim == 2 and x.size >= limits["short_axis_min_size"] and (sign := _parity(x)):
+    if tuple(total.axes) != (0,) or x.ndim < 2 or len(x) == 1 or x.size < limits["short_axis_min_size"]:
+        return None
+    if parity := _parity(x):
+        if x.primitive is lax.neg_p:  # as in the gradient of `a - b`, which sums the rows of its operand too
+            x, parity = x.inputs[0], -parity
         rows = lax.reduce_sum(x, (1,))
-        return rows if sign == SYMMETRIC else -rows
+        return rows if parity > 0 else -rows
