@@ -12,6 +12,7 @@ from typing import NamedTuple, TypeAlias
 import jax
 from jax import lax
 
+from jaxshape.analysis.axes_in_bodies import Axes, Flow, flows
 from jaxshape.analysis.cached import analysis
 from jaxshape.analysis.sizes import is_static
 from jaxshape.ir.compat import Aval, is_array
@@ -19,12 +20,10 @@ from jaxshape.ir.compat_loops import scan_layout
 from jaxshape.ir.graph import Node
 from jaxshape.ir.properties import ELEMENTWISE, REDUCTIONS
 
-Axes: TypeAlias = tuple[int | None, ...]
-
 
 class Passage(NamedTuple):
     operands: Axes  # the axis in each operand, or None for one that is needed whole
-    results: Axes  # the axis in each result, or None for one that is complete only after the last part
+    results: Axes  # the axis in each result, or None for one that lacks it
     reduction: str | None = None  # what joins the parts: "sum", "max", "argmin", "top_k", "scan", ...
 
 
@@ -89,7 +88,7 @@ def _elementwise(node: Node) -> Iterator[Passage]:
 
 @_passes("bitcast_convert_type", "random_wrap", "random_unwrap", "random_seed", "random_split")
 def _leading(node: Node) -> Iterator[Passage]:
-    return _in_place(node, range(min(node.ndim, node.inputs[0].ndim)))
+    return _in_place(node, range(min(node.avals[0].ndim, node.inputs[0].ndim)))
 
 
 @_passes("iota")
@@ -105,7 +104,7 @@ def _random_bits(node: Node) -> Iterator[Passage]:
         return
     yield from _in_place(node, range(keys.ndim))
     if jax.config.jax_threefry_partitionable and node.params.get("num_streams", 1) == 1:  # type: ignore[attr-defined]
-        yield from _in_place(node, range(keys.ndim, node.ndim), arrays=0)
+        yield from _in_place(node, range(keys.ndim, node.avals[0].ndim), arrays=0)
 
 
 @_passes("broadcast_in_dim")
@@ -286,3 +285,22 @@ def _scan(node: Node) -> Iterator[Passage]:
     xs, ys = len(node.inputs) - consts - carry, len(node.avals) - carry
     if xs or ys:
         yield Passage((None,) * (consts + carry) + (0,) * xs, (None,) * carry + (0,) * ys, "scan")
+    yield from body_passages(node)
+
+
+@_passes("while", "cond")
+def _bodies(node: Node) -> Iterator[Passage]:
+    yield from body_passages(node)
+
+
+@analysis
+def body_passages(node: Node) -> dict[Passage, Flow]:
+    """The axes along which every part can go through the loop or branch by itself."""
+
+    def sources(value: Node, axis: int, rows: int) -> Axes | None:
+        passage = passage_to(value, axis)
+        is_direct = passage and not passage.reduction and extent(value.producer, passage) % max(rows, 1) == 0
+        return passage.operands if passage and is_direct else None
+
+    axes = lambda found, values: tuple(found.get(place) for place in range(len(values)))
+    return {Passage(axes(x.operands, node.inputs), axes(x.results, node.avals)): x for x in flows(node, sources)}

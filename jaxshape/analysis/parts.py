@@ -1,8 +1,10 @@
 """Running an operation on a part of an axis, along one of its passages (see `axes.py`)."""
 
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import jax
@@ -11,10 +13,13 @@ import numpy as np
 from jax import Array, lax
 from jax.extend.random import threefry2x32_p
 
-from jaxshape.analysis.axes import Passage
+from jaxshape.analysis.axes import Passage, body_passages, passage_to, result_index
+from jaxshape.analysis.axes_in_bodies import Cut, inside, wiring
 from jaxshape.ir import export
-from jaxshape.ir.graph import Node
+from jaxshape.ir.compat_loops import scan_layout, split_while_inputs
+from jaxshape.ir.graph import Graph, Node
 
+_CONTROL_FLOW = ("scan", "while", "cond")
 # The parameter in which a primitive repeats the shape of its result.
 _SHAPE_PARAMS = {
     "broadcast_in_dim": "shape",
@@ -82,6 +87,8 @@ def on_part(node: Node, passage: Passage, operands: Sequence[Any], part: Part) -
     Where the passage reduces, the results are those of this part alone, for the caller to join.
     """
     name, axis = node.primitive.name, passage.results[0]
+    if name in _CONTROL_FLOW:
+        return _through_bodies(node, passage, operands, part)
     if axis is None:
         return bind(node, operands)
     length = node.avals[0].shape[axis]
@@ -124,28 +131,66 @@ def _scatter_into_rows(node: Node, operands: Sequence[Any], axis: int, part: Par
 
 def needs_range(node: Node) -> bool:
     """Whether `on_part` takes only consecutive rows of this operation."""
-    return node.primitive.name.startswith("scatter")
+    return node.primitive.name.startswith("scatter") or node.primitive.name in _CONTROL_FLOW
+
+
+def _through_bodies(node: Node, passage: Passage, operands: Sequence[Any], part: Part) -> list[Array]:
+    wires, flow = wiring(node), body_passages(node)[passage]
+
+    def run(index: int, *arguments: Any) -> list[Array]:
+        graph, places, is_test = wires.bodies[index]
+        entering = (inside(passage.operands[place], place in wires.stacked_operands) for place in places)
+        values = dict(zip(zip(graph.inputs, entering, strict=True), arguments, strict=True))
+        _interpret_cuts(graph, flow.cuts[index], values, part)
+        leaving = (inside(axis, place in wires.stacked_results) for place, axis in enumerate(passage.results))
+        return [values[cut] for cut in zip(graph.outputs, [None] if is_test else leaving, strict=True)]
+
+    if node.primitive.name == "cond":
+        return lax.switch(operands[0], [partial(run, index) for index in range(len(wires.bodies))], *operands[1:])
+    if node.primitive.name == "while":
+        tested, consts, carry = split_while_inputs(node.params, operands)
+        return lax.while_loop(lambda c: run(0, *tested, *c)[0], lambda c: run(1, *consts, *c), carry)
+    layout = scan_layout(node.params)
+    consts, carry, xs = layout.split_inputs(operands)
+    step = lambda carry, x: layout.split_outputs(run(0, *consts, *carry, *x))
+    carry, ys = lax.scan(step, carry, xs, length=node.length, reverse=node.reverse, unroll=node.unroll)
+    return [*carry, *ys]
+
+
+def _interpret_cuts(graph: Graph, cuts: set[Cut], values: dict[Cut, Any], part: Part) -> None:
+    axes: dict[Node, list[int | None]] = defaultdict(list)
+    for value, axis in sorted(cuts, key=lambda cut: -1 if cut[1] is None else cut[1]):
+        axes[value].append(axis)
+    for value, axis in ((node, at) for node in graph.nodes for at in axes[node]):
+        if axis is None:
+            values[value, None] = export.bind(value, [values[operand, None] for operand in value.inputs])
+        elif passage := passage_to(value, axis):
+            operands = [values[cut] for cut in zip(value.producer.inputs, passage.operands, strict=True)]
+            values[value, axis] = on_part(value.producer, passage, operands, part)[result_index(value)]
+        else:  # a constant
+            values[value, axis] = part.take(jnp.asarray(export.bind(value, [])), axis)
 
 
 def _random_bits(node: Node, keys: Array, axis: int, part: Part) -> Array:
     """Hashes the same 64-bit position that the whole draw gives to each element."""
-    shape = _with(node.shape, axis, part.size(node.shape[axis]))
+    (whole,) = node.avals
+    shape = _with(whole.shape, axis, part.size(whole.shape[axis]))
     high = low = jnp.zeros(shape, np.uint32)
-    for i in range(keys.ndim, node.ndim):
-        index = part.positions(node.shape[i]) if i == axis else lax.iota(np.int32, shape[i])
+    for i in range(keys.ndim, whole.ndim):
+        index = part.positions(whole.shape[i]) if i == axis else lax.iota(np.int32, shape[i])
         carry, term = (
             lax.broadcast_in_dim(half, shape, (i,))
-            for half in _wide_product(index.astype(np.uint32), math.prod(node.shape[i + 1 :]))
+            for half in _wide_product(index.astype(np.uint32), math.prod(whole.shape[i + 1 :]))
         )
         low = low + term
-        if math.prod(node.shape[keys.ndim :]) > 2**32:
+        if math.prod(whole.shape[keys.ndim :]) > 2**32:
             high = high + carry + (low < term).astype(np.uint32)
     data = jax.random.key_data(keys)
     key = (lax.broadcast_in_dim(data[..., half], shape, range(keys.ndim)) for half in (0, 1))
     first, second = threefry2x32_p.bind(*key, high, low)
     if node.bit_width == 64:
-        return (first.astype(node.dtype) << node.dtype.type(32)) | second.astype(node.dtype)
-    return (first ^ second).astype(node.dtype)
+        return (first.astype(whole.dtype) << whole.dtype.type(32)) | second.astype(whole.dtype)
+    return (first ^ second).astype(whole.dtype)
 
 
 def _wide_product(x: Array, factor: int) -> tuple[Array, Array]:

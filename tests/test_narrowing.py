@@ -1,0 +1,81 @@
+"""A selection of rows moves up through the work that made them."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from support import assert_same_results, draw, equations, fired, report
+
+import jaxshape
+
+X, W = draw("f32[256, 48]", "f32[48, 48]")
+W = W / 7
+
+
+def layers(x, w):
+    return jnp.tanh(jax.nn.standardize(jnp.tanh(x @ w + 1)) @ w) + x
+
+
+def product_rows(fun, *args):
+    after = report(fun, *args).after
+    return [eqn.outvars[0].aval.size // 48 for eqn in equations(after) if eqn.primitive.name == "dot_general"]
+
+
+SELECTIONS = {
+    "last": (lambda y, i: y[-1], 1),
+    "strided": (lambda y, i: y[3:40:8, :5], 5),
+    "dynamic": (lambda y, i: y[i[0]], 1),
+    "clamped": (lambda y, i: lax.dynamic_slice_in_dim(y, i[2], 4), 4),
+    "indexed": (lambda y, i: y[i], 4),
+    "filled": (lambda y, i: jnp.take(y, i.reshape(2, 2), axis=0), 4),
+    "clipped": (lambda y, i: jnp.take(y, i, axis=0, mode="clip"), 4),
+    "elements": (lambda y, i: y.at[i, i % 48].get(mode="fill", fill_value=9), 4),
+    "reshaped": (lambda y, i: y.reshape(64, 4, 48)[i[0]], 4),
+    "two": (lambda y, i: y[:2].sum(0) + y[-2:], 2),
+}
+
+
+@pytest.mark.parametrize("name", SELECTIONS)
+def test_only_the_selected_rows_are_computed(name):
+    select, rows = SELECTIONS[name]
+    fun = lambda x, w, i: select(layers(x, w), i)
+    args = X, W, jnp.array([7, -2, 300, -999])
+    assert max(product_rows(fun, *args)) == rows
+    assert_same_results(fun, *args)
+
+
+def test_the_last_query_attends_to_every_key():
+    def fun(x, w):
+        q, k, v = jnp.tanh(x @ w), jnp.sin(x @ w.T), jnp.cos(x)
+        scores = jnp.where(jnp.tri(256, dtype=bool), q @ k.T, -jnp.inf)
+        return layers(jax.nn.softmax(scores) @ v, w)[-2]
+
+    assert [rows for rows in product_rows(fun, X, W) if rows > 8] == [256]  # only the keys
+    assert_same_results(fun, X, W)
+
+
+def test_a_narrowed_draw_keeps_its_values():
+    fun = lambda key: jax.random.bits(key, (512, 256)).max(1)[100:103]
+    assert "narrow_to_used_rows" in fired(fun, jax.random.key(3))
+    np.testing.assert_array_equal(*(f(jax.random.key(3)) for f in (jaxshape.optimize(fun, strict=True), fun)))
+
+
+@pytest.mark.parametrize(
+    "fun",
+    [
+        lambda x, w: (y := layers(x, w), y[-1]),
+        lambda x, w: (y := jnp.tanh(x @ w))[jnp.argmax(y[:, :47].sum(1) + y[:, 47])],
+        lambda x, w: layers(x, w)[1:],
+        lambda x, w: jnp.tanh(x)[-1],
+    ],
+    ids=["returned whole", "chosen by its values", "most rows", "fused by XLA"],
+)
+def test_nothing_to_gain(fun):
+    assert "narrow_to_used_rows" not in fired(fun, X, W)
+
+
+def test_a_sum_over_the_rows_still_sees_them_all():
+    fun = lambda x, w: layers(jax.nn.softmax(x @ w, 0), w)[-1]
+    assert max(product_rows(fun, X, W)) == 256
+    assert_same_results(fun, X, W)
