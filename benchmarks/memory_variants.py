@@ -154,8 +154,8 @@ def normalized_network_gradient():
 
 def unrolled_simulation_gradient():
     def loss(u):
-        for _ in range(64):
-            u = u + 0.1 * jnp.tanh(jnp.roll(u, 1, 0) + jnp.roll(u, 1, 1) - 2 * u)
+        for _ in range(48):
+            u = u + 0.1 * jnp.tanh(jax.scipy.signal.convolve2d(u, jnp.ones((3, 3)) / 9, "same") - u)
         return jnp.sum(u**2)
 
     return _limited(32, jax.grad(loss), normal(512, 512))

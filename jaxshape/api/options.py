@@ -59,7 +59,7 @@ def _bytes(given: Any) -> int | None:
         raise TypeError(advice)
     if not 1 <= float(given) < math.inf:
         raise ValueError(f"{advice} It must be finite, and at least one byte.")
-    return math.floor(given)
+    return int(float(given))
 
 
 def _rules(given: Any) -> tuple[Rule, ...]:

@@ -11,7 +11,7 @@ from typing import Any
 import jax
 
 from jaxshape import pipeline
-from jaxshape.analysis.sizes import known_less
+from jaxshape.analysis.sizes import is_static, known_less
 from jaxshape.ir import compat
 from jaxshape.ir.builder import Builder, from_jaxpr
 from jaxshape.ir.compat import ClosedJaxpr
@@ -20,10 +20,12 @@ from jaxshape.ir.export import evaluate, to_jaxpr
 from jaxshape.ir.graph import Graph, Node, ancestors, constant_p
 from jaxshape.ir.origin import Origin
 from jaxshape.ir.properties import VIEWS, named
+from jaxshape.memory.footprint import nbytes
 from jaxshape.rewrite.errors import OptimizationError
 from jaxshape.rewrite.options import Options
 
 _CHEAP = VIEWS | named("add sub mul div neg convert_element_type eq lt select_n iota concatenate") | {constant_p}
+_RESIDUAL_SHARE = 16  # residuals may take a sixteenth of a memory limit, since they lie beside the backward pass
 
 
 def recut(split: Split, constants: list[Any], options: Options) -> Split:
@@ -41,7 +43,10 @@ def recut(split: Split, constants: list[Any], options: Options) -> Split:
     cotangents = [builder.input(aval) for aval in split.linear.out_avals]
     joint = builder.graph([*inputs, *cotangents], [*results, *builder.inline(backward, [*residuals, *cotangents])])
 
-    vanished = _vanishing(joint, options)
+    if _is_too_large(outputs[-split.saved :], options):
+        vanished = {node for node in builder.nodes if node.is_pure}
+    else:
+        vanished = _vanishing(joint, options)
     redone = ancestors(residuals, lambda node: node.primitive is not constant_p and node.producer not in vanished)
     if all(node.primitive is constant_p for node in redone):
         return split
@@ -70,6 +75,13 @@ def _transposed(linear: ClosedJaxpr, residuals: int) -> ClosedJaxpr | None:
     except Exception:  # JAX raises it again if the backward pass is ever asked for, and only then
         return None
     return None if captured else jaxpr
+
+
+def _is_too_large(saved: list[Node], options: Options) -> bool:
+    """Residuals are results of the forward call, where no chunking can spare them."""
+    if options.memory_limit is None or not all(is_static(node.shape) for node in saved if compat.is_array(node.aval)):
+        return False
+    return sum(map(nbytes, saved)) > options.memory_limit // _RESIDUAL_SHARE
 
 
 def _vanishing(joint: Graph, options: Options) -> set[Node]:

@@ -2,67 +2,97 @@
 
 import math
 import re
+from collections import Counter
 from typing import NamedTuple
 
 import jax
 from jax._src import core
 
-from jaxshape.ir.compat import ClosedJaxpr
+from jaxshape.ir.compat import VERSION, ClosedJaxpr, is_array
+from jaxshape.ir.compat_calls import default_machine
 
 _jit = jax.jit  # `jaxshape run` puts `optimize` in its place
 
-_COMPUTATION = re.compile(r"^%(\S+) \(.*\{\n((?:  .*\n)*)\}", re.MULTILINE)
+_COMPUTATION = re.compile(r"^(?:ENTRY )?%(\S+) \(.*\{\n((?:  .*\n)*)\}", re.MULTILINE)
 _LIBRARY_CALL = re.compile(r"kind=kCustom, calls=%([\w.-]+)")
 _INSTRUCTION = re.compile(r"^  (ROOT )?%(\S+) = [a-z]+(\d*)\w*\[([\d,]*)\]\S* ([\w-]+)\(([^)]*)\)", re.MULTILINE)
 _PRODUCTS = ("dot", "convolution")
+_LIBRARY_TILES = VERSION >= (0, 11)  # most regions, so that their inner values stay in cache
 _BLOCK = 8 * 2**20  # the library packs or reduces a larger operand a block at a time
 
 
 class Instruction(NamedTuple):
-    is_root: bool
+    is_assigned: bool  # whether XLA itself gives it a buffer
     nbytes: int
     opcode: str
     operands: list[str]
 
 
-def compiled_peak(jaxpr: ClosedJaxpr) -> int | None:
-    """Bytes beyond the arguments on the default device. None where the backend does not tell."""
+class Peak(NamedTuple):
+    """Bytes beyond the arguments."""
+
+    assigned: int  # XLA's own buffers
+    library: int  # the most that library kernels may add
+
+    @property
+    def at_most(self) -> int:
+        """With the margin by which resident memory was measured to exceed both: threads' stacks and blocks."""
+        return self.assigned + self.library + min(self.library, _BLOCK // 2) + min(self.assigned // 4, 2**20)
+
+    @property
+    def likely(self) -> int:
+        return self.assigned + (0 if _LIBRARY_TILES else self.library)
+
+
+def compiled_peak(jaxpr: ClosedJaxpr, platform: str) -> Peak | None:
+    """None if the jaxpr cannot be compiled here by itself for one device, or the backend does not tell."""
+    is_alone = all(is_array(aval) and aval.sharding.mesh.empty for aval in (*jaxpr.in_avals, *jaxpr.out_avals))
+    if not is_alone or (platform,) != default_machine().platforms or core.nonempty_axis_env():
+        return None
     arguments = [jax.ShapeDtypeStruct(x.shape, x.dtype, weak_type=x.weak_type) for x in jaxpr.in_avals]
     with core.eval_context():
         compiled = _jit(core.jaxpr_as_fun(jaxpr)).lower(*arguments).compile()
     if (sizes := compiled.memory_analysis()) is None:
         return None
-    hidden = _library_bytes(compiled.as_text() or "") if jax.default_backend() == "cpu" else 0
-    return sizes.temp_size_in_bytes + sizes.output_size_in_bytes - sizes.alias_size_in_bytes + hidden
+    assigned = sizes.temp_size_in_bytes + sizes.output_size_in_bytes - sizes.alias_size_in_bytes
+    return Peak(assigned, _library_bytes(compiled.as_text() or "") if platform == "cpu" else 0)
 
 
 def _library_bytes(hlo: str) -> int:
-    """On CPU, XLA hands whole regions to a library, whose buffers are in no analysis."""
-    called = set(_LIBRARY_CALL.findall(hlo))
-    sizes = sorted(_region_bytes(text) for name, text in _COMPUTATION.findall(hlo) if name in called)
-    return sum(sizes[-1:]) + min(sum(sizes[-2:-1]), _BLOCK)  # two may run at once
+    """On CPU, XLA hands products and whole regions to libraries, whose buffers are in no analysis."""
+    regions = set(_LIBRARY_CALL.findall(hlo))
+    sizes = [0, 0]
+    for name, text in _COMPUTATION.findall(hlo):
+        found = _instructions(text)
+        packed = [_packed_bytes(x, found) for x in found.values() if x.opcode in _PRODUCTS]
+        sizes += [_inner_bytes(found) + max(packed, default=0)] if name in regions else packed
+    second, first = sorted(sizes)[-2:]
+    return first + min(second, _BLOCK)  # two may run at once
 
 
-def _region_bytes(text: str) -> int:
-    """The library stores the operands and results of products, and fuses the rest."""
-    found = {
+def _instructions(text: str) -> dict[str, Instruction]:
+    return {
         name: Instruction(
-            bool(root),
+            opcode == "parameter" or bool(root),
             math.prod(map(int, filter(None, shape.split(",")))) * max(int(bits or 8) // 8, 1),
             opcode,
             re.findall(r"%([\w.-]+)", operands),
         )
         for root, name, bits, shape, opcode, operands in _INSTRUCTION.findall(text)
     }
-    products = {name: x for name, x in found.items() if x.opcode in _PRODUCTS}
-    stored = {*products, *(name for x in products.values() for name in x.operands)}
-    stored |= {name for name, x in found.items() if x.opcode == "reduce"}
-    inner = sum(x.nbytes for name, x in found.items() if name in stored and x.opcode != "parameter" and not x.is_root)
-    reduced = {x.operands[0] for x in found.values() if x.opcode == "reduce"} - stored
-    inner += min(sum(found[name].nbytes for name in reduced if found[name].opcode != "parameter"), _BLOCK)
-    return inner + max((_packed_bytes(x, found) for x in products.values()), default=0)
+
+
+def _inner_bytes(found: dict[str, Instruction]) -> int:
+    """A region stores what products read and what they and reductions write. It fuses or tiles the rest."""
+    stored = {name for name, x in found.items() if x.opcode in (*_PRODUCTS, "reduce")}
+    stored |= {name for x in found.values() if x.opcode in _PRODUCTS for name in x.operands}
+    reads = Counter(name for x in found.values() for name in set(x.operands))
+    tiled = {name for name, count in reads.items() if count > 1}
+    tiled |= {x.operands[0] for x in found.values() if x.opcode == "reduce"}
+    total = lambda names: sum(x.nbytes for name, x in found.items() if name in names and not x.is_assigned)
+    return total(stored) + min(total(tiled - stored), _BLOCK)
 
 
 def _packed_bytes(product: Instruction, found: dict[str, Instruction]) -> int:
-    left, right = (found[name].nbytes for name in product.operands)
-    return left + right if product.opcode == "convolution" else min(right, _BLOCK)
+    operands = [found[name].nbytes for name in product.operands]
+    return sum(operands) if product.opcode == "convolution" else min(max(operands), _BLOCK // 2)

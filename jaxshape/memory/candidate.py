@@ -1,17 +1,15 @@
 """One form of a graph among those that the search for a memory limit compares."""
 
 import functools
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from jaxshape.analysis.cost import CostModel
 from jaxshape.ir.graph import Graph, Node
 from jaxshape.ir.origin import Origin
-from jaxshape.memory.chunking.sizing import caches
+from jaxshape.memory.chunking.sizing import NEGLIGIBLE, caches
 from jaxshape.memory.footprint import Footprint, footprint
-
-_NEGLIGIBLE = 8  # loops are not made smaller than this fraction of what lies around them
 
 
 class Note(NamedTuple):
@@ -42,14 +40,17 @@ class Candidate:
     def seconds(self) -> float:
         return self.model.of_graph(self.graph).seconds + self.peak * caches(self.model).fresh_seconds
 
-    def rank(self, budget: int) -> tuple[int, float]:
-        """The fastest that fits comes first. If none does, the smallest."""
-        return max(self.peak - budget, 0), self.seconds
-
     def within_reach(self, budget: int) -> int:
         """The budget, or if the values outside all loops exceed it, a peak just above theirs."""
         outer = self.footprint.outer_peak
-        return budget if outer < budget else outer + outer // _NEGLIGIBLE
+        return budget if outer < budget else outer + outer // NEGLIGIBLE
 
     def then(self, graph: Graph, *notes: Note) -> "Candidate":
         return replace(self, graph=graph, notes=(*self.notes, *notes))
+
+
+def best_of(candidates: Sequence[Candidate], budget: int) -> Candidate:
+    """The fastest that fits. If none does, the fastest of those that are about as small as the smallest."""
+    smallest = min(candidate.peak for candidate in candidates)
+    allowed = budget if smallest <= budget else smallest + smallest // NEGLIGIBLE
+    return min((x for x in candidates if x.peak <= allowed), key=lambda candidate: candidate.seconds)

@@ -7,11 +7,11 @@ from jaxshape.analysis.cost import Cost
 from jaxshape.analysis.sizes import is_static
 from jaxshape.ir import compat
 from jaxshape.ir.compat import ClosedJaxpr
-from jaxshape.ir.compat_calls import default_machine
 from jaxshape.ir.compat_compiled import compiled_peak
 from jaxshape.ir.export import to_jaxpr
 from jaxshape.ir.graph import Graph
 from jaxshape.ir.origin import Origin
+from jaxshape.ir.properties import named
 from jaxshape.measure.measurement import format_bytes
 from jaxshape.memory.candidate import Candidate
 from jaxshape.memory.footprint import largest_at_peak, nbytes
@@ -21,6 +21,7 @@ from jaxshape.rewrite.errors import Refusal
 
 _ATTEMPTS = 4  # searches, each with a budget that is corrected by what XLA made of the last
 _HEADROOM = 0.9  # the share of the limit that a search aims for
+_ALWAYS_STORED = named("dot_general conv_general_dilated")  # one that exceeds the limit spares a compile
 _ROOMY = 8  # a program is not compiled to be checked if all its values fit this many times
 
 
@@ -42,10 +43,11 @@ def enforce(forms: Sequence[Form]) -> tuple[Form, Graph]:
         start = Candidate(form.graph, (), form.context.model)
         if _ROOMY * (start.peak + sum(map(nbytes, (*form.graph.inputs, *form.graph.nodes)))) <= limit:
             return form, form.graph
-        before = _peak(start, form.jaxpr)
-        if before <= limit:
-            return form, form.graph
-        reached.append((before, form.graph))
+        before = start.peak
+        if not any(node.primitive in _ALWAYS_STORED and nbytes(node) > limit for node in form.graph.nodes):
+            if (before := _peak(start, form.jaxpr)) <= limit:
+                return form, form.graph
+            reached.append((before, form.graph))
         for peak, candidate in _attempts(start, limit, form.context):
             if peak <= limit:
                 _record(start, before, candidate, peak, form.context)
@@ -83,10 +85,8 @@ def _search(start: Candidate, budget: int, context: Context) -> Candidate:
 
 def _peak(candidate: Candidate, jaxpr: ClosedJaxpr) -> int:
     """What XLA takes, if the program can be compiled here by itself. Otherwise the estimate."""
-    is_alone = all(compat.is_array(x.aval) and x.aval.sharding.mesh.empty for x in candidate.graph.inputs)
-    is_here = (candidate.model.platform,) == default_machine().platforms
-    measured = compiled_peak(jaxpr) if is_alone and is_here else None
-    return candidate.peak if measured is None else measured
+    compiled = compiled_peak(jaxpr, candidate.model.platform)
+    return candidate.peak if compiled is None else compiled.at_most
 
 
 def _require_static(graph: Graph) -> None:

@@ -7,7 +7,7 @@ from jaxshape.ir import compat
 from jaxshape.ir.builder import body_graph
 from jaxshape.ir.graph import Node
 from jaxshape.memory.bodies import as_body, open_calls, sink_invariants
-from jaxshape.memory.candidate import Candidate, Note
+from jaxshape.memory.candidate import Candidate, Note, best_of
 from jaxshape.memory.chunking.chunk import chunk, thresholds
 from jaxshape.memory.footprint import body_inputs, scratch
 from jaxshape.memory.recompute import recomputed
@@ -24,7 +24,6 @@ def fit(start: Candidate, budget: int, context: Context, depth: int = 0) -> Cand
     """If no form is within the budget, the one that comes closest."""
     if start.peak <= budget or depth > MAX_DEPTH:
         return start
-    rank = lambda candidate: candidate.rank(budget)
     opened = start.then(open_calls(start.graph, context))
     found, tight = [start], []
     for candidate in _chunked(opened, budget, context):
@@ -34,7 +33,7 @@ def fit(start: Candidate, budget: int, context: Context, depth: int = 0) -> Cand
         found.append(_fit_bodies(candidate, budget, context, depth))
         if sum(x.peak <= budget for x in found) > 1:  # smaller thresholds mostly add repeated work
             break
-    best = min(found, key=rank)
+    best = best_of(found, budget)
     if best.peak > budget or any(note.repeated for note in best.notes):
         smallest = min(tight, key=lambda x: x.footprint.outer_peak, default=opened)
         for candidate in dict.fromkeys((*tight[:2], smallest)):
@@ -42,7 +41,7 @@ def fit(start: Candidate, budget: int, context: Context, depth: int = 0) -> Cand
                 found.append(_recomputed(candidate, budget, context))
         promising = min(found, key=lambda x: (max(x.footprint.outer_peak - budget, -1), x.peak))
         found.append(_fit_bodies(promising, budget, context, depth))
-    return min(found, key=rank)
+    return best_of(found, budget)
 
 
 def _chunked(start: Candidate, budget: int, context: Context) -> Iterator[Candidate]:
@@ -62,7 +61,7 @@ def _chunked(start: Candidate, budget: int, context: Context) -> Iterator[Candid
 
 def _recomputed(candidate: Candidate, budget: int, context: Context) -> Candidate:
     for _ in range(_RECOMPUTATIONS):
-        best = min((candidate, *recomputed(candidate, context)), key=lambda x: x.rank(budget))
+        best = best_of((candidate, *recomputed(candidate, context)), budget)
         if best is candidate or best.peak <= budget:
             return best
         candidate = best

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 
 from jaxshape.ir.graph import Graph, Node
-from jaxshape.memory.candidate import Candidate, Note
+from jaxshape.memory.candidate import Candidate, Note, best_of
 from jaxshape.memory.chunking.emit import emit
 from jaxshape.memory.chunking.regions import Loop, schedule
 from jaxshape.memory.chunking.sizing import Sizing, best_rows
@@ -41,7 +41,7 @@ def chunk(graph: Graph, owned: Collection[Node], large: int, budget: int, contex
         else:  # the estimate of a loop is in proportion to the truth, rather than a constant away from it
             outer = last.footprint.outer_peak
             room = room * max(last.within_reach(budget) - outer, 0) // max(last.peak - outer, 1)
-    return min(candidates, key=lambda candidate: candidate.rank(budget))
+    return best_of(candidates, budget)
 
 
 def _rows(sizings: Sequence[Sizing], room: int) -> dict[Loop, int]:

@@ -56,7 +56,7 @@ class _Runner:
         self.editor, self.loop, self.rows, self.checkpoints = editor, loop, rows, checkpoints
         self.trips, self.rest = divmod(loop.extent, rows)
         self.stored = {value: step for value, step in loop.stored.items() if value in needed}
-        self.written = {value: axis for value, step in self.stored.items() if (axis := _axis(value, step)) is not None}
+        self.written = {x: _axis(x, step) for x, step in self.stored.items() if _is_written(x, step)}
         self.folded = [step for step in loop.steps if step.passage.reduction and step.node not in loop.replayed]
         self.saved = [node for node, _ in self.folded if node in replayed]
         self.read = {pair for node, passage in loop.steps for pair in zip(node.inputs, passage.operands, strict=True)}
@@ -67,8 +67,9 @@ class _Runner:
             carry = written, [self._start(step) for step in self.folded], [self._slots(node) for node in self.saved]
             if self.rest and self.loop.reverse:
                 carry = self._trip(carry, self.trips, self.rest)
-            body = lambda carry, trip: (self._trip(carry, trip, self.rows), None)
-            carry, _ = lax.scan(body, carry, lax.iota(np.int32, self.trips), reverse=bool(self.loop.reverse))
+            first, stride = (self.trips - 1, -1) if self.loop.reverse else (0, 1)
+            body = lambda state, _: ((state[0] + stride, self._trip(state[1], state[0], self.rows)), None)
+            (_, carry), _ = lax.scan(body, (np.int32(first), carry), length=self.trips)
             if self.rest and not self.loop.reverse:
                 carry = self._trip(carry, self.trips, self.rest)
             written, states, slots = carry
@@ -120,7 +121,10 @@ class _Runner:
                 if result_index(value) in results:
                     values[value, _axis(value, step)] = results[result_index(value)]
         pairs = zip(carry[0], self.written.items(), strict=True)
-        written = [part.put(array, values[value, axis], axis) for array, (value, axis) in pairs]
+        written = [
+            values[value, axis] if axis is None else part.put(array, values[value, axis], axis)
+            for array, (value, axis) in pairs
+        ]
         new = written, list(states.values()), list(slots.values())
         return jax.tree.map(lambda x, old: _like(x, jax.typeof(old)), new, carry)
 
@@ -155,6 +159,11 @@ class _Runner:
 
 def _axis(value: Node, step: Step) -> int | None:
     return step.passage.results[result_index(value)]
+
+
+def _is_written(value: Node, step: Step) -> bool:
+    """Whether each trip gives its part of the value, or all of one that is the same for every part."""
+    return _axis(value, step) is not None or not step.passage.reduction
 
 
 def _zeros(aval: Any) -> Array:

@@ -18,7 +18,8 @@ from jaxshape.ir.properties import named
 from jaxshape.memory.chunking import folds
 from jaxshape.memory.footprint import nbytes
 
-MAX_REPEATS = 12  # times the operations of the graph that its loops may hold in all
+_MAX_REPEATS = 2  # times the operations of the graph that its loops may hold in all, beyond the first `_FEW`
+_FEW = 1500
 _REARRANGING = named("transpose reshape squeeze")
 
 
@@ -58,7 +59,7 @@ def schedule(graph: Graph, large: int, reorder: bool, waste: Callable[[Loop], fl
     for node in graph.nodes:
         if node.primitive is not result_p:
             planner.run(node)
-        if planner.steps > MAX_REPEATS * len(graph.nodes):
+        if planner.steps > _FEW + _MAX_REPEATS * len(graph.nodes):
             return None
     return planner.items if planner.steps else None
 
@@ -71,6 +72,7 @@ class _Planner:
         self.steps = 0
         self.stored: set[Node] = set(graph.inputs)
         self.looped: set[Node] = set()  # operations that some loop runs
+        self.checkpointed: set[Node] = set()  # scans that some loop runs a stretch of time at a time
         self.waiting: set[Node] = set()  # values that depend on a sink that is still to run
         self.virtual: set[Node] = set()
         pinned = set(graph.outputs)
@@ -121,6 +123,7 @@ class _Planner:
         self.steps += len(loop.steps)
         self.stored.update(loop.stored)
         self.looped.update(node for node, _ in loop.steps)
+        self.checkpointed.update(node for node, passage in loop.steps if passage.reduction == "scan")
         self.waiting.clear()
 
     def _is_available(self, value: Node) -> bool:
@@ -148,7 +151,7 @@ class _Planner:
         while pending:
             node, passage = step = pending.pop()
             rows = gcd(rows, extent(node, passage))
-            order = None if self._is_replay(node) else folds.direction(node, passage)
+            order = None if self._is_replay(step) else folds.direction(node, passage)
             needs = None if step in failed else self._needs(loop, step)
             if needs is None or rows < max(loop.extent, 2) or (None not in (order, reverse) and order != reverse):
                 failed.add(first)
@@ -168,8 +171,8 @@ class _Planner:
                     loop.stored.setdefault(value, step)
         return True
 
-    def _is_replay(self, node: Node) -> bool:
-        return node.primitive.name == "scan" and node in self.looped
+    def _is_replay(self, step: Step) -> bool:
+        return step.passage.reduction == "scan" and step.node in self.checkpointed
 
     def _needs(self, loop: Loop, step: Step) -> list[Step] | None:
         node, passage = step
@@ -227,6 +230,6 @@ class _Planner:
             steps,
             {key: step for key, step in loop.parts.items() if step in needed},
             {value: step for value, step in loop.stored.items() if step in needed},
-            set(filter(self._is_replay, members)),
+            {step.node for step in steps if self._is_replay(step)},
             [node for node, _ in steps if node in again],
         )

@@ -19,6 +19,7 @@ class Caches(NamedTuple):
 
 
 _CACHES = {"cpu": Caches(16 * 2**20, 4e-10, 1e-5)}
+NEGLIGIBLE = 16  # where a budget is out of reach, no time is spent to save less than this fraction
 _NESTING = 0.25  # the share of its time that a loop is taken to lose if its body has to be chunked in turn
 
 
@@ -75,11 +76,11 @@ def best_rows(sizings: list[Sizing], room: int) -> int:
     choices |= {2**power for power in range(extent.bit_length())}
     allowed = sorted(rows for rows in choices if fewest <= rows <= extent // 2) or [extent]
 
-    def rank(rows: int) -> tuple[float, float]:
-        excess = max(sizing.working_set(rows) for sizing in sizings) - room
-        return max(excess, 0), sum(sizing.overhead(rows) for sizing in sizings)
-
-    return min(allowed, key=rank)
+    held = {rows: max(sizing.working_set(rows) for sizing in sizings) for rows in allowed}
+    if (least := min(held.values())) > room:
+        room = least + least // NEGLIGIBLE
+    fitting = (rows for rows in allowed if held[rows] <= room)
+    return min(fitting, key=lambda rows: sum(sizing.overhead(rows) for sizing in sizings))
 
 
 def _divisors(number: int) -> list[int]:
@@ -111,5 +112,8 @@ def _part_bytes(loop: Loop) -> tuple[int, int]:
             change[position[loop.parts[pair]] if pair in loop.parts else last_read[pair]] += nbytes(value)
             change[last_read[pair] + 1] -= nbytes(value)
             total += nbytes(value)
-    inside = [scratch(node) if node.primitive.name == "random_bits" else 0 for node, _ in loop.steps]
+    inside = [
+        0 if passage.reduction or node.primitive.name == "dot_general" else scratch(node)
+        for node, passage in loop.steps
+    ]
     return total, max(held + extra for held, extra in zip(accumulate(change), inside, strict=False))
