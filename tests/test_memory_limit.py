@@ -166,6 +166,7 @@ def test_explain_shows_peaks_axes_and_recomputation():
     assert re.search(r"chunk: axis \d of f32\[307,256\], \d+ of (307|256) rows at a time", text)
 
 
+@pytest.mark.filterwarnings("ignore:Some donated buffers")
 def test_a_refusal_names_the_smallest_peak_and_its_values():
     def fun(x):
         gram = jnp.tanh(x @ x.T)

@@ -18,8 +18,8 @@ from jaxshape.measure.call import Call
 from jaxshape.measure.memory import resident_bytes, return_freed_memory_at_once
 
 MIB = 2**20
-TOKENS = flags.DEFINE_integer("tokens", 3072, "The length of the sequence.", lower_bound=2)
-POINTS = flags.DEFINE_integer("points", 8, "How many limits to try.", lower_bound=2)
+TOKENS = flags.DEFINE_integer("tokens", 2048, "The length of the sequence.", lower_bound=2)
+POINTS = flags.DEFINE_integer("points", 7, "How many limits to try.", lower_bound=2)
 REPEATS = flags.DEFINE_integer("repeats", 3, "Timed calls for each limit. With 0, only memory is measured.")
 PLOT = flags.DEFINE_string("plot", None, "Where to draw time against memory.")
 
@@ -70,7 +70,7 @@ def main(_):
     functions = [plain, *(jaxshape.optimize(gradient, memory_limit=x).lower(*args).compile() for x in limits)]
     times = [milliseconds(function, args) for function in functions]
     return_freed_memory_at_once()
-    peaks = [resident_bytes(Call(function, args, {})) for function in functions]
+    peaks = [max(resident_bytes(Call(function, args)) for _ in range(3)) for function in functions]
 
     print(f"{'jax.jit':>18}: {peaks[0] / MIB:6.1f} MiB, {times[0]:6.0f} ms")
     for limit, peak, time in zip(limits, peaks[1:], times[1:], strict=True):
