@@ -20,6 +20,8 @@ Shape: TypeAlias = Sequence[Size]
 
 def is_static(sizes: Size | Shape) -> bool:
     """Whether a size, or every size of a shape, is a plain integer."""
+    if type(sizes) is int:
+        return True
     if isinstance(sizes, Sequence):
         return not any(map(export.is_symbolic_dim, sizes))
     return not export.is_symbolic_dim(sizes)
@@ -42,6 +44,8 @@ def known_less(a: Size, b: Size) -> bool:
 
 def known_equal(a: Size, b: Size) -> bool:
     """Whether `a == b` for every value of the variables."""
+    if type(a) is type(b) is int:
+        return a == b
     # Constraints can pin two sizes together though they are spelled differently.
     return bool(a == b) or (known_at_most(a, b) and known_at_most(b, a))
 

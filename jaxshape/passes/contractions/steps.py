@@ -48,7 +48,11 @@ class Steps:
         return tuple(self.sizes[index] for index in indices)
 
     def count(self, indices: Iterable[int]) -> float:
-        return self.model.count(self.sizes[index] for index in indices)
+        return math.prod(map(self._counts.__getitem__, indices))
+
+    @functools.cached_property
+    def _counts(self) -> dict[int, float]:
+        return {index: self.model.count([size]) for index, size in self.sizes.items()}
 
     def _bytes(self, indices: Iterable[int]) -> float:
         return self.count(indices) * self.dtype.itemsize
