@@ -92,7 +92,8 @@ def _definite(order):
 
 @_sweep((256,), (512,))
 def _indefinite(order):
-    return Case(lambda x, y: solve(x + x.T, y), (weights(order, order), normal(order)), rtol=1e-2)
+    args = weights(order, 16), jnp.float32(-0.3), normal(order)
+    return Case(lambda x, ridge, y: solve(x @ x.T + ridge * jnp.eye(order), y), args)
 
 
 @_sweep((8, 4), (512, 4), (16, 128))
@@ -118,7 +119,7 @@ def _tiny_solves(count, order, width):
     return Case(solve, (_stack(count, order), normal(count, order, width)))
 
 
-@_sweep((256, 2), (256, 4), (1024, 5), (1024, 6), (4096, 7))
+@_sweep((256, 2), (256, 4), (1024, 5), (8192, 6), (4096, 7))
 def _tiny_cholesky(count, order):
     return Case(cholesky, (_stack(count, order),))
 

@@ -162,12 +162,12 @@ def test_structure_under_vmap():
     {
         "gram": lambda x: x @ x.T + jnp.eye(256),
         "kernel": lambda x: jnp.exp(-jnp.sum((x[:, None] - x) ** 2, -1)) + 0.5 * jnp.eye(256),
-        "indefinite": lambda x: x @ x.T - 4 * jnp.eye(256),
+        "indefinite": lambda x: x @ x.T + -4 * jnp.eye(256),
     }
 )
 def test_symmetric_matrix_tries_cholesky(fun):
-    after = rewritten(lambda x, v: (solve(fun(x), v), slogdet(fun(x))), normal(256, 4), normal(256), tolerance=1e-3)
-    assert primitives(after)["cholesky"] == 1
+    after = rewritten(lambda x, v: (v @ inv(fun(x)), slogdet(fun(x))), normal(256, 4), normal(256), tolerance=1e-3)
+    assert primitives(after)["cholesky"] == widest_solve(after) == 1
     assert not any(eqn.primitive.name == "lu" for eqn in after.eqns)
 
 

@@ -68,7 +68,7 @@ def solve_batch_at_once(operation: Value | Operation) -> Any:
     solve = read_solve(operation)
     if not solve:
         return None
-    if axes := _repeating_axes(solve.factors[-2:], len(solve.batch_axes)):
+    if axes := _repeating_axes(solve.factors, len(solve.batch_axes)):
         kept = tuple(axis for place, axis in enumerate(solve.batch_axes) if place not in axes)
         result = replace(solve, factors=[_one_copy(x, axes) for x in solve.factors], batch_axes=kept).emit()
     elif axes := [axis for axis in _repeating_axes([solve.rhs], solve.rhs.ndim) if axis in solve.free_axes]:

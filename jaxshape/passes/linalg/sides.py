@@ -12,7 +12,7 @@ from jaxshape.analysis.structure import varying_axes
 from jaxshape.ir import compat
 from jaxshape.passes.linalg.arrays import is_scaling, product_places
 from jaxshape.passes.linalg.costs import product_cost, solve_cost
-from jaxshape.passes.linalg.solves import SOLVES, Solve, Triangle, read_solve, solve_factored
+from jaxshape.passes.linalg.solves import SOLVES, Solve, read_solve, solve_factored, substitute_transposed
 from jaxshape.rewrite.rule import rule
 from jaxshape.rewrite.values import Operation, Value
 
@@ -105,12 +105,12 @@ def substitute_from_right(operation: Value | Operation) -> Any:
         return None
     if solve.width < max(_WIDE, solve.order // 4) or solve.width * solve.order**2 < _WIDE_WORK:
         return None
-    if solve.triangle is None:
+    if len(solve.factors) == 3:
         _, lu, permutation = solve.factors
-        return [solve.by(lambda b: solve_factored(lu, permutation, b, solve.is_transposed, substitute=_from_right))]
-    if operation.params["left_side"]:
-        return _from_right(solve.matrix, solve.rhs, solve.triangle, solve.is_transposed)
-
-
-def _from_right(matrix: Any, b: Any, triangle: Triangle, is_transposed: bool) -> Any:
-    return lax.linalg.triangular_solve(matrix, b.mT, transpose_a=not is_transposed, **triangle._asdict()).mT
+        return [
+            solve.by(
+                lambda b: solve_factored(lu, permutation, b, solve.is_transposed, substitute=substitute_transposed)
+            )
+        ]
+    if solve.triangle and operation.params["left_side"]:
+        return substitute_transposed(solve.matrix, solve.rhs, solve.triangle, solve.is_transposed)

@@ -10,11 +10,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxshape.analysis.sizes import Shape, Size
+from jaxshape.analysis.sizes import Shape, Size, known_at_most
 from jaxshape.ir.builder import body_graph
 from jaxshape.ir.graph import Graph
 
 SOLVES = (lax.linear_solve_p, lax.linalg.triangular_solve_p)
+_NARROW = 16  # right-hand sides
 
 
 class Triangle(NamedTuple):
@@ -29,10 +30,12 @@ class Triangle(NamedTuple):
 class Solve:
     """The inverse of a matrix, or of its transpose, applied along one axis of `rhs`. The result has the same shape.
 
-    The arrays are a rule's values, or plain nodes where nothing is to be emitted.
+    The arrays are a rule's values, or plain nodes where nothing is to be emitted. The factors are a triangular
+    matrix; or any matrix, its packed LU factors and their row permutation, and for a symmetric one perhaps also its
+    Cholesky factor and whether to use that.
     """
 
-    factors: Sequence[Any]  # a triangular matrix; or any matrix, its packed LU factors and their row permutation
+    factors: Sequence[Any]
     triangle: Triangle | None
     is_transposed: bool
     rhs: Any
@@ -61,7 +64,7 @@ class Solve:
         """The triangular matrix, or the one that was factored if that is in sight."""
         if self.triangle:
             return self.factors[0]
-        lu, permutation = (x.producer for x in self.factors[1:])
+        lu, permutation = (x.producer for x in self.factors[1:3])
         return lu.inputs[0] if lu.primitive is lax.linalg.lu_p and lu is permutation else None
 
     def on(self, rhs: Any, axis: int, batch_axes: Sequence[int]) -> "Solve":
@@ -78,7 +81,7 @@ class Solve:
     def emit(self) -> Array:
         """The result, in a form that `read_solve` reads again."""
         if self.triangle is None:
-            return _solve(*self.factors, self.rhs, self.axis, self.batch_axes, self.is_transposed)
+            return _solve(tuple(self.factors), self.rhs, self.axis, self.batch_axes, self.is_transposed)
         return self.by(lambda b: substitute(self.factors[0], b, self.triangle, self.is_transposed))
 
 
@@ -93,7 +96,7 @@ def read_solve(value: Any) -> Solve | None:
         return Solve([matrix], triangle, params["transpose_a"] == is_left, rhs, rhs.ndim - 1 - is_left, leading)
     if operation.primitive is lax.linear_solve_p and (form := _read_lu_solve(params)):
         first = params["const_lengths"].matvec + params["const_lengths"].vecmat
-        factors = [operands[0], *operands[first : first + 2]]
+        factors = [operands[0], *operands[first : first + params["const_lengths"].solve]]
         if factors[0].shape == factors[1].shape and factors[0].dtype == operands[-1].dtype:
             return Solve(factors, None, form[0], operands[-1], *form[1:])
     return None
@@ -102,14 +105,17 @@ def read_solve(value: Any) -> Solve | None:
 def _read_lu_solve(params: Mapping[str, Any]) -> tuple[bool, int, tuple[int, ...]] | None:
     """The solver says whether it is transposed, and the product that it inverts says along which axes it runs."""
     lengths, jaxprs = params["const_lengths"], params["jaxprs"]
-    if (lengths.matvec, lengths.solve) != (1, 2) or len(jaxprs.solve.out_avals) != 1:
+    if lengths.matvec != 1 or len(jaxprs.solve.out_avals) != 1 or len(jaxprs.solve.eqns) != 1:
+        return None
+    name, axes = jaxprs.solve.eqns[0].params.get("name"), _product_axes(body_graph(jaxprs.matvec))
+    if name == _solve_if_definite.__name__ and lengths.solve == 4:
+        return axes and (False, *axes)
+    if name != _lu_solve.__name__ or lengths.solve != 2:
         return None
     solver = body_graph(jaxprs.solve)
     steps = [node for node in solver.nodes if node.primitive is lax.linalg.triangular_solve_p]
-    is_whole = len(jaxprs.solve.eqns) == 1 and jaxprs.solve.eqns[0].params.get("name") == _lu_solve.__name__
-    if not is_whole or len(steps) != 2 or any(x.conjugate_a or x.inputs[0] is not solver.inputs[0] for x in steps):
+    if len(steps) != 2 or any(x.conjugate_a or x.inputs[0] is not solver.inputs[0] for x in steps):
         return None
-    axes = _product_axes(body_graph(jaxprs.matvec))
     return axes and (steps[0].transpose_a, *axes)
 
 
@@ -134,6 +140,11 @@ def _product_axes(matvec: Graph) -> tuple[int, tuple[int, ...]] | None:
 
 def substitute(matrix: Array, b: Array, triangle: Any, is_transposed: bool) -> Array:
     return lax.linalg.triangular_solve(matrix, b, left_side=True, transpose_a=is_transposed, **triangle._asdict())
+
+
+def substitute_transposed(matrix: Array, b: Array, triangle: Triangle, is_transposed: bool) -> Array:
+    """The same solution, from the transposed system."""
+    return lax.linalg.triangular_solve(matrix, b.mT, transpose_a=not is_transposed, **triangle._asdict()).mT
 
 
 def permute_rows(b: Array, permutation: Array, is_inverse: bool) -> Array:
@@ -172,15 +183,32 @@ def _lu_solve(lu: Array, permutation: Array, rhs: Array, axis: int, batch_axes: 
     return _by_columns(lambda b: solve_factored(lu, permutation, b, is_transposed), rhs, axis, batch_axes)
 
 
-@functools.partial(jax.jit, static_argnums=(4, 5, 6))
-def _solve(
-    matrix: Array, lu: Array, permutation: Array, rhs: Array, axis: int, batch_axes: Any, is_transposed: bool
+@functools.partial(jax.jit, static_argnums=(5, 6))
+def _solve_if_definite(
+    lu: Array, permutation: Array, root: Array, is_definite: Array, rhs: Array, axis: int, batch_axes: Any
 ) -> Array:
+    def solver(b: Array) -> Array:
+        half = functools.partial(substitute_transposed, root, triangle=Triangle(lower=True))
+        by_root = lambda: half(half(b, is_transposed=False), is_transposed=True)
+        if known_at_most(b.shape[-1], _NARROW):  # XLA copies the root into a branch, which costs more than this
+            by_root = functools.partial(jnp.asarray, by_root())
+        return lax.cond(is_definite, by_root, lambda: solve_factored(lu, permutation, b, False))
+
+    return _by_columns(solver, rhs, axis, batch_axes)
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3, 4))
+def _solve(factors: tuple[Array, ...], rhs: Array, axis: int, batch_axes: Any, is_transposed: bool) -> Array:
+    matrix, *parts = factors
+
     def matvec(x: Array) -> Array:
         leading, front = tuple(range(len(batch_axes))), (*batch_axes, axis)
         dimensions = ((matrix.ndim - 1 - is_transposed,), (axis,)), (leading, batch_axes)
         return jnp.moveaxis(lax.dot_general(matrix, x, dimensions), range(len(front)), front)
 
-    return lax.custom_linear_solve(
-        matvec, rhs, lambda _, b: _lu_solve(lu, permutation, b, axis, batch_axes, is_transposed)
-    )
+    def solver(_: Any, b: Array) -> Array:
+        if len(parts) == 2:
+            return _lu_solve(*parts, b, axis, batch_axes, is_transposed)
+        return _solve_if_definite(*parts, b, axis, batch_axes)
+
+    return lax.custom_linear_solve(matvec, rhs, solver)

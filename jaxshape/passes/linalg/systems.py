@@ -11,8 +11,9 @@ from jax import Array, lax
 from jaxshape.analysis.sizes import is_static, known_at_most
 from jaxshape.analysis.structure import envelope, identity_axes, kronecker_factors, matrix_factors
 from jaxshape.analysis.symmetry import is_symmetric
-from jaxshape.passes.linalg.arrays import diagonal, diagonal_matrix, spread
+from jaxshape.passes.linalg.arrays import diagonal, diagonal_matrix, is_scaling, spread
 from jaxshape.passes.linalg.solves import Solve, Triangle, substitute
+from jaxshape.ir.graph import Node
 from jaxshape.rewrite.values import Value
 
 # The orders from which each algorithm beats one LU factorization.
@@ -36,24 +37,25 @@ class System(Protocol):
 class Dense:
     matrix: Array
 
-    def factors(self) -> Any:
-        return lax.linalg.lu(self.matrix)
-
     def solve(self, b: Any, is_transposed: bool) -> Array:
-        (lu, _, permutation), leading = self.factors(), tuple(range(b.ndim - 2))
+        (lu, _, permutation), leading = lax.linalg.lu(self.matrix), tuple(range(b.ndim - 2))
         return Solve([self.matrix, lu, permutation], None, is_transposed, b, b.ndim - 2, leading).emit()
 
     def slogdet(self) -> SignedLog:
-        lu, pivots, _ = self.factors()
-        entries = diagonal(lu)
-        return _signed_log(jnp.where(pivots == lax.iota(pivots.dtype, pivots.shape[-1]), entries, -entries))
+        return _determinant(*lax.linalg.lu(self.matrix)[:2])
 
 
 class Symmetric(Dense):
     """Cholesky takes half the work of LU, and shows by itself whether the matrix is positive definite."""
 
-    def factors(self) -> Any:
-        return _cholesky_or_lu(self.matrix)
+    def solve(self, b: Any, is_transposed: bool) -> Array:
+        (lu, _, permutation), root, is_definite = _cholesky_or_lu(self.matrix)
+        return Solve([self.matrix, lu, permutation, root, is_definite], None, False, b, 0, ()).emit()
+
+    def slogdet(self) -> SignedLog:
+        (lu, pivots, _), root, is_definite = _cholesky_or_lu(self.matrix)
+        sign, log = _determinant(lu, pivots)
+        return jnp.where(is_definite, 1, sign), jnp.where(is_definite, 2 * jnp.log(diagonal(root)).sum(), log)
 
 
 class Tridiagonal(Dense):
@@ -155,8 +157,8 @@ def system_of(matrix: Value, width: Any = 1, depth: int = 0) -> System:
     if _is_transpose_of_factored(matrix):
         return Transposed(part(matrix.inputs[0]))
     if order >= _KRONECKER_FROM and (views := kronecker_factors(matrix.node)):
-        factors = [_factor(matrix, *view) for view in views]
-        return Kronecker(*map(part, factors), tuple(x.shape[-1] for x in factors))  # type: ignore[arg-type, call-arg]
+        outer, inner = (_factor(matrix, *view) for view in views)
+        return Kronecker(part(outer), part(inner), (outer.shape[-1], inner.shape[-1]))
     if is_on_cpu and below == above == 1 and order >= _TRIDIAGONAL_FROM and known_at_most(width, order):
         return Tridiagonal(matrix)
     if zeros and order >= _BLOCKS_FROM:
@@ -167,9 +169,8 @@ def system_of(matrix: Value, width: Any = 1, depth: int = 0) -> System:
         left, right = (Transposed(part(matrix.view(x))) if flips else part(matrix.view(x)) for x, flips in operands)
         return Product(left, right)
     is_real_matrix = matrix.ndim == 2 and jnp.issubdtype(matrix.dtype, jnp.floating)
-    if is_on_cpu and is_real_matrix and order >= _CHOLESKY_FROM and is_symmetric(matrix.node):
-        return Symmetric(matrix)
-    return Dense(matrix)
+    may_try_cholesky = is_on_cpu and is_real_matrix and order >= _CHOLESKY_FROM and _looks_definite(matrix.node)
+    return Symmetric(matrix) if may_try_cholesky and is_symmetric(matrix.node) else Dense(matrix)
 
 
 def _is_transpose_of_factored(matrix: Value) -> bool:
@@ -189,24 +190,34 @@ def _factor(product: Value, node: Any, places: dict[int, int]) -> Array:
     return spread(product.view(node), places, (*product.shape[:-2], order, order))
 
 
+def _looks_definite(matrix: Node) -> bool:
+    """Whether a Gram matrix or a ridge is among its terms. A wrong guess costs a little time, and no accuracy."""
+    pending, seen = [matrix], set()
+    while pending:
+        term = pending.pop()
+        zeros = envelope(term)
+        if term.primitive is lax.dot_general_p or (zeros and zeros.bandwidths == (0, 0)):
+            return True
+        seen.add(term)
+        is_sum = term.primitive is lax.add_p
+        pending += [x for side, x in enumerate(term.inputs) if (is_sum or is_scaling(term, side)) and x not in seen]
+    return False
+
+
 @jax.jit
 def _cholesky_or_lu(matrix: Array) -> Any:
-    """What `lu` returns, but with no exchange of rows if the matrix is safely positive definite."""
-    # LAPACK reads by columns. Transposes in and out leave the arrays as they lie, and the matrix is its own.
-    upper = lax.linalg.cholesky_p.bind(matrix.T).T
-    scales, rows = diagonal(upper), lax.iota("int32", len(matrix))
+    """The LU factors, the Cholesky factor, and whether that is safe to use. If it is, the LU factors are zeros."""
+    order = len(matrix)
+    root = lax.linalg.cholesky_p.bind(matrix.T)  # the same matrix, as LAPACK lays it out
     # A pivot that is mere rounding could hide a singular matrix.
-    is_definite = jnp.all(scales**2 > math.sqrt(len(matrix)) * jnp.finfo(matrix.dtype).eps * diagonal(matrix))
+    is_definite = jnp.all(diagonal(root) ** 2 > math.sqrt(order) * jnp.finfo(matrix.dtype).eps * diagonal(matrix))
+    unused = lambda: (jnp.zeros_like(matrix), *[jnp.zeros_like(matrix, "int32", shape=order)] * 2)
+    return lax.cond(is_definite, unused, lambda: tuple(lax.linalg.lu(matrix.T))), root, is_definite
 
-    def from_root() -> Any:
-        return jnp.where(rows[:, None] < rows, upper / scales[:, None], upper.T * scales), rows, rows
 
-    def with_pivoting() -> Any:
-        lu, pivots, permutation = lax.linalg.lu(matrix.T)
-        return lu.T, pivots, permutation
-
-    transposed, pivots, permutation = lax.cond(is_definite, from_root, with_pivoting)
-    return transposed.T, pivots, permutation
+def _determinant(lu: Array, pivots: Array) -> SignedLog:
+    entries = diagonal(lu)
+    return _signed_log(jnp.where(pivots == lax.iota(pivots.dtype, pivots.shape[-1]), entries, -entries))
 
 
 def _signed_log(entries: Array) -> SignedLog:

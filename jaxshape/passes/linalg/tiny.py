@@ -19,9 +19,9 @@ from jaxshape.rewrite.values import Operation, Value
 
 # For each order, the fewest matrices for which the gain is worth the time to compile the unrolled code.
 _LU = {1: 256, 2: 256, 3: 256, 4: 512, 5: 4096, 6: 16384}
-_CHOLESKY = {1: 256, 2: 256, 3: 256, 4: 256, 5: 1024, 6: 1024}
+_CHOLESKY = {1: 256, 2: 256, 3: 256, 4: 256, 5: 1024, 6: 8192}
 _SUBSTITUTION = {1: 256, 2: 256, 3: 256, 4: 256, 5: 512, 6: 512, 7: 1024, 8: 1024}
-_WIDEST = {1: 8, 2: 8, 3: 8, 4: 8, 5: 5, 6: 2, 7: 1, 8: 1}  # right-hand sides
+_WIDEST = {1: 8, 2: 8, 3: 8, 4: 8, 5: 2, 6: 1, 7: 1, 8: 1}  # right-hand sides
 _PRODUCTS_FROM = 256
 _LARGEST_SIDE = 8
 
