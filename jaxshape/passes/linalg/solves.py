@@ -148,11 +148,12 @@ def substitute_transposed(matrix: Array, b: Array, triangle: Triangle, is_transp
 
 
 def permute_rows(b: Array, permutation: Array, is_inverse: bool) -> Array:
-    if is_inverse:
-        permutation = jnp.argsort(permutation)
-    return jnp.vectorize(lambda b, rows: b.at[rows].get(mode="promise_in_bounds"), signature="(n,k),(n)->(n,k)")(
-        b, permutation
-    )
+    def permute(b: Array, rows: Array) -> Array:
+        if is_inverse:
+            rows = rows.at[rows].set(lax.iota(rows.dtype, rows.shape[0]), mode="promise_in_bounds")
+        return b.at[rows].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+    return jnp.vectorize(permute, signature="(n,k),(n)->(n,k)")(b, permutation)
 
 
 def solve_factored(

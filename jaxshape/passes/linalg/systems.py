@@ -11,9 +11,9 @@ from jax import Array, lax
 from jaxshape.analysis.sizes import is_static, known_at_most
 from jaxshape.analysis.structure import envelope, identity_axes, kronecker_factors, matrix_factors
 from jaxshape.analysis.symmetry import is_symmetric
+from jaxshape.ir.graph import Node
 from jaxshape.passes.linalg.arrays import diagonal, diagonal_matrix, is_scaling, spread
 from jaxshape.passes.linalg.solves import Solve, Triangle, substitute
-from jaxshape.ir.graph import Node
 from jaxshape.rewrite.values import Value
 
 # The orders from which each algorithm beats one LU factorization.
@@ -191,17 +191,21 @@ def _factor(product: Value, node: Any, places: dict[int, int]) -> Array:
 
 
 def _looks_definite(matrix: Node) -> bool:
-    """Whether a Gram matrix or a ridge is among its terms. A wrong guess costs a little time, and no accuracy."""
-    pending, seen = [matrix], set()
+    """Whether it sums multiples of Gram matrices, exponential kernels and ridges. A wrong guess costs only time."""
+    pending, seen = [matrix], {matrix}
     while pending:
         term = pending.pop()
-        zeros = envelope(term)
+        zeros, factors = envelope(term), term.inputs if term.primitive is lax.mul_p else [term]
         if term.primitive is lax.dot_general_p or (zeros and zeros.bandwidths == (0, 0)):
-            return True
-        seen.add(term)
-        is_sum = term.primitive is lax.add_p
-        pending += [x for side, x in enumerate(term.inputs) if (is_sum or is_scaling(term, side)) and x not in seen]
-    return False
+            continue
+        if any(x.primitive is lax.exp_p and x.ndim for x in factors):
+            continue
+        parts = {x for side, x in enumerate(term.inputs) if term.primitive is lax.add_p or is_scaling(term, side)}
+        if not parts or term.primitive is lax.neg_p:
+            return False
+        pending += parts - seen
+        seen |= parts
+    return True
 
 
 @jax.jit
