@@ -144,11 +144,13 @@ def test_structure_picks_the_algorithm(build, orders):
         b = jnp.cos(jnp.arange(2.0 * len(m))).reshape(-1, 2)
         return solve(m, b), b.T @ inv(m), slogdet(m)
 
-    assert factored(rewritten(fun, regular(96))) == [(n, n) for n in orders]
+    after = rewritten(fun, regular(96))
+    assert factored(after) == [(n, n) for n in orders]
+    assert all(b.size <= 2 * 192 for b in operands(after, "triangular_solve", 1))
 
 
 def test_tridiagonal_solve_pivots_and_differentiates():
-    fun = jax.value_and_grad(lambda a, v: jnp.sin(solve(tridiagonal(a), v)).sum(), 1)
+    fun = jax.value_and_grad(lambda a, v: jnp.sin(inv(tridiagonal(a)) @ v).sum(), 1)
     a = regular(64) * np.float32(0.1)
     assert factored(rewritten(fun, a, normal(64), tolerance=1e-3)) == []
 

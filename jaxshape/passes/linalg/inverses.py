@@ -13,7 +13,6 @@ from jax import Array, lax
 
 from jaxshape.analysis.cost import Cost, CostModel
 from jaxshape.analysis.sizes import Shape, is_static, known_at_most
-from jaxshape.analysis.structure import identity_axes
 from jaxshape.ir import compat
 from jaxshape.ir.compat_loops import scan_layout
 from jaxshape.ir.graph import Graph, Node
@@ -103,7 +102,7 @@ def _plan(
     else:
         context.record(solution.origin, before, after, f"{sum(widths)} right-hand side(s), not {width}")
         return moves
-    if _is_inverse(solve):
+    if solve.is_inverse:
         context.decline(solution.origin, reason)
     return None
 
@@ -146,11 +145,6 @@ def _uses(solution: Node, graph: Graph) -> tuple[list[_Use], bool]:
     return uses, is_needed
 
 
-def _is_inverse(solve: Solve) -> bool:
-    rhs = solve.rhs if type(solve.rhs) is Node else solve.rhs.node
-    return len(solve.free_axes) == 1 and identity_axes(rhs) == {solve.axis, *solve.free_axes}
-
-
 def _move(use: _Use, solve: Solve) -> _Move | None:
     reader, place = use.reader, use.places.__getitem__
     axis, batch_axes = place(solve.axis), tuple(map(place, solve.batch_axes))
@@ -164,7 +158,7 @@ def _move(use: _Use, solve: Solve) -> _Move | None:
     own, other = use.side, 1 - use.side
     result = product_places(reader, own)
     # An inverse can be solved for along either of its axes.
-    ends = [axis, place(solve.free_axes[0])] if _is_inverse(solve) else [axis]
+    ends = [axis, place(solve.free_axes[0])] if solve.is_inverse else [axis]
     summed = next((end for end in ends if end in inner[own]), None)
     if summed is not None:
         if len(ends) == 2 and len(inner[own]) == 1 and set(batch[own]) <= set(batch_axes):

@@ -11,8 +11,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxshape.analysis.sizes import Shape, Size, known_at_most
+from jaxshape.analysis.structure import identity_axes
 from jaxshape.ir.builder import body_graph
-from jaxshape.ir.graph import Graph
+from jaxshape.ir.graph import Graph, Node
 
 SOLVES = (lax.linear_solve_p, lax.linalg.triangular_solve_p)
 _NARROW = 16  # right-hand sides
@@ -58,6 +59,11 @@ class Solve:
     def width(self) -> Size:
         """The number of right-hand sides for each matrix."""
         return math.prod(self.rhs.shape[axis] for axis in self.free_axes)
+
+    @property
+    def is_inverse(self) -> bool:
+        rhs = self.rhs if type(self.rhs) is Node else self.rhs.node
+        return len(self.free_axes) == 1 and identity_axes(rhs) == {self.axis, *self.free_axes}
 
     @property
     def matrix(self) -> Any:

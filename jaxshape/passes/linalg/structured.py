@@ -1,5 +1,6 @@
 """Structure that is known by construction picks the algorithm."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
@@ -9,10 +10,12 @@ from jax.scipy.linalg import solve_triangular
 from jaxshape.analysis.constants import uniform_value
 from jaxshape.analysis.structure import envelope
 from jaxshape.passes.linalg.arrays import diagonal, diagonal_matrix, not_a_number
-from jaxshape.passes.linalg.solves import read_solve
-from jaxshape.passes.linalg.systems import Dense, Diagonal, Tridiagonal, system_of
+from jaxshape.passes.linalg.solves import Solve, read_solve
+from jaxshape.passes.linalg.systems import BlockDiagonal, Dense, Diagonal, Kronecker, Tridiagonal, system_of
 from jaxshape.rewrite.rule import rule
 from jaxshape.rewrite.values import Operation, Value
+
+_HIDE_INVERSES = (Tridiagonal, BlockDiagonal, Kronecker)
 
 
 @rule(
@@ -24,9 +27,26 @@ from jaxshape.rewrite.values import Operation, Value
 def solve_by_structure(operation: Operation) -> Any:
     """A diagonal, triangular, tridiagonal, block, Kronecker or symmetric matrix needs less than LU, and the
     transpose of a factored matrix needs no factors of its own."""
+    return _by_structure(operation, lambda solve, kind: not (solve.is_inverse and kind in _HIDE_INVERSES))
+
+
+@rule(
+    lax.linear_solve_p,
+    stage="lowering",
+    fires=(lambda a: jnp.linalg.inv(jnp.kron(a + 9 * jnp.eye(7), a - 9 * jnp.eye(7))), "f32[7, 7]"),
+    skips=(jnp.linalg.inv, "f32[49, 49]"),
+)
+def invert_by_structure(operation: Operation) -> Any:
+    """A tridiagonal, block or Kronecker inverse is taken apart last, once it has become a solve where it can."""
+    return _by_structure(operation, lambda _, kind: kind in _HIDE_INVERSES)
+
+
+def _by_structure(operation: Operation, is_due: Callable[[Solve, type], bool]) -> Any:
     solve = read_solve(operation)
-    if solve and solve.matrix is not None and type(system := system_of(solve.matrix, solve.width)) is not Dense:
-        return [solve.by(lambda b: system.solve(b, solve.is_transposed))]
+    if solve and solve.matrix is not None:
+        system = system_of(solve.matrix, solve.width)
+        if type(system) is not Dense and is_due(solve, type(system)):
+            return [solve.by(lambda b: system.solve(b, solve.is_transposed))]
 
 
 @rule(
