@@ -1,6 +1,5 @@
 """The steps that evaluate a term: each has a cost now, and makes its operations only when it is asked to."""
 
-import functools
 import math
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -161,7 +160,8 @@ class Steps:
         batch = tuple(index for index in a.indices if index in b.indices and index not in inner)
         rows, columns = ([x for x in p.indices if x not in (*batch, *inner)] for p in (a, b))
         numbers = [[[x.indices.index(index) for index in group] for x in (a, b)] for group in (inner, batch)]
-        compute = functools.partial(lax.dot_general, dimension_numbers=numbers, precision=self.precision)
+        # With the parameters that `jax.numpy` gives, so that a product which the program has already is one node.
+        compute = lambda x, y: lax.dot_general(x, y, numbers, self.precision, preferred_element_type=self.dtype)
         work = self.model.product(*map(self.count, (batch, rows, inner, columns)), self.dtype)
         cost = self.stored(a).cost + self.stored(b).cost + work
         return Tensor((*batch, *rows, *columns), _later(compute, [a, b]), f"({a.text} @ {b.text})", cost)
