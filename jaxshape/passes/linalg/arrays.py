@@ -15,7 +15,7 @@ def spread(x: Array, places: Mapping[int, int], shape: Shape) -> Array:
     order = sorted(places, key=places.__getitem__)
     unplaced = [axis for axis in range(x.ndim) if axis not in places]
     x = lax.squeeze(lax.transpose(x, [*unplaced, *order]), range(len(unplaced)))
-    return lax.broadcast_in_dim(x, shape, sorted(places.values()))
+    return x if x.shape == tuple(shape) else lax.broadcast_in_dim(x, shape, sorted(places.values()))
 
 
 def product_places(product: Node, side: int) -> dict[int, int]:
