@@ -7,7 +7,7 @@ import pytest
 from jax.numpy.linalg import cholesky, det, inv, slogdet, solve
 from jax.scipy.linalg import block_diag, cho_solve, lu_factor, solve_triangular
 from jax.scipy.stats import multivariate_normal
-from support import assert_close, assert_lowers_as_jit, draw, equations, fired, primitives, report
+from support import assert_close, assert_lowers_as_jit, draw, equations, fired, largest_value, primitives, report
 
 import jaxshape
 
@@ -144,9 +144,12 @@ def test_structure_picks_the_algorithm(build, orders):
         b = jnp.cos(jnp.arange(2.0 * len(m))).reshape(-1, 2)
         return solve(m, b), b.T @ inv(m), slogdet(m)
 
-    after = rewritten(fun, regular(96))
-    assert factored(after) == [(n, n) for n in orders]
-    assert all(b.size <= 2 * 192 for b in operands(after, "triangular_solve", 1))
+    assert factored(rewritten(fun, regular(96))) == [(n, n) for n in orders]
+
+
+def test_kronecker_inverse_is_never_built():
+    after = rewritten(lambda a, b, v: inv(jnp.kron(a, b)) @ v, regular(20), regular(30), normal(600))
+    assert largest_value(after) <= 2 * 30 * 30
 
 
 def test_tridiagonal_solve_pivots_and_differentiates():

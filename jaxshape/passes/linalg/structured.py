@@ -11,11 +11,9 @@ from jaxshape.analysis.constants import uniform_value
 from jaxshape.analysis.structure import envelope
 from jaxshape.passes.linalg.arrays import diagonal, diagonal_matrix, not_a_number
 from jaxshape.passes.linalg.solves import Solve, read_solve
-from jaxshape.passes.linalg.systems import BlockDiagonal, Dense, Diagonal, Kronecker, Tridiagonal, system_of
+from jaxshape.passes.linalg.systems import Dense, Diagonal, Tridiagonal, system_of
 from jaxshape.rewrite.rule import rule
 from jaxshape.rewrite.values import Operation, Value
-
-_HIDE_INVERSES = (Tridiagonal, BlockDiagonal, Kronecker)
 
 
 @rule(
@@ -27,18 +25,18 @@ _HIDE_INVERSES = (Tridiagonal, BlockDiagonal, Kronecker)
 def solve_by_structure(operation: Operation) -> Any:
     """A diagonal, triangular, tridiagonal, block, Kronecker or symmetric matrix needs less than LU, and the
     transpose of a factored matrix needs no factors of its own."""
-    return _by_structure(operation, lambda solve, kind: not (solve.is_inverse and kind in _HIDE_INVERSES))
+    return _by_structure(operation, lambda solve, kind: not (solve.is_inverse and kind is Tridiagonal))
 
 
 @rule(
     lax.linear_solve_p,
     stage="lowering",
-    fires=(lambda a: jnp.linalg.inv(jnp.kron(a + 9 * jnp.eye(7), a - 9 * jnp.eye(7))), "f32[7, 7]"),
-    skips=(jnp.linalg.inv, "f32[49, 49]"),
+    fires=(lambda d: jnp.linalg.inv(jnp.diag(d + 9) + jnp.eye(64, k=1) + jnp.eye(64, k=-1)), "f32[64]"),
+    skips=(jnp.linalg.inv, "f32[64, 64]"),
 )
-def invert_by_structure(operation: Operation) -> Any:
-    """A tridiagonal, block or Kronecker inverse is taken apart last, once it has become a solve where it can."""
-    return _by_structure(operation, lambda _, kind: kind in _HIDE_INVERSES)
+def invert_tridiagonal(operation: Operation) -> Any:
+    """The inverse of a tridiagonal matrix has no structure, so it first becomes a solve where it can."""
+    return _by_structure(operation, lambda _, kind: kind is Tridiagonal)
 
 
 def _by_structure(operation: Operation, is_due: Callable[[Solve, type], bool]) -> Any:

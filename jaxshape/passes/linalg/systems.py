@@ -82,8 +82,8 @@ class Triangular:
 
 class Diagonal(Triangular):
     def solve(self, b: Any, is_transposed: bool) -> Array:
-        if identity_axes(b.node) == {b.ndim - 2, b.ndim - 1}:
-            return diagonal_matrix(1 / diagonal(self.matrix))  # in a form that products see through
+        if _is_identity(b):
+            return diagonal_matrix(1 / diagonal(self.matrix))
         return b / diagonal(self.matrix)[..., None]
 
 
@@ -118,6 +118,11 @@ class BlockDiagonal:
     cut: int
 
     def solve(self, b: Any, is_transposed: bool) -> Array:
+        if _is_identity(b):
+            rest, leading = b.shape[-1] - self.cut, [(0, 0)] * (b.ndim - 2)
+            first = _inverse(self.first, b, self.cut, is_transposed)
+            second = _inverse(self.second, b, rest, is_transposed)
+            return jnp.pad(first, leading + [(0, rest)] * 2) + jnp.pad(second, leading + [(self.cut, 0)] * 2)
         top, bottom = b[..., : self.cut, :], b[..., self.cut :, :]
         return jnp.concatenate([self.first.solve(top, is_transposed), self.second.solve(bottom, is_transposed)], -2)
 
@@ -135,6 +140,9 @@ class Kronecker:
 
     def solve(self, b: Any, is_transposed: bool) -> Array:
         (*batch, _, width), (m, n) = b.shape, self.orders
+        if _is_identity(b):
+            outer, inner = _inverse(self.outer, b, m, is_transposed), _inverse(self.inner, b, n, is_transposed)
+            return (outer[..., :, None, :, None] * inner[..., None, :, None, :]).reshape(b.shape)
         x = self.outer.solve(b.reshape(*batch, m, n * width), is_transposed)
         x = x.reshape(*batch, m, n, width).swapaxes(-2, -3).reshape(*batch, n, m * width)
         return self.inner.solve(x, is_transposed).reshape(*batch, n, m, width).swapaxes(-2, -3).reshape(b.shape)
@@ -171,6 +179,16 @@ def system_of(matrix: Value, width: Any = 1, depth: int = 0) -> System:
     is_real_matrix = matrix.ndim == 2 and jnp.issubdtype(matrix.dtype, jnp.floating)
     may_try_cholesky = is_on_cpu and is_real_matrix and order >= _CHOLESKY_FROM and _looks_definite(matrix.node)
     return Symmetric(matrix) if may_try_cholesky and is_symmetric(matrix.node) else Dense(matrix)
+
+
+def _is_identity(b: Value) -> bool:
+    """Then the solution is an inverse, and is built with its structure in a form that products see through."""
+    return identity_axes(b.node) == {b.ndim - 2, b.ndim - 1}
+
+
+def _inverse(system: System, like: Value, order: int, is_transposed: bool) -> Array:
+    eye = jnp.broadcast_to(jnp.eye(order, dtype=like.dtype), (*like.shape[:-2], order, order))
+    return system.solve(eye, is_transposed)
 
 
 def _is_transpose_of_factored(matrix: Value) -> bool:
