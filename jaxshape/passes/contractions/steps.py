@@ -1,5 +1,6 @@
 """The steps that evaluate a term: each has a cost now, and makes its operations only when it is asked to."""
 
+import functools
 import math
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
