@@ -114,3 +114,12 @@ def batched_branch(draw):
     one = lambda weights, k, x: lax.switch(k, [lambda x, w=w: jnp.tanh(x @ w) for w in weights], x)
     total = lambda weights: jnp.sum(jax.vmap(one, (None, 0, 0))(weights, choices, xs) ** 2)
     return jax.grad(total)(weights) if draw.chance(0.5) else total(weights)
+
+
+def structured_steps(draw):
+    spread = draw.choice(
+        [jnp.diag, lambda g: jnp.outer(g, g) / 64, lambda g: jnp.kron(jnp.eye(16), g[:9].reshape(3, 3))]
+    )
+    gains, start = draw.fresh((3, 48)), draw.fresh((48,))
+    total = lambda gains: _loop(draw, lambda i, h: jnp.sin(spread(jnp.cos(gains[i] + h)) @ h), start, 3).sum()
+    return jax.grad(total)(gains)

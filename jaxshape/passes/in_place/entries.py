@@ -12,12 +12,12 @@ from jax import lax
 from jaxshape.analysis.constants import uniform_value
 from jaxshape.analysis.sizes import is_static
 from jaxshape.ir.graph import input_p
+from jaxshape.ir.properties import is_broadcast
 from jaxshape.passes.in_place import windows
 from jaxshape.passes.in_place.windows import SCATTERS, all_of, is_write, read, write
 from jaxshape.passes.loops.loop import is_in_loop
 from jaxshape.rewrite.rule import rule
 from jaxshape.rewrite.values import Value
-from jaxshape.rules.broadcasts import is_broadcast
 
 _COMBINERS = {
     "scatter-add": lax.add,

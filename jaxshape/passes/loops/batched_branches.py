@@ -8,10 +8,10 @@ from jax import lax
 
 from jaxshape.analysis.constants import uniform_value
 from jaxshape.analysis.sizes import is_static
+from jaxshape.ir.properties import is_broadcast
 from jaxshape.passes.loops.products import as_product
 from jaxshape.rewrite.rule import rule
 from jaxshape.rewrite.values import Value
-from jaxshape.rules.broadcasts import is_broadcast
 
 
 def _routed(w: Any, x: Any) -> Any:

@@ -17,7 +17,7 @@ from jaxshape.passes.loops.carries import EARLY_AND_MAIN
 from jaxshape.passes.loops.loop import LOOPS, Loop, on_loop
 from jaxshape.rewrite.rule import rule
 
-_MASKING = named("add and convert_element_type eq ge gt le lt mul ne not or select_n sub")
+MASKING = named("add and convert_element_type eq ge gt le lt mul ne not or select_n sub")
 _NEED_STORED_OPERANDS = named("dot_general conv_general_dilated triangular_solve custom_linear_solve")
 
 
@@ -28,7 +28,7 @@ def _is_pattern(node: Node) -> bool:
         return node.ndim > 1
     if node.primitive in VIEWS:
         return _is_pattern(node.inputs[0])
-    if node.primitive in _MASKING and any(map(_is_pattern, node.inputs)):
+    if node.primitive in MASKING and any(map(_is_pattern, node.inputs)):
         return all(_is_spread(x) or x.shape != node.shape for x in node.inputs)
     return False
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxshape.ir.graph import Node
-from jaxshape.rules.broadcasts import is_broadcast
+from jaxshape.ir.properties import is_broadcast
 
 
 class Product(NamedTuple):
