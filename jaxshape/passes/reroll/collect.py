@@ -74,7 +74,8 @@ def _keeps_order(x: Value) -> bool:
 
 
 def _running_sums(xs: Any) -> Any:
-    return list(lax.scan(lambda total, x: (total + x,) * 2, xs[0], xs)[1])
+    sums = lax.scan(lambda total, x: (total + x,) * 2, xs[0], xs)[1]
+    return [sums[i] for i in range(len(xs))]
 
 
 @rule(

@@ -88,7 +88,9 @@ class Ledger:
         carried = in_all_trips(plan.carried) if is_fused else 0  # unrolled, it would stay in registers
         # Unrolled, about half of what is kept and read again goes through memory too.
         moved = 2 * (packed + carried + sum(map(model.bytes_of, rows))) + (kept + read) / 2
-        lost = model.kernel(0, moved, kernels=0).seconds + loop.trips * model.rates["trip_seconds"]
+        # A loop reuses its buffers and its kernels' code, which on a CPU makes up for counting the trips.
+        counting = max(model.rates["trip_seconds"] - model.rates["kernel_seconds"], 0)
+        lost = model.kernel(0, moved, kernels=0).seconds + loop.trips * counting
         return Balance(saved - _PER_LOOP - _PER_ROW * len(rows), lost, packed + kept)
 
     def _is_joined(self, node: Node) -> bool:
