@@ -9,7 +9,7 @@ import pytest
 from jax import lax
 from jax.experimental import io_callback
 from random_loops import RandomLoop
-from support import assert_close, assert_identical, assert_lowers_as_jit, draw, equations, primitives, report
+from support import assert_close, assert_identical, assert_lowers_as_jit, draw, equations, fired, primitives, report
 
 import jaxshape
 from jaxshape.catalog import builtin_rules
@@ -68,7 +68,7 @@ def test_random_loops_with_near_repeats(seed, at_any_cost):
         assert_identical(rolled(loop.__call__, numerics="exact")(*arguments), loop(*arguments))
     else:
         assert_close(rolled(loop.gradient)(*arguments), loop.gradient(*arguments))
-    assert loop.odd_trips or scan_lengths(loop.__call__, *arguments)
+    assert loop.odd_trips or "roll_python_loop" in fired(loop.__call__, *arguments)
 
 
 def recurrence(w, xs):
@@ -154,10 +154,31 @@ def test_trips_that_only_look_alike_are_told_apart(swapped, lengths, at_any_cost
     assert_close(rolled(loop)(x), loop(x))
 
 
+@pytest.mark.parametrize(
+    ("rows", "reads", "lengths"),
+    [
+        (range(10), False, []),
+        (range(8, 0, -1), False, []),
+        (range(10), True, [10]),
+        (range(4, 14), False, [10]),  # past the end, where writes are dropped
+        ([0, 1, 2, 3, 3, 4, 5, 6], False, [8]),
+    ],
+)
+def test_filling_an_array_is_one_batched_step_if_the_trips_are_independent(rows, reads, lengths, at_any_cost):
+    def fill(out, x):
+        for trip, row in enumerate(rows):
+            out = out.at[row].set(jnp.abs(x[trip]) * (out[0] if reads else trip))
+        return out
+
+    arguments = draw("f32[10, 3]", "f32[10, 3]")
+    assert scan_lengths(fill, *arguments) == lengths
+    assert_identical(rolled(fill, numerics="exact")(*arguments), fill(*arguments))
+
+
 def test_constants_that_compare_equal_keep_their_bits(at_any_cost):
     loop = lambda x: jnp.stack([1 / (jnp.abs(x) * c) for c in [0.0, -0.0, np.nan, np.inf] * 2])
     (x,) = draw("f32[3]")
-    assert scan_lengths(loop, x) == [8]
+    assert primitives(report(loop, x, **ONLY_REROLL).after)["div"] == 1
     assert_identical(rolled(loop, numerics="exact")(x), loop(x))
 
 

@@ -197,12 +197,13 @@ def test_effects_run_once_and_donated_arguments_are_intact(folder, capfd):
             jax.debug.print("a step", ordered=True)
             counter[...] += 1
             v = lax.cond(v[0] < jnp.inf, lambda: io_callback(count, v, v), lambda: v)
-            return jax.pure_callback(count, v, chain(a, b, v)), None
+            return jax.pure_callback(count, v, chain(a * v / 8, b, v)), None
 
         return lax.scan(step, v, length=2)[0]
 
     a, b, v = draw(*ARGUMENTS)
-    expected = chain(a, b, chain(a, b, v))
+    once = chain(a * v / 8, b, v)
+    expected = chain(a * once / 8, b, once)
     assert_close(tuned(noisy, donate_argnums=2)(a, b, v), expected)
     jax.effects_barrier()
     assert (len(calls), counter[...], capfd.readouterr().out.count("a step")) == (4, 2, 2)
@@ -211,7 +212,7 @@ def test_effects_run_once_and_donated_arguments_are_intact(folder, capfd):
 
 def test_a_loop_that_ends_only_on_the_real_arguments(folder):
     def until_exact(a, b, v, goal):
-        return lax.while_loop(lambda s: s[0] != goal, lambda s: (s[0] + 1, jnp.tanh(chain(a, b, s[1]))), (0.0, v))
+        return lax.while_loop(lambda s: s[0] != goal, lambda s: (s[0] + 1, chain(a * s[1] / 8, b, v)), (0.0, v))
 
     arguments = *draw(*ARGUMENTS), 2.0
     assert_close(tuned(until_exact)(*arguments), until_exact(*arguments), 1e-3)

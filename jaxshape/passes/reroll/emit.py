@@ -3,12 +3,15 @@
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 
 from jaxshape.ir import compat
 from jaxshape.ir.export import bind
 from jaxshape.ir.graph import Graph, Node, constant_p
+from jaxshape.ir.properties import ELEMENTWISE, REDUCTIONS, VIEWS, named
+from jaxshape.passes.reroll.fills import Fill
 from jaxshape.passes.reroll.labels import moves, offsets
 from jaxshape.passes.reroll.loop import Column, Program, operands
 from jaxshape.passes.reroll.plan import Plan, Planner, Rows, Table
@@ -16,6 +19,10 @@ from jaxshape.passes.reroll.readers import Reader, index_reader, row_reader, tab
 from jaxshape.passes.reroll.windows import Windows
 from jaxshape.rewrite.context import Context
 from jaxshape.rewrite.editor import Editor
+
+_BATCHED = ELEMENTWISE | VIEWS | named("concatenate stack iota")
+_SUMS = REDUCTIONS | named("dot_general")
+_BATCHED_BYTES = 1 << 21  # for any one value of all trips, so that it stays in the cache
 
 
 class Emitter:
@@ -83,10 +90,28 @@ class Emitter:
                     known[column] = _compute(column, [known[x] for x in operands(column)], starts)
             return [_typed(known[x], x) for x in handed_on], [known[x] for x in plan.stacked]
 
-        finals, stacks = lax.scan(body, initial, list(xs.values()), length=plan.loop.trips, reverse=step < 0)
+        if not initial and not indices and self._is_batchable(plan):
+            finals, stacks = jax.vmap(body, axis_size=plan.loop.trips)([], list(xs.values()))
+        else:
+            finals, stacks = lax.scan(body, initial, list(xs.values()), length=plan.loop.trips, reverse=step < 0)
         self._stacks.update(zip(plan.stacked, stacks, strict=True))
         (self._reversed.update if step < 0 else self._reversed.difference_update)(plan.stacked)
-        return dict(zip(handed_on, finals, strict=True))
+        filled = {column: self._filled(fill) for column, fill in plan.filled.items()}
+        return dict(zip(handed_on, finals, strict=True)) | filled
+
+    def _is_batchable(self, plan: Plan) -> bool:
+        """Whether independent trips had better be one batched step. That may add up sums in another order."""
+        context = self._editor.context
+        allowed = _BATCHED | _SUMS if context.options.allows("real") else _BATCHED
+        largest = max((context.model.bytes_of(column[0]) for column in (*plan.computed, *plan.fed)), default=0)
+        is_small = largest * plan.loop.trips <= _BATCHED_BYTES
+        return is_small and all(column[0].primitive in allowed for column in plan.computed)
+
+    def _filled(self, fill: Fill) -> Any:
+        array, rows = self._editor.value(fill.initial), self._stacks[fill.values]
+        rows = lax.rev(rows, (0,)) if (fill.values in self._reversed) != (fill.rows.step < 0) else rows
+        rows = rows.reshape(len(rows), *array.shape[1:])
+        return rows if len(rows) == len(array) else lax.dynamic_update_slice_in_dim(array, rows, min(fill.rows), 0)
 
     def _reads_backwards(self, plan: Plan) -> bool:
         """Then a scan with `reverse` reads the arrays as they lie."""

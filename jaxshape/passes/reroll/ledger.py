@@ -73,7 +73,7 @@ class Ledger:
 
     def _balance(self, plan: Plan) -> Balance:
         loop, model = plan.loop, self._context.model
-        operations = [x[0].primitive for x in plan.computed if x[0].primitive is not result_p]
+        operations = [x[0].primitive for x in (*plan.computed, *plan.filled) if x[0].primitive is not result_p]
         is_fused = _FUSED.issuperset(operations)
         rows = [x for x in plan.exported if loop.home[x][0] in plan.stacked and not self._is_joined(x)]
         per_operation = _PER_SHARED_OPERATION if _shares_kernels(plan) else _PER_OPERATION
@@ -104,7 +104,7 @@ class Ledger:
 
 def _shares_kernels(plan: Plan) -> bool:
     """Whether XLA makes equal kernels of all trips. It puts constants and static indices into them."""
-    primitives = {column[0].primitive for column in plan.computed}
+    primitives = {column[0].primitive for column in (*plan.computed, *plan.filled)}
     has_constants = any(map(moves, plan.computed)) or not all(isinstance(x, Rows) for x in plan.fed.values())
     if has_constants or not primitives <= _SHAREABLE:
         return False

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from jaxshape.analysis.cost import CostModel
 from jaxshape.ir.graph import Graph, Node, constant_p
 from jaxshape.ir.properties import VIEWS, named
+from jaxshape.passes.reroll.fills import Fill, fill_of
 from jaxshape.passes.reroll.labels import Labels
 from jaxshape.passes.reroll.loop import Carry, Column, Loop, Program, is_invariant, operands
 from jaxshape.passes.reroll.windows import Windows, windows_of
@@ -50,7 +51,8 @@ class Plan:
     packed: list[Column] = field(default_factory=list)  # separate arrays, which are stacked before the loop
     stacked: dict[Column, None] = field(default_factory=dict)  # kept from every trip
     final: dict[Column, None] = field(default_factory=dict)  # kept from the last trip
-    exported: dict[Node, None] = field(default_factory=dict)  # read from those two by code that is not rolled
+    filled: dict[Column, Fill] = field(default_factory=dict)  # whose last value is written after the loop
+    exported: dict[Node, None] = field(default_factory=dict)  # read from those three by code that is not rolled
 
 
 class Planner:
@@ -76,6 +78,11 @@ class Planner:
 
     def _plan(self, plan: Plan) -> None:
         self._plan_exports(plan)
+        for column in list(plan.final):
+            if column not in plan.stacked and (fill := fill_of(column, plan.loop)):
+                del plan.final[column]
+                plan.filled[column], plan.stacked[fill.values] = fill, None
+                self.needed.add(fill.initial)
         effects = [column for column in plan.loop.columns if column[0].effects]
         outside = self._plan_body(plan, [*plan.stacked, *plan.final, *effects])
         # Operands first, so that what is cheap to compute from them finds them read already.
