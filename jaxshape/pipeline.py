@@ -7,15 +7,16 @@ from dataclasses import dataclass, replace
 import jax
 
 from jaxshape.analysis.cost import model_for
+from jaxshape.analysis.partitioning import mark_split_axes, objection, partition
 from jaxshape.catalog import builtin_rules
 from jaxshape.ir import compat
 from jaxshape.ir.builder import from_jaxpr
 from jaxshape.ir.compat import ClosedJaxpr
-from jaxshape.ir.compat_calls import Machine
+from jaxshape.ir.compat_calls import Machine, default_machine
 from jaxshape.ir.export import to_jaxpr
 from jaxshape.ir.graph import Graph
 from jaxshape.memory.limit import Form, enforce
-from jaxshape.rewrite.context import Context
+from jaxshape.rewrite.context import Context, Declined, Rewrite
 from jaxshape.rewrite.engine import Engine
 from jaxshape.rewrite.errors import OptimizationError, OptimizationWarning, Refusal
 from jaxshape.rewrite.options import Options
@@ -64,10 +65,16 @@ def rewrite(
 def _rewrite(
     jaxpr: ClosedJaxpr, options: Options, machine: Machine, stages: tuple[Stage, ...], choice: Choice
 ) -> Outcome:
-    context = new_context(options, machine)
-    if options.tune:
-        choice.impose(context)
-    outcome = _apply_rules(jaxpr, context, machine, () if choice.as_written else stages)
+    def attempt(is_confined: bool) -> Outcome:
+        context = replace(new_context(options, machine), is_confined=is_confined)
+        if options.tune:
+            choice.impose(context)
+        return _apply_rules(jaxpr, context, machine, () if choice.as_written else stages)
+
+    outcome = attempt(is_confined=False)
+    if reason := _objection_on_devices(outcome):
+        refused, outcome = _partitioned_rewrites(outcome), attempt(is_confined=True)
+        outcome.context.declined.update({(x.rule, x.origin): Declined(x.rule, x.origin, reason) for x in refused})
     if options.memory_limit is None or "last" not in stages:
         return outcome
     forms = [outcome]
@@ -78,9 +85,34 @@ def _rewrite(
     return Outcome(jaxpr, outcome.before, after, chosen.context)
 
 
+def _partitioned_rewrites(outcome: Outcome) -> list[Rewrite]:
+    return [rewrite for rewrite in outcome.context.rewrites if not (rewrite.is_tidying or rewrite.is_local)]
+
+
+def _objection_on_devices(outcome: Outcome) -> str | None:
+    """Why the rewrites of what XLA partitions may not stand. They stand or fall together."""
+    context, avals = outcome.context, outcome.original.out_avals
+    if not _partitioned_rewrites(outcome):
+        return None
+    if context.layout is None:
+        return "it is not known how the arguments lie on the devices, as in a function that is a part of another jit"
+    forms = (outcome.original, outcome.before), (outcome.rewritten, outcome.after)
+    try:
+        before, after = (partition(x, context.layout, context.model.of_graph(graph).seconds) for x, graph in forms)
+    except Exception as error:
+        if context.options.strict:
+            raise
+        cause = f"the program could not be compiled on trial: {type(error).__name__}: {error}"
+        warn_once(context.options, f"jaxshape leaves as written what XLA partitions, because {cause}")
+        return cause
+    return objection(before, after, [aval.ndim for aval in avals])
+
+
 def _apply_rules(jaxpr: ClosedJaxpr, context: Context, machine: Machine, stages: tuple[Stage, ...]) -> Outcome:
     """After a failure, the outcome is the original program and a warning, or under `strict` an error."""
     options, before = context.options, from_jaxpr(jaxpr)
+    if context.layout:
+        mark_split_axes(before.inputs, context.layout.arguments)
     try:
         return Outcome(jaxpr, before, run_stages(before, context, stages), context)
     except Refusal:
@@ -105,7 +137,9 @@ def run_stages(graph: Graph, context: Context, stages: tuple[Stage, ...] = STAGE
 
 def new_context(options: Options, machine: Machine) -> Context:
     platform = machine.platforms[0] if len(machine.platforms) == 1 else "any"
-    return Context(options, model_for(platform), machine.devices)
+    is_here = machine.devices > 1 and machine.platforms == default_machine().platforms
+    layout = machine.layout if is_here and machine.devices <= jax.device_count() else None
+    return Context(options, model_for(platform), machine.devices, layout)
 
 
 def warn_once(options: Options, message: str) -> None:

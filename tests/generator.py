@@ -34,6 +34,7 @@ class Draw:
 
     def __init__(self, program, arguments=None):
         self.program, self.values, self.arguments = program, [], []
+        self.drawn = []  # the arguments as they were drawn, which under a trace are not tracers
         self._given = None if arguments is None else iter(arguments)
         self.rng = np.random.default_rng(program.seed)
         self._dtype = self.choice(["float32"] * 8 + [*FLOATS, *INTEGERS, "bool"])
@@ -56,6 +57,7 @@ class Draw:
 
     def argument(self, value):
         """A new argument of the program, with this value."""
+        self.drawn.append(value)
         self.arguments.append(jnp.asarray(value) if self._given is None else next(self._given))
         return self.arguments[-1]
 
@@ -129,6 +131,12 @@ class Program:
         draw = Draw(self)
         results = self._run(draw)
         return draw.arguments, results
+
+    def arguments(self):
+        """Those of `sample`, without running an operation."""
+        draw = Draw(self)
+        jax.eval_shape(lambda: self._run(draw))
+        return [jnp.asarray(value) for value in draw.drawn]
 
     def smaller(self):
         """The programs with one step less."""

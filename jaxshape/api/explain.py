@@ -12,7 +12,6 @@ from jaxshape.api.sizes import Polymorphic
 from jaxshape.api.transform import unwrap
 from jaxshape.api.wrapper import arguments_by_owner
 from jaxshape.ir import compat
-from jaxshape.ir.compat_calls import default_machine
 from jaxshape.ir.compat_traced import boundary
 from jaxshape.report.plan import Plan
 from jaxshape.report.report import Report
@@ -36,8 +35,9 @@ def explain(fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
         edge = boundary(jitted.trace(*args, **kwargs))
         owned = [(at, x) for at, tree in arguments_by_owner(jitted, args, kwargs) for x in jax.tree.leaves(tree)]
         owners = [*(None for _ in edge.captured), *(at for at, _ in owned)]
-        outcome = pipeline.rewrite(edge.jaxpr, options, default_machine(), may_time=False)
-        return Staged(outcome, edge, owners), [x for _, x in owned]
+        leaves = [x for _, x in owned]
+        outcome = pipeline.rewrite(edge.jaxpr, options, edge.machine(leaves), may_time=False)
+        return Staged(outcome, edge, owners), leaves
 
     return Report(compat.function_name(plain), stage(*args, **kwargs)[0], stage)
 

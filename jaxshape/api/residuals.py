@@ -16,6 +16,7 @@ from jaxshape.ir import compat
 from jaxshape.ir.builder import Builder, from_jaxpr
 from jaxshape.ir.compat import ClosedJaxpr
 from jaxshape.ir.compat_calls import Split, default_machine
+from jaxshape.ir.compat_devices import has_automatic_axes
 from jaxshape.ir.export import evaluate, to_jaxpr
 from jaxshape.ir.graph import Graph, Node, ancestors, constant_p
 from jaxshape.ir.origin import Origin
@@ -32,6 +33,8 @@ def recut(split: Split, constants: list[Any], options: Options) -> Split:
     """`constants` are those of the call, which `split.sources` counts before its operands."""
     if not split.saved or split.forward.effects or split.linear.effects:
         return split
+    if any(map(has_automatic_axes, split.forward.in_avals)):
+        return split  # which rewrites hold on several devices is not known before lowering
     builder = Builder(keeps_derivatives=True)
     inputs = [builder.input(aval) for aval in split.forward.in_avals]
     outputs = builder.inline(split.forward, inputs)

@@ -8,7 +8,7 @@ import jax
 from jaxshape import pipeline
 from jaxshape.api.wrapper import Wrapper, flat_arguments
 from jaxshape.ir import compat
-from jaxshape.ir.compat_calls import Machine, default_machine
+from jaxshape.ir.compat_calls import Machine
 from jaxshape.ir.compat_traced import Boundary, boundary
 from jaxshape.memory.planner import place
 from jaxshape.memory.steps import split
@@ -34,8 +34,7 @@ class Stepwise(Wrapper):
         placed = [x.sharding for x in leaves if isinstance(x, jax.Array) and x.committed]
         if len({frozenset(sharding.device_set) for sharding in placed}) > 1 or not _agree(leaves, edge):
             traced.lower()  # raises JAX's own error, before anything is donated
-        devices = max((x.num_devices for x in (*placed, *edge.in_shardings, *edge.out_shardings) if x), default=1)
-        machine = default_machine()._replace(devices=devices)
+        machine = edge.machine(leaves)
         known = self._executables.setdefault(edge.jaxpr, {})
         if machine not in known:
             graph = pipeline.rewrite(edge.jaxpr, self._options, machine).after

@@ -119,8 +119,8 @@ class Builder:
         is_final = not self._keeps_derivatives
         if is_final and primitive.name in _IDENTITIES and aval == inputs[0].aval:
             return [inputs[0]]
-        is_annotated = compat.is_annotated(origin.context)
-        may_inline = not is_annotated and (is_final or primitive.name == "jit")
+        is_ordinary = not compat.is_annotated(origin.context) and properties.has_ordinary_params(primitive, params)
+        may_inline = is_ordinary and (is_final or primitive.name == "jit")
         if may_inline and (callee := compat.plain_callee(primitive, params)) is not None:
             return self.inline(callee, inputs, origin, str(params.get("name") or primitive.name))
         if is_final and primitive is compat.add_any_p and compat.is_array(aval):
@@ -131,7 +131,7 @@ class Builder:
             signature = (primitive, frozenset(params.items()), origin.context)
         avals = (*(aval if type(aval) is tuple else [aval]), *(node.aval for node in inputs))
         is_placed = primitive.name != "shard_map" and any(map(compat.is_placed, avals))
-        if is_annotated or is_placed or not properties.has_ordinary_params(primitive, params):
+        if is_placed or not is_ordinary:
             primitive, params = opaque_p, {"primitive": primitive, "params": params}
         return self.results(self.add(Node(primitive, inputs, params, aval, origin, effects, signature)))
 

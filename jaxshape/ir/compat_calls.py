@@ -14,6 +14,7 @@ from jax._src.util import merge_lists, split_list, subs_list, weakref_lru_cache
 
 from jaxshape.ir import compat
 from jaxshape.ir.compat import ClosedJaxpr, Primitive
+from jaxshape.ir.compat_devices import Layout, device_count, layout_in_module, placement_of
 
 _call_rules: Any = importlib.import_module("jax._src.lax.eval_jaxpr")
 _HAS_CALL_RULES = compat.VERSION >= (0, 11)
@@ -24,6 +25,7 @@ class Machine(NamedTuple):
 
     platforms: tuple[str, ...]
     devices: int = 1  # over which XLA may partition it by itself
+    layout: Layout | None = None  # on several devices, if it is known
 
 
 class Split(NamedTuple):
@@ -83,11 +85,19 @@ def default_machine() -> Machine:
     return Machine((platform,))
 
 
+def machine_for(arguments: Sequence[Any], results: Sequence[Any]) -> Machine:
+    """That of a program whose arguments and results have these shardings. None stands for any."""
+    devices = max((x.num_devices for x in (*arguments, *results) if x), default=1)
+    layout = Layout(tuple(map(placement_of, arguments)), tuple(map(placement_of, results)))
+    return Machine(default_machine().platforms, devices, layout if any((*layout.arguments, *layout.results)) else None)
+
+
 def _lower(body: Callable[..., ClosedJaxpr], ctx: Any, *operands: Any, **params: Any) -> Any:
     """Emits the body in place, so that a body left as it is gives the very module that `jax.jit` gives."""
     module = ctx.module_context
-    machine = Machine(tuple(ctx.platforms or module.platforms), getattr(module.axis_context, "num_devices", 1))
-    closed = body(machine, **params)
+    devices = device_count(module.axis_context)
+    layout = layout_in_module(operands, ctx.avals_out) if devices > 1 else None
+    closed = body(Machine(tuple(ctx.platforms or module.platforms), devices, layout), **params)
     jaxpr = closed.jaxpr
     constants = [
         mlir._ir_constant(value, const_lowering=ctx.const_lowering, aval=variable.aval)

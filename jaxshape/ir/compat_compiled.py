@@ -5,13 +5,11 @@ import re
 from collections import Counter
 from typing import NamedTuple
 
-import jax
 from jax._src import core
 
 from jaxshape.ir.compat import VERSION, ClosedJaxpr, is_array
 from jaxshape.ir.compat_calls import default_machine
-
-_jit = jax.jit  # `jaxshape run` puts `optimize` in its place
+from jaxshape.ir.compat_devices import Layout, lower_alone
 
 _COMPUTATION = re.compile(r"^(?:ENTRY )?%(\S+) \(.*\{\n((?:  .*\n)*)\}", re.MULTILINE)
 _LIBRARY_CALL = re.compile(r"kind=kCustom, calls=%([\w.-]+)")
@@ -44,14 +42,12 @@ class Peak(NamedTuple):
         return self.assigned + (0 if _LIBRARY_TILES else self.library)
 
 
-def compiled_peak(jaxpr: ClosedJaxpr, platform: str) -> Peak | None:
-    """None if the jaxpr cannot be compiled here by itself for one device, or the backend does not tell."""
+def compiled_peak(jaxpr: ClosedJaxpr, platform: str, layout: Layout | None = None) -> Peak | None:
+    """On one device. None if the jaxpr cannot be compiled here by itself, or the backend does not tell."""
     is_alone = all(is_array(aval) and aval.sharding.mesh.empty for aval in (*jaxpr.in_avals, *jaxpr.out_avals))
-    if not is_alone or (platform,) != default_machine().platforms or core.nonempty_axis_env():
+    if not (is_alone or layout) or (platform,) != default_machine().platforms or core.nonempty_axis_env():
         return None
-    arguments = [jax.ShapeDtypeStruct(x.shape, x.dtype, weak_type=x.weak_type) for x in jaxpr.in_avals]
-    with core.eval_context():
-        compiled = _jit(core.jaxpr_as_fun(jaxpr)).lower(*arguments).compile()
+    compiled = lower_alone(jaxpr, layout).compile()
     if (sizes := compiled.memory_analysis()) is None:
         return None
     assigned = sizes.temp_size_in_bytes + sizes.output_size_in_bytes - sizes.alias_size_in_bytes

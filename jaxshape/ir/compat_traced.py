@@ -1,5 +1,6 @@
 """What `jax.jit` would do around a traced function, for a runner that has to do it itself."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -7,7 +8,8 @@ import jax
 from jax._src.interpreters import partial_eval as pe
 from jax._src.sharding_impls import UnspecifiedValue
 
-from jaxshape.ir.compat import ClosedJaxpr
+from jaxshape.ir.compat import ClosedJaxpr, Tracer
+from jaxshape.ir.compat_calls import Machine, machine_for
 
 
 @dataclass(frozen=True)
@@ -21,6 +23,20 @@ class Boundary:
     in_shardings: list[Any]  # None where any will do
     out_shardings: list[Any]
     compiler_options: dict[str, Any]
+
+    def machine(self, arguments: Sequence[Any]) -> Machine:
+        """What a call with these flat arguments is lowered for."""
+        pairs = zip(self.in_shardings, [*self.captured, *arguments], strict=True)
+        return machine_for([wanted or _placed(x) for wanted, x in pairs], self.out_shardings)
+
+
+def _placed(argument: Any) -> Any:
+    is_placed = isinstance(argument, jax.ShapeDtypeStruct) or (_is_concrete(argument) and argument.committed)
+    return argument.sharding if is_placed else None
+
+
+def _is_concrete(value: Any) -> bool:
+    return isinstance(value, jax.Array) and not isinstance(value, Tracer | jax.Ref)
 
 
 def boundary(traced: Any) -> Boundary:

@@ -8,6 +8,7 @@ from jax import lax
 
 from jaxshape.ir import compat
 from jaxshape.ir.compat import Primitive
+from jaxshape.ir.compat_params import KNOWN_PARAMS, RESTRICTING_PARAMS
 
 _ELEMENTWISE = """
     abs acos acosh add and asin asinh atan atan2 atanh bessel_i0e bessel_i1e cbrt ceil clamp clz complex conj
@@ -31,7 +32,6 @@ REDUCTIONS = named("reduce_sum reduce_prod reduce_max reduce_min reduce_and redu
 # These only say where each element of the result comes from.
 VIEWS = named("broadcast_in_dim reshape squeeze transpose rev slice tile")
 
-_RESTRICTING_PARAMS = ("out_dtype", "reduction_order")
 _purity: WeakKeyDictionary[Any, bool] = WeakKeyDictionary()
 
 
@@ -60,7 +60,10 @@ def has_ordinary_params(primitive: Primitive, params: Mapping[str, Any]) -> bool
     """Whether the parameters ask for nothing beyond what rules take the primitive to mean."""
     if primitive is lax.dot_general_p and not isinstance(params["precision"], tuple | None):
         return False  # an algorithm of its own
-    return all(params.get(name) is None for name in _RESTRICTING_PARAMS)
+    if primitive.name not in KNOWN_PARAMS and primitive not in compat.pure_primitives():
+        return True  # no built-in rule reads it, and a user's rule for it knows its parameters
+    unknown = params.keys() - KNOWN_PARAMS.get(primitive.name, frozenset())
+    return all(name in RESTRICTING_PARAMS and params[name] is None for name in unknown)
 
 
 def is_broadcast(x: Any) -> bool:

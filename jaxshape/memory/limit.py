@@ -43,12 +43,12 @@ def enforce(forms: Sequence[Form]) -> tuple[Form, Graph]:
         start = Candidate(form.graph, (), form.context.model)
         if _ROOMY * (start.peak + sum(map(nbytes, (*form.graph.inputs, *form.graph.nodes)))) <= limit:
             return form, form.graph
-        before = start.peak
-        if not any(node.primitive in _ALWAYS_STORED and nbytes(node) > limit for node in form.graph.nodes):
-            if (before := _peak(start, form.jaxpr)) <= limit:
+        before, layout = start.peak, form.context.layout
+        if layout or not any(node.primitive in _ALWAYS_STORED and nbytes(node) > limit for node in form.graph.nodes):
+            if (before := _peak(start, form.jaxpr, form.context)) <= limit:
                 return form, form.graph
             reached.append((before, form.graph))
-        for peak, candidate in _attempts(start, limit, form.context):
+        for peak, candidate in _attempts(start, limit, max(start.peak / before, 1) if layout else 1, form.context):
             if peak <= limit:
                 _record(start, before, candidate, peak, form.context)
                 return form, candidate.graph
@@ -56,21 +56,24 @@ def enforce(forms: Sequence[Form]) -> tuple[Form, Graph]:
     raise Refusal(_nothing_fits(limit, *min(reached, key=lambda pair: pair[0])))
 
 
-def _attempts(start: Candidate, limit: int, context: Context) -> Iterator[tuple[int, Candidate]]:
-    """Those that fit, with their peaks. The last may not: it is the smallest, and does not depend on the limit."""
-    budget = int(limit * _HEADROOM)
-    for _ in range(_ATTEMPTS if sum(map(nbytes, set(start.graph.outputs))) <= limit else 0):
+def _attempts(start: Candidate, limit: int, spread: float, context: Context) -> Iterator[tuple[int, Candidate]]:
+    """Those that fit, with their peaks. The last may not: it is the smallest, and does not depend on the limit.
+
+    Estimates are of all devices together, which hold `spread` times as much as one.
+    """
+    budget = int(limit * spread * _HEADROOM)
+    for _ in range(_ATTEMPTS if sum(map(nbytes, set(start.graph.outputs))) <= limit * spread else 0):
         candidate = _search(start, budget, context)
         if candidate is start and start.peak > budget:
             break
-        peak = _peak(candidate, to_jaxpr(candidate.graph))
+        peak = _peak(candidate, to_jaxpr(candidate.graph), context)
         if peak <= limit:
             yield peak, candidate
         if candidate.peak > budget:
             break
         budget = int(candidate.peak * _HEADROOM * limit / peak)
     smallest = _search(start, 0, context)
-    yield _peak(smallest, to_jaxpr(smallest.graph)), smallest
+    yield _peak(smallest, to_jaxpr(smallest.graph), context), smallest
 
 
 def _search(start: Candidate, budget: int, context: Context) -> Candidate:
@@ -83,9 +86,9 @@ def _search(start: Candidate, budget: int, context: Context) -> Candidate:
         ) from error
 
 
-def _peak(candidate: Candidate, jaxpr: ClosedJaxpr) -> int:
+def _peak(candidate: Candidate, jaxpr: ClosedJaxpr, context: Context) -> int:
     """What XLA takes, if the program can be compiled here by itself. Otherwise the estimate."""
-    compiled = compiled_peak(jaxpr, candidate.model.platform)
+    compiled = compiled_peak(jaxpr, candidate.model.platform, context.layout)
     return candidate.peak if compiled is None else compiled.at_most
 
 

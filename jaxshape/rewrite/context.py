@@ -1,8 +1,11 @@
 """What one rewriting knows, and its record of what it did."""
 
+import math
 from dataclasses import dataclass, field
 
 from jaxshape.analysis.cost import Cost, CostModel
+from jaxshape.ir.compat import manual_axes
+from jaxshape.ir.compat_devices import Layout
 from jaxshape.ir.graph import Node
 from jaxshape.ir.origin import Origin, Source
 from jaxshape.rewrite.options import Options
@@ -20,6 +23,7 @@ class Rewrite:
     after: Cost = field(default_factory=Cost, repr=False)
     detail: str = ""
     is_tidying: bool = field(default=False, repr=False)  # XLA does as much by itself
+    is_local: bool = field(default=False, repr=False)  # it is in code for one device
 
     @property
     def source(self) -> Source:
@@ -49,15 +53,24 @@ class Context:
     options: Options
     model: CostModel
     devices: int = 1  # over which XLA may partition the program by itself
+    layout: Layout | None = None  # on those devices, if a form of the program can be compiled there by itself
+    is_confined: bool = False  # whether rules must leave alone what XLA partitions
     rewrites: list[Rewrite] = field(default_factory=list)
     declined: dict[tuple[str, Origin], Declined] = field(default_factory=dict)
     enclosing: tuple[Node, ...] = ()  # the loops, branches and calls around the graph at hand, outermost first
     rule: Rule = field(init=False)  # the one at work
 
+    @property
+    def is_partitioned(self) -> bool:
+        """Whether XLA may spread the graph at hand over several devices. A `shard_map` takes its axes away."""
+        maps = (node.params for node in self.enclosing if node.primitive.name == "shard_map")
+        return self.devices > math.prod(x["mesh"].shape[name] for x in maps for name in manual_axes(x))
+
     def record(self, origin: Origin, before: Cost | None = None, after: Cost | None = None, detail: str = "") -> None:
         rule, costs = self.rule, (before or Cost(), after or Cost())
+        is_local = not self.is_partitioned
         self.declined.pop((rule.name, origin), None)
-        self.rewrites.append(Rewrite(rule.name, rule.family, origin, *costs, detail, rule.gain == "none"))
+        self.rewrites.append(Rewrite(rule.name, rule.family, origin, *costs, detail, rule.gain == "none", is_local))
 
     def decline(self, origin: Origin, reason: str) -> None:
         self.declined[self.rule.name, origin] = Declined(self.rule.name, origin, reason)

@@ -44,6 +44,8 @@ class Engine:
 
     def run(self, graph: Graph) -> Graph:
         """The same object if nothing applied. Graph rules wait until the rules on nodes have settled."""
+        if self._is_barred():
+            return self._sweep(graph)
         limit = max(_SMALL, MAX_GROWTH * len(graph.nodes))
         seen: dict[Rule, Graph] = {}  # the last graph in which each rule found nothing
         for _ in range(MAX_SWEEPS):
@@ -60,6 +62,10 @@ class Engine:
                 raise OptimizationError(f"{self._busy_rules()} grew the graph past {limit} operations")
         raise OptimizationError(f"{self._busy_rules()} still changed the graph after {MAX_SWEEPS} sweeps")
 
+    def _is_barred(self) -> bool:
+        """Whether only the bodies in the graph at hand may be rewritten."""
+        return self.context.is_confined and self.context.is_partitioned
+
     def _busy_rules(self) -> str:
         names = sorted({rewrite.rule for rewrite in self.context.rewrites[-32:]})
         return f"the rules {', '.join(names)}"
@@ -72,7 +78,7 @@ class Engine:
             new = editor.copy(old)
             if old.primitive.name in BODIES and self._rewrite_bodies(editor, old, new):
                 has_changed = True
-            elif old.primitive in self._node_rules:
+            elif old.primitive in self._node_rules and not self._is_barred():
                 has_changed |= self._rewrite_node(editor, old, new)
         return editor.finish() if has_changed else graph
 

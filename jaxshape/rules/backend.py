@@ -16,7 +16,7 @@ Limits = Mapping[str, float]
 
 def is_local_and_sized(node: Node, context: Context) -> bool:
     """Crossovers are measured for known sizes on one device. Across devices, a new layout may need transfers."""
-    if context.devices > 1 and not any(outer.primitive.name == "shard_map" for outer in context.enclosing):
+    if context.is_partitioned:
         return False
     avals = [aval for x in (node, *node.inputs) for aval in x.avals]
     return all(compat.is_array(x) and all(type(size) is int and size > 0 for size in x.shape) for x in avals)

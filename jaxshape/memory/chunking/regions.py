@@ -13,6 +13,7 @@ from math import gcd
 from typing import NamedTuple
 
 from jaxshape.analysis.axes import Passage, extent, passage_to, passages, result_index
+from jaxshape.analysis.partitioning import cuts_split_axis
 from jaxshape.ir.graph import Graph, Node, ancestors, result_p
 from jaxshape.ir.properties import named
 from jaxshape.memory.chunking import folds
@@ -42,6 +43,9 @@ class Loop:
         """The stored values that it reads, each with the axis along which it cuts them."""
         pairs = (pair for node, passage in self.steps for pair in zip(node.inputs, passage.operands, strict=True))
         return dict.fromkeys(pair for pair in pairs if pair not in self.parts)
+
+    def crosses_devices(self) -> bool:
+        return any(cuts_split_axis(node, passage.operands) for node, passage in self.steps)
 
 
 def values_of(graph: Graph, node: Node) -> Iterable[Node]:
@@ -142,7 +146,7 @@ class _Planner:
             if self._add(loop := Loop(), Step(sink, passage), set()):
                 self._grow(loop)
                 loops.append(self._pruned(loop))
-        return min(loops, key=self.waste, default=None)
+        return min(loops, key=lambda loop: (loop.crosses_devices(), self.waste(loop)), default=None)
 
     def _add(self, loop: Loop, first: Step, failed: set[Step]) -> bool:
         """Adds a step and all that it needs in parts, or nothing if some value would be needed whole."""

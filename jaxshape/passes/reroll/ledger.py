@@ -48,7 +48,7 @@ class Ledger:
         context = self._context
         runs = math.prod(context.model.count([x.params.get("length", 1)]) for x in context.enclosing)
         room = min(_MAX_STACKED_BYTES, (context.options.memory_limit or math.inf) / 8)
-        if context.devices > 1:
+        if context.is_partitioned:
             return "XLA might partition a loop over the devices in another way"
         if balance.saved <= 0:
             return "a loop would compile no faster"

@@ -1,0 +1,67 @@
+"""Compares two forms of a program that XLA partitions over several devices.
+
+Types do not show how XLA will shard a value, and a rewrite that saves work may yet move more between devices.
+So both forms are compiled, with the shardings of the real arguments.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from jaxshape.analysis.axes import passages, result_index
+from jaxshape.analysis.cached import analysis
+from jaxshape.ir.compat import ClosedJaxpr
+from jaxshape.ir.compat_devices import Layout, Placement, lower_alone
+from jaxshape.ir.graph import Node, input_p
+from jaxshape.measure.measurement import format_bytes
+from jaxshape.measure.transfers import transferred_bytes
+
+_NO_TUNING = {"xla_backend_optimization_level": 0}  # of machine code that never runs
+_NOISE = 1.1  # in XLA's count of operations, which changes as it fuses
+
+
+class Partitioned(NamedTuple):
+    transferred: int
+    shardings: list[Any]  # of the results
+    seconds: float  # estimated, for one device
+
+
+def partition(jaxpr: ClosedJaxpr, layout: Layout, seconds: float) -> Partitioned:
+    """`seconds` is the estimate for the whole program, of which a device may do any share."""
+    lowered = lower_alone(jaxpr, layout)
+    compiled = lowered.compile(_NO_TUNING)
+    whole, part = ((stage.cost_analysis() or {}).get("flops", 0) for stage in (lowered, compiled))
+    share = min(part / whole, 1) if whole > 0 and part > 0 else 1
+    return Partitioned(transferred_bytes(compiled.as_text()), compiled.output_shardings, seconds * share)
+
+
+def objection(before: Partitioned, after: Partitioned, ranks: Sequence[int]) -> str | None:
+    """Why `after` may not run in place of `before`. `ranks` are those of the results."""
+    if after.transferred > before.transferred:
+        moved = f"{format_bytes(after.transferred)} against {format_bytes(before.transferred)} as written"
+        return f"the devices would exchange {moved}"
+    if not all(a.is_equivalent_to(b, n) for a, b, n in zip(before.shardings, after.shardings, ranks, strict=True)):
+        return "XLA would shard a result in another way"
+    if after.seconds > _NOISE * before.seconds:
+        return "each device would do more work, as XLA would repeat a part of it on all of them"
+
+
+def mark_split_axes(inputs: Sequence[Node], placements: Sequence[Placement | None]) -> None:
+    for node, placement in zip(inputs, placements, strict=True):
+        node.facts[Placement] = frozenset(at for at, names in enumerate(placement.axes if placement else ()) if names)
+
+
+@analysis
+def split_axes(value: Node) -> frozenset[int]:
+    """The axes that stem from one along which a marked input is split, and so are likely to be split too."""
+    if value.primitive is input_p:
+        return value.facts.get(Placement, frozenset())
+    if value.has_results:
+        return frozenset()
+    node = value.producer
+    axes = (x.results[result_index(value)] for x in passages(node) if cuts_split_axis(node, x.operands))
+    return frozenset(axis for axis in axes if axis is not None)
+
+
+def cuts_split_axis(node: Node, axes: Sequence[int | None]) -> bool:
+    """Whether parts of the operands, taken along these axes, would have to be fetched from other devices."""
+    return any(axis in split_axes(operand) for operand, axis in zip(node.inputs, axes, strict=True))

@@ -1,0 +1,193 @@
+"""On 8 devices, a program gives the results and the shardings of `jax.jit`, and moves no more between them."""
+
+import jax
+import jax.numpy as jnp
+import pytest
+from jax import lax
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
+from support import assert_close, assert_lowers_as_jit, draw, report
+
+import jaxshape
+from jaxshape.measure.transfers import transferred_bytes
+
+ROWS, COLUMNS, WHOLE = P("data"), P(None, "model"), P()
+
+
+def _mesh(data=8, model=1, kind=AxisType.Auto):
+    return jax.make_mesh((data, model), ("data", "model"), axis_types=(kind, kind))
+
+
+def _placed(mesh, *arguments):
+    types, specs = zip(*arguments, strict=True)
+    return [jax.device_put(x, NamedSharding(mesh, spec)) for x, spec in zip(draw(*types), specs, strict=True)]
+
+
+def _step(loss, trained):
+    """A step of gradient descent on the first `trained` arguments."""
+
+    def step(*args):
+        value, gradients = jax.value_and_grad(loss, tuple(range(trained)))(*args)
+        return value, [x - 0.1 * gradient for x, gradient in zip(args, gradients, strict=False)]
+
+    return step
+
+
+def _lora(a, b, w, x):
+    return jnp.mean(jnp.tanh(x @ (w + a @ b) / 32) ** 2)
+
+
+def _lora_arguments(b=WHOLE, w=WHOLE):
+    return ("f32[512, 4]", WHOLE), ("f32[4, 512]", b), ("f32[512, 512]", w), ("f32[32, 512]", ROWS)
+
+
+def _embedding(table, tokens):
+    return jnp.mean(jnp.tanh(jax.nn.one_hot(tokens, len(table)) @ table))
+
+
+def _convolution(kernel, x):
+    return jnp.mean(lax.conv_general_dilated(x, kernel, (1, 1), "SAME", feature_group_count=8) ** 2)
+
+
+def _unrolled(w, x):
+    for _ in range(12):
+        x = jnp.tanh(x @ w / 8)
+    return x.mean()
+
+
+def _recurrent(w, u, xs):
+    return lax.scan(lambda h, x: (jnp.tanh(h @ w / 8 + x @ u / 8), None), xs[0], xs)[0].mean()
+
+
+def _chain(a, b, v):
+    return a @ b @ v
+
+
+CHAIN = ("f32[256, 256]", ROWS), ("f32[256, 256]", WHOLE), ("f32[256]", WHOLE)
+PROGRAMS = {
+    "lora, data-parallel": (_step(_lora, 2), (8, 1), _lora_arguments()),
+    "lora, tensor-parallel": (_step(_lora, 2), (2, 4), _lora_arguments(COLUMNS, COLUMNS)),
+    "one-hot, data-parallel": (_step(_embedding, 1), (8, 1), [("f32[512, 32]", WHOLE), ("i32[256]", ROWS)]),
+    "one-hot, split table": (_step(_embedding, 1), (2, 4), [("f32[512, 32]", P("model")), ("i32[256]", ROWS)]),
+    "chain": (_chain, (8, 1), CHAIN),
+    "chain, split in the middle": (_chain, (1, 8), [("f32[8, 256]", WHOLE), ("f32[256, 256]", COLUMNS), CHAIN[2]]),
+    "trace": (lambda a, b: jnp.diagonal(a @ b), (8, 1), [CHAIN[0], CHAIN[1]]),
+    "last row": (lambda a, b: (a @ b)[-1], (8, 1), [CHAIN[0], CHAIN[1]]),
+    "sort": (lambda x: (jnp.sort(x)[:, -3:], jnp.median(x, 0)), (8, 1), [("f32[64, 512]", ROWS)]),
+    "leading sum": (lambda x: x.sum(0), (8, 1), [("f32[4096, 64]", ROWS)]),
+    "convolution": (_step(_convolution, 1), (8, 1), [("f32[8, 1, 3, 3]", WHOLE), ("f32[8, 8, 32, 32]", ROWS)]),
+    "python loop": (_step(_unrolled, 1), (8, 1), [("f32[16, 16]", WHOLE), ("f32[32, 16]", ROWS)]),
+    "scan": (_step(_recurrent, 2), (8, 1), [*[("f32[64, 64]", WHOLE)] * 2, ("f32[32, 8, 64]", P(None, "data"))]),
+}
+
+
+def _compare(fun, args, **options):
+    """Returns both compiled programs, ours first."""
+    ours, theirs = (jit(fun).lower(*args).compile() for jit in (jaxshape.optimize(strict=True, **options), jax.jit))
+    got, want = ours(*args), theirs(*args)
+    assert_close(got, want)
+    for a, b in zip(jax.tree.leaves(got), jax.tree.leaves(want), strict=True):
+        assert a.sharding.is_equivalent_to(b.sharding, b.ndim)
+    assert transferred_bytes(ours.as_text()) <= transferred_bytes(theirs.as_text())
+    return ours, theirs
+
+
+def _saves_work(fun, args):
+    ours, theirs = (x.cost_analysis()["flops"] for x in _compare(fun, args))
+    return ours < 0.75 * theirs
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_automatic_axes(name):
+    fun, shape, arguments = PROGRAMS[name]
+    _compare(fun, _placed(_mesh(*shape), *arguments))
+
+
+def test_a_gain_that_costs_no_transfer_is_kept():
+    args = _placed(mesh := _mesh(), *CHAIN)
+    assert _saves_work(_chain, args)
+    with jax.set_mesh(mesh):
+        assert _saves_work(_chain, args)
+    assert _saves_work(_step(_lora, 2), _placed(mesh, *_lora_arguments()))
+
+
+def test_shardings_that_are_given_to_jit_count():
+    rows, whole = (NamedSharding(_mesh(), spec) for spec in (ROWS, WHOLE))
+    args = draw(*(kind for kind, _ in CHAIN))
+    ours, theirs = (
+        jit(_chain, in_shardings=(rows, whole, whole), out_shardings=whole).lower(*args).compile()
+        for jit in (jaxshape.optimize, jax.jit)
+    )
+    assert ours.cost_analysis()["flops"] < theirs.cost_analysis()["flops"] / 4
+    assert transferred_bytes(ours.as_text()) == transferred_bytes(theirs.as_text()) == 256 * 4
+
+
+def test_explain_says_why_a_gain_was_given_up():
+    args = _placed(_mesh(1, 8), ("f32[64, 2048]", WHOLE), ("f32[2048, 256]", COLUMNS), ("f32[256]", P("model")))
+    found = report(_chain, *args)
+    assert not found.rewrites
+    assert "the devices would exchange" in found.declined[0].reason
+    assert_lowers_as_jit(_chain, *args)
+
+
+def test_a_part_of_a_partitioned_program_is_left_as_written():
+    inner, args = jaxshape.optimize(_chain, strict=True), _placed(_mesh(), *CHAIN)
+    ours, theirs = (jax.jit(lambda *xs, f=f: f(*xs) + 1).lower(*args).compile() for f in (inner, _chain))
+    assert ours.cost_analysis()["flops"] == theirs.cost_analysis()["flops"]
+
+
+def test_an_outer_gradient():
+    args = _placed(_mesh(), *_lora_arguments())
+    got, want = (jax.grad(jit(_lora), (0, 1))(*args) for jit in (jaxshape.optimize(strict=True), jax.jit))
+    assert_close(got, want)
+    assert all(a.sharding.is_equivalent_to(b.sharding, 2) for a, b in zip(got, want, strict=True))
+
+
+@pytest.mark.parametrize("name", ["lora, data-parallel", "lora, tensor-parallel", "chain", "python loop"])
+def test_explicit_axes(name):
+    fun, shape, arguments = PROGRAMS[name]
+    with jax.set_mesh(mesh := _mesh(*shape, kind=AxisType.Explicit)):
+        _compare(fun, _placed(mesh, *arguments))
+
+
+def test_explicit_axes_leave_gains_in_what_is_not_split():
+    with jax.set_mesh(mesh := _mesh(kind=AxisType.Explicit)):
+        args = _placed(mesh, *CHAIN)
+        key = jax.random.key(0)
+        assert _saves_work(lambda key, a, b, v: a @ (b @ b @ v) + jax.random.uniform(key), [key, *args])
+
+
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.parametrize("is_nested", [False, True])
+def test_the_body_of_a_shard_map_is_rewritten(kind, is_nested):
+    mesh = _mesh(kind=kind)
+    loss = lambda *args: lax.pmean(_lora(*lax.pcast(args[:3], "data", to="varying"), args[3]), "data")
+    arguments = _lora_arguments()
+    specs = tuple(spec for _, spec in arguments)
+    step = jax.shard_map(_step(loss, 2), mesh=mesh, in_specs=specs, out_specs=WHOLE)
+    args = _placed(mesh, *arguments)
+    if not is_nested:
+        assert _saves_work(step, args)
+        return
+    ours, theirs = (jax.jit(lambda *xs, f=f: f(*xs)).lower(*args).compile() for f in (jaxshape.optimize(step), step))
+    assert_close(ours(*args), theirs(*args))
+    assert ours.cost_analysis()["flops"] < 0.75 * theirs.cost_analysis()["flops"]
+    assert transferred_bytes(ours.as_text()) <= transferred_bytes(theirs.as_text())
+
+
+def _attention(q, k, v):
+    return jax.nn.softmax(jnp.einsum("bqd,bkd->bqk", q, k)) @ v
+
+
+def test_memory_limit_is_for_one_device():
+    args = _placed(_mesh(), *[("f32[8, 1024, 8]", ROWS)] * 3)  # the scores take 4 MiB on each device
+    assert_lowers_as_jit(_attention, *args, memory_limit="24MiB")
+    ours, _ = _compare(_attention, args, memory_limit="2MiB")
+    assert ours.memory_analysis().temp_size_in_bytes <= 2 * 2**20
+
+
+def test_transfers_count_once_for_each_trip():
+    mesh = _mesh()
+    body = lambda x: lax.fori_loop(0, 5, lambda _, x: jnp.sin(x) + lax.psum(x, "data"), x)
+    mapped = jax.jit(jax.shard_map(body, mesh=mesh, in_specs=ROWS, out_specs=ROWS))
+    assert transferred_bytes(mapped.lower(*_placed(mesh, ("f32[8, 3]", ROWS))).compile().as_text()) == 5 * 3 * 4
