@@ -208,7 +208,7 @@ def test_unknown_sizes_are_reordered_only_if_that_is_never_worse():
 def test_large_networks_and_heavy_sharing_take_no_exponential_time():
     matrices = draw(*["f32[24, 24]"] * 100, "f32[24]")
     assert (
-        flops(report(lambda xs: functools.reduce(jnp.matmul, xs), matrices, disable="reroll").after) <= 2 * 100 * 24**2
+        flops(report(lambda xs: functools.reduce(jnp.matmul, xs), matrices).after) <= 2 * 100 * 24**2
     )
 
     def doubling(a, v):

@@ -86,3 +86,17 @@ def merge_reversals(x: Value) -> Any:
     if operand.primitive is lax.rev_p:
         axes = sorted(set(x.dimensions) ^ set(operand.dimensions))
         return lax.rev(operand.inputs[0], axes) if axes else operand.inputs[0]
+
+
+@rule(
+    lax.reduce_sum_p,
+    numerics="real",
+    gain="none",
+    fires=(lambda x: x.sum(1), "f32[3, 1]"),
+    skips=(lambda x: x.sum(0), "f32[3, 1]"),
+)
+def drop_sum_of_one(total: Value) -> Any:
+    """A sum of one term is that term. Gradients of broadcasts have many such."""
+    (x,) = total.inputs
+    if all(known_equal(x.shape[axis], 1) for axis in total.axes):
+        return lax.reshape(x, total.shape)

@@ -4,7 +4,7 @@ The matrix may be a constant of the loop, or what an earlier scan stacked, as th
 """
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import jax.numpy as jnp
@@ -16,7 +16,7 @@ from jaxshape.ir.compat_loops import scan_layout
 from jaxshape.ir.export import interpret
 from jaxshape.ir.graph import Graph, Node, ancestors, input_p
 from jaxshape.passes.contractions.definitions import is_definable
-from jaxshape.passes.contractions.reorder import reorder_contractions
+from jaxshape.passes.contractions.reorder import reordered_on_trial
 from jaxshape.passes.loops.loop import LOOPS, Loop, is_plain
 from jaxshape.rewrite.context import Context
 from jaxshape.rewrite.editor import Editor
@@ -139,9 +139,7 @@ def _reformed(loop: Node, recipes: Mapping[Node, _Recipe], context: Context) -> 
         values[inner] = made[recipe.nodes[-1]]
     values = interpret(body.nodes, values, copy)
     opened = builder.graph([*body.inputs, *leaves.values()], [values[node] for node in body.outputs])
-    trial = replace(context, rewrites=[], declined={})
-    trial.rule = reorder_contractions
-    if (reordered := reorder_contractions.function(opened, trial)) is None:
+    if (reordered := reordered_on_trial(opened, context)) is None:
         return None
 
     changing = {x for x in body.inputs if x not in _roles(loop)[0]} | {x for key, x in leaves.items() if key[1]}

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from textwrap import shorten
 from typing import NamedTuple
 
@@ -35,6 +36,16 @@ def reorder_contractions(graph: Graph, context: Context) -> Graph | None:
     product that is sliced or gathered only that part is computed.
     """
     return _Reordering(graph, context).run()
+
+
+def reordered_on_trial(graph: Graph, context: Context) -> Graph | None:
+    """What the rule would make of a graph, if it is allowed to run. It leaves no record."""
+    rule, options = reorder_contractions, context.options
+    if not options.allows(rule.numerics) or not options.disable.isdisjoint((rule.name, rule.family)):
+        return None
+    trial = replace(context, rewrites=[], declined={})
+    trial.rule = rule
+    return _Reordering(graph, trial).run()
 
 
 class _Offer(NamedTuple):

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jaxshape.analysis.cost import Cost
 from jaxshape.ir.graph import Graph
 from jaxshape.measure.measurement import format_seconds
+from jaxshape.passes.contractions.chains import gains_as_one_product
 from jaxshape.passes.reroll.emit import Emitter, origin_of
 from jaxshape.passes.reroll.labels import Labels
 from jaxshape.passes.reroll.ledger import Ledger
@@ -46,6 +47,9 @@ def roll_python_loop(graph: Graph, context: Context) -> Graph | None:
                 context.decline(origin_of(plan), f"{plan.loop.trips} trips stay unrolled: {reason}")
             loops = [plan.loop for plan in planner.plans if plan not in objections]
             continue
+        if gains_as_one_product(graph, context):
+            context.decline(origin_of(planner.plans[0]), "the trips stay unrolled: they are one product to reorder")
+            return None
         for plan, balance in ledger.balances.items():
             detail = f"{plan.loop.trips} trips, which saves an estimated {format_seconds(balance.saved)} of compiling"
             context.record(origin_of(plan), Cost(), Cost(seconds=balance.lost), detail)

@@ -1,5 +1,6 @@
 """Reductions and running reductions along an axis that is not the last."""
 
+import functools
 import math
 from typing import Any
 
@@ -45,6 +46,23 @@ def reduce_wide_rows(reduction: Value, limits: Limits) -> Any:
     if count > 1 and width > limits["slow_reduction_width"]:
         rows = jnp.moveaxis(x.reshape(*before, count, *after), len(before), 0)
         return reductions.fold_rows(rows, COMBINERS[reduction.primitive])
+
+
+@cpu_lowering(
+    lax.reduce_sum_p,
+    numerics="real",
+    fires=(lambda x, y: (x * y).sum(1), "f32[1024, 3, 64]", "f32[1024, 3, 64]"),
+    skips=(lambda x, y: (x * y).sum(1), "f32[64, 32, 64]", "f32[64, 32, 64]"),
+)
+def add_few_rows(total: Value, limits: Limits) -> Any:
+    """A sum of a few rows is elementwise work, which fuses with what makes them and with what reads it."""
+    (x,), axes = total.inputs, [axis for axis in total.axes if total.inputs[0].shape[axis] > 1]
+    if len(axes) != 1 or x.dtype != np.float32 or x.primitive not in (*ELEMENTWISE, lax.reshape_p):
+        return None
+    count, width = x.shape[axes[0]], math.prod(x.shape[axes[0] + 1 :])
+    if count <= limits["few_rows"] < width and x.size >= limits["few_rows_min_size"]:
+        rows = [lax.index_in_dim(x, row, axes[0]) for row in range(count)]
+        return functools.reduce(lax.add, rows).reshape(total.shape)
 
 
 @cpu_lowering(
