@@ -1,0 +1,106 @@
+"""What jaxshape itself costs: a repeated call, rewriting beside compiling, and outer transformations.
+
+python benchmarks/scripts/overheads.py
+"""
+
+import functools
+import time
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+import jaxshape
+from jaxshape.measure.call import Call
+from jaxshape.measure.timing import time_in_turns
+
+normal = lambda *shape: jnp.asarray(np.random.default_rng(shape).standard_normal(shape) / shape[-1] ** 0.5, jnp.float32)
+
+
+def seconds(action):
+    start = time.perf_counter()
+    action()
+    return time.perf_counter() - start
+
+
+def ratio(first, second, *args):
+    """The time of `first` over that of `second`."""
+    calls = [Call(first, args), Call(second, args)]
+    for call in calls:
+        call.seconds()
+    times = time_in_turns({place: call.seconds for place, call in enumerate(calls)}, budget=0.5)
+    return times[0].value / times[1].value
+
+
+def rewriting_seconds(fun, *args):
+    jax.jit(fun).trace(*args)  # so that tracing is not counted
+    return seconds(lambda: jaxshape.explain(fun, *args).after)
+
+
+def training_step(layers, x):
+    """Each layer has another width, so there is no loop to roll."""
+
+    def loss(layers):
+        h = x
+        for norm, qkv, up, down in layers:
+            q, k, v = jnp.split(norm * jax.nn.standardize(h) @ qkv, 3, -1)
+            h = h + jax.nn.softmax(q @ k.mT / 8) @ v
+            h = h + jax.nn.gelu(jax.nn.standardize(h) @ up) @ down
+        return jnp.mean(h**2)
+
+    return jax.tree.map(lambda p, g: p - 0.01 * g / (jnp.abs(g) + 1e-8), layers, jax.grad(loss)(layers))
+
+
+def chain(length):
+    def fun(x):
+        for choice in np.random.default_rng(0).integers(0, 4, length):
+            x = (lax.sin, lax.neg, lambda x: lax.mul(x, x), lambda x: lax.transpose(x, (1, 0)))[choice](x)
+        return x
+
+    return fun
+
+
+PRODUCTS = {
+    "chain": (lambda a, b, v: a @ b @ v, (512, 512), (512, 512), (512,)),
+    "trace": (lambda a, b: jnp.trace(a @ b), (512, 512), (512, 512)),
+    "linear attention": (lambda q, k, v: q @ k.T @ v, (1024, 32), (1024, 32), (1024, 32)),
+    "diagonal": (lambda p, c: jnp.diag(c.T @ p @ c), (128, 128), (128, 2048)),
+    "kronecker": (lambda a, b, v: jnp.kron(a, b) @ v, (48, 48), (48, 48), (48 * 48,)),
+    "low rank": (lambda a, b, w, x: x @ (w + a @ b), (768, 8), (8, 768), (768, 768), (32, 768)),
+    "reflection": (lambda v, a: (jnp.eye(512) - 2 * jnp.outer(v, v) / (v @ v)) @ a, (512,), (512, 512)),
+}
+
+
+def outer_transformations(fun, args):
+    loss = lambda *args: jnp.tanh(fun(*args)).sum()
+    gradient = functools.partial(jax.grad, argnums=range(len(args)))
+    batched = functools.partial(jax.vmap, in_axes=(*[None] * (len(args) - 1), 0))
+    stacked = *args[:-1], jnp.stack([args[-1]] * 8)
+    return (
+        ratio(jaxshape.optimize(batched(fun)), batched(jaxshape.optimize(fun)), *stacked),
+        ratio(jaxshape.optimize(gradient(loss)), jax.jit(gradient(jaxshape.optimize(loss))), *args),
+    )
+
+
+def main():
+    tiny = lambda x: x + 1
+    print(f"a repeated call, over jax.jit's: {ratio(jaxshape.optimize(tiny), jax.jit(tiny), normal(4)):.2f}")
+
+    layers = [(normal(64), normal(64, 192), normal(64, 64 + n), normal(64 + n, 64)) for n in range(18)]
+    x = normal(4, 32, 64)
+    ours, lowered = rewriting_seconds(training_step, layers, x), jax.jit(training_step).lower(layers, x)
+    count = len(jax.make_jaxpr(training_step)(layers, x).eqns)
+    print(f"{count} equations: rewriting {ours:.2f} s, XLA's compile {seconds(lowered.compile):.2f} s")
+
+    short, long = (rewriting_seconds(chain(length), normal(4, 4)) for length in (5_000, 50_000))
+    print(f"chains of 5,000 and 50,000 equations: {short:.2f} s and {long:.2f} s, {long / short:.1f} times")
+
+    print("the speed with vmap or grad outside, over that with it inside:")
+    for name, (fun, *shapes) in PRODUCTS.items():
+        under_vmap, under_grad = outer_transformations(fun, [normal(*shape) for shape in shapes])
+        print(f"  {name:18} vmap {under_vmap:.2f}  grad {under_grad:.2f}")
+
+
+if __name__ == "__main__":
+    main()
