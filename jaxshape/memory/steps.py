@@ -1,5 +1,6 @@
 """Cuts a graph into steps. Each is one operation, together with the views through which it reads."""
 
+import functools
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -61,8 +62,7 @@ class _Cutter:
         self.graphs: list[Graph] = []
 
     def declare(self, name: str, aval: Aval, role: Role) -> str:
-        dtype = str(getattr(aval, "dtype", ""))
-        self.values[name] = Value(aval.str_short(short_dtypes=True), dtype, elements_of(aval), bytes_of(aval), role)
+        self.values[name] = _value(aval, role)
         return name
 
     def base(self, node: Node) -> Node:
@@ -117,6 +117,12 @@ class _Cutter:
         else:
             pairs = []
         return (pair for pair in pairs if _is_laid_out_alike(node.avals[pair[0]], pair[1].aval))
+
+
+@functools.lru_cache(maxsize=1024)  # a long program has few types
+def _value(aval: Aval, role: Role) -> Value:
+    dtype = str(getattr(aval, "dtype", ""))
+    return Value(aval.str_short(short_dtypes=True), dtype, elements_of(aval), bytes_of(aval), role)
 
 
 def _is_laid_out_alike(result: Aval, operand: Aval) -> bool:

@@ -30,7 +30,8 @@ def _product(node: Node, views: Container[Node], contracted: Sequence[Axes], bat
             orders.append(first + summed + free)
         if operand in views and operand.primitive is lax.transpose_p:
             orders = [order[::-1] for order in orders]
-        if not any(_is_in_order(operand, order) for order in orders):
+        is_transposed = total and summed[:1] == [0]  # summing over the rows of both repacks both
+        if is_transposed or not any(_is_in_order(operand, order) for order in orders):
             total += bytes_of(operand.aval)
     return total
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from jaxshape.ir.builder import body_graph
+from jaxshape.ir.compat import Aval
 from jaxshape.ir.graph import Graph, Node, constant_p, result_p
 from jaxshape.ir.origin import Source
 from jaxshape.ir.properties import bodies
@@ -35,7 +36,7 @@ class Line:
 
     @property
     def type(self) -> str:
-        return ", ".join(aval.str_short(short_dtypes=True) for aval in self.node.avals)
+        return type_of(self.node)
 
     @property
     def text(self) -> str:
@@ -100,6 +101,16 @@ class Diff:
         return tuple([line for line in lines if line not in paired] for lines in (old, new))
 
 
+def type_of(node: Node) -> str:
+    return _written(node.avals)
+
+
+@functools.lru_cache(maxsize=1024)
+def _written(avals: tuple[Aval, ...]) -> str:
+    return ", ".join(aval.str_short(short_dtypes=True) for aval in avals)
+
+
+@functools.lru_cache(maxsize=1024)
 def short(source: str) -> str:
     """A line of the user's code, in few letters."""
     if not isinstance(source, Source) or not source.file:

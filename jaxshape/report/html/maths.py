@@ -12,7 +12,7 @@ from markupsafe import Markup
 from jaxshape.ir.graph import Node, ancestors, constant_p, input_p, result_p
 from jaxshape.ir.origin import Origin, Source
 from jaxshape.passes.linalg.solves import read_solve
-from jaxshape.report.html.listing import Diff, Listing
+from jaxshape.report.html.listing import Diff, Listing, type_of
 from jaxshape.report.html.notation import Formula, applied, called
 
 _MOST_NODES = 120  # that one line's formulas may read
@@ -38,8 +38,8 @@ class Formulas:
     def at(self, source: Source) -> Change | None:
         """None unless both sides give values of the same types from the same values, and are short."""
         sides = [listing.handed_on[source] for listing in (self._diff.before, self._diff.after)]
-        counts = [Counter(map(_type, nodes)) for nodes in sides]
-        old, new = ([x for x in nodes if counts[0][_type(x)] == counts[1][_type(x)]] for nodes in sides)
+        counts = [Counter(map(type_of, nodes)) for nodes in sides]
+        old, new = ([x for x in nodes if counts[0][type_of(x)] == counts[1][type_of(x)]] for nodes in sides)
         diff, letters = self._diff, dict[Node, Markup]()
         before = _Writer(source, diff.before, self._unchanged, letters, self._calls).write(old)
         known = len(letters)
@@ -51,12 +51,10 @@ class Formulas:
         )
         if not all(0 < len(side.striptags()) <= _MOST_LETTERS for side in (gone, come)):
             return None
-        legend = [(letter, _type(x)) for x, letter in letters.items() if x.primitive is not input_p and letter in gone]
+        legend = [
+            (letter, type_of(x)) for x, letter in letters.items() if x.primitive is not input_p and letter in gone
+        ]
         return Change(gone, come, legend)
-
-
-def _type(node: Node) -> str:
-    return ", ".join(aval.str_short(short_dtypes=True) for aval in node.avals)
 
 
 class _Writer:
