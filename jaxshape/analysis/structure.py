@@ -167,7 +167,7 @@ def envelope(node: Node) -> Envelope | None:
         sides = sides if len(sides) == len(cases) else [None] * len(cases)
         return _union([_intersection([side, within(x)]) for side, x in zip(sides, cases, strict=True)])
     if primitive is lax.dot_general_p and (factors := matrix_factors(node)):
-        left, right = (envelope(x) and (envelope(x).T if flips else envelope(x)) for x, flips in factors)
+        left, right = (zeros.T if (zeros := envelope(x)) and flips else zeros for x, flips in factors)
         return left and right and left @ right
     return _rearranged(node)
 
@@ -187,7 +187,7 @@ def _rearranged(node: Node) -> Envelope | None:
     if primitive is lax.concatenate_p:
         steps = np.array([x.shape[-2:] for x in operands]) * (node.dimension == node.ndim - np.array([2, 1]))
         corners = np.cumsum(steps, 0) - steps
-        return _union([known(x).placed(*at, rows, columns) for x, at in zip(operands, corners, strict=True)])
+        return _union([known(x).placed(i, j, rows, columns) for x, (i, j) in zip(operands, corners, strict=True)])
     return None
 
 

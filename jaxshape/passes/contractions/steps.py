@@ -160,7 +160,7 @@ class Steps:
     def _dot(self, a: Tensor, b: Tensor, inner: Indices) -> Tensor:
         batch = tuple(index for index in a.indices if index in b.indices and index not in inner)
         rows, columns = ([x for x in p.indices if x not in (*batch, *inner)] for p in (a, b))
-        numbers = [[[x.indices.index(index) for index in group] for x in (a, b)] for group in (inner, batch)]
+        numbers: Any = [[[x.indices.index(index) for index in group] for x in (a, b)] for group in (inner, batch)]
         # With the parameters that `jax.numpy` gives, so that a product which the program has already is one node.
         compute = lambda x, y: lax.dot_general(x, y, numbers, self.precision, preferred_element_type=self.dtype)
         work = self.model.product(*map(self.count, (batch, rows, inner, columns)), self.dtype)

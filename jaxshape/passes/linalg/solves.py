@@ -114,9 +114,9 @@ def _read_lu_solve(params: Mapping[str, Any]) -> tuple[bool, int, tuple[int, ...
     if lengths.matvec != 1 or len(jaxprs.solve.out_avals) != 1 or len(jaxprs.solve.eqns) != 1:
         return None
     name, axes = jaxprs.solve.eqns[0].params.get("name"), _product_axes(body_graph(jaxprs.matvec))
-    if name == _solve_if_definite.__name__ and lengths.solve == 4:
+    if name == "_solve_if_definite" and lengths.solve == 4:
         return axes and (False, *axes)
-    if name != _lu_solve.__name__ or lengths.solve != 2:
+    if name != "_lu_solve" or lengths.solve != 2:
         return None
     solver = body_graph(jaxprs.solve)
     steps = [node for node in solver.nodes if node.primitive is lax.linalg.triangular_solve_p]

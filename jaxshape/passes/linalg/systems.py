@@ -200,7 +200,8 @@ def _is_transpose_of_factored(matrix: Value) -> bool:
 
 def _is_triangular_like(factor: Any, matrix: Value) -> bool:
     zeros = envelope(factor)
-    return (factor.shape, factor.dtype) == (matrix.shape, matrix.dtype) and bool(zeros) and 0 in zeros.bandwidths
+    is_alike = (factor.shape, factor.dtype) == (matrix.shape, matrix.dtype)
+    return is_alike and zeros is not None and 0 in zeros.bandwidths
 
 
 def _factor(product: Value, node: Any, places: dict[int, int]) -> Array:
