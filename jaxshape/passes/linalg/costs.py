@@ -12,11 +12,11 @@ _SETUP = 4  # right-hand sides that cost as much as starting a substitution
 def product_cost(model: CostModel, solve: Solve, columns: Shape) -> Cost:
     """Of applying the inverse, once it is known."""
     order = model.count([solve.order])
-    return model.product(model.count(solve.batch_shape), order, order, model.count(columns), solve.rhs.dtype)
+    return model.product(1, order, order, model.count([*solve.batch_shape, *columns]), solve.rhs.dtype)
 
 
 def solve_cost(model: CostModel, solve: Solve, columns: Shape) -> Cost:
     order, width = model.count([solve.order]), model.count(columns)
-    product = model.product(model.count(solve.batch_shape), order, order, width + _SETUP, solve.rhs.dtype)
+    product = model.product(1, order, order, model.count(solve.batch_shape) * (width + _SETUP), solve.rhs.dtype)
     seconds = product.seconds * (_SLOWDOWN + _SHORT / max(order, 8)) * (1 if model.is_calibrated else 2)
     return product._replace(seconds=seconds) * (0.5 if solve.triangle else 1)

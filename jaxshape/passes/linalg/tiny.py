@@ -10,6 +10,7 @@ import numpy as np
 from jax import lax
 from jax.scipy.linalg import solve_triangular
 
+from jaxshape.analysis.crossovers import crossovers_for
 from jaxshape.analysis.sizes import Shape, is_static
 from jaxshape.passes.linalg import unrolled
 from jaxshape.passes.linalg.arrays import product_places, spread
@@ -72,8 +73,8 @@ def unroll_solve(operation: Value | Operation) -> Any:
     if triangle := solve.triangle:
         return solve.by(lambda b: unrolled.substitute(solve.matrix, b, triangle, solve.is_transposed))
     (_, lu, permutation), steps = solve.factors, (unrolled.permute_rows, unrolled.substitute)
-    if permutation.producer.primitive is lax.linalg.lu_p:
-        permutation = unrolled.permutation_of(permutation.producer.results[1])
+    if lu.producer.primitive is lax.linalg.lu_p:
+        return "the factorization is left to LAPACK, and takes most of the time"
     return [solve.by(lambda b: solve_factored(lu, permutation, b, solve.is_transposed, *steps))]
 
 
@@ -94,6 +95,8 @@ def unroll_product(product: Value) -> Any:
     sides = [x.size // max(count * terms, 1) for x in operands]
     if count < _PRODUCTS_FROM or not 1 < terms <= _LARGEST_SIDE or max(sides) > _LARGEST_SIDE:
         return None
+    if min(sides) > 1 and max(terms, *sides) <= crossovers_for("cpu")["native_product_side"]:
+        return "this version of XLA has a fast kernel for products of this size"
 
     def factor(side: int, index: tuple[int, ...]) -> Any:
         x = operands[side]

@@ -36,11 +36,6 @@ def lu(matrix: Array) -> tuple[Array, Array, Array]:
     return _matrix(rows), _vector(pivots), _permutation(pivots)
 
 
-def permutation_of(pivots: Array) -> Array:
-    """As `lax.linalg.lu_pivots_to_permutation`, which is a loop of scatters."""
-    return _permutation(_split(lax.expand_dims(pivots, [-2]), -1))
-
-
 def _permutation(pivots: Sequence[Array]) -> Array:
     rows = [[lax.full_like(pivots[0], i)] for i in range(len(pivots))]
     for k, pivot in enumerate(pivots):
