@@ -89,7 +89,7 @@ def _exchange(order: Any) -> Any:
 def read_before_writing(loop: Loop) -> Any:
     """Each step makes the write of the step before, and then reads. No read is left to see an overwritten buffer."""
     objection = None
-    for carry in loop.carries if loop.has_static_shapes else ():
+    for carry in loop.carries if loop.has_static_shapes and not loop.is_batched else ():
         writes = writes_between(carry, loop.next[carry])
         if not writes or not is_copied(loop, carry, writes):
             continue

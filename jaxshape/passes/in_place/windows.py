@@ -1,6 +1,7 @@
 """Reads and writes of a part of a buffer."""
 
 import functools
+import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -117,4 +118,4 @@ def _is_read_beside(loop: Loop, old: Node, new: Node) -> bool:
 
 
 def all_of(conditions: Sequence[Any]) -> Any:
-    return functools.reduce(jnp.logical_and, conditions, np.True_)
+    return functools.reduce(operator.and_, conditions) if conditions else True

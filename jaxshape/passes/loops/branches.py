@@ -111,7 +111,7 @@ def hoist_from_branches(loop: Loop) -> Any:
         if seconds > CLEAR_GAIN * loop.length * (least.seconds + model.rates["trip_seconds"]):
             loop.context.decline(cond.origin, "invariant work stays in its branch: too costly if that is never taken")
             continue
-        hoisted = {}
+        hoisted: dict[Node, Any] = {}
         for graph, part, nodes in zip(graphs, parts, work, strict=True):
             given = {x: loop.consts[y] for x, y in zip(graph.inputs, cond.inputs[1:], strict=True) if y in loop.consts}
             values = interpret(nodes, given, loop.operation.redo)

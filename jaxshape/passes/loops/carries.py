@@ -11,9 +11,9 @@ from jaxshape.analysis.speculation import is_speculatable
 from jaxshape.ir.export import interpret
 from jaxshape.ir.graph import Node
 from jaxshape.passes.loops.loop import LOOPS, Loop, Outputs, on_loop
-from jaxshape.rewrite.rule import rule
+from jaxshape.rewrite.rule import Stage, rule
 
-EARLY_AND_MAIN = ("early", "main")
+EARLY_AND_MAIN: tuple[Stage, ...] = ("early", "main")
 
 
 def _with_idle_carry(x: Any) -> Any:

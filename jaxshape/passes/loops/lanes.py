@@ -95,7 +95,7 @@ class Lanes:
             for user in dict.fromkeys(self.loop.users[node]):
                 users[self._form[user]].append(user)
         alone = [form for form in by_form[0] if all(len(users.get(form, ())) == 1 for users in by_form)]
-        return [users for form in alone if is_operation(users := tuple(x[form][0] for x in by_form))]
+        return list(filter(is_operation, (tuple(users[form][0] for users in by_form) for form in alone)))
 
     def role(self, pack: Pack) -> dict[Node, object] | None:
         """The inputs among which all the lanes are, if they can be stacked before the loop."""

@@ -79,6 +79,11 @@ class Loop:
         return all(compat.is_array(aval) and is_static(aval.shape) for aval in avals)
 
     @property
+    def is_batched(self) -> bool:
+        """Whether it is a `while` with a test for each example, all of whose carries need the examples' axes."""
+        return self.test is not None and self.test.ndim > 0
+
+    @property
     def surely_runs(self) -> bool:
         return self.test is None and known_positive(self.length)
 

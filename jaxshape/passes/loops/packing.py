@@ -92,8 +92,7 @@ def _oscillators(count: int) -> Any:
 @on_loop
 def pack_carries(loop: Loop) -> Any:
     """Small carries that are updated alike are stacked, and one operation on the stack does the work of many."""
-    is_batched = loop.test is not None and loop.test.ndim
-    if len(loop.carries) < MIN_LANES or is_batched or not loop.has_static_shapes:
+    if len(loop.carries) < MIN_LANES or loop.is_batched or not loop.has_static_shapes:
         return None
     objection, form = None, forms(loop)
     for group in _groups(loop, form):

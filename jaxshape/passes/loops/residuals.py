@@ -80,8 +80,8 @@ def _stack_factors(editor: Editor, old: Node, loop: Loop, passed: list[Node]) ->
     recipes = {}
     for result, nodes in steps.items():
         consts = {x: loop.consts[x] for node in nodes for x in node.inputs if x in loop.consts}
-        parts = {x: loop.xs[x] if x in loop.xs else stacked[x] for x in factors[ys[result]]}
-        recipes[result] = _Recipe(ys[result], nodes, consts, parts)
+        rows = {x: loop.xs[x] if x in loop.xs else stacked[x] for x in factors[ys[result]]}
+        recipes[result] = _Recipe(ys[result], nodes, consts, rows)
     unread = {ys[result]: jnp.zeros(result.shape, result.dtype) for result in steps}
     editor.replace(old, loop.results(Outputs(final, stacked | unread)))
     return recipes
