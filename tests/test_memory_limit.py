@@ -214,7 +214,8 @@ def test_a_sweep_stays_within_its_limits_by_resident_memory(tmp_path):
     command = [
         sys.executable,
         root / "benchmarks" / "sweeps" / "memory_limit.py",
-        "--tokens=1024",
+        "--tokens=2048",
+        "--heads=1",
         "--points=3",
         "--repeats=0",
     ]

@@ -19,6 +19,7 @@ from jaxshape.measure.memory import resident_bytes, return_freed_memory_at_once
 
 MIB = 2**20
 TOKENS = flags.DEFINE_integer("tokens", 2048, "The length of the sequence.", lower_bound=2)
+HEADS = flags.DEFINE_integer("heads", 4, "The number of heads.", lower_bound=1)
 POINTS = flags.DEFINE_integer("points", 7, "How many limits to try.", lower_bound=2)
 REPEATS = flags.DEFINE_integer("repeats", 3, "Timed calls for each limit. With 0, only memory is measured.")
 PLOT = flags.DEFINE_string("plot", None, "Where to draw time against memory.")
@@ -63,7 +64,9 @@ def plot(limits, peaks, times, path):
 
 
 def main(_):
-    args = jax.block_until_ready([jax.random.normal(jax.random.key(s), (TOKENS.value, 4, 64)) for s in range(3)])
+    args = jax.block_until_ready(
+        [jax.random.normal(jax.random.key(s), (TOKENS.value, HEADS.value, 64)) for s in range(3)]
+    )
     plain = jax.jit(gradient).lower(*args).compile()
     full = plain.memory_analysis().temp_size_in_bytes + plain.memory_analysis().output_size_in_bytes
     limits = [round(limit) for limit in np.geomspace(full, smallest_peak(args), POINTS.value)]

@@ -1,6 +1,7 @@
 """The memory that XLA's compiled form of a jaxpr takes, with what its library kernels allocate unseen."""
 
 import math
+import os
 import re
 from collections import Counter
 from typing import NamedTuple
@@ -22,6 +23,7 @@ _BLOCK = 8 * 2**20  # the library packs or reduces a larger operand a block at a
 class Instruction(NamedTuple):
     is_assigned: bool  # whether XLA itself gives it a buffer
     nbytes: int
+    leading: int  # the size of its first axis, or 0 for a scalar
     opcode: str
     operands: list[str]
 
@@ -71,6 +73,7 @@ def _instructions(text: str) -> dict[str, Instruction]:
         name: Instruction(
             opcode == "parameter" or bool(root),
             math.prod(map(int, filter(None, shape.split(",")))) * max(int(bits or 8) // 8, 1),
+            int(shape.partition(",")[0] or 0),
             opcode,
             re.findall(r"%([\w.-]+)", operands),
         )
@@ -86,7 +89,16 @@ def _inner_bytes(found: dict[str, Instruction]) -> int:
     tiled = {name for name, count in reads.items() if count > 1}
     tiled |= {x.operands[0] for x in found.values() if x.opcode == "reduce"}
     total = lambda names: sum(x.nbytes for name, x in found.items() if name in names and not x.is_assigned)
-    return total(stored) + min(total(tiled - stored), _BLOCK)
+    return total(stored) + max(min(total(tiled - stored), _BLOCK), _slices_bytes(found))
+
+
+def _slices_bytes(found: dict[str, Instruction]) -> int:
+    """Around a reduction, a thread may copy one slice of the leading axis of every value. That may be all of it."""
+    opcodes = {x.opcode for x in found.values()} - {"parameter"}
+    if _LIBRARY_TILES or not opcodes > {"reduce"}:
+        return 0
+    threads = os.cpu_count() or 1
+    return sum(x.nbytes * min(threads, x.leading) // x.leading for x in found.values() if x.leading)
 
 
 def _packed_bytes(product: Instruction, found: dict[str, Instruction]) -> int:

@@ -71,7 +71,7 @@ def _attempts(start: Candidate, limit: int, spread: float, context: Context) -> 
             yield peak, candidate
         if candidate.peak > budget:
             break
-        budget = int(candidate.peak * _HEADROOM * limit / peak)
+        budget = int(candidate.peak * min(limit / peak, _HEADROOM))
     smallest = _search(start, 0, context)
     yield _peak(smallest, to_jaxpr(smallest.graph), context), smallest
 

@@ -46,6 +46,8 @@ class Sizing:
         self._trip_seconds = len(kernels) * caches(model).kernel_seconds + moved / model.rates["bytes"]
         self._fixed = max(joined, default=0) + max(whole, default=0) // 2
         self._checkpoint = sum(map(nbytes, _carries(loop)))
+        # Far beyond the cache, libraries map fresh pages in every trip, and larger trips gain nothing.
+        self.useful = math.inf if self._checkpoint else 4 * (caches(model).size + self._fixed)
         self._total, self._alive = _part_bytes(loop)
 
     def working_set(self, rows: int) -> int:
@@ -68,7 +70,7 @@ class Sizing:
         return (self.overhead(rows) + again) / self.work + _NESTING * (self.working_set(rows) > room)
 
 
-def best_rows(sizings: list[Sizing], room: int) -> int:
+def best_rows(sizings: list[Sizing], room: float) -> int:
     """For loops of one extent that must all take the same rows. If nothing fits, the least memory decides."""
     extent, fewest = sizings[0].loop.extent, max(sizing.fewest for sizing in sizings)
     # Rows that divide the extent, or leave one or two over.
@@ -77,6 +79,7 @@ def best_rows(sizings: list[Sizing], room: int) -> int:
     allowed = sorted(rows for rows in choices if fewest <= rows <= extent // 2) or [extent]
 
     held = {rows: max(sizing.working_set(rows) for sizing in sizings) for rows in allowed}
+    room = min(room, max(sizing.useful for sizing in sizings))
     if (least := min(held.values())) > room:
         room = least + least // NEGLIGIBLE
     fitting = (rows for rows in allowed if held[rows] <= room)
