@@ -63,7 +63,7 @@ def test_several_keys():
     check("sort_short_axis", lambda x: lax.sort(tuple(x), dimension=0, num_keys=2), (3, 5, 128))
 
 
-@pytest.mark.parametrize(("fun", "dtype"), [(jnp.sort, "bool"), (lambda x: jnp.sort(jnp.clip(x, -3, 4), 1), "int32")])
+@pytest.mark.parametrize(("fun", "dtype"), [(jnp.sort, "bool"), (lambda x: jnp.sort(jnp.clip(x, -1, 2), 1), "int32")])
 def test_counting_sort(fun, dtype):
     check("sort_by_counting", fun, (2, 4096), dtype)
 

@@ -90,7 +90,7 @@ def _components(x: Value) -> list[Array]:
     return [component(i) for i in range(x.shape[-1])]
 
 
-def _is_worth_splitting(x: Value, axes: Sequence[int], limits: Limits) -> bool:
+def is_worth_splitting(x: Value, axes: Sequence[int], limits: Limits) -> bool:
     if x.ndim < 2 or x.shape[-1] == 1 or not axes or (is_float(x.dtype) and x.dtype.itemsize < 4):
         return False
     if tuple(axes) == (x.ndim - 1,):
@@ -112,7 +112,7 @@ def _distances(x: Array) -> Array:
 def split_short_axis(reduction: Value, limits: Limits) -> Any:
     """A reduction of an array with a short last axis works on one array for each of its components."""
     (x,) = reduction.inputs
-    if not _is_worth_splitting(x, reduction.axes, limits):
+    if not is_worth_splitting(x, reduction.axes, limits):
         return None
     others = tuple(axis for axis in reduction.axes if axis != x.ndim - 1)
     reduce = lambda part: compat.bind(reduction.primitive, [part], {**reduction.params, "axes": others})

@@ -13,6 +13,7 @@ from jaxshape.ir.graph import Node
 from jaxshape.ir.properties import ELEMENTWISE, named
 from jaxshape.rewrite.values import Value
 from jaxshape.rules.backend import Limits, cpu_lowering
+from jaxshape.rules.layout.axes import is_worth_splitting
 
 SYMMETRIC, ANTISYMMETRIC = 1, -1
 
@@ -91,7 +92,9 @@ def column_sums_from_row_sums(total: Value, limits: Limits) -> Any:
     (x,) = total.inputs
     if tuple(total.axes) != (0,) or x.ndim < 2 or len(x) == 1 or x.size < limits["short_axis_min_size"]:
         return None
-    if parity := _parity(x):
+    # With a third axis, rows are the slower way to sum, unless that axis is split.
+    is_matrix = x.ndim == 2 or (x.ndim == 3 and is_worth_splitting(x, (1,), limits))
+    if is_matrix and (parity := _parity(x)):
         if x.primitive is lax.neg_p:  # as in the gradient of `a - b`, which sums the rows of its operand too
             x, parity = x.inputs[0], -parity
         rows = lax.reduce_sum(x, (1,))

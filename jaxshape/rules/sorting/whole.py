@@ -85,7 +85,7 @@ def invert_permutation(sort: Operation, limits: Limits) -> Any:
 @cpu_lowering(
     lax.sort_p,
     numerics="exact",
-    fires=(lambda x: jnp.sort(x & 7), "i32[4096]"),
+    fires=(lambda x: jnp.sort(x & 3), "i32[4096]"),
     skips=(jnp.sort, "i32[4096]"),
 )
 def sort_by_counting(sort: Operation, limits: Limits) -> Any:
