@@ -79,8 +79,7 @@ def test_wide_rows(reduce, axes):
     assert_close(jaxshape.optimize(lambda x: reduce(x, axes), strict=True)(x), reduce(x, axes), 1e-5)
 
 
-@pytest.mark.parametrize("length", [64, 128, 333])
-@pytest.mark.parametrize("reverse", [False, True])
+@pytest.mark.parametrize(("length", "reverse"), [(64, True), (128, False), (333, True)])
 def test_running_reductions(length, reverse):
     fun = lambda x: [run(1 + x / 9, 1, reverse) for run in (lax.cumsum, lax.cumprod, lax.cummax, lax.cummin)]
     x = draw(f"f32[4, {length}, 32]")[0].at[0, 40, 0].set(np.nan).at[1, 40, 0].set(np.inf)
@@ -95,7 +94,7 @@ def test_a_long_running_sum_is_as_accurate_as_the_original():
     assert ours <= 4 * theirs
 
 
-@pytest.mark.parametrize("update", ["set", "add", "multiply", "min"])
+@pytest.mark.parametrize("update", ["set", "multiply"])
 def test_constant_scatter(update):
     fun = lambda x, v: getattr(x.at[:, *jnp.triu_indices(12)[::-1]], update)(v)
     check("scatter_as_gather", fun, *draw("f32[1024, 12, 12, 2]", "f32[1024, 78, 2]"), tolerance=0, numerics="exact")

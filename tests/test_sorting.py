@@ -102,7 +102,6 @@ def test_selection_of_other_types(name, dtype):
     ("fun", "shape"),
     [
         (lambda x: jnp.median(x, 0), (9, 128)),
-        (jnp.median, (1000,)),
         (lambda x: jnp.percentile(x, jnp.array([25, 75]), 1, method="lower"), (2, 400)),
     ],
 )

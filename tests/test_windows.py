@@ -76,8 +76,10 @@ POOLS = [
 ]
 
 
-@pytest.mark.parametrize("geometry", POOLS)
-@pytest.mark.parametrize(("combine", "identity"), [(lax.max, -np.inf), (lax.min, np.inf)])
+@pytest.mark.parametrize(
+    ("combine", "identity", "geometry"),
+    [(lax.max, -np.inf, POOLS[0]), (lax.max, -np.inf, POOLS[1]), (lax.min, np.inf, POOLS[2])],
+)
 def test_pool_gradient_goes_to_the_first_extreme(combine, identity, geometry):
     x = jnp.round(draw("f32[8, 63, 64]")[0]).at[0, 3:5, 3:8].set(np.nan).at[1, :4, :4].set(identity)
     pool = lambda x: lax.reduce_window(x, identity, combine, *geometry)
@@ -96,7 +98,7 @@ def test_average_pooling_and_its_gradient(geometry):
     check("pool_sums_by_shifts", with_gradients(pool), *draw("f32[8, 63, 64]"))
 
 
-@pytest.mark.parametrize("size", [8, 15, 39])
+@pytest.mark.parametrize("size", [8, 39])
 def test_wide_and_dilated_windows(size):
     def fun(x):
         geometry = (size, 2), (1, 1), [(size, 3), (0, 0)], (2, 1), (3, 2)

@@ -8,7 +8,7 @@ those ties. An *order key* ties just what `lax.sort` ties.
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.typing import DTypeLike
+from jax.typing import ArrayLike, DTypeLike
 
 _FLOATS = tuple(map(np.dtype, (jnp.bfloat16, jnp.float16, jnp.float32, jnp.float64)))
 
@@ -19,6 +19,15 @@ def has_keys(dtype: DTypeLike) -> bool:
 
 def is_float(dtype: DTypeLike) -> bool:
     return bool(jnp.issubdtype(dtype, jnp.floating))
+
+
+def least(dtype: np.dtype) -> ArrayLike:
+    """What `max` ignores."""
+    return -np.inf if is_float(dtype) else False if dtype == np.bool_ else np.array(jnp.iinfo(dtype).min, dtype)
+
+
+def greatest(dtype: np.dtype) -> ArrayLike:
+    return np.inf if is_float(dtype) else True if dtype == np.bool_ else np.array(jnp.iinfo(dtype).max, dtype)
 
 
 def _signed(dtype: DTypeLike) -> np.dtype:

@@ -10,11 +10,10 @@ from jax import lax
 
 from jaxshape.ir.properties import ELEMENTWISE
 from jaxshape.kernels import reductions
-from jaxshape.kernels.keys import has_keys, is_float
+from jaxshape.kernels.keys import greatest, has_keys, is_float, least
 from jaxshape.rewrite.values import Value
 from jaxshape.rules.backend import Limits, cpu_lowering
 from jaxshape.rules.layout.axes import COMBINERS
-from jaxshape.rules.windows.pooling import greatest, least
 
 _RUNNING = {
     lax.cumsum_p: (lax.add, lambda _: 0),

@@ -4,14 +4,13 @@ import math
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from jaxshape.analysis.constants import uniform_value
 from jaxshape.ir.properties import named
 from jaxshape.kernels import windows
-from jaxshape.kernels.keys import has_keys, is_float
+from jaxshape.kernels.keys import greatest, has_keys, is_float, least
 from jaxshape.kernels.windows import Window
 from jaxshape.rewrite.values import Value
 from jaxshape.rules.backend import Limits, cpu_lowering
@@ -30,15 +29,6 @@ def _windows(node: Value) -> list[Window]:
     dilation, base = node.params.get("window_dilation", ones), node.params.get("base_dilation", ones)
     geometry = zip(node.window_dimensions, node.window_strides, dilation, node.padding, base, strict=True)
     return [Window(*x) for x in geometry]
-
-
-def least(dtype: np.dtype) -> Any:
-    """What `max` ignores."""
-    return -np.inf if is_float(dtype) else False if dtype == np.bool_ else np.array(jnp.iinfo(dtype).min, dtype)
-
-
-def greatest(dtype: np.dtype) -> Any:
-    return np.inf if is_float(dtype) else True if dtype == np.bool_ else np.array(jnp.iinfo(dtype).max, dtype)
 
 
 def _pools_well(pool: Value, limits: Limits) -> bool:
