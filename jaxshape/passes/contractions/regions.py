@@ -49,6 +49,11 @@ class Regions:
         result = opened(term, node, inner, self._is_fast or not jnp.issubdtype(term.dtype, jnp.inexact))
         return result if result and result.weight <= MAX_FACTORS and not self._squares_product(result, inner) else None
 
+    def is_elementwise(self, term: Term) -> bool:
+        """Whether it only multiplies two or more arrays of its own size."""
+        whole = [x.source for x in term.factors if set(x.indices) >= set(term.out)]
+        return not term.summed and len(whole) > 1 and all(type(x) is Node for x in whole)
+
     def _merged(self, node: Node, term: Term) -> Term | None:
         if (total := term.factors[0].source if term.factors else None) and type(total) is Sum:
             return self._merged_sum(node, term, total)

@@ -106,6 +106,9 @@ class _Reordering:
         is_private = len(readers) == 1 and not is_needed
         if not is_private and not weighs:
             return []
+        if not is_private:  # only a reader that sums can gain, and nothing from what is as large as its factors
+            summing = [root for root in readers if self._roots[root].summed and not self._regions.is_elementwise(term)]
+            readers, is_needed = summing, is_needed or len(summing) < len(readers)
         cost = lambda term: self._planner.plan(term).cost
         trials = {root: self._regions.opened(self._roots[root], node, term) for root in readers}
         if is_private and (only := trials[readers[0]]):
