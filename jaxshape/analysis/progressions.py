@@ -51,8 +51,8 @@ def _find(node: Node) -> Progression | None:
         return Progression(0, tuple(int(axis == node.dimension) for axis in range(node.ndim)))
     if primitive is constant_p and node.size > 1 and node.size == max(node.shape):
         values = np.asarray(node.value).astype(np.int64).ravel()
-        steps = np.diff(values)
-        return Progression(int(values[0]), (int(steps[0]),) * node.ndim) if np.all(steps == steps[0]) else None
+        gaps = np.diff(values)
+        return Progression(int(values[0]), (int(gaps[0]),) * node.ndim) if np.all(gaps == gaps[0]) else None
     if primitive is lax.select_n_p:
         return progression(node.inputs[1]) if _is_never_negative_test(node.inputs[0]) else None
     if primitive not in (lax.add_p, lax.sub_p, lax.mul_p, lax.convert_element_type_p, lax.broadcast_in_dim_p):

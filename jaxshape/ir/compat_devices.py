@@ -45,7 +45,7 @@ def layout_in_module(operands: Sequence[Any], results: Sequence[compat.Aval]) ->
     function = block.owner
     if function.operation.name != "func.func" or function.sym_name.value != "main":
         return None
-    if not jax.config.jax_use_shardy_partitioner or not all(isinstance(x, ir.Value) for x in operands):
+    if not jax.config.values["jax_use_shardy_partitioner"] or not all(isinstance(x, ir.Value) for x in operands):
         return None
     places = {argument: place for place, argument in enumerate(block.arguments)}
     sources = [_unconstrained(x) for x in operands]

@@ -77,9 +77,10 @@ class Editor:
         values = list(replacement) if is_sequence else [replacement]
         if len(values) != len(like.avals) or (is_sequence and not like.has_results):
             raise TypeError(f"{like} was replaced by {len(values)} value(s) in a {type(replacement).__name__}")
-        return [None if x is None else self._typed(x, aval) for x, aval in zip(values, like.avals, strict=True)]
+        return [None if x is None else self.typed(x, aval) for x, aval in zip(values, like.avals, strict=True)]
 
-    def _typed(self, value: Any, aval: Any) -> Node:
+    def typed(self, value: Any, aval: Any) -> Node:
+        """The node of one value, which must have this shape and dtype. Call it inside `tracing`."""
         node = self._trace.node_of(value)
         if node.aval == aval or not compat.is_array(aval):
             return node

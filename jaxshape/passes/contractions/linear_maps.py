@@ -94,7 +94,7 @@ def sum_before_linear_map(graph: Graph, context: Context) -> Graph | None:
         if not is_beyond_terms or not any(node.primitive in _PRODUCTS for node in region):
             continue
         with sketch.tracing(found.node.origin):
-            (result,) = sketch.checked(found.node, _summed_first(found, region, sketch))
+            result = sketch.typed(_summed_first(found, region, sketch), found.node.aval)
         old, new = [found.node, *region], ancestors([result], lambda node: node in graph.uses)
         if context.model.prefers(old, new, ([found.node], [result])):
             detail = f"{len(region)} operations work on {found.columns} combinations of {found.length} rows"
@@ -156,10 +156,10 @@ def _step(node: Node, axes: _Axes, length: int) -> _Step | None:
 
     linear: dict[int, _Axes | None] = {}
     for place in places:
-        operand, found = node.inputs[place], [x.operands[place] for x in passages]
-        sizes = [None if axis is None else operand.shape[axis] for axis in found]
+        operand, at = node.inputs[place], [x.operands[place] for x in passages]
+        sizes = [None if axis is None else operand.shape[axis] for axis in at]
         if operand.dtype == node.dtype and None not in sizes and sizes[1:] == [node.shape[x] for x in axes.batch]:
-            linear[place] = _Axes(found[0] or 0, tuple(axis or 0 for axis in found[1:]))
+            linear[place] = _Axes(at[0] or 0, tuple(axis or 0 for axis in at[1:]))
         elif node.primitive in ELEMENTWISE:
             linear[place] = None
         elif not (node.primitive is lax.pad_p and place == 1 and _is_zero(operand)):
@@ -182,7 +182,7 @@ def _is_rounded(node: Node) -> bool:
     return node.primitive in _PRODUCTS or (is_passed_on and any(map(_is_rounded, node.inputs)))
 
 
-def _summed_first(found: _Contraction, region: Mapping[Node, _Step], sketch: Editor) -> Any:
+def _summed_first(found: _Contraction, region: dict[Node, _Step], sketch: Editor) -> Any:
     """The summed axis stays where it is, with one row for each column of the weights."""
     part = Part(found.length, found.columns, 0)
     values: dict[Node, Any] = {}

@@ -107,7 +107,8 @@ class _Reordering:
         if not is_private and not weighs:
             return []
         if not is_private:  # only a reader that sums can gain, and nothing from what is as large as its factors
-            summing = [root for root in readers if self._roots[root].summed and not self._regions.is_elementwise(term)]
+            is_elementwise = self._regions.is_elementwise(term)
+            summing = [root for root in readers if self._roots[root].has_sums and not is_elementwise]
             readers, is_needed = summing, is_needed or len(summing) < len(readers)
         cost = lambda term: self._planner.plan(term).cost
         trials = {root: self._regions.opened(self._roots[root], node, term) for root in readers}
@@ -145,7 +146,7 @@ class _Reordering:
         results = []
         for root, plan in zip(group, plans, strict=True):
             with self._sketch.tracing(root.origin):
-                results += self._sketch.checked(root, lax.reshape(plan.value(), root.shape).astype(root.dtype))
+                results.append(self._sketch.typed(lax.reshape(plan.value(), root.shape).astype(root.dtype), root.aval))
         new = ancestors(results, lambda node: node in self._graph.uses)
         after = model.total(new, [node for node in results if node not in self._graph.uses])
         heaviest = max(range(len(group)), key=lambda place: model.of(group[place]).seconds)

@@ -77,7 +77,9 @@ class Steps:
         if indices == x.indices:
             return x
         picked = lambda value: value[tuple(self._iota(index, indices) for index in x.indices)]
-        cost = self.stored(x).cost + self.model.indexing(*[self.count(indices)] * 2, 2 * self._bytes(indices))
+        cost = self.stored(x).cost + self.model.indexing(
+            self.count(indices), self.count(indices), 2 * self._bytes(indices)
+        )
         return Tensor(indices, _later(picked, [x]), f"diagonal({x.text})", cost)
 
     def _iota(self, index: int, indices: Indices) -> Any:
@@ -134,7 +136,7 @@ class Steps:
         rows, columns = ([x for x in p.indices if x not in q.indices] for p, q in ((a, b), (b, a)))
         if not inner or not (rows or columns or len(inner) == len(a.indices)):
             return self.summed(self._multiplied(a, b, kept), kept)
-        dot = self._dot(*min((a, b), (b, a), key=lambda pair: self._misplaced(*pair, kept)), inner)
+        dot = self._dot(*min((a, b), (b, a), key=lambda pair: self._misplaced(pair[0], pair[1], kept)), inner)
         if rows and columns:
             return dot
         return min(dot, self.summed(self._multiplied(a, b, kept), kept), key=lambda x: x.cost.seconds)
@@ -163,7 +165,9 @@ class Steps:
         numbers: Any = [[[x.indices.index(index) for index in group] for x in (a, b)] for group in (inner, batch)]
         # With the parameters that `jax.numpy` gives, so that a product which the program has already is one node.
         compute = lambda x, y: lax.dot_general(x, y, numbers, self.precision, preferred_element_type=self.dtype)
-        work = self.model.product(*map(self.count, (batch, rows, inner, columns)), self.dtype)
+        work = self.model.product(
+            self.count(batch), self.count(rows), self.count(inner), self.count(columns), self.dtype
+        )
         cost = self.stored(a).cost + self.stored(b).cost + work
         return Tensor((*batch, *rows, *columns), _later(compute, [a, b]), f"({a.text} @ {b.text})", cost)
 

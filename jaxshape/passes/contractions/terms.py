@@ -71,6 +71,12 @@ class Term:
         return frozenset(self.sizes).difference(self.out)
 
     @functools.cached_property
+    def has_sums(self) -> bool:
+        """Whether it, or a term inside it, sums over an index."""
+        inner = (term for x in self.factors if type(x.source) is Sum for term in x.source.terms)
+        return bool(self.summed) or any(term.has_sums for term in inner)
+
+    @functools.cached_property
     def weight(self) -> int:
         """The number of factors, those inside sums too."""
         inner = (term.weight + 1 for x in self.factors if type(x.source) is Sum for term in x.source.terms)
@@ -116,7 +122,7 @@ def opened(term: Term, node: Node, inner: Term, is_lossy_allowed: bool) -> Term 
             terms = [opened(x, node, inner, is_lossy_allowed) for x in source.terms]
             if None in terms:
                 return None
-            factor = Factor(replace(source, terms=tuple(terms)), result.factors[place].indices)
+            factor = Factor(replace(source, terms=tuple(filter(None, terms))), result.factors[place].indices)
             result = replace(result, factors=(*result.factors[:place], factor, *result.factors[place + 1 :]))
     return result
 
