@@ -64,6 +64,7 @@ def plot(limits, peaks, times, path):
 
 
 def main(_):
+    return_freed_memory_at_once()  # before any call, or the pages that it leaves behind hide later peaks
     args = jax.block_until_ready(
         [jax.random.normal(jax.random.key(s), (TOKENS.value, HEADS.value, 64)) for s in range(3)]
     )
@@ -72,7 +73,6 @@ def main(_):
     limits = [round(limit) for limit in np.geomspace(full, smallest_peak(args), POINTS.value)]
     functions = [plain, *(jaxshape.optimize(gradient, memory_limit=x).lower(*args).compile() for x in limits)]
     times = [milliseconds(function, args) for function in functions]
-    return_freed_memory_at_once()
     peaks = [max(resident_bytes(Call(function, args)) for _ in range(3)) for function in functions]
 
     print(f"{'jax.jit':>18}: {peaks[0] / MIB:6.1f} MiB, {times[0]:6.0f} ms")
