@@ -217,3 +217,16 @@ def test_large_networks_and_heavy_sharing_take_no_exponential_time():
         return a @ v
 
     assert primitives(report(doubling, *matrices[-2:], disable="reroll").after)["dot_general"] <= 1000
+
+
+@pytest.mark.parametrize("kind", ["scan", "while", "gradient"])
+def test_a_loop_applies_a_low_rank_matrix_by_its_factors(kind):
+    def fun(u, x):
+        matrix = jnp.eye(N) / 2 + u @ u.T / N
+        if kind == "while":
+            return lax.while_loop(lambda x: x @ x > 1e-3, lambda x: matrix @ x / 2, x)
+        return lax.scan(lambda x, _: (jnp.tanh(matrix @ x), x.sum()), x, length=5)[1].sum()
+
+    fun, args = jax.grad(fun) if kind == "gradient" else fun, draw(TALL, V)
+    assert largest_value(report(fun, *args).after) < N**2
+    assert_close(jaxshape.optimize(fun, strict=True)(*args), jax.jit(fun)(*args))
