@@ -63,6 +63,16 @@ QUADRATIC = {
     "repeat": (lambda w, a: jnp.repeat(w, N // 4, 0) @ a, WIDE, M),
     "one-hot": (lambda i, a: jax.nn.one_hot(i * 20 - 1, N) @ a, I, M),
     "one-hot transposed": (lambda i, a: jax.nn.one_hot(i * 20 - 1, N).T @ a, I, M),
+    "boolean one-hot": (lambda i, a: (i[:, None] - 1 == jnp.arange(N)) @ a, I, M),
+    "integer one-hot": (lambda i, a: jnp.where(i[:, None] - 1 == jnp.arange(N), 1, 0) @ a, I, M),
+    "one-hot by setting": (lambda i, a: jnp.zeros((N, N)).at[jnp.arange(N), i * 20 - 1].set(1) @ a, I, M),
+    "one-hot by vmap": (lambda i, a: jax.vmap(lambda i: jnp.zeros(N).at[i * 20].set(2))(i) @ a, I, M),
+    "integer eye": (lambda a: jnp.eye(N, dtype=int).astype(a.dtype) @ a, M),
+    "diagonal from outside": (lambda a: a @ np.diag(np.arange(N, dtype=np.float32)), M),
+    "centering from outside": (lambda a: (jnp.eye(N) - np.full((N, N), 1 / N, np.float32)) @ a, M),
+    "jitter": (lambda u, v, a: (u @ u.T).at[jnp.diag_indices(N)].add(v) @ a, TALL, V, M),
+    "copy": (lambda a, b, v: jnp.array(a @ b) @ v, M, M, V),
+    "adjoint": (lambda a, v: (a @ a / v[0] / 1j).conj().T @ v, f"c64[{N}, {N}]", f"c64[{N}]"),
     "two one-hots": (lambda i, j: jax.nn.one_hot(i - 1, N).T @ jax.nn.one_hot(j * 20, N), I, I),
     "permutation": (lambda i, a: jnp.eye(N)[i] @ a, I, M),
     "joined copies": (lambda u, v, a: jnp.hstack([u, jnp.tile(v[4:], (N, 1))]) @ a, TALL, V, M),
@@ -143,6 +153,21 @@ def test_no_cancellation_is_added():
     assert _relative_error(lambda x: (x - x.mean(0)).T @ (x - x.mean(0)), 1e3 + a) < 4
 
 
+@pytest.mark.parametrize(
+    "fun",
+    [
+        lambda u, a: (1 - jnp.eye(N)) @ (a * u[:, None]),
+        lambda u, a: (2 * jnp.ones((N, N)) - 2 * jax.nn.one_hot(u.argmax() + jnp.zeros(N, int), N)) @ (a * u[:, None]),
+        lambda u, a: (jnp.outer(u, u) * (1 - jnp.eye(N))) @ a,
+        lambda u, a: (jnp.diag(u) + jnp.eye(N, k=1) - jnp.diag(abs(u))) @ a,
+    ],
+)
+def test_a_large_entry_that_was_left_out_stays_out(fun):
+    u, a = draw(V, M)
+    args = u.at[0].set(1e9), a
+    assert_close(jaxshape.optimize(fun, strict=True)(*args)[0], fun(*args)[0])
+
+
 def test_a_norm_does_not_become_a_gram_matrix():
     fun = lambda a, b: ((a @ b) ** 2).sum(0)
     args = draw("f32[500, 2]", "f32[2, 500]")
@@ -162,12 +187,20 @@ def test_a_refused_distribution_is_explained():
         lambda a, b, i: jnp.where(i[:, None] + 1 == jnp.arange(N), a[::-1][i] @ b, 0).sum(0),
         lambda a, b, i: jnp.pad(a[1:3] @ b, ((0, N), (0, 0)))[1:],
         lambda a, b, i: jax.ops.segment_sum(jnp.tile(a[1:], (9, 1)) @ b, jnp.tile(i[1:], 9), 12),
+        lambda a, b, i: jnp.where(jnp.eye(N, k=-1, dtype=bool), a @ a[1:].T @ a[1:], 0).sum(1),
+        lambda a, b, i: jnp.where(i.at[0].set(-1)[:, None] == jnp.arange(N), a @ b[:, 1:] @ a[1:], 0).sum(1),
+        lambda a, b, i: jax.ops.segment_sum(a[:8], i[:8].at[0].set(-1), N).T @ b[:, 1:],
+        lambda a, b, i: jax.ops.segment_sum(a[:8] @ b, i[:8] - N, N).T @ b[:, 1:],
     ],
 )
 def test_a_nan_that_was_left_out_stays_out(fun):
     a, b, i = draw(M, M, I)
     args = a.at[0].set(jnp.nan), b.at[:, 0].set(jnp.nan), i
     assert_close(jaxshape.optimize(fun, strict=True)(*args), fun(*args))
+
+
+def test_setting_a_place_twice_is_no_sum():
+    assert_lowers_as_jit(lambda i, a: jnp.zeros((N, N)).at[i, 0].set(1) @ a, *draw(I, M), disable="layout")
 
 
 def test_float16_stays_in_range():

@@ -2,9 +2,9 @@
 
 definitions.py, selections.py   what one operation means, as a term over its operands
 terms.py                        terms, and how one is put into another
-regions.py                      which operations merge into one term
+regions.py, cancellation.py     which operations merge into one term, and which sums a product may go into
 planner.py, steps.py            the cheapest way to evaluate a term, from the steps that there are
 reorder.py                      the rule: which shared values to give up, and which plans to take
-    linear_maps.py                  a second rule, for linear work that no term can hold
-    in_loops.py                     a third, for products that were multiplied out for a loop
+linear_maps.py                  a second rule, for linear work that no term can hold
+in_loops.py                     a third, for products that were multiplied out for a loop
 """

@@ -53,9 +53,9 @@ def _view(node: Node, draft: Draft) -> Term | None:
     return draft.term(axes)
 
 
-def _convert(node: Node, draft: Draft) -> Term | None:
-    source = node.inputs[0].dtype
-    return _view(node, draft) if source in (bool, node.dtype) or is_widening(source, node.dtype) else None
+def keeps_values(operand: Node, node: Node) -> bool:
+    """Whether the number in `operand` is the same in the type of `node`. Otherwise only a mask may pass."""
+    return operand.dtype == node.dtype or is_widening(operand.dtype, node.dtype)
 
 
 def _transpose(node: Node, draft: Draft) -> Term:
@@ -82,7 +82,8 @@ def _tile(node: Node, draft: Draft) -> Term:
 def _product(node: Node, draft: Draft, *operands: Any) -> Term:
     axes = draft.axes(node.shape)
     for operand in operands or node.inputs:
-        draft.add(operand, aligned(operand.node if type(operand) is Derived else operand, axes))
+        if type(operand) is Derived or uniform_value(operand) != 1:
+            draft.add(operand, aligned(operand.node if type(operand) is Derived else operand, axes))
     return draft.term(axes)
 
 
@@ -112,7 +113,9 @@ def _reduce_sum(node: Node, draft: Draft) -> Term:
 
 def _dot(node: Node, draft: Draft) -> Term | None:
     left, right = node.inputs
-    if any(x.dtype != node.dtype and not is_widening(x.dtype, node.dtype) for x in node.inputs):
+    others = [x.dtype for x in node.inputs if not keeps_values(x, node)]
+    is_promoted = len(others) == 1 and others[0].kind in "biu" and jnp.issubdtype(node.dtype, jnp.inexact)
+    if others and not is_promoted:
         return None
     (left_summed, right_summed), (left_batch, right_batch) = node.dimension_numbers
     left_axes = draft.axes(left.shape)
@@ -141,29 +144,39 @@ def _sum(node: Node, draft: Draft) -> Term:
     return draft.term(axes)
 
 
-def constant(value: int, dtype: Any) -> Node:
+def constant(value: Any, dtype: Any) -> Node:
     return Builder().constant(np.asarray(value).astype(dtype))
 
 
 def _select(node: Node, draft: Draft) -> Term | None:
     """`where(mask, x, 0)`. It is a product only if the mask marks places, which `regions` checks."""
     mask, *cases = node.inputs
-    if mask.dtype == bool and len(cases) == 2 and uniform_value(cases[0]) == 0:
+    if mask.dtype == bool and len(cases) == 2 and uniform_value(cases[0]) == 0 and uniform_value(mask) is None:
         return _product(node, draft, mask, cases[1])
 
 
 def _constant(node: Node, draft: Draft) -> Term | None:
-    """An identity matrix that was made outside the function."""
-    if node.primitive is constant_p and node.ndim == 2 and node.shape[0] == node.shape[1] > 1:
-        value = np.asarray(node.value)
-        if not value[0, 1:].any() and np.all(value.diagonal() == 1) and np.count_nonzero(value) == len(value):
-            return draft.term(draft.axes(node.shape[:1]) * 2)
+    """A matrix that was made outside the function: copies of one number, or a diagonal."""
+    if node.primitive is not constant_p or node.ndim != 2 or min(node.shape) < 2:
+        return None
+    value = np.asarray(node.value)
+    if np.all(value[0] == value[0, 0]) and np.all(value == value[0, 0]):
+        draft.add(constant(value[0, 0], node.dtype), ())
+        return draft.term(draft.axes(node.shape))
+    is_square = node.shape[0] == node.shape[1]
+    if is_square and not value[0, 1:].any() and np.count_nonzero(value) == np.count_nonzero(value.diagonal()):
+        axes = draft.axes(node.shape[:1])
+        if np.any(value.diagonal() != 1):
+            draft.add(constant(value.diagonal(), node.dtype), axes)
+        return draft.term(axes * 2)
 
 
 _DEFINITIONS: dict[str, Callable[[Node, Draft], Term | None]] = {
     "reshape": _view,
     "squeeze": _view,
-    "convert_element_type": _convert,
+    "copy": _view,
+    "convert_element_type": _view,  # for these two, `regions` looks at the operand
+    "conj": _view,
     "transpose": _transpose,
     "broadcast_in_dim": _broadcast,
     "tile": _tile,
@@ -182,6 +195,7 @@ _DEFINITIONS: dict[str, Callable[[Node, Draft], Term | None]] = {
     "slice": selections.static_slice,
     "dynamic_slice": selections.dynamic_slice,
     "gather": selections.gather,
+    "scatter": selections.scatter,
     "scatter-add": selections.scatter_add,
     "pad": selections.pad,
     "concatenate": selections.concatenation,

@@ -171,19 +171,32 @@ class Planner:
             yield from self._scattered(term, selector)
             return
 
+        # Where nothing is selected a gather gives 0, which would not hide the NaNs of the other factors.
+        hides = selector.source.may_miss and bool(selector.source.covers)
+        kept = tuple(index for index in positions if index in term.out)
+        summed = set(positions).difference(kept)
+        unless_missed = functools.partial(steps.unless_missed, selector=selector.source, indices=selector.indices)
+
         def taken(factor: Factor) -> Factor:
-            if target not in factor.indices:
+            if target in factor.indices:
+                tensor = steps.taken(self._tensor(steps, factor), selector.source, selector.indices)
+            elif hides and type(factor.source) is not Selector and summed.intersection(factor.indices):
+                tensor = unless_missed(self._tensor(steps, factor), along=tuple(positions))
+            else:
                 return factor
-            tensor = steps.taken(self._tensor(steps, factor), selector.source, selector.indices)
             return Factor(replace(tensor, taken_from=_whole(factor)), tensor.indices)
 
-        yield self._cheapest(_part(term, map(taken, others), term.out, without=[target]))
+        def gathered(factors: Sequence[Factor], gone: Sequence[int]) -> Tensor:
+            result = self._cheapest(_part(term, map(taken, factors), term.out, without=gone))
+            is_exposed = hides and any({target, *summed}.isdisjoint(x.indices) for x in factors)
+            return unless_missed(result, along=kept) if is_exposed else result
+
+        yield gathered(others, [target])
         table = [x for x in others if type(x.source) is not Selector and not set(positions) & set(x.indices)]
         if len(table) > 1 and any(target in x.indices for x in table):
             rest = [x for x in others if not any(x is y for y in table)]
             product = self._cheapest(_part(term, table, _needed(table, [selector, *rest], term.out)))
-            factors = map(taken, [Factor(product, product.indices), *rest])
-            yield self._cheapest(_part(term, factors, term.out, without=[target, *_local(term, table, product)]))
+            yield gathered([Factor(product, product.indices), *rest], [target, *_local(term, table, product)])
 
     def _scattered(self, term: Term, selector: Factor) -> Iterator[Tensor]:
         """Last of all; or as soon as its positions are summed, if its zeros then meet no NaN that they hid."""

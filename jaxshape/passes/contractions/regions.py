@@ -11,12 +11,14 @@ from jax import lax
 from jaxshape.analysis.sizes import same_count
 from jaxshape.ir.graph import Graph, Node
 from jaxshape.ir.properties import named
-from jaxshape.passes.contractions.definitions import define, is_definable
+from jaxshape.passes.contractions.cancellation import are_apart, is_compressed, is_dense, is_rounded
+from jaxshape.passes.contractions.definitions import define, is_definable, keeps_values
 from jaxshape.passes.contractions.terms import (
     Factor,
     Selector,
     Sum,
     Term,
+    conjugated,
     covering,
     is_squared,
     opened,
@@ -57,8 +59,11 @@ class Regions:
     def _merged(self, node: Node, term: Term) -> Term | None:
         if (total := term.factors[0].source if term.factors else None) and type(total) is Sum:
             return self._merged_sum(node, term, total)
-        if node.primitive in (lax.select_n_p, lax.convert_element_type_p) and node.inputs[0].dtype == bool:
+        is_conversion = node.primitive is lax.convert_element_type_p and not keeps_values(node.inputs[0], node)
+        if is_conversion or node.primitive is lax.select_n_p:
             return self._masked(node, term)
+        if node.primitive is lax.conj_p:
+            return self._conjugate(node, term)
         if node.primitive is lax.dot_general_p:
             self.undistributed += [x for x in node.inputs if x.primitive is lax.sub_p and x not in self.terms]
         return self._with_operands(node, term)
@@ -85,10 +90,18 @@ class Regions:
     def _masked(self, node: Node, term: Term) -> Term | None:
         """A mask that marks places is structure. One made of data hides NaNs, as no factor could."""
         mask = self.terms.get(node.inputs[0])
-        if mask is None or not all(type(x.source) is Selector for x in mask.factors):
+        if mask is None or not mask.is_mask:
             return None
         masked = substitute(term, 0, replace(mask, factors=covering(mask.factors, term.factors[1:])))
         return masked and self._with_operands(node, masked)
+
+    def _conjugate(self, node: Node, term: Term) -> Term | None:
+        """Factor by factor. That of a shared value too, if it sums nothing, as in u rho u* with a Kronecker product."""
+        operand = node.inputs[0]
+        inner = self.terms.get(operand)
+        if inner is None or is_dense(inner) or (inner.summed and not self._may_absorb(node, operand)):
+            return None
+        return substitute(term, 0, conjugated(inner))
 
     def _merged_sum(self, node: Node, term: Term, total: Sum) -> Term | None:
         """None if the sum is best left as it is, since no product could gain by going into it."""
@@ -98,11 +111,11 @@ class Regions:
         # A shared operand is judged by what it is made of, since it may yet be opened.
         known = [self._unshared(addend) for addend in terms]
         if node.primitive is lax.concatenate_p:
-            is_distributable = not all(_is_dense(self.terms[x]) for x in node.inputs if x in self.terms)
+            is_distributable = not all(is_dense(self.terms[x]) for x in node.inputs if x in self.terms)
         elif self._is_fast or not jnp.issubdtype(node.dtype, jnp.inexact):
-            is_distributable = any(_is_compressed(x) or _is_rounded(x) for x in known)
+            is_distributable = any(is_compressed(x) or is_rounded(x) for x in known)
         else:
-            is_distributable = any(map(_is_rounded, known)) or _are_apart(known)
+            is_distributable = any(map(is_rounded, known)) or are_apart(known, total.signs)
         merged = replace(term, factors=(Factor(Sum(terms, total.signs, True), term.factors[0].indices),))
         return merged if is_distributable and merged.weight <= _MERGED_AT_ONCE else None
 
@@ -118,45 +131,6 @@ def _feeding_sums(graph: Graph) -> Iterator[Node]:
         if node.primitive in _SHRINKING or (node in wanted and is_definable(node)):
             wanted.update((node, *node.inputs))
     return (node for node in graph.nodes if node in wanted)
-
-
-def _arrays(term: Term) -> list[Factor]:
-    return [x for x in term.factors if x.indices and type(x.source) is not Selector]
-
-
-def _is_dense(term: Term) -> bool:
-    """Whether one of its factors has an element for each element of the result."""
-    return len(set(term.out)) == len(term.out) and any(set(term.out) <= set(x.indices) for x in _arrays(term))
-
-
-def _is_compressed(term: Term) -> bool:
-    return not _is_dense(term) and not (term.summed and len(_arrays(term)) == 1)
-
-
-def _is_rounded(term: Term) -> bool:
-    """Whether it carries rounding errors of its own size, so that adding to it cannot have been exact."""
-    arrays = _arrays(term)
-    if any(type(x.source) is Sum and x.source.is_distributable for x in arrays):
-        return any(_is_rounded(inner) for x in arrays if type(x.source) is Sum for inner in x.source.terms)
-    # Copies of one rounded value are no excuse: x - mean is exact, and a variance does not feel the mean's error.
-    varying = {index for source, indices in term.factors if not _is_lookup(source) for index in indices}
-    return len(arrays) > 1 and not _is_dense(term) and varying >= set(term.out)
-
-
-def _is_lookup(source: object) -> bool:
-    return type(source) is Selector and source.stride is None
-
-
-def _are_apart(terms: list[Term]) -> bool:
-    """Whether the terms are patterns that meet only in a few places, as `eye` and `ones` do."""
-    is_sparse = lambda x: len(set(x.out)) < len(x.out) or any(_is_pattern(source) for source, _ in x.factors)
-    return all(_is_compressed(x) or is_sparse(x) for x in terms) and any(map(is_sparse, terms))
-
-
-def _is_pattern(source: object) -> bool:
-    if type(source) is Sum:
-        return source.is_distributable and _are_apart(list(source.terms))
-    return type(source) is Selector and source.may_miss
 
 
 def _factored(total: Sum, dtype: Any) -> Term | None:

@@ -143,11 +143,30 @@ def gather(node: Node, draft: Draft) -> Term | None:
     return draft.term(out)
 
 
+def scatter(node: Node, draft: Draft) -> Term | None:
+    """To set zeros is to add to them, if each position has a place of its own: `zeros.at[arange(n), i].set(1)`."""
+    (table, indices, _), numbers = node.inputs, node.dimension_numbers
+    runs = (_run(indices, at, table.shape[axis]) for at, axis in enumerate(numbers.scatter_dims_to_operand_dims))
+    apart = {*numbers.scatter_indices_batching_dims, *(run[2] for run in runs if run)}
+    is_unique = all(axis in apart or known_equal(size, 1) for axis, size in enumerate(indices.shape[:-1]))
+    is_set = node.update_jaxpr is None  # `.at[].apply` is this primitive too
+    return _scattered(node, draft) if is_set and is_unique and uniform_value(table) == 0 else None
+
+
 def scatter_add(node: Node, draft: Draft) -> Term | None:
-    """Into zeros, as the gradient of a gather does."""
-    (table, indices, updates), numbers = node.inputs, node.dimension_numbers
-    if uniform_value(table) != 0:
+    """Into zeros, as the gradient of a gather does; or the sum of that and the table, as with jitter on a diagonal."""
+    table = node.inputs[0]
+    if uniform_value(table) == 0:
+        return _scattered(node, draft)
+    if (added := _scattered(node, Draft(node.dtype))) is None:
         return None
+    whole = _embedded(table, node, Draft(node.dtype), [0] * node.ndim, [1] * node.ndim)
+    draft.add(Sum((whole, added), (1, 1), is_distributable=False), axes := draft.axes(node.shape))
+    return draft.term(axes)
+
+
+def _scattered(node: Node, draft: Draft) -> Term | None:
+    (table, indices, updates), numbers = node.inputs, node.dimension_numbers
     batching = numbers.operand_batching_dims, numbers.scatter_indices_batching_dims
     chosen = numbers.scatter_dims_to_operand_dims
     indexing = _Indexing(numbers.update_window_dims, numbers.inserted_window_dims, chosen, *batching)

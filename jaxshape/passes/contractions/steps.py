@@ -204,6 +204,18 @@ class Steps:
         cost = self.stored(x).cost + self.model.indexing(self.count(order), self.count(out), 2 * self._bytes(out))
         return Tensor(out, _later(gathered, [x]), text, cost)
 
+    def unless_missed(self, x: Tensor, selector: Selector, indices: Indices, along: Indices) -> Tensor:
+        """`x`, and 0 at those positions `along` some indices for which the selector selects nothing."""
+        positions, out = indices[:-1], distinct(x.indices, along)
+
+        def compute(value: Any) -> Any:
+            is_hit = self._places(selector, positions, positions) < self.sizes[indices[-1]]
+            is_hit = is_hit.any(tuple(axis for axis, index in enumerate(positions) if index not in along))
+            value = self._spread(value, x.indices, out)
+            return lax.select(self._spread(is_hit, along, out), value, jnp.zeros_like(value))
+
+        return self._fused(out, compute, x.text, x)
+
     def _sliced(self, value: Any, axis: int, selector: Selector, count: Size, indices: Indices) -> Any:
         if selector.start is None:
             part = lax.dynamic_slice_in_dim(value, selector.places(self.view)[0], count, axis)

@@ -88,6 +88,11 @@ class Term:
         arrays = [x for x in self.factors if x.indices or type(x.source) is Sum]
         return not self.summed and len(arrays) <= 1 and not any(type(x.source) is Sum for x in arrays)
 
+    @property
+    def is_mask(self) -> bool:
+        """Whether it only marks places with ones, which is the same in every type."""
+        return not self.summed and all(type(x.source) is Selector for x in self.factors)
+
     def leaves(self) -> Iterator[Node]:
         """The nodes that stand as factors, once for each time that they do."""
         for source, _ in self.factors:
@@ -182,13 +187,24 @@ def renamed(term: Term, names: Mapping[int, int]) -> Term:
     return replace(term, sizes=sizes, factors=factors, out=tuple(names[index] for index in term.out))
 
 
+def conjugated(term: Term) -> Term:
+    def conjugate(source: Any) -> Any:
+        if type(source) is Sum:
+            return replace(source, terms=tuple(map(conjugated, source.terms)))
+        if type(source) is Derived:
+            return Derived(source.node, lambda x: jnp.conj(source.compute(x)))
+        return Derived(source, jnp.conj) if type(source) is Node and source.dtype.kind == "c" else source
+
+    return replace(term, factors=tuple(Factor(conjugate(source), indices) for source, indices in term.factors))
+
+
 def highest(*precisions: lax.Precision | None) -> lax.Precision | None:
     return max(filter(None, precisions), key=lambda precision: precision.value, default=None)
 
 
 def _holds(dtype: Any, inner: Term) -> bool:
     """Whether `inner` may be computed in `dtype`. Integers of another width would wrap around elsewhere."""
-    if dtype == inner.dtype or not inner.factors or inner.dtype == bool:
+    if dtype == inner.dtype or inner.is_mask or inner.dtype == bool:
         return True
     return jnp.issubdtype(inner.dtype, jnp.inexact) and is_widening(inner.dtype, dtype)
 
