@@ -86,6 +86,32 @@ def test_it_binds_as_a_method_and_traces_once(options):
     assert "sinh" not in primitives(jaxshape.explain(model.apply, X).after)
 
 
+def counted(x):
+    counted.traces += 1
+    return x
+
+
+def test_optimizing_a_function_again_finds_it_compiled():
+    counted.traces = 0
+    for _ in range(3):
+        jaxshape.optimize(counted)(X)
+    assert counted.traces == 1
+    assert jaxshape.optimize(counted).traces == 1
+
+
+def test_debug_nans_names_the_operation():
+    with jax.debug_nans(True), pytest.raises(FloatingPointError, match="encountered in log"):
+        jaxshape.optimize(lambda x: 2 * jnp.log(x))(X)
+
+
+def test_key_reuse_is_checked_as_under_jit():
+    with jax.debug_key_reuse(True):
+        key = jax.random.key(0)
+        jaxshape.optimize(lambda key: 1)(key)
+        with pytest.raises(jax.errors.KeyReuseError, match="already consumed"):
+            jaxshape.optimize(lambda key: jax.random.normal(key) + jax.random.normal(key))(key)
+
+
 def test_a_mistake_in_the_function_raises_what_jit_raises():
     def branchy(value):
         return 1 if value["a"] > 0 else 0

@@ -1,6 +1,7 @@
 """`optimize`, which stands in for `jax.jit`."""
 
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -13,6 +14,7 @@ from jaxshape.api.sizes import Polymorphic
 from jaxshape.api.stepwise import Stepwise
 from jaxshape.api.transform import remember, rewritten_late, unwrap
 from jaxshape.rewrite.options import Options
+from jaxshape.rewrite.rule import Numerics
 
 __all__ = ["optimize", "unwrap"]
 
@@ -42,6 +44,8 @@ def optimize(fun: Callable[..., Any] | None = None, /, **keywords: Any) -> Any:
         return functools.partial(optimize, **keywords)
     if is_switched_off():
         return _jit(fun, **jit_keywords)
+    if _holds_no_data(fun) and set(keywords) - set(jit_keywords) <= {"numerics", "strict"}:
+        return remember(_jit(_shared(fun, options.numerics, options.strict), **jit_keywords), fun, keywords)
     if options.shapes is None and options.buckets is None:
         return remember(_compile(fun, options, **jit_keywords), fun, keywords)
     polymorphic = Polymorphic(fun, options, jit_keywords)
@@ -51,6 +55,17 @@ def optimize(fun: Callable[..., Any] | None = None, /, **keywords: Any) -> Any:
         compile_bucket = functools.partial(_compile, options=options)
         optimized = Bucketed(optimized, polymorphic, options, jit_keywords, compile_bucket)
     return remember(optimized, fun, keywords)
+
+
+def _holds_no_data(fun: Any) -> bool:
+    """Whether keeping `fun` alive costs nothing: a `def` at the top level of a module or a class."""
+    return inspect.isfunction(fun) and "<" not in fun.__qualname__ and not fun.__closure__
+
+
+@functools.lru_cache(maxsize=256)
+def _shared(fun: Callable[..., Any], numerics: Numerics, strict: bool) -> Callable[..., Any]:
+    """JAX caches by function, so `jax.jit(f)(x)` in a loop compiles once. So must `optimize(f)(x)`."""
+    return rewritten_late(fun, Options(numerics, strict=strict))
 
 
 def _compile(fun: Callable[..., Any], options: Options, **jit_keywords: Any) -> Any:

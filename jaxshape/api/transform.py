@@ -56,7 +56,9 @@ def rewritten_late(fun: Function, options: Options) -> Function:
 
 
 def remember(wrapper: Any, fun: Callable[..., Any], keywords: dict[str, Any]) -> Any:
-    """Notes on `wrapper` what it was made from, for `unwrap`."""
+    """Notes on `wrapper` what it was made from, for `unwrap`. It gets the attributes of a function, as under jit."""
+    if inspect.isfunction(fun):
+        vars(wrapper).update(vars(fun) | vars(wrapper))
     wrapper.__wrapped__ = fun
     wrapper._jaxshape = fun, keywords
     return wrapper
@@ -89,7 +91,7 @@ def _as_call(fun: Function, call: Call, **params: Any) -> Function:
 
     @functools.wraps(fun, updated=())
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        if compat.is_jit_disabled():
+        if compat.is_jit_disabled() or compat.is_seeking_nan():
             return fun(*args, **kwargs)
         arguments = [_Traced(argument) for argument in (*args, *kwargs.values())]
         outputs: list[_Traced] = []

@@ -325,5 +325,10 @@ def evaluate_replacing(closed: ClosedJaxpr, inputs: Sequence[Any], old: Any, new
     return core.eval_jaxpr(jaxpr, inputs[: len(closed.consts)], *inputs[len(closed.consts) :])
 
 
+def is_seeking_nan() -> bool:
+    """When a jitted function gives a NaN under `jax_debug_nans`, JAX runs it again op by op to find the source."""
+    return (config.debug_nans.value or config.debug_infs.value) and not is_tracing()
+
+
 def is_jit_disabled() -> bool:
     return config.disable_jit.value

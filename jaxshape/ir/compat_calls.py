@@ -11,6 +11,7 @@ from jax._src.interpreters import ad, batching, mlir
 from jax._src.interpreters import partial_eval as pe
 from jax._src.state import discharge
 from jax._src.util import merge_lists, split_list, subs_list, weakref_lru_cache
+from jax.experimental.key_reuse import _core as key_reuse
 
 from jaxshape.ir import compat
 from jaxshape.ir.compat import ClosedJaxpr, Primitive
@@ -119,6 +120,9 @@ def _lower(body: Callable[..., ClosedJaxpr], ctx: Any, *operands: Any, **params:
 
 
 def _register_transformations(call: Call) -> None:
+    key_reuse.key_reuse_signatures[call] = key_reuse.dynamic_key_reuse_signature(
+        lambda eqn: key_reuse.jaxpr_type_signature(eqn.params["call_jaxpr"].jaxpr)
+    )
     if _HAS_CALL_RULES:
         _call_rules.register_call_primitive_rules(call)
         checkify.error_checks[call] = lambda *args, call_jaxpr, **_: checkify.error_checks[_call_rules.eval_jaxpr_p](
