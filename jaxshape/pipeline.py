@@ -10,11 +10,12 @@ from jaxshape.analysis.cost import model_for
 from jaxshape.analysis.partitioning import mark_split_axes, objection, partition
 from jaxshape.catalog import builtin_rules
 from jaxshape.ir import compat
-from jaxshape.ir.builder import from_jaxpr
+from jaxshape.ir.builder import MAX_OPERATIONS, from_jaxpr, is_too_large
 from jaxshape.ir.compat import ClosedJaxpr
 from jaxshape.ir.compat_calls import Machine, default_machine
 from jaxshape.ir.export import to_jaxpr
 from jaxshape.ir.graph import Graph
+from jaxshape.ir.properties import operation_count
 from jaxshape.memory.limit import Form, enforce
 from jaxshape.rewrite.context import Context, Declined, Rewrite
 from jaxshape.rewrite.engine import Engine
@@ -24,8 +25,6 @@ from jaxshape.rewrite.rule import STAGES, Rule, Stage
 from jaxshape.tuning.choice import Choice
 from jaxshape.tuning.search import Candidate
 from jaxshape.tuning.tuner import Tuner
-
-MAX_OPERATIONS = 1_000_000
 
 
 @dataclass(frozen=True)
@@ -114,6 +113,8 @@ def _apply_rules(jaxpr: ClosedJaxpr, context: Context, machine: Machine, stages:
     if context.layout:
         mark_split_axes(before.inputs, context.layout.arguments)
     try:
+        if is_too_large(jaxpr):
+            raise OptimizationError(f"it has {operation_count(jaxpr)} operations, and the limit is {MAX_OPERATIONS}")
         return Outcome(jaxpr, before, run_stages(before, context, stages), context)
     except Refusal:
         raise
@@ -126,8 +127,6 @@ def _apply_rules(jaxpr: ClosedJaxpr, context: Context, machine: Machine, stages:
 
 
 def run_stages(graph: Graph, context: Context, stages: tuple[Stage, ...] = STAGES) -> Graph:
-    if len(graph.nodes) > MAX_OPERATIONS:
-        raise OptimizationError(f"it has {len(graph.nodes)} operations, and the limit is {MAX_OPERATIONS}")
     rules = [rule for rule in (*context.options.rules, *builtin_rules()) if _is_active(rule, context)]
     with compat.standard_tracing(x64=_has_wide_types(graph)):
         for stage in stages:

@@ -7,7 +7,7 @@ It runs once on real arrays, which gives the arguments and the expected results,
 import importlib
 import inspect
 import pkgutil
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import jax
 import jax.numpy as jnp
@@ -46,7 +46,8 @@ class Draw:
         return self.rng.random() < probability
 
     def size(self, sizes=SIZES):
-        return self.choice(sizes)
+        size = self.choice(sizes)
+        return size * self.program.scale if size > 1 else size
 
     def shape(self, ranks=(0, 1, 2, 2, 3)):
         return tuple(self.size() for _ in range(self.choice(ranks)))
@@ -110,6 +111,7 @@ class Program:
     seed: int
     steps: tuple  # of (piece, seed, whether its results are returned)
     numerics: str = "real"
+    scale: int = 1  # of the sizes that pieces leave to `Draw`
 
     @classmethod
     def random(cls, seed, choices, first=None):
@@ -121,7 +123,7 @@ class Program:
 
     def __repr__(self):
         steps = ", ".join(f"{piece.__name__}:{seed}" for piece, seed, _ in self.steps)
-        return f"program {self.seed} ({self.numerics}): {steps}"
+        return f"program {self.seed} ({self.numerics}, scale {self.scale}): {steps}"
 
     def __call__(self, *arguments):
         return self._run(Draw(self, arguments))
@@ -141,7 +143,7 @@ class Program:
     def smaller(self):
         """The programs with one step less."""
         cuts = range(len(self.steps)) if len(self.steps) > 1 else ()
-        return [Program(self.seed, self.steps[:at] + self.steps[at + 1 :], self.numerics) for at in cuts]
+        return [replace(self, steps=self.steps[:at] + self.steps[at + 1 :]) for at in cuts]
 
     def _run(self, draw):
         outputs = []

@@ -13,7 +13,7 @@ import jax
 from jaxshape import pipeline
 from jaxshape.analysis.sizes import is_static, known_less
 from jaxshape.ir import compat
-from jaxshape.ir.builder import Builder, from_jaxpr
+from jaxshape.ir.builder import Builder, from_jaxpr, is_too_large
 from jaxshape.ir.compat import ClosedJaxpr
 from jaxshape.ir.compat_calls import Split, default_machine
 from jaxshape.ir.compat_devices import has_automatic_axes
@@ -31,7 +31,7 @@ _RESIDUAL_SHARE = 16  # residuals may take a sixteenth of a memory limit, since 
 
 def recut(split: Split, constants: list[Any], options: Options) -> Split:
     """`constants` are those of the call, which `split.sources` counts before its operands."""
-    if not split.saved or split.forward.effects or split.linear.effects:
+    if not split.saved or split.forward.effects or split.linear.effects or is_too_large(split.forward):
         return split
     if any(map(has_automatic_axes, split.forward.in_avals)):
         return split  # which rewrites hold on several devices is not known before lowering

@@ -14,6 +14,7 @@ from jaxshape.ir.compat import Aval, Primitive
 from jaxshape.ir.graph import Graph, Node, constant_p, input_p, opaque_p, result_p
 from jaxshape.ir.origin import Origin
 
+MAX_OPERATIONS = 1_000_000
 _COMPARED_BY_VALUE = 256  # elements; larger constants are one node only if they are one object
 _IDENTITIES = ("stop_gradient", "name")  # they speak to transformations, and those are done
 
@@ -21,8 +22,9 @@ _IDENTITIES = ("stop_gradient", "name")  # they speak to transformations, and th
 class Builder:
     """Nodes stand in the order in which they were made, and so do their effects."""
 
-    def __init__(self, keeps_derivatives: bool = False) -> None:
+    def __init__(self, keeps_derivatives: bool = False, keeps_calls: bool = False) -> None:
         self._keeps_derivatives = keeps_derivatives  # for a graph that JAX may yet transform
+        self._keeps_calls = keeps_calls
         self.nodes: list[Node] = []
         self.history: list[Node] = []  # also has a node each time that it was asked for again
         self._interned: dict[Hashable, Node] = {}
@@ -120,7 +122,7 @@ class Builder:
         if is_final and primitive.name in _IDENTITIES and aval == inputs[0].aval:
             return [inputs[0]]
         is_ordinary = not compat.is_annotated(origin.context) and properties.has_ordinary_params(primitive, params)
-        may_inline = is_ordinary and (is_final or primitive.name == "jit")
+        may_inline = is_ordinary and not self._keeps_calls and (is_final or primitive.name == "jit")
         if may_inline and (callee := compat.plain_callee(primitive, params)) is not None:
             return self.inline(callee, inputs, origin, str(params.get("name") or primitive.name))
         if is_final and primitive is compat.add_any_p and compat.is_array(aval):
@@ -144,8 +146,12 @@ def _identity(value: Any, aval: Aval) -> Hashable:
     return id(value)
 
 
+def is_too_large(jaxpr: Any) -> bool:
+    return properties.operation_count(jaxpr) > MAX_OPERATIONS
+
+
 def from_jaxpr(jaxpr: Any) -> Graph:
-    builder = Builder()
+    builder = Builder(keeps_calls=is_too_large(jaxpr))
     inputs = [builder.input(variable.aval) for variable in compat.close(jaxpr).jaxpr.invars]
     graph = builder.graph(inputs, builder.inline(jaxpr, inputs))
     return replace(graph, history=tuple(builder.history))

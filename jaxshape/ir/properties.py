@@ -32,6 +32,7 @@ REDUCTIONS = named("reduce_sum reduce_prod reduce_max reduce_min reduce_and redu
 # These only say where each element of the result comes from.
 VIEWS = named("broadcast_in_dim reshape squeeze transpose rev slice tile")
 
+_counts: WeakKeyDictionary[Any, int] = WeakKeyDictionary()
 _purity: WeakKeyDictionary[Any, bool] = WeakKeyDictionary()
 
 
@@ -54,6 +55,13 @@ def _is_pure_body(jaxpr: Any) -> bool:
     if jaxpr not in _purity:
         _purity[jaxpr] = not jaxpr.effects and all(is_pure(eqn.primitive, eqn.params) for eqn in jaxpr.eqns)
     return _purity[jaxpr]
+
+
+def operation_count(jaxpr: Any) -> int:
+    """With those of a body once for each operation that holds it, as if it were inlined."""
+    if jaxpr not in _counts:
+        _counts[jaxpr] = sum(1 + sum(map(operation_count, bodies(eqn.params))) for eqn in jaxpr.eqns)
+    return _counts[jaxpr]
 
 
 def has_ordinary_params(primitive: Primitive, params: Mapping[str, Any]) -> bool:

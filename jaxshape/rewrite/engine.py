@@ -1,6 +1,6 @@
 """Applies rules to a graph, and to the bodies in it, until none applies."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -18,7 +18,9 @@ from jaxshape.rewrite.rule import Rule
 MAX_SWEEPS = 64
 MAX_GROWTH = 50  # times the nodes of a graph, beyond the first `_SMALL`
 MAX_NESTING = 64  # loops and branches inside each other
+MAX_USER_REWRITES = 4  # for each node of a graph, beyond the first `_FEW`
 _SMALL = 20_000
+_FEW = 1000
 
 # The parameters that hold code which runs as it stands. Other bodies, such as a sort's comparator, are left alone.
 BODIES = {
@@ -41,12 +43,14 @@ class Engine:
                 self._node_rules[primitive].append(rule)
         self._bodies: dict[Any, Any] = {}  # what each body has become
         self._unprofitable: set[Any] = set()
+        self._by_users: Counter[tuple[Node, ...]] = Counter()  # rewrites, by the operations around them
 
     def run(self, graph: Graph) -> Graph:
         """The same object if nothing applied. Graph rules wait until the rules on nodes have settled."""
         if self._is_barred():
             return self._sweep(graph)
         limit = max(_SMALL, MAX_GROWTH * len(graph.nodes))
+        start, most_by_users = self._by_users[self.context.enclosing], _FEW + MAX_USER_REWRITES * len(graph.nodes)
         seen: dict[Rule, Graph] = {}  # the last graph in which each rule found nothing
         for _ in range(MAX_SWEEPS):
             swept = self._sweep(graph)
@@ -60,6 +64,8 @@ class Engine:
             graph = swept
             if len(graph.nodes) > limit:
                 raise OptimizationError(f"{self._busy_rules()} grew the graph past {limit} operations")
+            if (count := self._by_users[self.context.enclosing] - start) > most_by_users:
+                raise OptimizationError(f"{self._busy_rules()} still changed the graph after {count} rewrites")
         raise OptimizationError(f"{self._busy_rules()} still changed the graph after {MAX_SWEEPS} sweeps")
 
     def _is_barred(self) -> bool:
@@ -91,6 +97,7 @@ class Engine:
                 change = self._attempt(rule, editor, new, apply=self._propose)
                 if change and self._accept(rule, editor, change):
                     editor.commit(old, change)
+                    self._by_users[self.context.enclosing] += rule.family == "user"
                     return True
                 if any(node.effects for node in editor.builder.nodes[length:]):
                     editor.builder.undo(length)

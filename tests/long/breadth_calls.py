@@ -1,0 +1,137 @@
+"""The public functions of JAX, and arguments to try on them."""
+
+import functools
+import importlib
+import inspect
+import types
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+_PACKAGES = ("numpy", "lax", "nn", "random", "scipy")
+# These act outside the program, or give undefined values.
+_LEFT_OUT = ("save", "load", "file", "print", "empty", "rng_uniform", "token", "after_all", "dce_sink", "feed")
+
+_rng = np.random.default_rng(0)
+_floats = lambda *shape: jnp.asarray(_rng.uniform(0.1, 0.9, shape), "float32")
+M, N = (jnp.asarray(x @ x.T / 8 + np.eye(4) / 4, "float32") for x in _rng.uniform(0.1, 0.9, (2, 4, 4)))
+V, W, S, CUBE, IMAGE, KERNEL = _floats(4), _floats(4), _floats(), _floats(4, 4, 4), _floats(2, 2, 5, 5), _floats(2, 2, 3, 3)
+INTS, INDEX, KEY = jnp.array([2, 0, 3, 1]), jnp.array(1), jax.random.key(0)
+COUNTS, COMPLEX, SIMPLEX = jnp.abs(INTS[:, None] - INTS), M + 1j * N, V / V.sum()
+_ROWS = lax.ScatterDimensionNumbers((1,), (0,), (0,))
+_WINDOW = (2, 2), (1, 1), "SAME"
+
+# By the number of required parameters.
+_TEMPLATES = {
+    0: [(M,), (V,), (M, N), (V, W), ((3, 4),), (3,)],
+    1: [(M,), (V,), (COUNTS,), (INTS,), (COUNTS > 1,), (COMPLEX,), (CUBE,), ([M, N],), (KEY,), (4,), ((3, 4),), (INDEX,)],
+    2: [
+        *[(M, N), (V, W), (M, V), (COUNTS, COUNTS.T), (INTS, INTS), (INTS, V), (V, INTS), (M, 2), (M, 1), (V, 2)],
+        *[(INTS, 4), (M, (1, 0)), (M, (2, 8)), (M, (1,)), (V, (4, 4)), (COUNTS, (1,)), (COUNTS > 1, (1,)), (M, "int32")],
+        *[([M, N], 0), (KEY, V), (KEY, 3), (KEY, INDEX), (KEY, (3,)), ((3, 4), S), (4, V), (3, 4), (INTS, (2, 2))],
+        *[((M, False), V), ((M, INTS), V), (M > 0.3, [M, N][0]), (INTS > 1, M)],
+    ],
+    3: [
+        *[(M, N, M), (V, W, V), (INTS, V, W), (INTS, INTS, V), (M > 0.3, M, N), (M, 0, 1), (M, 1, "int32"), (S, S, 4)],
+        *[(M, INDEX, 2), (M, COUNTS, 0), (M, INDEX, V), (M, (INDEX, INDEX), (2, 2)), (M, (0, 1), (2, 3)), (V, W, M)],
+        *[(M, M[:2], (INDEX, INDEX)), (KEY, V, W), (KEY, V, M), (KEY, 3, 4), (KEY, S, 3), (V, (4, 4), (1,))],
+        *[(INTS, INTS, INTS), (M, V, W), (2, 2, V), ("int32", (3, 4), 1)],
+    ],
+    4: [(V, W, V, W), (INTS, INTS, V, W), (KEY, V, W, V + 1), (KEY, (3,), 0, 9), (M, V, INDEX, 0), (V, W, V, M)],
+}
+_CALLS = {
+    "einsum": lambda f: (f, ("ij,jk->ki", M, N)),
+    "apply_along_axis": lambda f: (f, (jnp.sort, 0, M)),
+    "apply_over_axes": lambda f: (f, (jnp.sum, M, [0])),
+    "piecewise": lambda f: (f, (V, [V > 0.5], [jnp.sin, jnp.cos])),
+    "fromfunction": lambda f: (lambda s: f(lambda i, j: i * s + j, (3, 4)), (S,)),
+    "vectorize": lambda f: (f(jnp.dot, signature="(n),(n)->()"), (M, V)),
+    "frompyfunc": lambda f: (f(lambda a, b: a * b + a, 2, 1).reduce, (M,)),
+    "mask_indices": lambda f: (lambda: f(3, jnp.triu, size=6), ()),
+    "numpy.select": lambda f: (f, ([V > 0.5], [W])),
+    "choose": lambda f: (functools.partial(f, mode="clip"), (INTS, [V, W])),
+    "ravel_multi_index": lambda f: (functools.partial(f, mode="clip"), ((INTS, INTS), (4, 4))),
+    "bincount": lambda f: (functools.partial(f, length=4), (INTS, V)),
+    "tensorinv": lambda f: (f, (M.reshape(4, 2, 2), 1)),
+    "cross": lambda f: (f, (M[:, :3], N[:, :3])),
+    "unpackbits": lambda f: (f, (INTS.astype("uint8"),)),
+    "lax.pad": lambda f: (f, (M, S, [(1, -1, 1), (0, 2, 0)])),
+    "associative_scan": lambda f: (f, (jnp.multiply, M)),
+    "lax.scan": lambda f: (f, (lambda c, x: (jnp.sin(c) * x, c), V, M)),
+    "lax.map": lambda f: (f, (jnp.sin, M)),
+    "lax.cond": lambda f: (f, (S > 0.5, jnp.sin, jnp.cos, V)),
+    "switch": lambda f: (f, (INDEX, [jnp.sin, jnp.cos, jnp.exp], V)),
+    "fori_loop": lambda f: (f, (0, 3, lambda i, x: jnp.sin(x) * i + x, V)),
+    "while_loop": lambda f: (f, (lambda x: x.sum() < 9, lambda x: 2 * x, V)),
+    "platform_dependent": lambda f: (functools.partial(f, cpu=jnp.sin, default=jnp.cos), (V,)),
+    "composite": lambda f: (f(jnp.sin, "test.sine"), (V,)),
+    "custom_root": lambda f: (lambda v: f(lambda x: 2 * x - v, v, lambda g, x: x / 2, lambda g, y: y / 2), (V,)),
+    "custom_linear_solve": lambda f: (lambda v: f(lambda x: 2 * x, v, lambda _, x: x / 2, symmetric=True), (V,)),
+    "lax.reduce": lambda f: (f, (M, 1.0, lambda a, b: a * b + 0, (0,))),
+    "reduce_window": lambda f: (f, (M, -np.inf, lax.max, *_WINDOW)),
+    "reduce_precision": lambda f: (f, (M, 5, 10)),
+    "dot_general": lambda f: (f, (M, N, (((0,), (1,)), ((), ())))),
+    "ragged_dot": lambda f: (f, (M, CUBE, jnp.ones(4, int))),
+    "lax.fft": lambda f: (f, (COMPLEX, lax.FftType.FFT, (4,))),
+    "lax.gather": lambda f: (f, (M, INTS[:, None], lax.GatherDimensionNumbers((1,), (0,), (0,)), (1, 4))),
+    "scatter_apply": lambda f: (functools.partial(f, update_shape=(4, 4)), (M, INTS[:, None], jnp.sin, _ROWS)),
+    **dict.fromkeys(
+        ("scatter", "scatter_add", "scatter_sub", "scatter_mul", "scatter_min", "scatter_max"),
+        lambda f: (functools.partial(f, unique_indices=True), (M, INTS[:, None], N, _ROWS)),
+    ),
+    **dict.fromkeys(
+        ("conv", "conv_general_dilated", "conv_transpose"), lambda f: (f, (IMAGE[..., :2], KERNEL[..., :2, :2], *_WINDOW[1:]))
+    ),
+    "conv_with_general_padding": lambda f: (f, (IMAGE, KERNEL, (1, 1), "SAME", None, None)),
+    "conv_general_dilated_patches": lambda f: (f, (IMAGE, *_WINDOW)),
+    "conv_general_dilated_local": lambda f: (f, (IMAGE, _floats(2, 8, 5, 5), (1, 1), "SAME", (2, 2))),
+    "dynamic_update_slice_in_dim": lambda f: (f, (M, N[:2], INDEX, 0)),
+    "slice_in_dim": lambda f: (f, (M, 1, 3)),
+    "index_take": lambda f: (f, (M, (INTS,), (0,))),
+    "dot_product_attention": lambda f: (f, (IMAGE, IMAGE, IMAGE)),
+    "map_coordinates": lambda f: (f, (M, [V, W], 1)),
+    "eigh_tridiagonal": lambda f: (functools.partial(f, eigvals_only=True), (V, W[:3])),
+    "minimize": lambda f: (lambda v: f(lambda x: ((x - v) ** 2).sum(), v * 0, method="BFGS").x, (V,)),
+    "funm": lambda f: (f, (M, jnp.sin)),
+    "wrap_key_data": lambda f: (f, (jax.random.key_data(KEY),)),
+    "multinomial.logpmf": lambda f: (f, (INTS, 6, SIMPLEX)),
+    "multinomial.pmf": lambda f: (f, (INTS, 6, SIMPLEX)),
+}
+
+
+def public_functions():
+    found = {}
+    pending = [(name, importlib.import_module(f"jax.{name}")) for name in reversed(_PACKAGES)]
+    while pending:
+        path, module = pending.pop()
+        for name in sorted(x for x in dir(module) if not x.startswith("_")):
+            member = getattr(module, name, None)
+            if isinstance(member, types.ModuleType):
+                pending += [(f"{path}.{name}", member)] * (member.__name__ == f"jax.{path}.{name}")
+            elif callable(member) and not isinstance(member, type) and not any(x in name for x in _LEFT_OUT):
+                found[f"{path}.{name}"] = member
+    return found
+
+
+def calls_of(name, function):
+    """Pairs of a function and its arguments, the likeliest first."""
+    for ending, adapt in _CALLS.items():
+        if f".{name}".endswith(f".{ending}"):
+            yield adapt(function)
+    try:
+        parameters = inspect.signature(function).parameters
+    except (TypeError, ValueError):
+        return
+    required = sum(x.default is x.empty and x.kind <= x.POSITIONAL_OR_KEYWORD for x in parameters.values())
+    keywords = {key: value for key, value in {"size": 3, "inplace": False}.items() if key in parameters}
+    if name.startswith("random.") and "shape" in parameters and required == 1:
+        keywords["shape"] = (3, 4)
+    adapted = functools.partial(function, **keywords)
+    if name.startswith("nn.initializers."):
+        yield function, (KEY, (4, 4))
+        yield (lambda key: function()(key, (4, 4))), (KEY,)
+    elif isinstance(function, jnp.ufunc):
+        required = function.nin
+    yield from ((adapted, arguments) for arguments in _TEMPLATES.get(required, ()))

@@ -1,0 +1,170 @@
+"""Past a limit the answer is quick and names the cause. Below, nothing takes exponential time.
+
+Work is counted in calls of Python functions, which unlike time does not depend on the machine.
+"""
+
+import sys
+
+import jax
+import jax.numpy as jnp
+import pytest
+from jax import lax
+from support import draw
+
+import jaxshape
+from jaxshape import pipeline
+from jaxshape.ir.compat_calls import default_machine
+from jaxshape.rewrite.engine import MAX_NESTING
+from jaxshape.rewrite.errors import OptimizationError
+from jaxshape.rewrite.options import Options
+
+(X,) = draw("f32[4]")
+MATRIX = jax.ShapeDtypeStruct((32, 32), "float32")
+
+
+class TooMuchWork(BaseException):
+    """Not an `Exception`, so that nothing takes it for the failure of a rule."""
+
+
+def _calls(action, most):
+    count = 0
+
+    def note(frame, event, argument):
+        nonlocal count
+        count += 1
+        if count == most:
+            raise TooMuchWork
+
+    previous = sys.gettrace()
+    sys.settrace(note)
+    try:
+        action()
+    finally:
+        sys.settrace(previous)
+    return count
+
+
+def _work(fun, *args, most=30_000_000, **options):
+    jaxpr = jax.make_jaxpr(fun)(*args)
+    return _calls(lambda: pipeline.rewrite(jaxpr, Options(strict=True, **options), default_machine()), most)
+
+
+@jaxshape.rule(lax.sin_p)
+def sine_by_cosine(node):
+    return jnp.cos(node.inputs[0] - jnp.pi / 2)
+
+
+@jaxshape.rule(lax.cos_p)
+def cosine_by_sine(node):
+    return jnp.sin(node.inputs[0] + jnp.pi / 2)
+
+
+@jaxshape.rule(lax.sin_p)
+def double_angle(node):
+    half = node.inputs[0] / 2
+    return 2 * jnp.sin(half) * jnp.sin(half + jnp.pi / 2)
+
+
+def _nested(depth):
+    def fun(x):
+        return jnp.sin(x) if depth == 0 else lax.cond(x[0] > -9, _nested(depth - 1), jnp.negative, x)
+
+    return fun
+
+
+@pytest.mark.parametrize(
+    ("fun", "rules", "cause"),
+    [
+        (jnp.sin, [sine_by_cosine, cosine_by_sine], "cosine_by_sine, sine_by_cosine.* still changed the graph"),
+        (jnp.sin, [double_angle], "double_angle.* still changed the graph"),
+        (_nested(MAX_NESTING + 1), [], f"nested more than {MAX_NESTING} deep"),
+    ],
+    ids=["rules that undo each other", "a rule that grows the graph", "nesting"],
+)
+def test_past_a_limit_the_original_runs(fun, rules, cause):
+    with pytest.warns(jaxshape.OptimizationWarning, match=cause):
+        ours = jaxshape.optimize(fun, rules=rules).lower(X)
+    assert ours.as_text().count("\n") == jax.jit(fun).lower(X).as_text().count("\n")
+    with pytest.raises(OptimizationError, match=cause):
+        jaxshape.optimize(fun, rules=rules, strict=True).lower(X)
+
+
+@pytest.mark.parametrize("rules", [(sine_by_cosine, cosine_by_sine), (double_angle,)], ids=["undo", "grow"])
+def test_endless_rules_are_stopped_early(rules):
+    with pytest.raises(OptimizationError):
+        _work(lambda x: jnp.sin(x) + jnp.sin(2 * x), X, rules=rules, most=3_000_000)
+
+
+def test_a_graph_past_the_limit_is_not_imported(monkeypatch):
+    """Each call uses the one before twice, so that 40 small jaxprs stand for 2**40 operations."""
+    fun = jnp.sin
+    for _ in range(40):
+        fun = jax.jit(lambda x, inner=fun: inner(inner(x)))
+    with pytest.raises(OptimizationError, match="operations, and the limit is"):
+        _work(fun, X, most=100_000)
+
+
+def test_nesting_up_to_the_limit_is_rewritten():
+    assert _work(_nested(MAX_NESTING), X) < 6 * _work(_nested(MAX_NESTING // 2), X)
+
+
+SHARING = {
+    "sum": lambda x: x + x.T,
+    "product": lambda x: x @ x,
+    "product and sum": lambda x: x @ x.T + x,
+    "elementwise": lambda x: x * x - x,
+    "join": lambda x: jnp.concatenate([x[16:], x[:16]]),
+    "select": lambda x: jnp.where(x > 0, x, x / 2),
+    "broadcast": lambda x: x.sum(0) * x.sum(1)[:, None],
+    "inverse": lambda x: jnp.linalg.inv(x) @ x.T,
+    "integers": lambda x: (x.astype(int) // 2 + x.astype(int) % 3).astype(x.dtype),
+}
+ENDINGS = lambda x: (jnp.trace(x), x[3], x.sum(), jnp.sort(x[0])[:2], jnp.linalg.solve(x, x[0]))
+
+
+@pytest.mark.parametrize("name", SHARING)
+def test_heavy_sharing_takes_linear_work(name):
+    def deep(depth):
+        def fun(x):
+            for _ in range(depth):
+                x = SHARING[name](x)
+            return ENDINGS(x)
+
+        return fun
+
+    shallow = _work(deep(50), MATRIX, disable=frozenset(["reroll"]))
+    assert _work(deep(200), MATRIX, disable=frozenset(["reroll"]), most=10 * shallow) < 10 * shallow
+
+
+def _network(edges, operands):
+    """Each edge is an index that two operands share. They are multiplied in the order of their numbers."""
+    letters = [chr(0x100 + place) for place in range(len(edges))]
+    terms = ["".join(x for x, edge in zip(letters, edges, strict=True) if at in edge) for at in range(operands)]
+    path = [(0, 1)] + [(0, operands - 2 - step) for step in range(operands - 2)]
+    fun = lambda *xs: jnp.einsum(",".join(terms) + "->", *xs, optimize=path)
+    return fun, [jax.ShapeDtypeStruct((3,) * len(term), "float32") for term in terms]
+
+
+NETWORKS = {
+    "ring": lambda n: [(at, (at + 1) % n) for at in range(n)],
+    "ladder": lambda n: [(at, at + 2) for at in range(n - 2)] + [(at, at + 1) for at in range(0, n, 2)],
+    "grid": lambda n: [(at, at + 5) for at in range(n - 5)] + [(at, at + 1) for at in range(n) if at % 5 < 4],
+}
+
+
+@pytest.mark.parametrize("name", NETWORKS)
+def test_a_network_of_100_operands_takes_polynomial_work(name):
+    (half, some), (whole, more) = (_network(NETWORKS[name](n), n) for n in (50, 100))
+    assert _work(whole, *more) < 10 * _work(half, *some)
+
+
+def test_a_chain_of_100_matrices_is_reordered():
+    def chain(v, *matrices):
+        product = matrices[0]
+        for matrix in matrices[1:]:
+            product = product @ matrix
+        return product @ v
+
+    found = jaxshape.explain(chain, jax.ShapeDtypeStruct((256,), "f"), *[jax.ShapeDtypeStruct((256, 256), "f")] * 100)
+    assert sum(x.saving for x in found.rewrites) > 0
+    assert all(x.aval.ndim == 1 for eqn in found.after.eqns if eqn.primitive is lax.dot_general_p for x in eqn.outvars)
