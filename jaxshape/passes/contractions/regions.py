@@ -48,8 +48,10 @@ class Regions:
                     self._contracted.add(node)
 
     def opened(self, term: Term, node: Node, inner: Term) -> Term | None:
+        if term.weight + sum(x is node for x in term.leaves()) * (inner.weight - 1) > MAX_FACTORS:
+            return None
         result = opened(term, node, inner, self._is_fast or not jnp.issubdtype(term.dtype, jnp.inexact))
-        return result if result and result.weight <= MAX_FACTORS and not self._squares_product(result, inner) else None
+        return result if result and not self._squares_product(result, inner) else None
 
     def is_elementwise(self, term: Term) -> bool:
         """Whether it only multiplies two or more arrays of its own size."""
@@ -84,7 +86,7 @@ class Regions:
 
     def _squares_product(self, merged: Term, inner: Term) -> bool:
         """j' (j v) stays two terms, since a product j can be opened in each of them but not in both at once."""
-        products = (x for x in inner.leaves() if x in self._contracted)
+        products = self._contracted.intersection(inner.leaves())
         return not inner.is_view and any(is_squared(merged, x) and not is_squared(inner, x) for x in products)
 
     def _masked(self, node: Node, term: Term) -> Term | None:

@@ -134,8 +134,8 @@ def opened(term: Term, node: Node, inner: Term, is_lossy_allowed: bool) -> Term 
 
 def is_squared(term: Term, node: Node) -> bool:
     """Whether `node` meets itself along an axis."""
-    places = [x.indices for x in term.factors if x.source is node]
-    return any(x == y for at, a in enumerate(places) for b in places[:at] for x, y in zip(a, b, strict=False))
+    axes = [axis for x in term.factors if x.source is node for axis in enumerate(x.indices)]
+    return len(set(axes)) < len(axes)
 
 
 def _may_cancel(term: Term) -> bool:
