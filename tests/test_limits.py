@@ -122,6 +122,7 @@ SHARING = {
 ENDINGS = lambda x: (jnp.trace(x), x[3], x.sum(), jnp.sort(x[0])[:2], jnp.linalg.solve(x, x[0]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SHARING)
 def test_heavy_sharing_takes_linear_work(name):
     def deep(depth):

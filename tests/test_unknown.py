@@ -7,6 +7,7 @@ from generator import Program, all_pieces
 from jax import lax
 from support import equations
 
+import jaxshape
 from jaxshape import pipeline
 from jaxshape.catalog import builtin_rules
 from jaxshape.ir import compat
@@ -47,3 +48,11 @@ def test_the_parameters_of_this_version_are_known():
     found = [eqn for jaxpr in jaxprs for eqn in equations(jaxpr)]
     assert len({eqn.primitive for eqn in found} & compat.pure_primitives()) > 50
     assert not {(x.primitive.name, *sorted(x.params)) for x in found if not has_ordinary_params(x.primitive, x.params)}
+
+
+def test_a_constant_of_a_rare_type_lowers():
+    def fun(a, v):
+        scales = jnp.ones((256, 8), jnp.float8_e8m0fnu).T.reshape(-1)
+        return a @ a @ v, scales, lax.scaled_dot(a[:4, :4], a[:4, :4])
+
+    jaxshape.optimize(fun, strict=True).lower(MATRIX, VECTOR)

@@ -40,6 +40,8 @@ class Builder:
 
     def constant(self, value: Any, aval: Aval = None) -> Node:
         aval = jax.typeof(value) if aval is None else aval
+        if isinstance(value, np.generic):  # JAX cannot lower the scalar types of some narrow floats
+            value = np.asarray(value)
         signature = (aval, _identity(value, aval))
         if known := self._interned.get((signature, ())):
             return known

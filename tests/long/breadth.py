@@ -1,6 +1,6 @@
 """Every public function of JAX that takes arrays, through `optimize(strict=True)`, with its gradient.
 
-    python tests/long/breadth.py [PATTERN]
+python tests/long/breadth.py [PATTERN ...]
 """
 
 import fnmatch
@@ -65,7 +65,7 @@ def check(calls):
 
     def program(arrays):
         pairs = zip(calls, arrays, strict=True)
-        return [(call.results(xs), call.has_gradient and call.gradient(xs) or []) for call, xs in pairs]
+        return [(call.results(xs), (call.has_gradient and call.gradient(xs)) or []) for call, xs in pairs]
 
     def outer_gradients(arrays):
         return [call.gradient(xs, optimize) for call, xs in zip(calls, arrays, strict=True) if call.has_gradient]
@@ -89,10 +89,11 @@ def faults(calls):
     return []
 
 
-def main(pattern="*"):
+def main(*patterns):
     warnings.simplefilter("ignore")  # of deprecated functions, and of the arguments that are tried
     frame.run_tidied_graphs_too()
-    functions = {name: x for name, x in public_functions().items() if fnmatch.fnmatch(name, pattern)}
+    is_wanted = lambda name: not patterns or any(fnmatch.fnmatch(name, pattern) for pattern in patterns)
+    functions = {name: x for name, x in public_functions().items() if is_wanted(name)}
     counts, batch, missing = Counter(), [], []
     for place, (name, function) in enumerate(functions.items(), 1):
         if call := find_call(name, function):

@@ -17,7 +17,14 @@ _LEFT_OUT = ("save", "load", "file", "print", "empty", "rng_uniform", "token", "
 _rng = np.random.default_rng(0)
 _floats = lambda *shape: jnp.asarray(_rng.uniform(0.1, 0.9, shape), "float32")
 M, N = (jnp.asarray(x @ x.T / 8 + np.eye(4) / 4, "float32") for x in _rng.uniform(0.1, 0.9, (2, 4, 4)))
-V, W, S, CUBE, IMAGE, KERNEL = _floats(4), _floats(4), _floats(), _floats(4, 4, 4), _floats(2, 2, 5, 5), _floats(2, 2, 3, 3)
+V, W, S, CUBE, IMAGE, KERNEL = (
+    _floats(4),
+    _floats(4),
+    _floats(),
+    _floats(4, 4, 4),
+    _floats(2, 2, 5, 5),
+    _floats(2, 2, 3, 3),
+)
 INTS, INDEX, KEY = jnp.array([2, 0, 3, 1]), jnp.array(1), jax.random.key(0)
 COUNTS, COMPLEX, SIMPLEX = jnp.abs(INTS[:, None] - INTS), M + 1j * N, V / V.sum()
 _ROWS = lax.ScatterDimensionNumbers((1,), (0,), (0,))
@@ -26,10 +33,32 @@ _WINDOW = (2, 2), (1, 1), "SAME"
 # By the number of required parameters.
 _TEMPLATES = {
     0: [(M,), (V,), (M, N), (V, W), ((3, 4),), (3,)],
-    1: [(M,), (V,), (COUNTS,), (INTS,), (COUNTS > 1,), (COMPLEX,), (CUBE,), ([M, N],), (KEY,), (4,), ((3, 4),), (INDEX,)],
+    1: [
+        (M,),
+        (V,),
+        (COUNTS,),
+        (INTS,),
+        (COUNTS > 1,),
+        (COMPLEX,),
+        (CUBE,),
+        ([M, N],),
+        (KEY,),
+        (4,),
+        ((3, 4),),
+        (INDEX,),
+    ],
     2: [
         *[(M, N), (V, W), (M, V), (COUNTS, COUNTS.T), (INTS, INTS), (INTS, V), (V, INTS), (M, 2), (M, 1), (V, 2)],
-        *[(INTS, 4), (M, (1, 0)), (M, (2, 8)), (M, (1,)), (V, (4, 4)), (COUNTS, (1,)), (COUNTS > 1, (1,)), (M, "int32")],
+        *[
+            (INTS, 4),
+            (M, (1, 0)),
+            (M, (2, 8)),
+            (M, (1,)),
+            (V, (4, 4)),
+            (COUNTS, (1,)),
+            (COUNTS > 1, (1,)),
+            (M, "int32"),
+        ],
         *[([M, N], 0), (KEY, V), (KEY, 3), (KEY, INDEX), (KEY, (3,)), ((3, 4), S), (4, V), (3, 4), (INTS, (2, 2))],
         *[((M, False), V), ((M, INTS), V), (M > 0.3, [M, N][0]), (INTS > 1, M)],
     ],
@@ -82,7 +111,8 @@ _CALLS = {
         lambda f: (functools.partial(f, unique_indices=True), (M, INTS[:, None], N, _ROWS)),
     ),
     **dict.fromkeys(
-        ("conv", "conv_general_dilated", "conv_transpose"), lambda f: (f, (IMAGE[..., :2], KERNEL[..., :2, :2], *_WINDOW[1:]))
+        ("conv", "conv_general_dilated", "conv_transpose"),
+        lambda f: (f, (IMAGE[..., :2], KERNEL[..., :2, :2], *_WINDOW[1:])),
     ),
     "conv_with_general_padding": lambda f: (f, (IMAGE, KERNEL, (1, 1), "SAME", None, None)),
     "conv_general_dilated_patches": lambda f: (f, (IMAGE, *_WINDOW)),
@@ -94,6 +124,7 @@ _CALLS = {
     "map_coordinates": lambda f: (f, (M, [V, W], 1)),
     "eigh_tridiagonal": lambda f: (functools.partial(f, eigvals_only=True), (V, W[:3])),
     "minimize": lambda f: (lambda v: f(lambda x: ((x - v) ** 2).sum(), v * 0, method="BFGS").x, (V,)),
+    "expn": lambda f: (f, (2, S)),
     "funm": lambda f: (f, (M, jnp.sin)),
     "wrap_key_data": lambda f: (f, (jax.random.key_data(KEY),)),
     "multinomial.logpmf": lambda f: (f, (INTS, 6, SIMPLEX)),

@@ -1,6 +1,6 @@
 """Random programs under every level, option and transformation, against JAX. A fault is shrunk and printed.
 
-    python tests/long/differential.py --first=0 --count=50000 --seconds=3600
+python tests/long/differential.py --first=0 --count=50000 --seconds=3600
 """
 
 import argparse

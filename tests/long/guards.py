@@ -111,7 +111,9 @@ class Plugin:
     def _report(self, tests):
         verdicts = Counter()
         for guard, label in enumerate(self.guards.labels):
-            verdict = "caught" if guard in self.caught else "not missed" if self.tries[guard] else "never stops anything"
+            verdict = (
+                "caught" if guard in self.caught else "not missed" if self.tries[guard] else "never stops anything"
+            )
             verdicts[verdict] += 1
             if guard not in self.caught:
                 print(f"{verdict}: {label}")
