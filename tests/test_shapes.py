@@ -94,6 +94,44 @@ def test_python_that_needs_a_size_is_traced_for_each_with_one_warning():
         optimize(fun, shapes=("n",))(np.ones(2))
 
 
+BRANCHES = {
+    "equal": lambda x: x.sum() if x.shape[0] == 6 else x.max(),
+    "unequal": lambda x: x.sum() if x.shape != (6,) else x.max(),
+    "truth": lambda x: x.sum() if x.shape[0] % 2 else x.max(),
+}
+
+
+@pytest.mark.parametrize("name", BRANCHES)
+def test_a_branch_on_a_size_is_taken_as_under_jit(name):
+    fun, before = counted(BRANCHES[name]), dict(vars(type(export.symbolic_shape("n")[0])))
+    arrays = [np.ones(n, np.float32) for n in (5, 6, 7)]
+    assert list(map(optimize(fun, shapes=("n",)), arrays)) == list(map(BRANCHES[name], arrays))
+    assert fun.traces == 2
+    with pytest.warns(jaxshape.OptimizationWarning, match=r"comparison of sizes at .*test_shapes.py:\d+"):
+        assert list(map(optimize(fun, shapes=("n",), buckets="pow2"), arrays)) == list(map(BRANCHES[name], arrays))
+    assert dict(vars(type(export.symbolic_shape("n")[0]))) == before
+
+
+def test_a_branch_in_an_inner_jit_counts_for_later_traces():
+    inner = jax.jit(BRANCHES["equal"])
+    optimized = optimize(lambda x, k: inner(x) * k, shapes=("n",), static_argnums=1)
+    assert [optimized(np.ones(n, np.float32), k) for n, k in [(5, 1), (6, 2)]] == [1, 12]
+
+
+def test_a_bucket_of_one_size_settles_a_branch():
+    optimized = optimize(lambda x: -x if x.shape[0] == 1 else x, shapes=("n",), buckets="pow2")
+    with warnings.catch_warnings(action="error"):
+        assert [optimized(np.ones(n, np.float32))[0] for n in (1, 3)] == [-1, 1]
+
+
+@pytest.mark.parametrize("pairs", [lambda n: n * (n + 1) / 2, lambda n: n * (n + 1) // 2])
+def test_arithmetic_on_a_size_does_not_overflow(pairs):
+    fun, x = lambda x: x[0] * pairs(x.shape[0]), np.ones(50_000, np.float32)
+    np.testing.assert_allclose(optimize(fun, shapes=("n",))(x), 1_250_025_000, rtol=1e-6)
+    with pytest.warns(jaxshape.OptimizationWarning, match="overflows"):
+        np.testing.assert_allclose(optimize(fun, shapes=("n",), buckets="pow2")(x), 1_250_025_000, rtol=1e-6)
+
+
 def test_a_mistake_raises_what_jit_raises():
     with warnings.catch_warnings(action="error"), pytest.raises(TypeError, match=r"\(3,\).*\(4,\)"):
         jaxshape.optimize(lambda x, y: x + y, shapes=("a", "b"))(np.ones(3), np.ones(4))

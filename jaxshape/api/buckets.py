@@ -133,14 +133,16 @@ class Bucketed(Wrapper):
         symbolic, values = self._polymorphic.spec.solve(signature)
         ranges = self._buckets.ranges(values)
         trace = self._polymorphic.trace(symbolic)
-        if not isinstance(trace, Trace):
+        if not isinstance(trace, Trace) or trace.flaw(values):
             # Within one bucket more is provable, such as that `table[:n]` has `n` rows.
             exact = {name: (value, value) for name, value in values.items()}
             symbolic = self._narrowed(symbolic, tuple((exact | ranges).items()))
             trace = self._polymorphic.trace(symbolic)
         if not isinstance(trace, Trace):
             return None
-        if self._has_shardings or any(map(compat.is_placed, signature.types)):
+        if flaw := trace.flaw(values):
+            self._warn(flaw)
+        elif self._has_shardings or any(map(compat.is_placed, signature.types)):
             self._warn("its shardings are explicit, and padding would change them")
         elif not all(map(compat.is_array, signature.types)):
             self._warn("it takes a mutable array")

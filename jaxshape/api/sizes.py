@@ -5,17 +5,30 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
+from jax.extend.core import JaxprEqn
 
 from jaxshape import pipeline
-from jaxshape.analysis.sizes import is_static
+from jaxshape.analysis.sizes import Size, is_static
 from jaxshape.api.shape_spec import ShapeSpec, Signature
-from jaxshape.ir import compat, compat_sizes, specialize
+from jaxshape.ir import compat, compat_comparisons, compat_sizes, specialize
 from jaxshape.rewrite.options import Options
 
 
 class Trace(NamedTuple):
     jaxpr: compat.ClosedJaxpr
     result_tree: Any
+    nonzero: Mapping[Size, str]  # the sizes that Python took not to be 0, and the line that did
+    numbers: frozenset[Size]  # the sizes that became integer arrays
+
+    def flaw(self, values: Mapping[str, int]) -> str | None:
+        """Why the function would do something else if it were traced at these sizes."""
+        for size, line in self.nonzero.items():
+            if compat.size_variables(size) <= values.keys() and compat.evaluate_size(size, values) == 0:
+                return f"a comparison of sizes at {line} has several answers in one bucket"
+        for size in self.numbers:
+            if compat_sizes.overflows(size, values):
+                return f"the number {size} overflows JAX's integers"
+        return None
 
 
 class Polymorphic:
@@ -27,6 +40,7 @@ class Polymorphic:
         self.spec = ShapeSpec(fun, () if options.shapes is None else options.shapes, jit_keywords)
         self.trace = compat_sizes.cached_as_traces_are(self._trace)
         self._fun, self._options, self._jit_keywords = fun, options, jit_keywords
+        self._nonzero: dict[Size, str] = {}  # of all traces, since an inner `jit` runs its Python only in the first
 
     def __reduce__(self) -> Any:
         return Polymorphic, (self._fun, self._options, self._jit_keywords)  # without the traces
@@ -43,6 +57,8 @@ class Polymorphic:
                 return self._fun(*args, **kwargs)
             trace = self.trace(symbolic)
             if isinstance(trace, Trace):
+                if trace.flaw(values):
+                    return self._fun(*args, **kwargs)
                 return jax.tree.unflatten(trace.result_tree, specialize.run_at(trace.jaxpr, values, arrays))
             results = self._fun(*args, **kwargs)  # a mistake in the function raises here, as under `jax.jit`
             self._give_up(trace)
@@ -69,10 +85,15 @@ class Polymorphic:
 
         flat.__name__ = flat.__qualname__ = compat.function_name(self._fun)
         try:
-            jaxpr, results = jax.make_jaxpr(flat, return_shape=True)(*signature.types)
+            with compat_comparisons.watching(self._nonzero):
+                jaxpr, results = jax.make_jaxpr(flat, return_shape=True)(*signature.types)
         except Exception as error:
             return error
-        return Trace(jaxpr, jax.tree.structure(results))
+        equations = (item for item in specialize.contents(jaxpr) if isinstance(item, JaxprEqn))
+        numbers = frozenset(eqn.params["dim"] for eqn in equations if eqn.primitive.name == "dim_as_value")
+        scopes = {size.scope for size in specialize.symbolic_sizes(signature.types)}  # a bucket can have its own
+        nonzero = {size: line for size, line in self._nonzero.copy().items() if size.scope in scopes}
+        return Trace(jaxpr, jax.tree.structure(results), nonzero, numbers)
 
     def _give_up(self, error: Exception) -> None:
         cause = specialize.headline(error)

@@ -1,17 +1,31 @@
 """The private parts of JAX that tracing once for many sizes needs."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
+import numpy as np
 from jax._src import core, util
 from jax._src.lax import lax
 from jax.extend.core import unsafe_am_i_under_a_jit_DO_NOT_USE
+
+from jaxshape.ir.compat import evaluate_size
 
 
 def size_as_value(size: Any) -> Any:
     """A size as the weakly typed scalar that the primitive `dim_as_value` gives."""
     return typed_as(size, core.dim_value_aval())
+
+
+def overflows(size: Any, values: Mapping[str, int]) -> bool:
+    """Whether a size, or a step on the way to it, is too large for the type of that scalar."""
+    integer = core.dim_value_aval().dtype.type
+    try:
+        with np.errstate(over="raise"):
+            evaluate_size(size, {name: integer(value) for name, value in values.items()})
+    except (FloatingPointError, OverflowError):
+        return True
+    return False
 
 
 def typed_as(x: Any, aval: Any) -> Any:
