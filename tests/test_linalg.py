@@ -167,13 +167,29 @@ def test_structure_under_vmap():
     {
         "gram": lambda x: x @ x.T + jnp.eye(256),
         "kernel": lambda x: jnp.exp(-jnp.sum((x[:, None] - x) ** 2, -1)) + 0.5 * jnp.eye(256),
-        "indefinite": lambda x: x @ x.T + -4 * jnp.eye(256),
+        "indefinite": lambda x: x @ x.T + (x[0, 0] - 9) * jnp.eye(256),
+        "symmetrized": lambda x: (x @ x.T + (x @ x.T).T) / 2 + jnp.eye(256),
+        "weighted": lambda x: x @ (x.T @ x / 256) @ x.T + (x * x[0] ** 2) @ x.T + jnp.eye(256),
     }
 )
 def test_symmetric_matrix_tries_cholesky(fun):
     after = rewritten(lambda x, v: (v @ inv(fun(x)), slogdet(fun(x))), normal(256, 4), normal(256), tolerance=1e-3)
     assert primitives(after)["cholesky"] == widest_solve(after) == 1
     assert not any(eqn.primitive.name == "lu" for eqn in after.eqns)
+
+
+@cases(
+    {
+        "sum with its transpose": lambda a: a + a.T + jnp.eye(256),
+        "exponential of that": lambda a: jnp.exp((a + a.T) / 8),
+        "congruent to that": lambda a: a.T @ (a + a.T) @ a,
+        "negative ridge": lambda a: a @ a.T + -4 * jnp.eye(256),
+        "negative multiple": lambda a: jnp.eye(256) + (a @ a.T) / -2,
+        "difference": lambda a: a @ a.T - a.T @ a,
+    }
+)
+def test_symmetry_alone_does_not_try_cholesky(fun):
+    assert "cholesky" not in primitives(report(lambda a, v: solve(fun(a), v), normal(256, 256), normal(256)).after)
 
 
 def test_singular_symmetric_matrix_gives_what_lu_gives():

@@ -1,10 +1,12 @@
 """Matrices that equal their transposes by construction, up to the rounding of their entries."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 from jax import lax
 
 from jaxshape.analysis.cached import analysis
+from jaxshape.analysis.constants import uniform_value
 from jaxshape.analysis.sizes import known_equal
 from jaxshape.analysis.structure import carried_axes, envelope, is_numeric, varying_axes, viewed
 from jaxshape.ir.graph import Node
@@ -28,6 +30,42 @@ def is_symmetric(node: Node) -> bool:
 
 
 @analysis
+def looks_definite(node: Node) -> bool:
+    """Whether a real matrix is symmetric, and made of Gram matrices, exponential kernels and ridges.
+
+    It is a guess, since weights of unknown sign count as positive. So a wrong one must cost only time.
+    """
+    if not is_numeric(node) or node.ndim != 2 or not is_symmetric(node):
+        return False
+    primitive, operands = node.primitive, node.inputs
+    if primitive in (lax.neg_p, lax.sub_p):
+        return False
+    if primitive in (lax.mul_p, lax.div_p) and any(map(_is_negative, operands)):
+        return False
+    if (zeros := envelope(node)) and zeros.bandwidths == (0, 0):
+        return True
+    if primitive is lax.dot_general_p:
+        return _is_congruence(node, looks_definite)
+    if any(x.primitive is lax.exp_p and x.ndim for x in (operands if primitive is lax.mul_p else [node])):
+        return not _is_symmetrized(node)
+    if primitive is lax.mul_p or (primitive is lax.div_p and not varying_axes(operands[1])):
+        return all(looks_definite(x) for x in operands if varying_axes(x))
+    return primitive in (lax.add_p, lax.transpose_p) and all(map(looks_definite, operands))
+
+
+def _is_negative(node: Node) -> bool:
+    return (value := uniform_value(node)) is not None and value.real < 0
+
+
+@analysis
+def _is_symmetrized(node: Node) -> bool:
+    """Whether its entries come from a matrix and its transpose, and not from pairs of points."""
+    if node.primitive is lax.transpose_p:
+        return len(varying_axes(node)) > 1
+    return node.primitive in ELEMENTWISE and any(map(_is_symmetrized, node.inputs))
+
+
+@analysis
 def _mirror(node: Node) -> _Mirror | None:
     if not is_numeric(node) or node.ndim < 2:
         return None
@@ -36,7 +74,7 @@ def _mirror(node: Node) -> _Mirror | None:
     if node.primitive in ELEMENTWISE:
         return _with_own_reflection(node) or _of_mirrored_operands(node)
     if node.primitive is lax.dot_general_p:
-        return _Mirror(frozenset([0, 1])) if _is_congruence(node) else None
+        return _Mirror(frozenset([0, 1])) if _is_congruence(node, is_symmetric) else None
     places = carried_axes(node)
     if node.primitive is lax.reduce_sum_p:
         kept = [axis for axis in range(node.inputs[0].ndim) if axis not in node.axes]
@@ -79,13 +117,13 @@ def _of_mirrored_operands(node: Node) -> _Mirror | None:
     return _Mirror(axes, -1) if is_odd else None
 
 
-def _is_congruence(node: Node) -> bool:
-    """Whether the product is `x.T @ w @ x` for a symmetric `w`, which may be absent, or scale the rows."""
+def _is_congruence(node: Node, is_weight: Callable[[Node], bool]) -> bool:
+    """Whether the product is `x.T @ w @ x`, where `w` passes the test, is absent, or scales the rows."""
     sides = _sides(node)
     if sides is None:
         return False
     left, right = sides
-    return right in (left, *_unweighted(*left)) or left in _unweighted(*right)
+    return right in (left, *_unweighted(*left, is_weight)) or left in _unweighted(*right, is_weight)
 
 
 def _sides(node: Node) -> list[tuple[Node, int]] | None:
@@ -102,10 +140,10 @@ def _untransposed(matrix: Node, axis: int) -> tuple[Node, int]:
     return matrix, axis
 
 
-def _unweighted(matrix: Node, axis: int) -> list[tuple[Node, int]]:
-    """The matrices from which this one comes by applying a symmetric matrix along `axis`."""
+def _unweighted(matrix: Node, axis: int, is_weight: Callable[[Node], bool]) -> list[tuple[Node, int]]:
+    """The matrices from which this one comes by applying a weight along `axis`."""
     if (sides := _sides(matrix)) is not None:
-        return [sides[1 - axis]] if is_symmetric(sides[axis][0]) else []
+        return [sides[1 - axis]] if is_weight(sides[axis][0]) else []
     orders = {lax.mul_p: [matrix.inputs, matrix.inputs[::-1]], lax.div_p: [matrix.inputs]}.get(matrix.primitive, [])
     return [
         _untransposed(x, axis) for x, weight in orders if x.shape == matrix.shape and varying_axes(weight) <= {axis}

@@ -10,9 +10,8 @@ from jax import Array, lax
 
 from jaxshape.analysis.sizes import is_static, known_at_most
 from jaxshape.analysis.structure import envelope, identity_axes, kronecker_factors, matrix_factors
-from jaxshape.analysis.symmetry import is_symmetric
-from jaxshape.ir.graph import Node
-from jaxshape.passes.linalg.arrays import diagonal, diagonal_matrix, is_scaling, spread
+from jaxshape.analysis.symmetry import looks_definite
+from jaxshape.passes.linalg.arrays import diagonal, diagonal_matrix, spread
 from jaxshape.passes.linalg.solves import Solve, Triangle, substitute
 from jaxshape.rewrite.values import Value
 
@@ -177,8 +176,8 @@ def system_of(matrix: Value, width: Any = 1, depth: int = 0) -> System:
         left, right = (Transposed(part(matrix.view(x))) if flips else part(matrix.view(x)) for x, flips in operands)
         return Product(left, right)
     is_real_matrix = matrix.ndim == 2 and jnp.issubdtype(matrix.dtype, jnp.floating)
-    may_try_cholesky = is_on_cpu and is_real_matrix and order >= _CHOLESKY_FROM and _looks_definite(matrix.node)
-    return Symmetric(matrix) if may_try_cholesky and is_symmetric(matrix.node) else Dense(matrix)
+    may_try_cholesky = is_on_cpu and is_real_matrix and order >= _CHOLESKY_FROM
+    return Symmetric(matrix) if may_try_cholesky and looks_definite(matrix.node) else Dense(matrix)
 
 
 def _is_identity(b: Value) -> bool:
@@ -207,24 +206,6 @@ def _is_triangular_like(factor: Any, matrix: Value) -> bool:
 def _factor(product: Value, node: Any, places: dict[int, int]) -> Array:
     order = next(node.shape[axis] for axis, place in places.items() if place == product.ndim - 1)
     return spread(product.view(node), places, (*product.shape[:-2], order, order))
-
-
-def _looks_definite(matrix: Node) -> bool:
-    """Whether it sums multiples of Gram matrices, exponential kernels and ridges. A wrong guess costs only time."""
-    pending, seen = [matrix], {matrix}
-    while pending:
-        term = pending.pop()
-        zeros, factors = envelope(term), term.inputs if term.primitive is lax.mul_p else [term]
-        if term.primitive is lax.dot_general_p or (zeros and zeros.bandwidths == (0, 0)):
-            continue
-        if any(x.primitive is lax.exp_p and x.ndim for x in factors):
-            continue
-        parts = {x for side, x in enumerate(term.inputs) if term.primitive is lax.add_p or is_scaling(term, side)}
-        if not parts or term.primitive is lax.neg_p:
-            return False
-        pending += parts - seen
-        seen |= parts
-    return True
 
 
 @jax.jit
