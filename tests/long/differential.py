@@ -187,8 +187,9 @@ def main():
             if flags.count == 1:
                 traceback.print_exception(error)
         fired |= {rewrite.rule for outcome in frame.outcomes for rewrite in outcome.context.rewrites}
-        if seed % 100 == 99:
+        if seed % 10 == 9:
             print(f"up to seed {seed}: {dict(counts)}", flush=True)
+        if seed % 200 == 199:
             jax.clear_caches()  # each executable holds memory mappings, of which a process has a limited number
         if time.monotonic() > deadline:
             break
