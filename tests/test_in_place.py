@@ -94,3 +94,26 @@ def test_a_loop_that_does_not_run_leaves_its_buffer_alone():
 )
 def test_loops_that_run_in_place_already_stay_as_they_are(step):
     assert_lowers_as_jit(lambda buffer, at: lax.scan(step, buffer, at), *draw(f"f32[{ROWS}, 4]"), _places())
+
+
+def _update_if_late(window, _, j):
+    return jnp.where(j > 2, lax.dynamic_update_slice(window, jnp.ones(2), (j,)), window)
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        _update_if_late,
+        lambda window, carry, j: jnp.where(jnp.arange(1024) == j, window, carry),
+        lambda window, carry, j: _update_if_late(carry, carry, j) + window.at[j].get(mode="clip"),
+    ],
+)
+def test_a_read_of_a_window_that_starts_out_of_range_is_clamped_twice(step):
+    def program(table, starts, places):
+        body = lambda carry, at: (new := step(lax.dynamic_slice(table, at[:1], (1024,)), carry, at[1]), new)
+        return lax.scan(body, jnp.zeros(1024), (starts, places))[1]
+
+    args = jnp.arange(2048.0), jnp.array([3, 2040, 700, 5000]), jnp.array([1600, 2, -900, 3])
+    with jax.disable_jit():
+        want = program(*args)
+    np.testing.assert_array_equal(jaxshape.optimize(program, strict=True)(*args), want)

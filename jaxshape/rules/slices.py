@@ -90,6 +90,35 @@ def fix_dynamic_slice(x: Value) -> Any:
         return _window_at(operand, corner, x.shape)
 
 
+def _nearest(start: Any, last: Size) -> Any:
+    """Where a window really starts, in a type that can hold the sum of two starts."""
+    if start.dtype.itemsize < 4:
+        start = start.astype(int)
+    return jnp.clip(start, 0, last).astype(int)
+
+
+def _two_at(x: Any, start: Any) -> Any:
+    return lax.dynamic_slice(x, (start,), (2,))
+
+
+@rule(
+    lax.dynamic_slice_p,
+    numerics="exact",
+    gain="none",
+    stage="last",
+    fires=(lambda x, i: _two_at(lax.dynamic_slice(x, (i,), (5,)), i), "f32[9]", "i32[]"),
+    skips=(_two_at, "f32[9]", "i32[]"),
+)
+def merge_dynamic_slices(x: Value) -> Any:
+    """A dynamic slice of another is one. Other rules make such pairs, and XLA merges them without clamping each."""
+    window, *offsets = x.inputs
+    if window.primitive is lax.dynamic_slice_p:
+        whole, *starts = window.inputs
+        axes = zip(starts, offsets, whole.shape, window.shape, x.shape, strict=True)
+        corner = [_nearest(a, large - middle) + _nearest(b, middle - small) for a, b, large, middle, small in axes]
+        return lax.dynamic_slice(whole, corner, x.shape, allow_negative_indices=False)
+
+
 def _gather_window(x: Any, start: Any) -> Any:
     numbers = lax.GatherDimensionNumbers((0,), (), (0,))
     return lax.gather(x, jnp.full(1, start), numbers, (3,), mode="clip")

@@ -114,9 +114,7 @@ def read_single_window(x: Value) -> Any:
         return None
     numbers, sizes = x.dimension_numbers, list(x.slice_sizes)
     batching = dict(zip(numbers.start_indices_batching_dims, numbers.operand_batching_dims, strict=True))
-    # XLA merges nested dynamic slices without clamping each.
-    is_nested = lax.dynamic_slice_p in (x.inputs[0].primitive, *(user.primitive for user in x.users))
-    if not is_nested and (window := _one_window(x, numbers.start_index_map, batching, sizes)):
+    if window := _one_window(x, numbers.start_index_map, batching, sizes):
         order = np.argsort(_buffer_order(numbers.offset_dims, numbers.collapsed_slice_dims, batching, x.ndim))
         values = read(x.inputs[0], window[0], sizes).reshape([x.shape[axis] for axis in order])
         values = values.transpose(np.argsort(order))
