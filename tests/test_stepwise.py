@@ -281,3 +281,14 @@ def test_random_programs_of_every_kind(seed):
     saved = [np.array(x) for x in args]
     assert_agree(stepwise(program, numerics=program.numerics)(*args), want, args)
     assert [np.asarray(x).tobytes() for x in args] == [x.tobytes() for x in saved]
+
+
+def test_a_memory_limit_counts_the_values_that_only_a_fused_program_spares():
+    def waves(v):
+        return jnp.tanh(v[:, None] * v) + jnp.sin(v[:, None] - v)
+
+    v = jnp.linspace(0, 1, 256)
+    limited = jaxshape.optimize(waves, mode="stepwise", memory_limit="384KiB")
+    with pytest.raises(ValueError, match="524288 bytes"):
+        limited(v)
+    np.testing.assert_allclose(jax.jit(limited)(v), waves(v), atol=1e-5)

@@ -3,6 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, TypeVar, cast
 
 import jax
@@ -22,7 +23,7 @@ listeners: list[Callable[[pipeline.Outcome], None]] = []  # are told of each pro
 
 
 def _body(machine: Machine, call_jaxpr: compat.ClosedJaxpr, options: Options) -> compat.ClosedJaxpr:
-    outcome = pipeline.rewrite(call_jaxpr, options, machine)
+    outcome = pipeline.rewrite(call_jaxpr, replace(options, mode="fused"), machine)
     for listener in listeners:
         listener(outcome)
     return outcome.runnable

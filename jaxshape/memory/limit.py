@@ -15,7 +15,9 @@ from jaxshape.ir.properties import named
 from jaxshape.measure.measurement import format_bytes
 from jaxshape.memory.candidate import Candidate
 from jaxshape.memory.footprint import largest_at_peak, nbytes
+from jaxshape.memory.planner import peak_bytes, place
 from jaxshape.memory.search import fit
+from jaxshape.memory.steps import split
 from jaxshape.rewrite.context import Context, Rewrite
 from jaxshape.rewrite.errors import Refusal
 
@@ -89,7 +91,10 @@ def _search(start: Candidate, budget: int, context: Context) -> Candidate:
 def _peak(candidate: Candidate, jaxpr: ClosedJaxpr, context: Context) -> int:
     """What XLA takes, if the program can be compiled here by itself. Otherwise the estimate."""
     compiled = compiled_peak(jaxpr, candidate.model.platform, context.layout)
-    return candidate.peak if compiled is None else compiled.at_most
+    fused = candidate.peak if compiled is None else compiled.at_most
+    if context.options.mode == "stepwise":  # which stores the values that XLA would fuse away
+        return max(fused, peak_bytes(place(split(candidate.graph).program)))
+    return fused
 
 
 def _require_static(graph: Graph) -> None:
