@@ -12,6 +12,7 @@ from jaxshape.api.explain import explain
 from jaxshape.api.libraries import through_libraries
 from jaxshape.api.optimize import optimize, unwrap
 from jaxshape.api.options import parse
+from jaxshape.api.transform import as_written
 from jaxshape.measure import memory
 from jaxshape.measure.call import Call, donates, jit_options, untraced, warm_shared_caches
 from jaxshape.measure.error import largest_difference
@@ -31,15 +32,18 @@ def compare(fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Comparison
     plain, options = unwrap(fun)
     _require_values((args, kwargs))
     _load_compiler_and_rules()
-    warm_shared_caches(plain, args, kwargs, options)
+    with as_written():
+        warm_shared_caches(plain, args, kwargs, options)
     before = Call(jax.jit(untraced(plain), **jit_options(options)), args, kwargs, donates(options))
     after = Call(optimize(untraced(plain), **options), args, kwargs, donates(options))
 
     error, first_calls = _first_calls(before, after)
     seconds = time_in_turns({0: before.seconds, 1: after.seconds}, _TIMING_SECONDS)
+    with as_written():
+        peak_before = _peak_bytes(before)
     return Comparison(
         name=getattr(plain, "__name__", type(plain).__name__),
-        before=Measurement(seconds[0], first_calls[0], _peak_bytes(before)),
+        before=Measurement(seconds[0], first_calls[0], peak_before),
         after=Measurement(seconds[1], first_calls[1], _peak_bytes(after)),
         max_error=error,
         _measure_families=functools.partial(_family_gains, after),
@@ -76,7 +80,9 @@ def _require_values(arguments: Any) -> None:
 
 def _first_calls(before: Call, after: Call) -> tuple[float, tuple[float, float]]:
     """The largest error, and the time that each takes to its first result."""
-    (want, before_seconds), (got, after_seconds) = before.outcome(), after.outcome()
+    with as_written():
+        want, before_seconds = before.outcome()
+    got, after_seconds = after.outcome()
     return largest_difference(got, want).error, (before_seconds, after_seconds)
 
 

@@ -1,8 +1,10 @@
 """Wraps a function in a call that is rewritten late: when it is lowered, after `vmap` and `grad` are done."""
 
+import contextlib
+import contextvars
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any, TypeVar, cast
 
@@ -13,6 +15,7 @@ from jaxshape.api.options import is_switched_off, parse
 from jaxshape.api.residuals import recut
 from jaxshape.ir import compat
 from jaxshape.ir.compat_calls import Call, Machine, keep_p, optimized_p
+from jaxshape.ir.compat_traced import argument_keywords
 from jaxshape.rewrite.options import Options
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -20,9 +23,22 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 _NEEDS_JIT = ("check", "shapes", "buckets", "mode")
 
 listeners: list[Callable[[pipeline.Outcome], None]] = []  # are told of each program that is lowered
+_is_paused = contextvars.ContextVar("is_paused", default=False)
+
+
+@contextlib.contextmanager
+def as_written() -> Iterator[None]:
+    """What is lowered inside is not rewritten, even where it calls an optimized function."""
+    token = _is_paused.set(True)
+    try:
+        yield
+    finally:
+        _is_paused.reset(token)
 
 
 def _body(machine: Machine, call_jaxpr: compat.ClosedJaxpr, options: Options) -> compat.ClosedJaxpr:
+    if _is_paused.get():
+        return call_jaxpr
     outcome = pipeline.rewrite(call_jaxpr, replace(options, mode="fused"), machine)
     for listener in listeners:
         listener(outcome)
@@ -66,13 +82,17 @@ def remember(wrapper: Any, fun: Callable[..., Any], keywords: dict[str, Any]) ->
 
 
 def unwrap(fun: Callable[..., Any]) -> tuple[Callable[..., Any], dict[str, Any]]:
-    """The plain function and the keywords of an optimized function. Any other has no keywords."""
-    if inspect.ismethod(fun) and (inner := unwrap(fun.__func__))[0] is not fun.__func__:
-        return _bound(*inner, fun.__self__)
+    """The plain function and the keywords of an optimized function.
+
+    One from `jax.jit` stays whole, and brings its static and donated arguments. Any other has no keywords.
+    """
+    if inspect.ismethod(fun):
+        plain, keywords = unwrap(fun.__func__)
+        return (fun, {}) if plain is fun.__func__ and not keywords else _bound(plain, keywords, fun.__self__)
     plain, keywords = getattr(fun, "_jaxshape", (fun, {}))
     # `functools.wraps` copies the note to other wrappers, such as those of `jax.grad`.
     is_ours = getattr(fun, "__wrapped__", None) is plain
-    return (plain, dict(keywords)) if is_ours else (fun, {})
+    return (plain, dict(keywords)) if is_ours else (fun, argument_keywords(fun))
 
 
 def _bound(plain: Any, keywords: dict[str, Any], instance: Any) -> tuple[Callable[..., Any], dict[str, Any]]:
@@ -81,6 +101,10 @@ def _bound(plain: Any, keywords: dict[str, Any], instance: Any) -> tuple[Callabl
         if (given := keywords.get(name)) is not None:
             positions = [given] if isinstance(given, int) else given
             keywords[name] = tuple(position - (position > 0) for position in positions if position)
+    own_name = compat.positional_parameters(plain)[:1]
+    for name in ("static_argnames", "donate_argnames"):
+        if (given := keywords.get(name)) is not None:
+            keywords[name] = tuple(x for x in ([given] if isinstance(given, str) else given) if x not in own_name)
     if isinstance(shapes := keywords.get("shapes"), tuple | list) and shapes and shapes[0] is None:
         keywords["shapes"] = shapes[1:]
     return plain.__get__(instance), keywords

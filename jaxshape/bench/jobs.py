@@ -1,5 +1,6 @@
 """All that runs a user's code or starts a backend. Each job here is given a process of its own."""
 
+import contextlib
 import functools
 import importlib.metadata
 import math
@@ -15,6 +16,8 @@ import jax
 import numpy as np
 
 import jaxshape
+from jaxshape.api.options import parse
+from jaxshape.api.transform import as_written
 from jaxshape.bench import suites
 from jaxshape.bench.isolation import Announce, summarize
 from jaxshape.bench.results import VERSIONS, Result
@@ -55,7 +58,8 @@ def check_and_time(
     case = _build(path, name, announce)
     if "compile" in metrics:
         announce("tracing")
-        warm_shared_caches(case.plain, tuple(case.args), {}, case.options)
+        with as_written():
+            warm_shared_caches(case.plain, tuple(case.args), {}, case.options)
 
     result, calls, compile_seconds = Result(path.stem, name), {}, {}
     for version in _versions_of(case, versions):
@@ -63,7 +67,7 @@ def check_and_time(
         if "compile" in metrics:
             _decorator(version)(lambda x: x @ x + 1)(np.eye(2))  # loads the compiler
         calls[version] = _call(case, version)
-        with warnings.catch_warnings(record=True) as caught:
+        with warnings.catch_warnings(record=True) as caught, _lowering(version):
             got, compile_seconds[version] = calls[version].outcome()
         if version == "jit":
             want = got
@@ -90,20 +94,21 @@ def check_and_time(
 
 def measure_memory(
     path: Path, name: str, versions: Sequence[str], announce: Announce
-) -> tuple[dict[str, int | None], Any]:
-    """The peak of each version, and the case's `memory_limit`."""
+) -> tuple[dict[str, int | None], int | None]:
+    """The peak of each version, and the case's `memory_limit` in bytes."""
     memory.return_freed_memory_at_once()
     case = _build(path, name, announce)
     peaks: dict[str, int | None] = {}
     for version in versions:
         announce(f"measuring the memory of {VERSIONS[version]}")
         call = _call(case, version)
-        if memory.can_measure_resident():
-            call.seconds()  # compiles
-            peaks[version] = memory.resident_bytes(call)
-        else:
-            peaks[version] = memory.planned_bytes(call)
-    return peaks, case.options.get("memory_limit")
+        with _lowering(version):
+            if memory.can_measure_resident():
+                call.seconds()  # compiles
+                peaks[version] = memory.resident_bytes(call)
+            else:
+                peaks[version] = memory.planned_bytes(call)
+    return peaks, parse(case.options)[0].memory_limit
 
 
 def _build(path: Path, name: str, announce: Announce) -> Any:
@@ -125,6 +130,11 @@ def _call(case: Any, version: str) -> Call:
     function = untraced(case.expert if version == "expert" else case.plain)
     options = case.options if version == "ours" else jit_options(case.options)
     return Call(_decorator(version)(function, **options), tuple(case.args), donates=donates(options))
+
+
+def _lowering(version: str) -> contextlib.AbstractContextManager[None]:
+    """A case may call optimized functions, which would give the other versions our rewrites."""
+    return contextlib.nullcontext() if version == "ours" else as_written()
 
 
 @functools.cache

@@ -72,7 +72,7 @@ def _add_memory(result: Result, path: Path, timeout: float) -> None:
     peaks, limit = isolated(partial(jobs.measure_memory, path, result.name, list(result.measurements)), timeout)
     for version, peak in peaks.items():
         result.measurements[version] = dataclasses.replace(result.measurements[version], peak_bytes=peak)
-    if isinstance(limit, int) and (ours := peaks["ours"] or 0) > limit:
+    if limit and (ours := peaks["ours"] or 0) > limit:
         result.notes.append(f"the peak of {format_bytes(ours)} is over the limit of {format_bytes(limit)}")
 
 

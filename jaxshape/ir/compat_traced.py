@@ -59,6 +59,14 @@ def _specified(sharding: Any) -> Any:
     return None if isinstance(sharding, UnspecifiedValue) else sharding
 
 
+def argument_keywords(fun: Any) -> dict[str, Any]:
+    """The keywords by which `jax.jit` made arguments of `fun` static or donated. Any other function has none."""
+    if type(fun).__name__ != "PjitFunction":  # `functools.wraps` copies its attributes to other wrappers
+        return {}
+    names = "static_argnums", "static_argnames", "donate_argnums", "donate_argnames"
+    return {name: given for name in names if (given := getattr(fun._jit_info, name))}
+
+
 def buffers(array: Any) -> list[tuple[int, int]]:
     """The address and the size of each of an array's buffers in this process. Anything else has none."""
     if not isinstance(array, jax.Array) or isinstance(array, jax.Ref):
