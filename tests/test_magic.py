@@ -51,3 +51,11 @@ def test_mistakes_are_refused_before_the_cell_runs(shell):
     with pytest.raises(TypeError, match="Did you mean 'numerics'"):
         shell.run_cell_magic("jaxshape", "numeric='fast'", "ran = 1\nabs(1)")
     assert "ran" not in shell.user_ns
+
+
+def test_the_options_of_the_line_reach_inside_a_library_function(shell, capsys):
+    pytest.importorskip("equinox")
+    shell.user_ns["f"] = jaxshape.equinox.optimize(lambda x, text: x + len(text))
+    cell = "y: float = f(jnp.ones(()), 'ab')"
+    assert shell.run_cell_magic("jaxshape", "--explain numerics='exact'", cell).max_error == 0
+    assert "numerics='exact'" in capsys.readouterr().out and shell.user_ns["y"] == 3

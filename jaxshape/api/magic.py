@@ -1,10 +1,13 @@
 """`%load_ext jaxshape`, and the cell magic that it gives."""
 
 import ast
+import functools
+from collections.abc import Callable
 from typing import Any
 
 from jaxshape.api.compare import compare
 from jaxshape.api.explain import explain
+from jaxshape.api.libraries import through_libraries
 from jaxshape.api.optimize import optimize, unwrap
 from jaxshape.api.options import parse
 
@@ -47,21 +50,29 @@ def _run(shell: Any, line: str, cell: str) -> Any:
         compile(ast.fix_missing_locations(taken_apart), filename, "eval"), shell.user_global_ns, shell.user_ns
     )
     (fun, *args), kwargs = evaluated
-    subject = fun
-    if options:
-        plain, own = unwrap(fun)
-        subject = optimize(plain, **own | options)
     if "--explain" in flags:
-        display(explain(subject, *args, **kwargs))
-    comparison = compare(subject, *args, **kwargs)
+        display(_with_options(explain, options)(fun, *args, **kwargs))
+    comparison = _with_options(compare, options)(fun, *args, **kwargs)
     if "--families" in flags:
         comparison = comparison.by_family()
-    if isinstance(last := statements[-1], ast.Assign):
+    if isinstance(last := statements[-1], ast.Assign | ast.AnnAssign):
         shell.user_ns["_jaxshape_result"] = fun(*args, **kwargs)
-        last.value = ast.copy_location(ast.Name("_jaxshape_result", ast.Load()), last.value)
+        last.value = ast.copy_location(ast.Name("_jaxshape_result", ast.Load()), call)
         execute([last])
         del shell.user_ns["_jaxshape_result"]
     return comparison
+
+
+def _with_options(tool: Callable[..., Any], options: dict[str, Any]) -> Callable[..., Any]:
+    """The options go to the function of plain arrays, which a library's jit holds inside."""
+
+    @through_libraries
+    @functools.wraps(tool)
+    def apply(fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        plain, own = unwrap(fun)
+        return tool(optimize(plain, **own | options), *args, **kwargs)
+
+    return apply
 
 
 def _settings(line: str, namespace: dict[str, Any]) -> tuple[list[str], dict[str, Any]]:
@@ -84,7 +95,8 @@ def _settings(line: str, namespace: dict[str, Any]) -> tuple[list[str], dict[str
 
 
 def _last_call(statements: list[ast.stmt]) -> ast.Call:
-    call = statements[-1].value if statements and isinstance(statements[-1], ast.Expr | ast.Assign) else None
+    last = statements[-1] if statements else None
+    call = last.value if isinstance(last, ast.Expr | ast.Assign | ast.AnnAssign) else None
     if isinstance(call, ast.Call) and isinstance(call.func, ast.Attribute) and call.func.attr == "block_until_ready":
         call = call.args[0] if call.args else call.func.value
     if not isinstance(call, ast.Call):
