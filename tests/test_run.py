@@ -71,6 +71,18 @@ def test_a_module_that_raises_shows_its_own_traceback(tmp_path):
     assert done.stderr.count('File "') == 1 and "jax.jit" in done.stderr
 
 
+@pytest.mark.parametrize("target", [["app/__main__.py"], ["app"], ["-m", "app"]], ids=["file", "folder", "module"])
+def test_the_script_keeps_its_place_after_a_change_of_folder_and_until_exit(tmp_path, target):
+    (tmp_path / "app").mkdir()
+    (tmp_path / "app" / "__main__.py").write_text(
+        "import atexit, os, pickle\n"
+        "class Mine: pass\n"
+        "os.chdir('app')\n"
+        "atexit.register(lambda: print(os.path.exists(__file__), type(pickle.loads(pickle.dumps(Mine())))))"
+    )
+    assert run(tmp_path, *target).stdout == "True <class '__main__.Mine'>\n"
+
+
 def test_nuts_finds_the_exact_posterior_within_sampling_error(tmp_path):
     diagnostics = pytest.importorskip("numpyro.diagnostics")
     rng = np.random.default_rng(0)

@@ -5,10 +5,12 @@ import functools
 import importlib.util
 import json
 import os
+import pkgutil
 import runpy
 import sys
 from collections.abc import Callable
 from importlib.machinery import ModuleSpec
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -73,11 +75,17 @@ class Session:
 def run(target: str, is_module: bool) -> None:
     """Runs a script or a module as `python` would, and shows only its own frames in a traceback."""
     sys.path.insert(0, os.getcwd() if is_module else os.path.dirname(os.path.realpath(target)))
+    # The public functions of runpy take `__main__` away at its last line, while threads and exit handlers need it.
+    script = sys.modules["__main__"] = ModuleType("__main__")
     try:
         if is_module:
-            runpy.run_module(target, run_name="__main__", alter_sys=True)
+            runpy._run_module_as_main(target)  # type: ignore[attr-defined]
+        elif pkgutil.get_importer(target):  # a folder or a zip file
+            sys.path[0] = os.path.abspath(target)
+            runpy._run_module_as_main("__main__", alter_argv=False)  # type: ignore[attr-defined]
         else:
-            runpy.run_path(target, run_name="__main__")
+            script.__file__ = path = os.path.abspath(target)
+            exec(compile(Path(path).read_bytes(), path, "exec"), vars(script))
     except Exception as error:
         frames = error.__traceback__ and error.__traceback__.tb_next
         while frames and frames.tb_frame.f_globals is vars(runpy):
