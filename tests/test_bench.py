@@ -165,10 +165,12 @@ def test_means_are_geometric_over_the_cases_that_have_the_figures(tmp_path):
         (case(peak=110 * MIB), None),
         (case(peak=120 * MIB), "peak memory rose"),
         (Result("suite", "a", "wrong", "off by 1"), "was ok, and is now wrong"),
+        (Result("suite", "*", "skipped", "helpers is not installed"), "now cannot be imported"),
     ],
 )
 def test_a_regression_sets_the_exit_status(tmp_path, now, regression):
-    before, after = saved(tmp_path / "before.json", case()), saved(tmp_path / "after.json", now, case("new"))
+    before = saved(tmp_path / "before.json", case(), case("same"))
+    after = saved(tmp_path / "after.json", now, case("same"), case("new"))
     outcome = bench(f"--load={after}", f"--baseline={before}")
     assert outcome.status == (1 if regression else 0)
     assert (regression or "Regressions: none") in outcome.out
@@ -188,6 +190,7 @@ def test_a_regression_sets_the_exit_status(tmp_path, now, regression):
         (["--json=run.json", "--baseline=run.json"], "would be overwritten"),
         (["--load=run.json", "loops"], "takes no suites"),
         (["--load=run.json", "--baseline=other.json"], "no case in common"),
+        (["loops", "--baseline=other.json"], "no case in common"),
         (["--load=missing.json"], "cannot read"),
         (["--load=list.json"], "was not written by"),
         (["--load=future.json"], "format version 2"),

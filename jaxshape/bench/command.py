@@ -58,6 +58,8 @@ def _bench(arguments: Sequence[str], options: flags.FlagValues) -> int:
     if options.load:
         run = Run.load(Path(options.load))
         results, names = run.results, [result.name for result in run.results]
+        if baseline:
+            regression.require_overlap(baseline, [result.title for result in run.results])
     else:
         paths = suites.find(arguments or ["all" if options.cases or options.list else "contractions"])
         tasks = runner.choose(paths, options.cases, options.timeout)
@@ -65,6 +67,8 @@ def _bench(arguments: Sequence[str], options: flags.FlagValues) -> int:
             for path, name, obstacle in tasks:
                 print(f"{path.stem}/{name}" + (f"  {obstacle.status}: {obstacle}" if obstacle else ""))
             return 0
+        if baseline and not any(task.obstacle for task in tasks):
+            regression.require_overlap(baseline, [f"{task.path.stem}/{task.name}" for task in tasks])
         run = _new_run(options)
         results = _recorded(runner.measure(tasks, run, options.timeout), run, options.json)
         names = [task.name for task in tasks]

@@ -1,10 +1,10 @@
 """What has changed between two runs."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from jaxshape.bench.metrics import METRICS
-from jaxshape.bench.results import Result, Run
+from jaxshape.bench.results import WHOLE_SUITE, Result, Run
 from jaxshape.bench.table import Row, format_ratio
 
 
@@ -18,12 +18,16 @@ class Changes(NamedTuple):
         return f"Regressions: {len(self.regressions) or 'none'}."
 
 
+def require_overlap(baseline: Run, titles: Iterable[str]) -> None:
+    if {result.title for result in baseline.results}.isdisjoint(titles):
+        suites = ", ".join(dict.fromkeys(result.suite for result in baseline.results))
+        raise ValueError(f"the two runs have no case in common. The baseline's suites are: {suites or 'none'}")
+
+
 def changes(baseline: Run, run: Run, tolerance: float) -> Changes:
     """Compares jaxshape's figures. Those of `jax.jit` are shown too, to tell a slower machine apart."""
     before = {result.title: result for result in baseline.results}
     pairs = [(before[result.title], result) for result in run.results if result.title in before]
-    if not pairs:
-        raise ValueError("the two runs have no case in common")
     remarks = [
         f"{key} differs: {baseline.environment.get(key, 'none')} then, {run.environment.get(key, 'none')} now"
         for key in baseline.environment | run.environment
@@ -36,6 +40,12 @@ def changes(baseline: Run, run: Run, tolerance: float) -> Changes:
         f"{new.title} was ok, and is now {new.status}: {new.message}"
         for old, new in pairs
         if old.status == "ok" and new.is_broken
+    ]
+    had_figures = {result.suite for result in baseline.results if result.status == "ok"}
+    regressions += [
+        f"{result.suite} was ok, and now cannot be imported: {result.message}"
+        for result in run.results
+        if result.name == WHOLE_SUITE and result.suite in had_figures
     ]
     metrics = [name for name in run.metrics if name in baseline.metrics]
     remarks += [f"{METRICS[name].title} is in one run only" for name in {*run.metrics} ^ {*baseline.metrics}]

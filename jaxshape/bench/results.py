@@ -16,6 +16,8 @@ FORMAT_VERSION = 1
 # The versions of a case, in the order of their columns, with their headings.
 VERSIONS = {"jit": "jax.jit", "ours": "jaxshape", "expert": "expert", "enzyme": "Enzyme-JAX"}
 
+WHOLE_SUITE = "*"  # stands for the cases of a file that cannot be imported
+
 Status = Literal["ok", "wrong", "failed", "skipped"]
 
 

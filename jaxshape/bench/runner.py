@@ -12,10 +12,8 @@ from typing import NamedTuple
 
 from jaxshape.bench import jobs, suites
 from jaxshape.bench.isolation import Stopped, isolated
-from jaxshape.bench.results import VERSIONS, Result, Run
+from jaxshape.bench.results import VERSIONS, WHOLE_SUITE, Result, Run
 from jaxshape.measure.measurement import format_bytes
-
-WHOLE_SUITE = "*"  # stands for the cases of a file that cannot be imported
 
 
 class Task(NamedTuple):
