@@ -179,9 +179,9 @@ def test_a_regression_sets_the_exit_status(tmp_path, now, regression):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["contraction"], "Did you mean contractions?"),
+        (["contraction"], "Did you mean 'contractions'?"),
         (["missing.py"], "neither a Python file nor a suite"),
-        (["contractions", "--cases=matrix_chian"], "Did you mean matrix_chain?"),
+        (["contractions", "--cases=matrix_chian"], "Did you mean 'matrix_chain'?"),
         (["--measure=sped"], "--measure takes"),
         (["--budget=-1"], "budget"),
         (["--budget=nan"], "--timeout must be longer"),

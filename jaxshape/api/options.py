@@ -1,7 +1,6 @@
 """Checks the keywords of `optimize` and `transform`."""
 
 import dataclasses
-import difflib
 import inspect
 import math
 import numbers
@@ -14,6 +13,7 @@ from typing import Any
 import jax
 
 from jaxshape.catalog import builtin_rules
+from jaxshape.report.text import suggestion
 from jaxshape.rewrite.options import Options
 from jaxshape.rewrite.rule import LEVELS, Rule
 
@@ -29,7 +29,7 @@ def parse(keywords: Mapping[str, Any], others: Collection[str] = JIT_KEYWORDS) -
     """Our options, and the keywords that belong to `others`."""
     for name in keywords:
         if name not in OWN_KEYWORDS and name not in others:
-            raise TypeError(f"There is no option {name!r}.{_suggestion(name, [*OWN_KEYWORDS, *others])}")
+            raise TypeError(f"There is no option {name!r}.{suggestion(name, [*OWN_KEYWORDS, *others])}")
     own = {name: value for name, value in keywords.items() if name in OWN_KEYWORDS}
     if own.get("numerics", "real") not in LEVELS:
         raise ValueError(f"numerics must be 'exact', 'real' or 'fast', not {own['numerics']!r}.")
@@ -80,12 +80,7 @@ def _disabled(given: Any, own_rules: tuple[Rule, ...]) -> frozenset[str]:
             raise TypeError(f"disable takes the names of rules or families, but got {name!r}.")
         if name not in known:
             raise ValueError(
-                f"disable: no rule or family is named {name!r}.{_suggestion(name, known, cutoff=0)} "
+                f"disable: no rule or family is named {name!r}.{suggestion(name, known, cutoff=0)} "
                 "`jaxshape rules` lists them all."
             )
     return frozenset(names)
-
-
-def _suggestion(name: str, known: Iterable[str], cutoff: float = 0.6) -> str:
-    nearest = difflib.get_close_matches(name, known, n=1, cutoff=cutoff)
-    return f" Did you mean {nearest[0]!r}?" if nearest else ""

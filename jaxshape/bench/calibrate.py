@@ -16,6 +16,7 @@ from absl import app, flags, logging
 from jax import lax
 
 from jaxshape.analysis.cost import RATES_FILE, model_for, read_rates
+from jaxshape.bench.results import write_whole
 from jaxshape.ir.compat_calls import default_machine
 from jaxshape.measure.timing import time_in_turns
 
@@ -108,9 +109,7 @@ def store(path: Path, platform: str, version: str, rates: Mapping[str, float]) -
     """Keeps what the file has for other platforms and versions, and rates that no probe measures."""
     table = read_rates(path)
     table.setdefault(platform, {}).setdefault(version, {}).update(rates)
-    draft = path.with_suffix(".tmp")
-    draft.write_text(json.dumps(table, indent=2) + "\n")
-    draft.replace(path)
+    write_whole(path, json.dumps(table, indent=2) + "\n")
 
 
 def main(arguments: Sequence[str]) -> None:

@@ -10,10 +10,11 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from jaxshape.bench import jobs, suites
+from jaxshape.bench import jobs
 from jaxshape.bench.isolation import Stopped, isolated
 from jaxshape.bench.results import VERSIONS, WHOLE_SUITE, Result, Run
 from jaxshape.measure.measurement import format_bytes
+from jaxshape.report.text import suggestion
 
 
 class Task(NamedTuple):
@@ -36,7 +37,7 @@ def choose(paths: Sequence[Path], patterns: Sequence[str], timeout: float) -> li
     matches = {pattern: set(fnmatch.filter(names, pattern)) for pattern in patterns}
     unmatched = [pattern for pattern in patterns if not matches[pattern]]
     if unmatched and WHOLE_SUITE not in names:
-        raise ValueError(f"no case matches {unmatched[0]!r}.{suites.suggestion(unmatched[0], names)}")
+        raise ValueError(f"no case matches {unmatched[0]!r}.{suggestion(unmatched[0], names)}")
     # A case that was not found may be in a file that could not be read, so say why it could not.
     chosen = set().union(*matches.values(), [WHOLE_SUITE] if unmatched else [])
     return [task for task in tasks if not patterns or task.name in chosen]

@@ -1,6 +1,5 @@
 """Finding files of cases, and loading them. Loading runs the file, so it belongs in a child process."""
 
-import difflib
 import importlib.util
 import inspect
 import sys
@@ -8,6 +7,8 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from types import ModuleType
 from typing import Any
+
+from jaxshape.report.text import suggestion
 
 # setup.py installs the checkout's benchmarks/ as this package's workloads/.
 _INSTALLED = Path(__file__).with_name("workloads")
@@ -41,10 +42,6 @@ def find(names: Iterable[str]) -> list[Path]:
             if (other := found.setdefault(path.stem, path)) != path:
                 raise ValueError(f"{other} and {path} would both be named {path.stem}: rename one")
     return list(found.values())
-
-
-def suggestion(name: str, known: Iterable[str]) -> str:
-    return "".join(f" Did you mean {match}?" for match in difflib.get_close_matches(name, known, n=1))
 
 
 def load_cases(path: Path) -> dict[str, Callable[[], Any]]:

@@ -1,15 +1,15 @@
 """What `explain` returns."""
 
 import functools
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterator
 
 from jaxshape.ir.compat import ClosedJaxpr
-from jaxshape.ir.origin import Source
 from jaxshape.measure.measurement import format_seconds
 from jaxshape.report.display import Displayed
 from jaxshape.report.plan import Plan
 from jaxshape.report.staged import Staged, Stager
+from jaxshape.report.text import counted, described, section
 from jaxshape.rewrite.context import Declined, Rewrite
 
 
@@ -55,30 +55,13 @@ class Report(Displayed):
         gains = [rewrite for rewrite in self.rewrites if not rewrite.is_tidying]
         if gains:
             before, after = (format_seconds(model.of_graph(x).seconds) for x in (outcome.before, outcome.after))
-            yield f"{heading}: {_counted(len(gains), 'rewrite')}, an estimated {before} -> {after}"
+            yield f"{heading}: {counted(len(gains), 'rewrite')}, an estimated {before} -> {after}"
         else:
             yield f"{heading}: nothing to gain, so it compiles as under jax.jit"
-        yield from _section("Rewritten", [(x.source, _described(x)) for x in gains])
-        yield from _section("Tidied", [(x.source, x.rule) for x in self.rewrites if x.is_tidying])
-        yield from _section("Declined", [(x.source, f"{x.rule}: {x.reason}") for x in self.declined])
+        yield from section("Rewritten", Counter((x.source, _with_saving(x)) for x in gains))
+        yield from section("Tidied", Counter((x.source, x.rule) for x in self.rewrites if x.is_tidying))
+        yield from section("Declined", Counter((x.source, f"{x.rule}: {x.reason}") for x in self.declined))
 
 
-def _described(rewrite: Rewrite) -> str:
-    detail = f": {rewrite.detail}" if rewrite.detail else ""
-    saving = f" (saves about {format_seconds(rewrite.saving)})" if rewrite.saving > 0 else ""
-    return rewrite.rule + detail + saving
-
-
-def _section(title: str, entries: Sequence[tuple[Source, str]]) -> Iterator[str]:
-    by_line: dict[Source, dict[str, int]] = defaultdict(lambda: defaultdict(int))
-    for source, text in entries:
-        by_line[source][text] += 1
-    if by_line:
-        yield f"\n{title}"
-    for source, texts in sorted(by_line.items(), key=lambda item: (item[0].file, item[0].line)):
-        yield f"  {source}" + (f"\n    | {source.text}" if source.text else "")
-        yield from (f"    {text}" + (f", {count} times" if count > 1 else "") for text, count in texts.items())
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"{count} {noun}{'' if count == 1 else 's'}"
+def _with_saving(rewrite: Rewrite) -> str:
+    return described(rewrite) + (f" (saves about {format_seconds(rewrite.saving)})" if rewrite.saving > 0 else "")

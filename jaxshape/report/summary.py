@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 
 from jaxshape.ir.origin import Source
 from jaxshape.pipeline import Outcome
+from jaxshape.report.text import counted, described, section
 
 
 class Summary:
@@ -11,22 +12,14 @@ class Summary:
 
     def __init__(self) -> None:
         self._programs = self._changed = 0
-        self._rules: dict[str, dict[Source, Counter[str]]] = defaultdict(lambda: defaultdict(Counter))
+        self._notes: dict[str, Counter[tuple[Source, str]]] = defaultdict(Counter)  # by function
 
     def add(self, outcome: Outcome) -> None:
         gains = [rewrite for rewrite in outcome.context.rewrites if not rewrite.is_tidying]
         self._programs += 1
         self._changed += bool(gains)
-        for rewrite in gains:
-            text = rewrite.rule + (f": {rewrite.detail}" if rewrite.detail else "")
-            self._rules[outcome.original.jaxpr.debug_info.func_name][rewrite.source][text] += 1
+        self._notes[outcome.original.jaxpr.debug_info.func_name].update((x.source, described(x)) for x in gains)
 
     def __str__(self) -> str:
-        noun = "program" if self._programs == 1 else "programs"
-        lines = [f"jaxshape: rewrote {self._changed} of {self._programs} compiled {noun}"]
-        for function, by_line in self._rules.items():
-            lines.append(f"\n{function}")
-            for source in sorted(by_line, key=lambda source: (source.file, source.line)):
-                lines += [f"  {source}", f"    | {source.text}"] if source.text else [f"  {source}"]
-                lines += [f"    {rule}" + (f", {n} times" if n > 1 else "") for rule, n in by_line[source].items()]
-        return "\n".join(lines)
+        heading = f"jaxshape: rewrote {self._changed} of {counted(self._programs, 'compiled program')}"
+        return "\n".join([heading, *(line for name, notes in self._notes.items() for line in section(name, notes))])

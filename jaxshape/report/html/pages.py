@@ -25,6 +25,7 @@ from jaxshape.report.html.maths import Formulas
 from jaxshape.report.html.memory import MemoryView
 from jaxshape.report.html.source import excerpts
 from jaxshape.report.staged import Staged
+from jaxshape.report.text import counted
 from jaxshape.rewrite.context import Rewrite
 from jaxshape.rewrite.rule import LEVELS
 
@@ -126,8 +127,7 @@ def _templates() -> jinja2.Environment:
         loader=jinja2.PackageLoader(__package__), autoescape=True, trim_blocks=True, lstrip_blocks=True
     )
     templates.filters |= {"bytes": format_bytes, "seconds": format_seconds, "number": format_number, "short": short}
-    templates.filters["heading"] = heading
-    templates.filters["counted"] = lambda count, noun: f"{count:,} {noun}{'' if count == 1 else 's'}"
+    templates.filters |= {"heading": heading, "counted": counted}
     return templates
 
 

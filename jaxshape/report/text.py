@@ -1,0 +1,34 @@
+"""Wording that the reports and the error messages share."""
+
+import difflib
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+
+from jaxshape.ir.origin import Source
+from jaxshape.rewrite.context import Rewrite
+
+Notes = Mapping[tuple[Source, str], int]  # how often each thing was said of a line
+
+
+def section(title: str, notes: Notes) -> Iterator[str]:
+    """The notes under their source lines, in the order of those. Without notes there is no section."""
+    by_line: dict[Source, Counter[str]] = defaultdict(Counter)
+    for (source, text), count in notes.items():
+        by_line[source][text] = count
+    if by_line:
+        yield f"\n{title}"
+    for source in sorted(by_line, key=lambda source: (source.file, source.line)):
+        yield f"  {source}" + (f"\n    | {source.text}" if source.text else "")
+        yield from (f"    {text}" + (f", {n} times" if n > 1 else "") for text, n in by_line[source].items())
+
+
+def described(rewrite: Rewrite) -> str:
+    return rewrite.rule + (f": {rewrite.detail}" if rewrite.detail else "")
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def suggestion(name: str, known: Iterable[str], cutoff: float = 0.6) -> str:
+    return "".join(f" Did you mean {match!r}?" for match in difflib.get_close_matches(name, known, 1, cutoff))
