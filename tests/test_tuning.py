@@ -299,3 +299,9 @@ def test_processes_under_jax_distributed_lower_the_same_program(tmp_path):
     programs = {line for out, _ in outputs for line in out.splitlines() if line.startswith("program")}
     assert len(programs) == 1
     assert any("keeping" in errors for _, errors in outputs)
+
+
+def test_rehearsal_takes_packed_integers():
+    aval = jax.ShapeDtypeStruct((3,), jnp.int4)
+    arguments = rehearsal.made_up_arguments([aval], jax.devices()[0])
+    assert rehearsal.timer(jax.make_jaxpr(lambda x: x.astype(float))(aval), arguments)() > 0

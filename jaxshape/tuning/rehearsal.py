@@ -46,13 +46,14 @@ def timer(jaxpr: Any, arguments: Sequence[Any]) -> Callable[[], float]:
         inputs = [jax.new_ref(x) if ref else x for x, ref in zip(arguments, is_ref, strict=True)]
         return [*_rehearse(jaxpr, inputs), *(x[...] for x, ref in zip(inputs, is_ref, strict=True) if ref)]
 
-    compiled = _jit(rehearsal).lower(*arguments).compile()
+    program = _jit(rehearsal)  # compiled ahead of time, it would refuse the layout of an `int4` argument
 
     def run() -> float:
         start = time.perf_counter()
-        jax.block_until_ready(compiled(*arguments))
+        jax.block_until_ready(program(*arguments))
         return time.perf_counter() - start
 
+    run()
     return run
 
 
