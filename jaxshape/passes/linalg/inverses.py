@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxshape.analysis.cost import Cost, CostModel
@@ -40,7 +41,7 @@ class _Move:
     """How to get what a use reads from a narrower solve."""
 
     use: _Use
-    kind: str  # "inverse": in place of the product; "after" or "before" the product or slice
+    kind: str  # "inverse": in place of the product; "after" or "before" the product; "slice"
     axis: int
     batch_axes: tuple[int, ...]
     shape: Shape  # of the new right-hand side
@@ -148,17 +149,20 @@ def _uses(solution: Node, graph: Graph) -> tuple[list[_Use], bool]:
 def _move(use: _Use, solve: Solve) -> _Move | None:
     reader, place = use.reader, use.places.__getitem__
     axis, batch_axes = place(solve.axis), tuple(map(place, solve.batch_axes))
-    if any(x.dtype != reader.dtype for x in reader.inputs):
-        return None
+    # An inverse can be solved for along either of its axes.
+    ends = [axis, place(solve.free_axes[0])] if solve.is_inverse else [axis]
     if reader.primitive is lax.slice_p:
-        is_whole = all(reader.shape[x] == reader.inputs[0].shape[x] for x in (axis, *batch_axes))
-        return _Move(use, "after", axis, batch_axes, reader.shape) if is_whole else None
+        whole = reader.inputs[0].shape
+        end = max(ends, key=reader.shape.__getitem__) if is_static(reader.shape) else axis
+        shape = [whole[x] if x == end or x in batch_axes else size for x, size in enumerate(reader.shape)]
+        return _Move(use, "slice", end, batch_axes, shape, end != axis)
+    dtype = use.solution.dtype
+    if reader.dtype != dtype or not all(_is_promoted(x.dtype, dtype) for x in reader.inputs):
+        return None
 
     inner, batch = reader.dimension_numbers
     own, other = use.side, 1 - use.side
     result = product_places(reader, own)
-    # An inverse can be solved for along either of its axes.
-    ends = [axis, place(solve.free_axes[0])] if solve.is_inverse else [axis]
     summed = next((end for end in ends if end in inner[own]), None)
     if summed is not None:
         if len(ends) == 2 and len(inner[own]) == 1 and set(batch[own]) <= set(batch_axes):
@@ -173,17 +177,26 @@ def _move(use: _Use, solve: Solve) -> _Move | None:
     return None
 
 
+def _is_promoted(source: Any, target: Any) -> bool:
+    """Whether a product in the type `target` converts such an operand to it."""
+    return not jnp.issubdtype(source, jnp.inexact) or np.can_cast(source, target)
+
+
 def _emit(move: _Move, editor: Editor) -> Array:
     use, reader = move.use, move.use.reader
     solve = read_solve(editor.value(use.solution))
     assert solve is not None
     moved = lambda rhs: (solve.T if move.is_transposed else solve).on(rhs, move.axis, move.batch_axes).emit()
-    operands, other = [editor.value(x) for x in reader.inputs], 1 - use.side
+    operands, other = [editor.value(x).astype(reader.dtype) for x in reader.inputs], 1 - use.side
+    rhs = jnp.moveaxis(solve.rhs, range(len(use.places)), use.places)
     if move.kind == "inverse":
         places = {**product_places(reader, other), reader.dimension_numbers[0][other][0]: move.axis}
         result = moved(spread(operands[other], places, reader.shape))
+    elif move.kind == "slice":
+        solved = {move.axis, *move.batch_axes}
+        result = _slice_along(moved(_slice_along(rhs, reader, set(range(rhs.ndim)) - solved)), reader, solved)
     else:
-        operands[use.side] = jnp.moveaxis(solve.rhs, range(len(use.places)), use.places)
+        operands[use.side] = rhs
         if move.kind == "before":
             operands[other] = moved(operands[other])
         result = compat.bind(reader.primitive, operands, reader.params)
@@ -192,3 +205,12 @@ def _emit(move: _Move, editor: Editor) -> Array:
         factors = [result if at == side else editor.value(x) for at, x in enumerate(scaling.inputs)]
         result = compat.bind(scaling.primitive, factors, scaling.params)
     return result
+
+
+def _slice_along(x: Array, part: Node, axes: set[int]) -> Array:
+    """What the slice `part` takes along these axes, and all of the others."""
+    ranges = zip(part.start_indices, part.limit_indices, part.strides or [1] * x.ndim, strict=True)
+    starts, limits, strides = zip(
+        *(taken if axis in axes else (0, x.shape[axis], 1) for axis, taken in enumerate(ranges)), strict=True
+    )
+    return lax.slice(x, starts, limits, strides)
