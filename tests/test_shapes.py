@@ -118,6 +118,17 @@ def test_a_branch_in_an_inner_jit_counts_for_later_traces():
     assert [optimized(np.ones(n, np.float32), k) for n, k in [(5, 1), (6, 2)]] == [1, 12]
 
 
+@pytest.mark.filterwarnings("ignore::jaxshape.OptimizationWarning")
+def test_jax_own_tests_of_parity_count_too():
+    loss = lambda x: jnp.abs(jnp.fft.rfft(x)).sum() + jnp.fft.rfftfreq(x.shape[0]).sum() * x[0]
+    spectrum = lambda x: jnp.abs(jnp.fft.rfft(x)).sum()
+    inside = optimize(jax.grad(loss), shapes=("n",))
+    outside = jax.grad(optimize(spectrum, shapes=("n",), buckets="pow2"))
+    for x in draw("f32[3]", "f32[4]"):
+        assert_close(inside(x), jax.jit(jax.grad(loss))(x))
+        assert_close(outside(x), jax.jit(jax.grad(spectrum))(x))
+
+
 def test_a_bucket_of_one_size_settles_a_branch():
     optimized = optimize(lambda x: -x if x.shape[0] == 1 else x, shapes=("n",), buckets="pow2")
     with warnings.catch_warnings(action="error"):

@@ -104,6 +104,7 @@ class Bucketed(Wrapper):
             rewrite=self._rewrite,
             jit=functools.partial(compile, **{k: v for k, v in jit_keywords.items() if k not in _OF_ARGUMENTS}),
             warn=self._warn,
+            assumptions=polymorphic.assumptions,
         )
         self._route = compat_sizes.cached_as_traces_are(self._find_route)
         self._narrowed = compat_sizes.cached_as_traces_are(_narrowed)
@@ -133,14 +134,14 @@ class Bucketed(Wrapper):
         symbolic, values = self._polymorphic.spec.solve(signature)
         ranges = self._buckets.ranges(values)
         trace = self._polymorphic.trace(symbolic)
-        if not isinstance(trace, Trace) or trace.flaw(values):
+        if not isinstance(trace, Trace) or self._polymorphic.flaw(trace, values):
             # Within one bucket more is provable, such as that `table[:n]` has `n` rows.
             exact = {name: (value, value) for name, value in values.items()}
             symbolic = self._narrowed(symbolic, tuple((exact | ranges).items()))
             trace = self._polymorphic.trace(symbolic)
         if not isinstance(trace, Trace):
             return None
-        if flaw := trace.flaw(values):
+        if flaw := self._polymorphic.flaw(trace, values):
             self._warn(flaw)
         elif self._has_shardings or any(map(compat.is_placed, signature.types)):
             self._warn("its shardings are explicit, and padding would change them")

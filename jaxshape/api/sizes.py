@@ -17,18 +17,7 @@ from jaxshape.rewrite.options import Options
 class Trace(NamedTuple):
     jaxpr: compat.ClosedJaxpr
     result_tree: Any
-    nonzero: Mapping[Size, str]  # the sizes that Python took not to be 0, and the line that did
     numbers: frozenset[Size]  # the sizes that became integer arrays
-
-    def flaw(self, values: Mapping[str, int]) -> str | None:
-        """Why the function would do something else if it were traced at these sizes."""
-        for size, line in self.nonzero.items():
-            if compat.size_variables(size) <= values.keys() and compat.evaluate_size(size, values) == 0:
-                return f"a comparison of sizes at {line} has several answers in one bucket"
-        for size in self.numbers:
-            if compat_sizes.overflows(size, values):
-                return f"the number {size} overflows JAX's integers"
-        return None
 
 
 class Polymorphic:
@@ -40,7 +29,7 @@ class Polymorphic:
         self.spec = ShapeSpec(fun, () if options.shapes is None else options.shapes, jit_keywords)
         self.trace = compat_sizes.cached_as_traces_are(self._trace)
         self._fun, self._options, self._jit_keywords = fun, options, jit_keywords
-        self._nonzero: dict[Size, str] = {}  # of all traces, since an inner `jit` runs its Python only in the first
+        self.assumptions = compat_comparisons.Assumptions()
 
     def __reduce__(self) -> Any:
         return Polymorphic, (self._fun, self._options, self._jit_keywords)  # without the traces
@@ -57,7 +46,7 @@ class Polymorphic:
                 return self._fun(*args, **kwargs)
             trace = self.trace(symbolic)
             if isinstance(trace, Trace):
-                if trace.flaw(values):
+                if self.flaw(trace, values):
                     return self._fun(*args, **kwargs)
                 return jax.tree.unflatten(trace.result_tree, specialize.run_at(trace.jaxpr, values, arrays))
             results = self._fun(*args, **kwargs)  # a mistake in the function raises here, as under `jax.jit`
@@ -66,6 +55,13 @@ class Polymorphic:
 
         replay.__name__ = compat.function_name(self._fun)
         return replay
+
+    def flaw(self, trace: Trace, values: Mapping[str, int]) -> str | None:
+        """Why the function would do something else than `trace` if it were traced at these sizes."""
+        for size in trace.numbers:
+            if compat_sizes.overflows(size, values):
+                return f"the number {size} overflows JAX's integers"
+        return self.assumptions.broken(trace.jaxpr.in_avals, values)
 
     def clearing(self, clear_cache: Callable[[], None]) -> Callable[[], None]:
         """`clear_cache`, which now also forgets the traces."""
@@ -85,15 +81,13 @@ class Polymorphic:
 
         flat.__name__ = flat.__qualname__ = compat.function_name(self._fun)
         try:
-            with compat_comparisons.watching(self._nonzero):
+            with self.assumptions.watching():
                 jaxpr, results = jax.make_jaxpr(flat, return_shape=True)(*signature.types)
         except Exception as error:
             return error
         equations = (item for item in specialize.contents(jaxpr) if isinstance(item, JaxprEqn))
         numbers = frozenset(eqn.params["dim"] for eqn in equations if eqn.primitive.name == "dim_as_value")
-        scopes = {size.scope for size in specialize.symbolic_sizes(signature.types)}  # a bucket can have its own
-        nonzero = {size: line for size, line in self._nonzero.copy().items() if size.scope in scopes}
-        return Trace(jaxpr, jax.tree.structure(results), nonzero, numbers)
+        return Trace(jaxpr, jax.tree.structure(results), numbers)
 
     def _give_up(self, error: Exception) -> None:
         cause = specialize.headline(error)

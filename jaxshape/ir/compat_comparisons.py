@@ -7,33 +7,48 @@ for these answers, so its class of sizes gets watching methods for as long as a 
 import contextlib
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from jax._src import core
 from jax._src.export import shape_poly
 
+from jaxshape.ir.compat import evaluate_size, size_variables
+from jaxshape.ir.specialize import symbolic_sizes
+
 _Size: Any = shape_poly._DimExpr
 _PLAIN = {name: vars(_Size).get(name) for name in ("__eq__", "__ne__", "__bool__")}
-_WRITTEN_FOR_SYMBOLS = ("jax", "jaxshape", "opt_einsum")
 
 _lock = threading.Lock()
-_watchers: dict[object, dict[Any, str]] = {}
+_watchers: list["Assumptions"] = []
 
 
-@contextlib.contextmanager
-def watching(nonzero: dict[Any, str]) -> Iterator[None]:
-    """Adds each size that is taken not to be 0, with the source line that does so."""
-    with _lock:
-        _watchers[token := object()] = nonzero
-        _Size.__eq__, _Size.__ne__, _Size.__bool__ = _equal, _unequal, _is_true
-    try:
-        yield
-    finally:
+class Assumptions:
+    """Those of all the traces of one function, since JAX's caches let an inner function run only in the first."""
+
+    def __init__(self) -> None:
+        self.nonzero: dict[Any, str] = {}  # each size that was taken not to be 0, and the line that did
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
         with _lock:
-            del _watchers[token]
-            if not _watchers:
-                _restore()
+            _watchers.append(self)
+            _Size.__eq__, _Size.__ne__, _Size.__bool__ = _equal, _unequal, _is_true
+        try:
+            yield
+        finally:
+            with _lock:
+                _watchers.remove(self)
+                if not _watchers:
+                    _restore()
+
+    def broken(self, types: Any, values: Mapping[str, int]) -> str | None:
+        """Why a trace for the symbolic `types` is wrong at these values, if it is."""
+        scopes = {size.scope for size in symbolic_sizes(types)} if self.nonzero else ()
+        for size, line in self.nonzero.copy().items():
+            if size.scope in scopes and size_variables(size) <= values.keys() and evaluate_size(size, values) == 0:
+                return f"a comparison of sizes at {line} has several answers"
+        return None
 
 
 def _restore() -> None:
@@ -60,9 +75,16 @@ def _compare(size: Any, other: Any) -> bool:
     if _PLAIN["__eq__"](size, other):  # type: ignore[misc]
         return True
     asker = sys._getframe(2)
-    if asker.f_globals.get("__name__", "").partition(".")[0] in _WRITTEN_FOR_SYMBOLS:
-        return False
-    if size.scope is other.scope if isinstance(other, _Size) else core.is_constant_dim(other):
-        for nonzero in list(_watchers.values()):
-            nonzero.setdefault(size - other, f"{asker.f_code.co_filename}:{asker.f_lineno}")
+    is_comparable = size.scope is other.scope if isinstance(other, _Size) else core.is_constant_dim(other)
+    if is_comparable and _takes_for_proof(asker.f_globals.get("__name__", ""), size):
+        for watcher in _watchers.copy():
+            watcher.nonzero.setdefault(size - other, f"{asker.f_code.co_filename}:{asker.f_lineno}")
     return False
+
+
+def _takes_for_proof(module: str, size: Any) -> bool:
+    """JAX knows that False means unknown, except where it tests a remainder, as the gradient of `rfft` does."""
+    package = module.partition(".")[0]
+    if package == "jax" and module not in (core.__name__, shape_poly.__name__):
+        return any(factor.operation == "mod" for term, _ in size._sorted_terms for factor, _ in term._factors)
+    return package not in ("jax", "jaxshape", "opt_einsum")

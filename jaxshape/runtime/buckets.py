@@ -16,6 +16,7 @@ from jax.extend.core import ClosedJaxpr, Primitive, jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir
 
 from jaxshape.ir import compat, specialize
+from jaxshape.ir.compat_comparisons import Assumptions
 from jaxshape.runtime.padding import MaskedProgram, UnmaskableError, host
 
 Values = tuple[tuple[str, int], ...]
@@ -29,6 +30,7 @@ class Compiler:
     rewrite: Callable[[ClosedJaxpr], ClosedJaxpr]
     jit: Callable[..., Callable[..., Any]]
     warn: Callable[[str], None]
+    assumptions: Assumptions
 
 
 class BucketedProgram:
@@ -53,15 +55,18 @@ class BucketedProgram:
         self.compiler.warn(cause)
         return self._compile(tuple(values.items()), lambda *args: specialize.run_at(self.jaxpr, values, args))(*args)
 
-    def derive(self, key: Hashable, fun: Callable[..., Any], types: Sequence[Any]) -> "BucketedProgram":
+    def derive(self, key: Hashable, fun: Callable[..., Any], types: Sequence[Any], values: Values) -> "BucketedProgram":
         """The program of `fun`, which transforms this one in the way that `key` names."""
         if key not in self._derived:
             try:
-                self._derived[key] = BucketedProgram(jax.make_jaxpr(fun)(*types), self.compiler)
+                with self.compiler.assumptions.watching():
+                    self._derived[key] = BucketedProgram(jax.make_jaxpr(fun)(*types), self.compiler)
             except Exception as error:  # JAX has no one exception for what it cannot do with a symbolic size
                 if specialize.is_symbolic(self.jaxpr):
                     raise _NotSymbolicError(specialize.headline(error)) from error
                 raise
+        if cause := self.compiler.assumptions.broken(self.jaxpr.in_avals, dict(values)):
+            raise _NotSymbolicError(cause)
         return self._derived[key]
 
     def at(self, values: Values) -> "BucketedProgram":
@@ -140,7 +145,7 @@ def _jvp(primals: Any, tangents: Any, *, program: BucketedProgram, values: Value
         return jax.jvp(fun, _pick(primals, moving), tangents)[1]
 
     tangent_types = [aval.to_tangent_aval() for aval in _pick(types, moving)]
-    derived = program.derive(("jvp", moving), push_forward, (types, tangent_types))
+    derived = program.derive(("jvp", moving), push_forward, (types, tangent_types), values)
     results = program(dict(values), primals)
     zeros = [ad.Zero(jax.typeof(result).to_tangent_aval()) for result in results]
     return results, _fill(zeros, inexact, derived(dict(values), [*primals, *_pick(tangents, moving)]))
@@ -157,7 +162,7 @@ def _transpose(cotangents: Any, *args: Any, program: BucketedProgram, values: Va
         return jax.linear_transpose(fun, *_pick(types, linear))(cotangents)
 
     cotangent_types = [aval.to_tangent_aval() for aval in _pick(program.jaxpr.out_avals, live)]
-    derived = program.derive(("transpose", linear, live), pull_back, (_pick(types, known), cotangent_types))
+    derived = program.derive(("transpose", linear, live), pull_back, (_pick(types, known), cotangent_types), values)
     results = derived(dict(values), [*_pick(args, known), *_pick(cotangents, live)])
     return _fill([None] * len(args), linear, results)
 
@@ -168,7 +173,8 @@ def _batch(args: Any, axes: Any, *, program: BucketedProgram, values: Values) ->
         if axis is not None:
             count = args[i].shape[axis]
             types[i] = jax.typeof(args[i]).update(shape=(*types[i].shape[:axis], count, *types[i].shape[axis:]))
-    derived = program.derive(("vmap", tuple(axes), count), jax.vmap(jaxpr_as_fun(program.jaxpr), tuple(axes)), types)
+    batched = jax.vmap(jaxpr_as_fun(program.jaxpr), tuple(axes))
+    derived = program.derive(("vmap", tuple(axes), count), batched, types, values)
     results = derived(dict(values), args)
     return results, [0] * len(results)
 
