@@ -5,6 +5,7 @@ import functools
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.typing import ArrayLike
 
 from jaxshape.kernels.windows import Combine
 
@@ -21,7 +22,7 @@ def fold_rows(x: Array, combine: Combine) -> Array:
     return functools.reduce(combine, (x[i] for i in range(len(x))))
 
 
-def running(x: Array, combine: Combine, identity: Array, reverse: bool) -> Array:
+def running(x: Array, combine: Combine, identity: ArrayLike, reverse: bool) -> Array:
     step = lambda so_far, row: (combine(so_far, row),) * 2
     return lax.scan(step, jnp.full_like(x[0], identity), x, reverse=reverse)[1]
 

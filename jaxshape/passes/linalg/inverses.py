@@ -154,7 +154,7 @@ def _move(use: _Use, solve: Solve) -> _Move | None:
     if reader.primitive is lax.slice_p:
         whole = reader.inputs[0].shape
         end = max(ends, key=reader.shape.__getitem__) if is_static(reader.shape) else axis
-        shape = [whole[x] if x == end or x in batch_axes else size for x, size in enumerate(reader.shape)]
+        shape = tuple(whole[x] if x == end or x in batch_axes else size for x, size in enumerate(reader.shape))
         return _Move(use, "slice", end, batch_axes, shape, end != axis)
     dtype = use.solution.dtype
     if reader.dtype != dtype or not all(_is_promoted(x.dtype, dtype) for x in reader.inputs):
