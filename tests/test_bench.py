@@ -132,6 +132,17 @@ def test_a_peer_that_crashes_costs_only_its_column(tmp_path, monkeypatch):
     assert "mine/one: run again without Enzyme-JAX: the process exited with status 3" in outcome.out
 
 
+def test_a_peak_over_a_limit_that_is_given_as_text_is_noted(tmp_path, monkeypatch):
+    (tmp_path / "mine.py").write_text(
+        "from case import Case\ndef one(): return Case(abs, (1.0,), options={'memory_limit': '2MiB'})"
+    )
+    isolated = runner.isolated
+    monkeypatch.setattr(runner, "isolated", lambda *job: ({"ours": 3 * MIB}, isolated(*job)[1]))
+    result = case("one", expert=None)
+    runner._add_memory(result, tmp_path / "mine.py", timeout=60)
+    assert result.notes == ["the peak of 3.00 MiB is over the limit of 2.00 MiB"]
+
+
 def saved(path, *results):
     run = Run({"jax": "1"}, "today", 1.0, ["speed", "compile", "memory"], ["jit", "ours", "expert"], list(results))
     run.save(path)
