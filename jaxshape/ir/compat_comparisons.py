@@ -72,7 +72,7 @@ def _is_true(size: Any) -> bool:
 
 
 def _compare(size: Any, other: Any) -> bool:
-    if _PLAIN["__eq__"](size, other):  # type: ignore[misc]
+    if _PLAIN["__eq__"](size, other):
         return True
     asker = sys._getframe(2)
     is_comparable = size.scope is other.scope if isinstance(other, _Size) else core.is_constant_dim(other)

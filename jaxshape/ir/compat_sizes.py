@@ -19,7 +19,7 @@ def size_as_value(size: Any) -> Any:
 
 def overflows(size: Any, values: Mapping[str, int]) -> bool:
     """Whether a size, or a step on the way to it, is too large for the type of that scalar."""
-    integer = core.dim_value_aval().dtype.type
+    integer = jax.dtypes.canonicalize_dtype(np.int64).type
     try:
         with np.errstate(over="raise"):
             evaluate_size(size, {name: integer(value) for name, value in values.items()})
