@@ -223,3 +223,17 @@ def test_a_sweep_stays_within_its_limits_by_resident_memory(tmp_path):
     done = subprocess.run(command, capture_output=True, text=True, env=environment)
     assert done.returncode == 0, done.stdout + done.stderr
     assert done.stdout.count("within") == 3
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        lambda x, _: ((jnp.tanh(x[:-1] @ x[:64]) - x[1:]) ** 2).mean(),
+        lambda x, _: jnp.cumsum(x[3::2, 1:], 1).max(1),
+        lambda x, i: jnp.cumsum(lax.dynamic_slice(x, (i, i), (1999, 60)), 1).max(1),
+        lambda x, _: jnp.sort(jnp.diff(x, axis=0), 1)[:, 3],
+    ],
+)
+def test_parts_of_a_slice_are_read_from_the_stored_array(program):
+    args = *draw("f32[2048, 64]"), jnp.array(700)
+    assert_close(run_within(160 * KIB, program, *args), program(*args))

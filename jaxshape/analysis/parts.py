@@ -15,6 +15,7 @@ from jax.extend.random import threefry2x32_p
 
 from jaxshape.analysis.axes import Passage, body_passages, passage_to, result_index
 from jaxshape.analysis.axes_in_bodies import Cut, inside, wiring
+from jaxshape.analysis.offsets import read_at_offset
 from jaxshape.ir import export
 from jaxshape.ir.compat_loops import scan_layout, split_while_inputs
 from jaxshape.ir.graph import Graph, Node
@@ -100,6 +101,8 @@ def on_part(node: Node, passage: Passage, operands: Sequence[Any], part: Part) -
         return [_random_bits(node, operands[0], axis, part)]
     if name.startswith("scatter") and passage.operands[1:] == (None, None):
         return _scatter_into_rows(node, operands, axis, part)
+    if name in ("slice", "dynamic_slice") and passage.operands[0] is None:
+        return [read_at_offset(node, operands, axis, part.start(length), size)]
     if name == "slice":
         return bind(node, operands, limit_indices=_with(node.limit_indices, axis, size))
     if name == "gather" and passage.operands[1] is None:

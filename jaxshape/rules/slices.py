@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxshape.analysis.folding import known_value
+from jaxshape.analysis.offsets import nearest_start
 from jaxshape.analysis.sizes import Size, known_at_most, known_equal, known_nonempty, same_shape
 from jaxshape.rewrite.rule import rule
 from jaxshape.rewrite.values import Value
@@ -90,13 +91,6 @@ def fix_dynamic_slice(x: Value) -> Any:
         return _window_at(operand, corner, x.shape)
 
 
-def _nearest(start: Any, last: Size) -> Any:
-    """Where a window really starts, in a type that can hold the sum of two starts."""
-    if start.dtype.itemsize < 4:
-        start = start.astype(int)
-    return jnp.clip(start, 0, last).astype(int)
-
-
 def _two_at(x: Any, start: Any) -> Any:
     return lax.dynamic_slice(x, (start,), (2,))
 
@@ -115,7 +109,7 @@ def merge_dynamic_slices(x: Value) -> Any:
     if window.primitive is lax.dynamic_slice_p:
         whole, *starts = window.inputs
         axes = zip(starts, offsets, whole.shape, window.shape, x.shape, strict=True)
-        corner = [_nearest(a, large - middle) + _nearest(b, middle - small) for a, b, large, middle, small in axes]
+        corner = [nearest_start(a, large - mid) + nearest_start(b, mid - small) for a, b, large, mid, small in axes]
         return lax.dynamic_slice(whole, corner, x.shape, allow_negative_indices=False)
 
 

@@ -12,7 +12,8 @@ from dataclasses import dataclass, field
 from math import gcd
 from typing import NamedTuple
 
-from jaxshape.analysis.axes import Passage, extent, passage_to, passages, result_index
+from jaxshape.analysis.axes import Passage, extent, passages, result_index
+from jaxshape.analysis.offsets import offset_passages
 from jaxshape.analysis.partitioning import cuts_split_axis
 from jaxshape.ir.graph import Graph, Node, ancestors, result_p
 from jaxshape.ir.properties import named
@@ -53,6 +54,14 @@ def values_of(graph: Graph, node: Node) -> Iterable[Node]:
     return graph.users[node] if node.has_results else (node,)
 
 
+def _ways(node: Node) -> list[Passage]:
+    return [*passages(node), *offset_passages(node)]
+
+
+def _way_to(value: Node, axis: int) -> Passage | None:
+    return next((way for way in _ways(value.producer) if way.results[result_index(value)] == axis), None)
+
+
 def schedule(graph: Graph, large: int, reorder: bool, waste: Callable[[Loop], float]) -> list[Node | Loop] | None:
     """The operations and loops to run, so that values of `large` bytes or more are stored only where they must be.
 
@@ -84,7 +93,7 @@ class _Planner:
             # To rearrange a value that is stored anyway takes no more than another of its size.
             if not passages(node) or (node in pinned and node.primitive in _REARRANGING):
                 pinned.update(node.inputs)
-            if not node.has_results and node not in pinned and nbytes(node) >= large and passages(node.producer):
+            if not node.has_results and node not in pinned and nbytes(node) >= large and _ways(node.producer):
                 self.virtual.add(node)
 
     def run(self, first: Node) -> None:
@@ -142,7 +151,7 @@ class _Planner:
 
     def _best_loop(self, sink: Node) -> Loop | None:
         loops = []
-        for passage in passages(sink):
+        for passage in _ways(sink):
             if self._add(loop := Loop(), Step(sink, passage), set()):
                 self._grow(loop)
                 loops.append(self._pruned(loop))
@@ -186,7 +195,7 @@ class _Planner:
         for operand, axis in zip(node.inputs, passage.operands, strict=True):
             if (operand, axis) in loop.parts or self._is_available(operand):
                 continue
-            if axis is None or (source := passage_to(operand, axis)) is None:
+            if axis is None or (source := _way_to(operand, axis)) is None:
                 return None
             needs.append(Step(operand.producer, source))
         return needs
