@@ -237,3 +237,13 @@ def test_a_sweep_stays_within_its_limits_by_resident_memory(tmp_path):
 def test_parts_of_a_slice_are_read_from_the_stored_array(program):
     args = *draw("f32[2048, 64]"), jnp.array(700)
     assert_close(run_within(160 * KIB, program, *args), program(*args))
+
+
+def test_results_of_an_operation_that_cannot_be_repeated_are_kept():
+    def loss(x):
+        for _ in range(4):
+            x = jnp.sin(jnp.linalg.cholesky(lax.optimization_barrier((jnp.tanh(x), x))[0] @ x.T))
+        return x.sum()
+
+    with pytest.raises(ValueError, match="cannot be met"):
+        report(jax.grad(loss), *draw("f32[64, 64]"), memory_limit=20 * KIB)

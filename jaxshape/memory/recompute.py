@@ -75,7 +75,7 @@ class _Recomputation:
         kept = set(graph.outputs)
         for node in graph.nodes[:turn]:
             kept.update(x for x in node.inputs if segments.get(x) != segments.get(node) and not x.has_results)
-        self.dropped = {x for x in segments if x not in kept and x.is_pure and _is_worth_dropping(x)}
+        self.dropped = {x for x in segments if x not in kept and _is_worth_dropping(x) and _can_repeat(x.producer)}
         self.editor = Editor(graph, context)
         self.notes: list[Note] = []
         self._again: dict[Node, Node] = {}
@@ -126,6 +126,10 @@ def _is_plain(node: Node) -> bool:
 def _is_worth_dropping(node: Node) -> bool:
     """A scalar costs nothing to keep, and XLA has more use for a constant as it is."""
     return node.primitive is not constant_p and _is_plain(node) and any(aval.size > 1 for aval in node.avals)
+
+
+def _can_repeat(operation: Node) -> bool:
+    return operation.is_pure and _is_plain(operation)
 
 
 def _can_anchor(node: Node) -> bool:
