@@ -240,9 +240,7 @@ def test_unknown_sizes_are_reordered_only_if_that_is_never_worse():
 
 def test_large_networks_and_heavy_sharing_take_no_exponential_time():
     matrices = draw(*["f32[24, 24]"] * 100, "f32[24]")
-    assert (
-        flops(report(lambda xs: functools.reduce(jnp.matmul, xs), matrices).after) <= 2 * 100 * 24**2
-    )
+    assert flops(report(lambda xs: functools.reduce(jnp.matmul, xs), matrices).after) <= 2 * 100 * 24**2
 
     def doubling(a, v):
         for _ in range(200):
@@ -263,3 +261,22 @@ def test_a_loop_applies_a_low_rank_matrix_by_its_factors(kind):
     fun, args = jax.grad(fun) if kind == "gradient" else fun, draw(TALL, V)
     assert largest_value(report(fun, *args).after) < N**2
     assert_close(jaxshape.optimize(fun, strict=True)(*args), jax.jit(fun)(*args))
+
+
+def test_a_low_rank_update_is_never_added_to_its_matrix():
+    args = draw("f32[64, 512]", "f32[512, 512]", "f32[512, 8]", "f32[8, 512]")
+    assert largest_value(report(lambda x, w, a, b: x @ (w + a @ b), *args).after) == 64 * 512
+
+
+def test_a_removed_diagonal_stays_removed():
+    u, v = draw("f32[256, 2]", "f32[256]")
+    fun = lambda u, v: (u @ u.T - jnp.diag(jnp.diag(u @ u.T))) @ v
+    args = u.at[0, 0].set(1e9), v
+    np.testing.assert_allclose(jaxshape.optimize(fun)(*args)[0], fun(*args)[0], rtol=1e-3)
+
+
+def test_a_kronecker_sum_is_never_built():
+    fun = lambda a, b, v: (jnp.kron(a, jnp.eye(12)) + jnp.kron(jnp.eye(20), b)) @ v
+    args = draw("f32[20, 20]", "f32[12, 12]", "f32[240]")
+    assert largest_value(report(fun, *args).after) == 240
+    assert_close(jaxshape.optimize(fun)(*args), jax.jit(fun)(*args))

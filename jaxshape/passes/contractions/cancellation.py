@@ -45,7 +45,7 @@ def are_apart(terms: Sequence[Term], signs: Sequence[int]) -> bool:
     if not all(is_compressed(x) or _is_sparse(x) for x in terms) or not any(map(_is_sparse, terms)):
         return False
     for (a, x), (b, y) in itertools.combinations(_addends(terms, signs), 2):
-        are_diagonal = _is_diagonal(a) and _is_diagonal(b)
+        are_diagonal = _is_diagonal(a) and _is_diagonal(b) and not _are_crossed(a, b)
         must_meet = are_diagonal or not (_is_sparse(a) and _is_sparse(b))
         if must_meet and not abs(x) + abs(y) <= _MAX_LOSS * abs(x + y):
             return False
@@ -73,6 +73,14 @@ def _number(source: Any) -> Any:
 
 def _is_diagonal(term: Term) -> bool:
     return len(set(term.out)) < len(term.out)
+
+
+def _are_crossed(a: Term, b: Term) -> bool:
+    """As kron(x, eye) and kron(eye, y) are: each has whole blocks of entries that the other never meets."""
+    first, second = ({at for at, index in enumerate(x.out) if x.out.count(index) > 1} for x in (a, b))
+    spans = lambda x, places: math.prod(x.sizes[x.out[at]] for at in range(min(places)))
+    has_blocks = all(len(places) < len(x.out) for x, places in ((a, first), (b, second)))
+    return has_blocks and spans(a, first) != spans(b, second)
 
 
 def _is_sparse(term: Term) -> bool:

@@ -117,7 +117,10 @@ class Regions:
         elif self._is_fast or not jnp.issubdtype(node.dtype, jnp.inexact):
             is_distributable = any(is_compressed(x) or is_rounded(x) for x in known)
         else:
-            is_distributable = any(map(is_rounded, known)) or are_apart(known, total.signs)
+            # Two readings of one product cancel with their errors, as in k - diag(diag(k)).
+            read = [self._contracted.intersection(x.leaves()) for x in terms]
+            is_rounded_apart = any(map(is_rounded, known)) and not set.intersection(*read)
+            is_distributable = is_rounded_apart or are_apart(known, total.signs)
         merged = replace(term, factors=(Factor(Sum(terms, total.signs, True), term.factors[0].indices),))
         return merged if is_distributable and merged.weight <= _MERGED_AT_ONCE else None
 

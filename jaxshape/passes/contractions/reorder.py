@@ -167,6 +167,8 @@ def _is_structural(model: CostModel, old: Sequence[Node], new: Sequence[Node], r
     largest = lambda nodes: max((model.count(node.shape) for node in nodes), default=0)
     if largest(old) >= 2 * max(largest(new), largest(read)):
         return True
+    if largest(node for node in old if not is_fused(node)) >= 2 * largest(new):
+        return True
     before, after = (sum(_summands(model, node) for node in nodes) for nodes in (old, new))
     return after < (1 - CLEAR_GAIN) * before
 
