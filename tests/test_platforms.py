@@ -27,6 +27,8 @@ def test_workload_lowers_for_accelerators(name, monkeypatch):
     for namespace in (build.__globals__, build.__globals__["Case"].__init__.__globals__):
         for helper in namespace.keys() & _STAND_INS:
             monkeypatch.setitem(namespace, helper, _STAND_INS[helper])
+    # JAX lowers a host callback, such as that of Diffrax's error checks, only for a backend that is present.
+    monkeypatch.setattr(jax, "pure_callback", lambda _, types, *args, **kwargs: jax.tree.map(jnp.zeros_like, types))
 
     def whole():
         case = build()
