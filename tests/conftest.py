@@ -1,8 +1,14 @@
-"""Gives the whole test run 8 CPU devices. This must happen before JAX starts a backend."""
+"""Sets XLA's flags for the whole test run. This must happen before JAX starts a backend."""
 
 import os
 
-_DEVICE_COUNT = "--xla_force_host_platform_device_count"
+_FLAGS = {
+    "--xla_force_host_platform_device_count": "8",
+    # Tests compile much and run little. XLA's own passes stay on: these only spare LLVM's.
+    "--xla_backend_optimization_level": "0",
+    "--xla_llvm_disable_expensive_passes": "true",
+}
 
-if _DEVICE_COUNT not in os.environ.get("XLA_FLAGS", ""):
-    os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} {_DEVICE_COUNT}=8".strip()
+_given = os.environ.get("XLA_FLAGS", "")
+_added = [f"{flag}={value}" for flag, value in _FLAGS.items() if flag not in _given]
+os.environ["XLA_FLAGS"] = " ".join([_given, *_added]).strip()

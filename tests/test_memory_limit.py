@@ -208,6 +208,7 @@ def test_bad_sizes(given):
         jaxshape.optimize(attention, memory_limit=given)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not can_measure_resident(), reason="needs Linux and the CPU backend")
 def test_a_sweep_stays_within_its_limits_by_resident_memory(tmp_path):
     root = Path(__file__).parent.parent

@@ -194,6 +194,8 @@ def _dot(model: CostModel, node: Node) -> Cost:
         for side, x in enumerate((left, right))
     )
     count = lambda axes: model.count(left.shape[axis] for axis in axes)
+    if count(inner[0]) == 1:  # XLA makes it an elementwise product
+        return model.kernel(model.count(node.shape), _traffic(model, node))
     return model.product(count(batch[0]), rows, count(inner[0]), columns, node.dtype)
 
 

@@ -27,8 +27,8 @@ _MEMORY_BOUND = FUSIBLE | REDUCTIONS | named("dot_general gather scatter-add")
     gain="estimated",
     stage="last",
     platforms=["cpu"],
-    fires=(lambda x, y: jnp.argmin(x @ y.T, 1), "f32[4096, 2]", "f32[4096, 2]"),
-    skips=(lambda x, y: jnp.argmin(x @ y.T, 1), "f32[512, 2]", "f32[512, 2]"),
+    fires=(lambda x, y: jnp.cos(x @ y.T) @ y, "f32[4096, 2]", "f32[4096, 2]"),
+    skips=(lambda x, y: jnp.cos(x @ y.T) @ y, "f32[512, 2]", "f32[512, 2]"),
 )
 def tile_for_cache(graph: Graph, context: Context) -> Graph | None:
     """A large intermediate that is made and used a tile at a time stays in cache, and needs no fresh pages."""

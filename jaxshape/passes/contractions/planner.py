@@ -231,7 +231,8 @@ def _whole(factor: Factor) -> Any:
 def _needed(group: Sequence[Factor], others: Sequence[Factor], out: Indices) -> Indices:
     """The indices of `group` that are not yet to be summed."""
     inside = {index for x in group for index in x.indices}
-    return tuple(index for index in distinct(out, *(x.indices for x in others)) if index in inside)
+    layouts = [x.indices for x in others if len(x.indices) > 1]  # of those that the product will meet
+    return tuple(index for index in distinct(*layouts, out, *(x.indices for x in others)) if index in inside)
 
 
 def _local(term: Term, group: Sequence[Factor], product: Tensor, kept: Indices = ()) -> list[int]:

@@ -20,6 +20,7 @@ from jaxshape.rewrite.editor import Editor
 from jaxshape.rewrite.rule import graph_rule
 
 _WORTHWHILE = 0.01  # of the graph's time; for less, the program is better left as `jax.jit` has it
+_NOTICEABLE = 2e-6  # seconds; XLA tidies up small sums and copies by itself
 _DECISIVE = 4  # a gain of this factor is real, whatever its kind
 
 
@@ -157,6 +158,9 @@ class _Reordering:
                 self._context.decline(group[heaviest].origin, f"no clear gain from another order: {reason}")
             return None
         if not _is_structural(model, old, new, read) and _DECISIVE * after.seconds > before.seconds:
+            return None
+        has_product = any(node.primitive is lax.dot_general_p and _summands(model, node) for node in old)
+        if not has_product and before.seconds - after.seconds < _NOTICEABLE:
             return None
         text = shorten(plans[heaviest].text, 160)
         return _Offer(dict(zip(group, results, strict=True)), group[heaviest].origin, before, after, text)
