@@ -280,3 +280,13 @@ def test_a_kronecker_sum_is_never_built():
     args = draw("f32[20, 20]", "f32[12, 12]", "f32[240]")
     assert largest_value(report(fun, *args).after) == 240
     assert_close(jaxshape.optimize(fun)(*args), jax.jit(fun)(*args))
+
+
+def test_an_outer_product_of_products_is_never_built_for_its_norm():
+    def fun(x, y, w):
+        outers = jax.vmap(jnp.outer)(x, y @ w)
+        return (outers**2).sum((1, 2)), outers.sum(0)
+
+    args = draw(M, M, M)
+    assert largest_value(report(fun, *args).after) == N**2
+    assert_close(jaxshape.optimize(fun)(*args), jax.jit(fun)(*args))

@@ -231,8 +231,9 @@ def _whole(factor: Factor) -> Any:
 def _needed(group: Sequence[Factor], others: Sequence[Factor], out: Indices) -> Indices:
     """The indices of `group` that are not yet to be summed."""
     inside = {index for x in group for index in x.indices}
-    layouts = [x.indices for x in others if len(x.indices) > 1]  # of those that the product will meet
-    return tuple(index for index in distinct(*layouts, out, *(x.indices for x in others)) if index in inside)
+    needed = [index for index in distinct(out, *(x.indices for x in others)) if index in inside]
+    partners = [x.indices for x in others if set(x.indices) == set(needed)]  # multiplied elementwise, so laid out alike
+    return distinct(*partners, needed)
 
 
 def _local(term: Term, group: Sequence[Factor], product: Tensor, kept: Indices = ()) -> list[int]:

@@ -51,7 +51,7 @@ class Regions:
         if term.weight + sum(x is node for x in term.leaves()) * (inner.weight - 1) > MAX_FACTORS:
             return None
         result = opened(term, node, inner, self._is_fast or not jnp.issubdtype(term.dtype, jnp.inexact))
-        return result if result and not self._squares_product(result, inner) else None
+        return result if result and not self._squares_product(term, inner, result) else None
 
     def is_elementwise(self, term: Term) -> bool:
         """Whether it only multiplies two or more arrays of its own size."""
@@ -71,9 +71,12 @@ class Regions:
         return self._with_operands(node, term)
 
     def _with_operands(self, node: Node, term: Term) -> Term:
+        is_outer = is_outer_product(term)
         for operand in dict.fromkeys(term.leaves()):
             inner = self.terms.get(operand)
-            if inner is not None and (inner.is_view or self._may_absorb(node, operand)):
+            if inner is None or (is_outer and inner.has_sums):
+                continue
+            if inner.is_view or self._may_absorb(node, operand):
                 merged = self.opened(term, operand, inner)
                 if merged and merged.weight <= _MERGED_AT_ONCE:
                     term = merged
@@ -84,9 +87,9 @@ class Regions:
         is_copying = node.primitive is lax.broadcast_in_dim_p and not same_count(node.shape, operand.shape)
         return not is_copying and self.graph.uses[operand] == node.inputs.count(operand)
 
-    def _squares_product(self, merged: Term, inner: Term) -> bool:
+    def _squares_product(self, outer: Term, inner: Term, merged: Term) -> bool:
         """j' (j v) stays two terms, since a product j can be opened in each of them but not in both at once."""
-        products = self._contracted.intersection(inner.leaves())
+        products = self._contracted.intersection(inner.leaves()).intersection(outer.leaves())
         return not inner.is_view and any(is_squared(merged, x) and not is_squared(inner, x) for x in products)
 
     def _masked(self, node: Node, term: Term) -> Term | None:
@@ -128,6 +131,11 @@ class Regions:
         leaves = list(term.leaves())
         is_shared = term.is_view and len(leaves) == 1 and leaves[0] in self.terms
         return (is_shared and self.opened(term, leaves[0], self.terms[leaves[0]])) or term
+
+
+def is_outer_product(term: Term) -> bool:
+    """Such a term takes in no sums while it may yet be shared: with them, its square could not be opened."""
+    return not term.has_sums and not term.is_view and not is_dense(term)
 
 
 def _feeding_sums(graph: Graph) -> Iterator[Node]:

@@ -13,7 +13,7 @@ from jaxshape.ir.graph import Graph, Node, ancestors
 from jaxshape.ir.origin import Origin
 from jaxshape.measure.measurement import format_seconds
 from jaxshape.passes.contractions.planner import Planner
-from jaxshape.passes.contractions.regions import Regions
+from jaxshape.passes.contractions.regions import Regions, is_outer_product
 from jaxshape.passes.contractions.terms import Term
 from jaxshape.rewrite.context import Context
 from jaxshape.rewrite.editor import Editor
@@ -105,7 +105,7 @@ class _Reordering:
     def _open(self, node: Node, term: Term, readers: Sequence[Node], is_needed: bool, weighs: bool) -> list[Node]:
         """Puts `term` for `node` into those readers where that is cheaper, and returns them."""
         is_private = len(readers) == 1 and not is_needed
-        if not is_private and not weighs:
+        if not weighs and (not is_private or (term.has_sums and is_outer_product(self._roots[readers[0]]))):
             return []
         if not is_private:  # only a reader that sums can gain, and nothing from what is as large as its factors
             is_elementwise = self._regions.is_elementwise(term)
