@@ -78,7 +78,7 @@ def outer_transformations(fun, args):
     batched = functools.partial(jax.vmap, in_axes=(*[None] * (len(args) - 1), 0))
     stacked = *args[:-1], jnp.stack([args[-1]] * 8)
     return (
-        ratio(jaxshape.optimize(batched(fun)), batched(jaxshape.optimize(fun)), *stacked),
+        ratio(jaxshape.optimize(batched(fun)), jax.jit(batched(jaxshape.optimize(fun))), *stacked),
         ratio(jaxshape.optimize(gradient(loss)), jax.jit(gradient(jaxshape.optimize(loss))), *args),
     )
 
@@ -96,7 +96,7 @@ def main():
     short, long = (rewriting_seconds(chain(length), normal(4, 4)) for length in (5_000, 50_000))
     print(f"chains of 5,000 and 50,000 equations: {short:.2f} s and {long:.2f} s, {long / short:.1f} times")
 
-    print("the speed with vmap or grad outside, over that with it inside:")
+    print("the speed with jit of vmap or of grad outside, over that with it inside:")
     for name, (fun, *shapes) in PRODUCTS.items():
         under_vmap, under_grad = outer_transformations(fun, [normal(*shape) for shape in shapes])
         print(f"  {name:18} vmap {under_vmap:.2f}  grad {under_grad:.2f}")
