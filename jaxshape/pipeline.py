@@ -149,9 +149,8 @@ def warn_once(options: Options, message: str) -> None:
 
 
 def _is_active(rule: Rule, context: Context) -> bool:
-    options = context.options
     is_here = rule.platforms is None or context.model.platform in rule.platforms
-    return is_here and options.allows(rule.numerics) and options.disable.isdisjoint((rule.name, rule.family))
+    return is_here and context.options.permits(rule)
 
 
 def _has_wide_types(graph: Graph) -> bool:

@@ -22,7 +22,7 @@ _LARGE = 4096  # stands for an unknown size
 _UNKNOWN_TRIPS = 16
 
 _MOVES = VIEWS | named("iota concatenate pad dynamic_slice split stack unstack bitcast_convert_type")
-_FUSED = ELEMENTWISE | _MOVES
+FUSED = ELEMENTWISE | _MOVES
 _SIMPLE = named("abs add and convert_element_type eq ge gt le lt max min mul ne neg not or select_n square sub xor")
 _SCATTERS = named("scatter scatter-add scatter-sub scatter-mul scatter-min scatter-max")
 _CUBIC = {
@@ -101,7 +101,7 @@ class CostModel:
 
     def total(self, nodes: Iterable[Node], stored: Iterable[Node] = ()) -> Cost:
         """The cost of `nodes`, of which those in `stored` end up in memory."""
-        writes = (self.kernel(0, self.bytes_of(node)) for node in stored if node.primitive in _FUSED)
+        writes = (self.kernel(0, self.bytes_of(node)) for node in stored if node.primitive in FUSED)
         return sum(writes, sum(map(self.of, nodes), Cost()))
 
     def of_graph(self, graph: Graph) -> Cost:
@@ -138,7 +138,7 @@ class CostModel:
 
 def is_fused(node: Node) -> bool:
     """Whether XLA computes the value inside the loop that reads it."""
-    return node.primitive in _FUSED
+    return node.primitive in FUSED
 
 
 def _is_no_worse(model: CostModel, old: Iterable[Node], new: Iterable[Node]) -> bool:
@@ -180,7 +180,7 @@ def _cost(model: CostModel, node: Node) -> Cost:
 
 def _read(model: CostModel, node: Node) -> float:
     """The bytes that a fused operation reads from memory."""
-    return sum(model.bytes_of(operand) for operand in set(node.inputs) if operand.primitive not in _FUSED)
+    return sum(model.bytes_of(operand) for operand in set(node.inputs) if operand.primitive not in FUSED)
 
 
 def _traffic(model: CostModel, node: Node) -> float:

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -128,6 +128,15 @@ class Editor:
         if change.replaced.effects and change.replaced in change.removed:
             self.builder.drop(change.replaced)
         self.assign(old, change.results)
+
+    def replaced(self, chosen: Container[Node], replacement: Callable[[Node, Any], Any]) -> Graph:
+        """The graph with `replacement(old, view of its copy)`, which is traced, for each chosen node."""
+        for old in self.graph.nodes:
+            new = self.copy(old)
+            if old in chosen:
+                with self.tracing(old.origin):
+                    self.replace(old, replacement(old, self.view(new)))
+        return self.finish()
 
     def spliced(self, sketches: Mapping[Node, Node]) -> Graph:
         """The graph with some nodes replaced by others, which were built elsewhere on top of their ancestors."""

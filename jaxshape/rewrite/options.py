@@ -29,6 +29,9 @@ class Options:
     def allows(self, numerics: Numerics) -> bool:
         return LEVELS.index(numerics) <= LEVELS.index(self.numerics)
 
+    def permits(self, rule: Rule) -> bool:
+        return self.allows(rule.numerics) and self.disable.isdisjoint((rule.name, rule.family))
+
     def covers(self, inner: "Options") -> bool:
         """Whether rewriting under these options keeps all that `inner` asks for."""
         has_rules = set(inner.rules) <= set(self.rules) and inner.disable <= self.disable

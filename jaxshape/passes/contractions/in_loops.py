@@ -17,6 +17,7 @@ from jaxshape.passes.loops.loop import LOOPS, Loop, is_plain
 from jaxshape.rewrite.context import Context
 from jaxshape.rewrite.editor import Editor
 from jaxshape.rewrite.rule import graph_rule
+from jaxshape.rewrite.values import Operation
 
 _MIN_ELEMENTS = 1024
 _MAX_RECIPE = 48  # operations
@@ -47,14 +48,13 @@ def apply_factors_in_loop(graph: Graph, context: Context) -> Graph | None:
     if not chosen:
         return None
     editor = Editor(graph, context)
-    for node in graph.nodes:
-        new = editor.copy(node)
-        if node in chosen:
-            with editor.tracing(node.origin):
-                loop, (body, leaves) = Loop(editor.view(new)), chosen[node]
-                _set_body(loop, _body(node), body, [loop.constant(editor.value(leaf)) for leaf in leaves])
-                editor.replace(node, loop.rebuilt())
-    return editor.finish()
+
+    def reformed(node: Node, operation: Operation) -> list[Any]:
+        loop, (body, leaves) = Loop(operation), chosen[node]
+        _set_body(loop, _body(node), body, [loop.constant(editor.value(leaf)) for leaf in leaves])
+        return loop.rebuilt()
+
+    return editor.replaced(chosen, reformed)
 
 
 def _is_open(node: Node) -> bool:

@@ -41,11 +41,10 @@ def reorder_contractions(graph: Graph, context: Context) -> Graph | None:
 
 def reordered_on_trial(graph: Graph, context: Context) -> Graph | None:
     """What the rule would make of a graph, if it is allowed to run. It leaves no record."""
-    rule, options = reorder_contractions, context.options
-    if not options.allows(rule.numerics) or not options.disable.isdisjoint((rule.name, rule.family)):
+    if not context.options.permits(reorder_contractions):
         return None
     trial = replace(context, rewrites=[], declined={})
-    trial.rule = rule
+    trial.rule = reorder_contractions
     return _Reordering(graph, trial).run()
 
 

@@ -106,13 +106,7 @@ def invert_once(graph: Graph, context: Context) -> Graph | None:
             chosen.update(group)
     if not chosen:
         return None
-    editor = Editor(graph, context)
-    for node in graph.nodes:
-        new = editor.copy(node)
-        if node in chosen:
-            with editor.tracing(node.origin):
-                editor.replace(node, _scaled_inverse(read_solve(editor.view(new))))
-    return editor.finish()
+    return Editor(graph, context).replaced(chosen, lambda _, value: _scaled_inverse(read_solve(value)))
 
 
 def _has_diagonal_rhs(solve: Solve) -> bool:

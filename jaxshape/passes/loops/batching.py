@@ -8,13 +8,14 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxshape.analysis.cost import FUSED
 from jaxshape.analysis.speculation import is_speculatable
 from jaxshape.ir.export import bind, interpret
 from jaxshape.ir.graph import Node, ancestors, constant_p, result_p
 from jaxshape.ir.properties import ELEMENTWISE, REDUCTIONS, VIEWS, named
 from jaxshape.passes.loops.counters import lines
 from jaxshape.passes.loops.loop import Loop, Outputs, on_loop
-from jaxshape.passes.loops.pricing import FUSED, RANDOM, Pricing
+from jaxshape.passes.loops.pricing import RANDOM, Pricing
 from jaxshape.passes.loops.sums import Sum, running_sums
 from jaxshape.rewrite.rule import rule
 

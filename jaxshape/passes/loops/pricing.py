@@ -2,13 +2,12 @@
 
 from collections.abc import Collection, Iterable
 
-from jaxshape.analysis.cost import CLEAR_GAIN
+from jaxshape.analysis.cost import CLEAR_GAIN, FUSED
 from jaxshape.ir.graph import Node, constant_p, result_p
-from jaxshape.ir.properties import ELEMENTWISE, VIEWS, named
+from jaxshape.ir.properties import named
 from jaxshape.measure.measurement import format_bytes, format_seconds
 from jaxshape.passes.loops.loop import Loop
 
-FUSED = ELEMENTWISE | VIEWS | named("iota concatenate pad dynamic_slice split stack unstack bitcast_convert_type")
 RANDOM = named("random_bits random_split random_fold_in random_seed threefry2x32")
 
 MAX_STACKED_BYTES = 64 * 2**20  # or as much as the loop's operands and results hold already

@@ -46,14 +46,9 @@ def store_stencil_steps(graph: Graph, context: Context) -> Graph | None:
     steps = {x for x in _fused_steps(graph) if is_local_and_sized(x, context) and x.size >= smallest}
     if not steps:
         return None
-    editor = Editor(graph, context)
-    for node in graph.nodes:
-        new = editor.copy(node)
-        if node in steps:
-            with editor.tracing(node.origin):
-                editor.replace(node, stored(editor.view(new)))
-            context.record(node.origin, detail="the step is stored")
-    return editor.finish()
+    for node in filter(steps.__contains__, graph.nodes):
+        context.record(node.origin, detail="the step is stored")
+    return Editor(graph, context).replaced(steps, lambda _, value: stored(value))
 
 
 def _fused_steps(graph: Graph) -> list[Node]:
