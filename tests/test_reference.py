@@ -1,7 +1,9 @@
 import re
+from pathlib import Path
 
 from jaxshape.api.command import main
-from jaxshape.catalog import builtin_rules
+from jaxshape.api.options import parse
+from jaxshape.catalog import RETIRED, builtin_rules
 
 
 def rules(capsys, *arguments):
@@ -29,3 +31,10 @@ def test_the_reference_shows_each_rule_with_both_examples(capsys):
     sections = rules(capsys, "--markdown")[1].split("\n### ")[1:]
     assert sorted(section.split("`")[1] for section in sections) == sorted(rule.name for rule in builtin_rules())
     assert [section for section in sections if "\nfires = " not in section or "\nskips = " not in section] == []
+
+
+def test_each_name_that_a_release_had_can_be_disabled():
+    released = Path(__file__).with_name("released_rule_names.txt").read_text().split()
+    options, _ = parse({"disable": released})
+    assert options.disable >= set(released)
+    assert {name for names in RETIRED.values() for name in names} <= {rule.name for rule in builtin_rules()}

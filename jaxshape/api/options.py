@@ -12,7 +12,7 @@ from typing import Any
 
 import jax
 
-from jaxshape.catalog import builtin_rules
+from jaxshape.catalog import RETIRED, builtin_rules
 from jaxshape.report.text import suggestion
 from jaxshape.rewrite.options import Options
 from jaxshape.rewrite.rule import LEVELS, Rule
@@ -78,9 +78,9 @@ def _disabled(given: Any, own_rules: tuple[Rule, ...]) -> frozenset[str]:
     for name in names:
         if not isinstance(name, str):
             raise TypeError(f"disable takes the names of rules or families, but got {name!r}.")
-        if name not in known:
+        if name not in known and name not in RETIRED:
             raise ValueError(
                 f"disable: no rule or family is named {name!r}.{suggestion(name, known, cutoff=0)} "
                 "`jaxshape rules` lists them all."
             )
-    return frozenset(names)
+    return frozenset(names).union(*(RETIRED.get(name, ()) for name in names))
