@@ -282,3 +282,11 @@ def test_a_callback_is_not_hoisted_from_a_branch():
     result = report(program, *draw("f32[4, 4]", "f32[100]"))
     assert "stays in its branch: it calls back" in _reasons(result)
     assert _in_loops(result.after)["pure_callback"] == 1
+
+
+def test_both_passes_of_a_short_convolutional_scan_are_unrolled():
+    convolve = lambda x, w: lax.conv_general_dilated(x, w, (1, 1), "SAME", dimension_numbers=("NHWC", "HWIO", "NHWC"))
+    loss = lambda ws, x: lax.scan(lambda x, w: (jnp.tanh(convolve(x, w) / 12), None), x, ws)[0].sum()
+    args = draw("f32[2, 3, 3, 16, 16]", "f32[1, 16, 16, 16]")
+    assert not {"scan", "dynamic_update_slice"} & set(primitives(report(jax.grad(loss), *args).after))
+    assert_same_results(jax.grad(loss), *args)

@@ -51,9 +51,13 @@ def _layers(image: str) -> Any:
 )
 @on_loop
 def unroll_convolutions(loop: Loop) -> Any:
-    """A short scan over such convolutions is unrolled, so that XLA can arrange all of them together."""
+    """A short scan over such convolutions is unrolled, so that XLA can arrange all of them together.
+
+    So is one that stacks the results of any convolutions, as their forward pass does: that saves a copy at each step.
+    """
     convolutions = [node for node in loop.nodes if node.primitive is lax.conv_general_dilated_p]
-    if not any(map(_is_misarranged, convolutions)) or not loop.is_counted or loop.context.options.memory_limit:
+    gains = any(map(_is_misarranged, convolutions)) or not loop.descendants(convolutions).isdisjoint(loop.used_ys)
+    if not gains or not loop.is_counted or loop.context.options.memory_limit:
         return None
     is_short = loop.length <= MAX_UNROLLED_STEPS and loop.length * len(loop.nodes) <= MAX_UNROLLED_OPERATIONS
     is_pure = all(node.is_pure for node in loop.nodes)
