@@ -13,6 +13,7 @@ from jaxshape.api.transform import unwrap
 from jaxshape.api.wrapper import arguments_by_owner
 from jaxshape.ir import compat
 from jaxshape.ir.compat_traced import boundary
+from jaxshape.measure.collector import collector_paused
 from jaxshape.report.plan import Plan
 from jaxshape.report.report import Report
 from jaxshape.report.staged import Staged
@@ -31,6 +32,7 @@ def explain(fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     traced = plain if options.shapes is None else Polymorphic(plain, options, jit_keywords).as_function()
     jitted = _jit(traced, **jit_keywords)
 
+    @collector_paused()
     def stage(*args: Any, **kwargs: Any) -> tuple[Staged, list[Any]]:
         edge = boundary(jitted.trace(*args, **kwargs))
         owned = [(at, x) for at, tree in arguments_by_owner(jitted, args, kwargs) for x in jax.tree.leaves(tree)]
