@@ -6,6 +6,7 @@ It runs once on real arrays, which gives the arguments and the expected results,
 
 import importlib
 import inspect
+import math
 import pkgutil
 from dataclasses import dataclass, replace
 
@@ -16,6 +17,8 @@ import pieces
 
 FLOATS = ("float32", "float32", "float32", "float16", "bfloat16", "complex64")
 INTEGERS = ("int32", "int32", "int8", "uint8", "uint32", "int16")
+_WIDER = {"float32": "float64", "complex64": "complex128", "int32": "int64"}
+MAX_ELEMENTS = 2**21
 SIZES = (0, 1, 1, 2, 3, 3, 4, 4, 5, 7, 8, 8)
 
 
@@ -56,6 +59,11 @@ class Draw:
         """Mostly one for the whole program, so that values get shared."""
         return self._dtype if self._dtype in allowed and self.chance(0.9) else self.choice(allowed)
 
+    def _widened(self, dtype):
+        """Where JAX has 64-bit types, every other program uses them in place of the 32-bit ones."""
+        name = jnp.dtype(dtype).name
+        return jnp.dtype(_WIDER.get(name, name) if jax.config.jax_enable_x64 and self.program.seed % 2 else name)
+
     def argument(self, value):
         """A new argument of the program, with this value."""
         self.drawn.append(value)
@@ -68,7 +76,9 @@ class Draw:
         With `special`, it may hold NaNs, infinities, signed zeros and the extremes of integers.
         Use it for what is not continuous, where a rounding in an earlier piece would look like a fault.
         """
-        dtype = jnp.dtype(dtype)
+        if math.prod(shape) > MAX_ELEMENTS:
+            raise MemoryError(f"An argument of shape {shape} is too large to test.")
+        dtype = self._widened(dtype)
         values = self.rng.integers(-4, 5, shape)
         if jnp.issubdtype(dtype, jnp.inexact):
             values = values / 2 + (1j * self.rng.integers(-2, 3, shape) if dtype.kind == "c" else 0)
@@ -86,7 +96,7 @@ class Draw:
 
     def array(self, shape, dtype="float32"):
         """A value of this type: often one that the program has already."""
-        known = [x for x in self.values if x.shape == tuple(shape) and x.dtype == dtype]
+        known = [x for x in self.values if x.shape == tuple(shape) and x.dtype == self._widened(dtype)]
         if not known or self.chance(0.3):
             self.values.append(self.fresh(shape, dtype))
             return self.values[-1]
@@ -114,9 +124,9 @@ class Program:
     scale: int = 1  # of the sizes that pieces leave to `Draw`
 
     @classmethod
-    def random(cls, seed, choices, first=None):
+    def random(cls, seed, choices, first=None, count=None):
         rng = np.random.default_rng(seed)
-        chosen = [choices[rng.integers(len(choices))] for _ in range(rng.integers(1, 5))]
+        chosen = [choices[rng.integers(len(choices))] for _ in range(count or rng.integers(1, 5))]
         chosen[rng.integers(len(chosen))] = first or chosen[0]
         steps = [(piece, int(rng.integers(2**31)), piece is first or rng.random() < 0.5) for piece in chosen]
         return cls(seed, tuple(steps), str(rng.choice(["exact", "real", "real", "real", "fast"])))
@@ -135,10 +145,10 @@ class Program:
         return draw.arguments, results
 
     def arguments(self):
-        """Those of `sample`, without running an operation."""
+        """Those of `sample` as NumPy arrays, without running an operation."""
         draw = Draw(self)
         jax.eval_shape(lambda: self._run(draw))
-        return [jnp.asarray(value) for value in draw.drawn]
+        return [np.asarray(x, jax.typeof(x).dtype) for x in draw.drawn]
 
     def smaller(self):
         """The programs with one step less."""

@@ -1,201 +1,265 @@
-"""Random programs under every level, option and transformation, against JAX. A fault is shrunk and printed.
+"""Random programs under every level, option and transformation, against NumPy and JAX. A fault is shrunk and printed.
 
 python tests/long/differential.py --first=0 --count=50000 --seconds=3600
 """
 
 import argparse
+import contextlib
+import gc
+import json
+import signal
 import sys
 import tempfile
 import time
 import traceback
-from collections import Counter
-from dataclasses import dataclass, replace
+import warnings
+import zlib
+from collections import Counter, defaultdict
+from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 import frame
 import jax
 import jax.numpy as jnp
 import numpy as np
-from generator import Program, all_pieces
+from generator import MAX_ELEMENTS
+from interpreter import Interpreter, left_to_jax
 from jax import lax
 from jax.extend.core import jaxpr_as_fun
-from jax.sharding import AxisType
-from jax.sharding import PartitionSpec as P
-from oracle import assert_agree, loss_of, shrunk
-from support import largest_value
+from oracle import shrunk
+from support import equations
+from trials import DERIVATIVES, Trial
 
 import jaxshape
+from jaxshape import pipeline
+from jaxshape.analysis.cost import model_for
+from jaxshape.api.options import parse
 from jaxshape.catalog import builtin_rules
+from jaxshape.ir.compat_calls import default_machine
 from jaxshape.rewrite.errors import Refusal
 
-MAX_ELEMENTS = 2**21
-PIECES = all_pieces()
-
-
-def _some(args, seed):
-    """Chooses the first argument, and about half of the others."""
-    return [at == 0 or (seed >> at) % 2 == 0 for at in range(len(args))]
-
-
-def _stacked(args, chosen):
-    return [jnp.stack([x, x]) if is_chosen else x for x, is_chosen in zip(args, chosen, strict=True)]
-
-
-def _mixed(rows, args, chosen):
-    return [row if is_chosen else x for row, x, is_chosen in zip(rows, args, chosen, strict=True)]
-
-
-def _differentiated(derivative):
-    def transformation(fun, args, seed):
-        loss, floats = loss_of(fun, args)
-        return derivative(loss, floats)
-
-    return transformation
-
-
-def _vmap(fun, args, seed):
-    chosen = _some(args, seed)
-    return jax.vmap(fun, [0 if x else None for x in chosen])(*_stacked(args, chosen))
-
-
-def _scan(fun, args, seed):
-    chosen = _some(args, seed)
-    rows = [jnp.stack([x] * 3) for x in args]
-    return lax.scan(lambda _, rows: (None, fun(*_mixed(rows, args, chosen))), None, rows)[1]
-
-
-def _shard_map(fun, args, seed):
-    chosen, mesh = _some(args, seed), jax.make_mesh((2,), ("x",), axis_types=(AxisType.Auto,))
-    body = lambda *xs: [y[None] for y in fun(*(x[0] if c else x for x, c in zip(xs, chosen, strict=True)))]
-    specs = tuple(P("x") if x else P() for x in chosen)
-    return jax.shard_map(body, mesh=mesh, in_specs=specs, out_specs=P("x"))(*_stacked(args, chosen))
-
-
-DERIVATIVES = {
-    "grad": _differentiated(lambda loss, xs: jax.grad(loss)(xs)),
-    "jvp": _differentiated(lambda loss, xs: jax.jvp(loss, [xs], [xs])),
-    "hessian": _differentiated(lambda loss, xs: jax.jvp(jax.grad(loss), [xs], [xs])),  # its product with a vector
-}
-TRANSFORMATIONS = {
-    "plain": lambda fun, args, seed: fun(*args),
-    "vmap": _vmap,
-    "scan": _scan,
-    "shard_map": _shard_map,
-    **DERIVATIVES,
-}
+_MAX_SECONDS = 4  # for one program
 _FOLDER = tempfile.TemporaryDirectory()
-OPTIONS = {
-    "default": {},
-    "stepwise": {"mode": "stepwise"},
-    "memory_limit": {"memory_limit": "256KiB"},
-    "stepwise with a limit": {"mode": "stepwise", "memory_limit": "256KiB"},
-    "check": {"check": True},
-    "tune": {"tune": Path(_FOLDER.name)},
-}
 
 
-@dataclass(frozen=True)
-class Trial:
-    program: Program
-    transformation: str
-    is_inside: bool  # whether the transformation is inside `optimize`
-    options: str
-    has_extremes: bool  # NaN, infinities and signed zeros in any argument, which only "exact" must keep in place
+@jaxshape.rule(lax.sub_p, numerics="exact")
+def add_the_negative(node):
+    return lax.add(node.inputs[0], -node.inputs[1]) if node.dtype.kind in "iu" else None
 
-    @classmethod
-    def random(cls, seed):
-        rng = np.random.default_rng([seed, 1])
-        program = replace(Program.random(seed, PIECES), scale=int(rng.choice([1, 1, 1, 1, 2, 3, 8, 32])))
-        transformation = str(rng.choice(["plain"] * 4 + ["grad", "vmap", *TRANSFORMATIONS]))
-        options = str(rng.choice(list(OPTIONS), p=[0.8, 0.06, 0.08, 0.02, 0.035, 0.005]))
-        has_extremes = program.numerics == "exact" and transformation not in DERIVATIVES and rng.random() < 0.7
-        return cls(program, transformation, bool(rng.random() < 0.6), options, has_extremes)
 
-    def smaller(self):
-        simpler = replace(self, transformation="plain"), replace(self, options="default")
-        programs = *self.program.smaller(), replace(self.program, scale=1)
-        return [x for x in (*simpler, *(replace(self, program=x) for x in programs)) if x != self]
+class Case:
+    """A trial with its arguments, traced."""
 
-    def transformed(self, fun):
-        return lambda *args: TRANSFORMATIONS[self.transformation](fun, args, self.program.seed)
+    def __init__(self, trial):
+        self.trial, self.args = trial, trial.arguments()
+        self.jaxpr = jax.make_jaxpr(trial.transformed(trial.program))(*self.args)
+        values = [*self.jaxpr.in_avals, *(v.aval for eqn in equations(self.jaxpr) for v in eqn.outvars)]
+        self.largest = max((x.size for x in values), default=0)
+        inexact = [dtype for dtype in {x.dtype for x in values} if jnp.issubdtype(dtype, jnp.inexact)]
+        # Rounding errors are as large as the narrowest type on the way allows. Double is taken for single.
+        self.tolerance = max(float(jnp.finfo(dtype).eps) for dtype in (np.float32, *inexact)) ** 0.5
 
-    def arguments(self):
-        rng = np.random.default_rng(self.program.seed)
+    def keywords(self):
+        rng, names = np.random.default_rng(self.trial.program.seed), self.trial.options.split(", ")
+        results = sum(x.size * x.dtype.itemsize for x in self.jaxpr.out_avals)
+        shapes = tuple("b, ..." if self.trial.is_batched(at) else "..." for at in range(len(self.args)))
+        options = {
+            "disable": {"disable": [rule.name for rule in builtin_rules() if rng.random() < 0.25]},
+            "rules": {"rules": [add_the_negative]},
+            "donate": {"donate_argnums": range(len(self.args))} if self.trial.is_inside else {},
+            "check": {"check": True},
+            "tune": {"tune": Path(_FOLDER.name)},
+            "shapes": {"shapes": shapes},
+            "buckets": {"shapes": shapes, "buckets": {"b": (5,)}},
+            "stepwise": {"mode": "stepwise"},
+            "memory_limit": {"memory_limit": 4096 + 3 * results + int(rng.choice([2, 4, 8])) * self.largest},
+        }
+        chosen = {key: value for name in names for key, value in options.get(name, {}).items()}
+        return {"strict": True, "numerics": self.trial.program.numerics, **chosen}
 
-        def spoiled(x):
-            rare = rng.choice([np.nan, np.inf, -np.inf, -0.0, -0.0], x.shape).astype(x.dtype)
-            return jnp.asarray(np.where(rng.random(x.shape) < 0.05, rare, x))
+    def difference(self, got, want, tolerance):
+        """The first result that is off, described. With no tolerance, the signs of zeros count too."""
+        for place, (a, b) in enumerate(zip(got, want, strict=True)):
+            a, b = np.asarray(a), np.asarray(b)
+            if b.dtype.kind in "iub":
+                is_right = a == b
+            else:
+                a, b = (x.astype(np.complex128 if b.dtype.kind == "c" else np.float64) for x in (a, b))
+                is_right = (a == b) | (np.isnan(a) & np.isnan(b))
+                if tolerance:
+                    is_right |= abs(a - b) <= tolerance * abs(b[np.isfinite(b)]).max(initial=1)
+                else:
+                    is_right &= (np.signbit(a.real) == np.signbit(b.real)) | np.isnan(b)
+                if self.trial.program.numerics != "exact":  # where a structural zero may cancel a NaN
+                    is_right |= ~np.isfinite(b)
+            if not is_right.all():
+                a, b = a[~is_right], b[~is_right]
+                return f"result {place} of shape {is_right.shape}, in {len(a)} places: {a[:4]} for {b[:4]}"
+        return None
 
-        is_spoiled = lambda x: self.has_extremes and jnp.issubdtype(x.dtype, jnp.floating)
-        return [spoiled(x) if is_spoiled(x) else x for x in self.program.arguments()]
+    def is_ill_conditioned(self, want):
+        """Whether rounding moves the original itself by a good share of the tolerance."""
+        return self.difference(want, Interpreter(is_wide=True)(self.jaxpr, *self.args), self.tolerance / 16)
+
+
+def _taking_close_calls(trial):
+    """Takes rewrites that the cost model narrowly declines: as `tune` may, but at random."""
+
+    def referee(before, after, verdict):
+        is_chosen = zlib.crc32(repr((trial.program.seed, before, after)).encode()) % 4 > 0
+        return verdict or (is_chosen and before != after and after.seconds <= 4 * before.seconds)
+
+    return mock.patch.object(pipeline, "model_for", lambda platform: replace(model_for(platform), referee=referee))
+
+
+def _rewrite(jaxpr, options):
+    with mock.patch("jaxshape.memory.limit.compiled_peak", lambda *_: None):  # the estimate stands, as for a GPU
+        frame.outcomes.append(pipeline.rewrite(jaxpr, options, default_machine()))
+    return frame.outcomes[-1].rewritten
+
+
+def _is_unchanged():
+    return all(outcome.after is outcome.before for outcome in frame.outcomes)
+
+
+def interpreted(case):
+    trial, keywords = case.trial, case.keywords()
+    with _taking_close_calls(trial) if trial.options == "close calls" else contextlib.nullcontext():
+        if trial.is_inside:
+            ours = _rewrite(case.jaxpr, parse(keywords)[0])
+            if _is_unchanged():
+                return "unchanged"
+        else:
+            ours = jax.make_jaxpr(trial.transformed(jaxshape.transform(trial.program, **keywords)))(*case.args)
+        assert ours.out_avals == case.jaxpr.out_avals
+        want = Interpreter()(case.jaxpr, *case.args)
+        if trial.transformation in DERIVATIVES and not _is_finite([*case.args, *want]):
+            return "no finite derivative"
+        got = Interpreter(_rewrite)(ours, *case.args)
+        is_exact = trial.program.numerics == "exact" and (trial.is_inside or trial.transformation not in DERIVATIVES)
+        tolerance = 0 if is_exact and trial.options != "memory_limit" else case.tolerance
+        if not case.difference(got, want, tolerance):
+            return "unchanged" if _is_unchanged() and trial.transformation not in DERIVATIVES else "agreed"
+        if tolerance and case.is_ill_conditioned(want):
+            return "ill-conditioned"
+        return _settled(case, jaxpr_as_fun(ours)(*case.args), tolerance)
+
+
+def compiled(case):
+    trial, optimize = case.trial, jaxshape.optimize(**case.keywords())
+    if trial.options in ("shapes", "buckets"):
+        ours = optimize(trial.transformed(trial.program))
+    elif trial.is_inside:
+        ours = optimize(lambda *args: jaxpr_as_fun(case.jaxpr)(*args))
+    else:
+        ours = jax.jit(trial.transformed(optimize(trial.program)))
+    if trial.options in ("default", "disable", "rules") and trial.is_inside:
+        ours.lower(*case.args)
+        if _is_unchanged():
+            return "unchanged"
+    want = Interpreter()(case.jaxpr, *case.args)
+    if trial.transformation in DERIVATIVES and not _is_finite([*case.args, *want]):
+        return "no finite derivative"
+    got = jax.tree.leaves(ours(*map(jnp.array, case.args)))
+    types = lambda avals: [(x.shape, x.dtype, x.weak_type) for x in avals]
+    assert types(map(jax.typeof, got)) == types(case.jaxpr.out_avals)
+    if not case.difference(got, want, case.tolerance):
+        return "agreed"
+    if case.is_ill_conditioned(want):
+        return "ill-conditioned"
+    if not case.difference(got, jax.jit(jaxpr_as_fun(case.jaxpr))(*case.args), case.tolerance):
+        return "agreed with jax.jit alone"
+    return _settled(case, got, case.tolerance)
+
+
+def _settled(case, got, tolerance):
+    """Op-by-op JAX has the last word."""
+    difference = case.difference(got, jaxpr_as_fun(case.jaxpr)(*case.args), tolerance)
+    assert not difference, difference
+    return "agreed with op-by-op JAX"
+
+
+def _is_finite(arrays):
+    return all(np.isfinite(x.astype(np.complex64)).all() for x in arrays)
 
 
 def run(trial):
     """Returns what became of the trial, and raises on a fault."""
-    try:
-        args = trial.arguments()
-        jaxpr = jax.make_jaxpr(trial.program)(*args)  # once, since tracing takes as long as compiling
-        program = jaxpr_as_fun(jaxpr)
-        traced = jax.jit(plain := trial.transformed(program)).trace(*args)
-    except (TypeError, ValueError, IndexError, NotImplementedError, MemoryError):
-        return "not valid in JAX"  # such as the gradient of a `while`
-    if largest_value(traced.jaxpr) > MAX_ELEMENTS:
-        return "too large"
-    optimize = jaxshape.optimize(strict=True, numerics=trial.program.numerics, **OPTIONS[trial.options])
-    is_outermost = trial.is_inside or trial.transformation == "plain"
-    ours = optimize(plain) if is_outermost else jax.jit(trial.transformed(optimize(program)))
     frame.outcomes.clear()
-    try:
-        ours.lower(*args)
-        if trial.options == "default" and is_outermost and all(x.after is x.before for x in frame.outcomes):
-            return "unchanged"
-        want = traced.lower().compile()(*args)
-        if trial.transformation in DERIVATIVES and not _is_finite((args, want)):
-            return "no finite derivative"
-        got = ours(*args)
-    except Refusal as refusal:
-        if "cannot be met" not in str(refusal):
-            raise
-        return "over the memory limit"
-    on_the_way = [*args, *jaxpr.out_avals]
-    try:
-        assert_agree(got, want, on_the_way)
-    except AssertionError:  # `jax.jit` is the cheaper oracle, but has bugs of its own
-        assert_agree(got, plain(*args), on_the_way)
-    return "agreed"
+    with jax.enable_x64(trial.is_x64), np.errstate(all="ignore"):
+        try:
+            case = Case(trial)
+        except (TypeError, ValueError, IndexError, NotImplementedError, OverflowError, ZeroDivisionError):
+            return "not valid in JAX"  # such as the gradient of a `while`
+        except MemoryError:
+            return "too large"
+        if case.largest > MAX_ELEMENTS:
+            return "too large"
+        try:
+            return compiled(case) if trial.is_compiled else interpreted(case)
+        except Refusal as refusal:
+            if "cannot be met" not in str(refusal):
+                raise
+            return "over the memory limit"
 
 
-def _is_finite(tree):
-    return all(np.isfinite(np.asarray(x, np.complex64)).all() for x in jax.tree.leaves(tree))
+class _OutOfTime(BaseException):
+    pass
+
+
+def _run_briefly(trial):
+    def stop(*_):
+        raise _OutOfTime
+
+    signal.signal(signal.SIGPROF, stop)
+    signal.setitimer(signal.ITIMER_PROF, _MAX_SECONDS)
+    try:
+        return run(trial)
+    except _OutOfTime:
+        return "too slow"
+    finally:
+        signal.setitimer(signal.ITIMER_PROF, 0)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--first", type=int, default=0, help="the first seed")
     parser.add_argument("--count", type=int, default=50_000)
-    parser.add_argument("--seconds", type=float, default=float("inf"), help="stop after this long")
+    parser.add_argument("--seconds", type=float, default=float("inf"), help="stop after this much CPU time")
+    parser.add_argument("--log", type=argparse.FileType("a", 1), help="gets a line of JSON for each program")
     flags = parser.parse_args()
+    warnings.simplefilter("ignore")  # of donations that find no use, and of casts in the programs
     frame.run_tidied_graphs_too()
-    counts, fired, deadline = Counter(), set(), time.monotonic() + flags.seconds
+    gc.freeze()
+    gc.set_threshold(100_000, 20, 100)
+    counts, fired = defaultdict(Counter), set()
     for seed in range(flags.first, flags.first + flags.count):
-        trial = Trial.random(seed)
+        trial, start, fault = Trial.random(seed), time.process_time(), None
         try:
-            counts[run(trial)] += 1
+            outcome = run(trial) if flags.count == 1 else _run_briefly(trial)
         except Exception as error:
-            counts["FAULT"] += 1
-            print(f"FAULT {shrunk(trial, run)}\n  {frame.summary(error)}", flush=True)
+            outcome, fault = "FAULT", error
+        rules = {rewrite.rule for x in frame.outcomes for rewrite in x.context.rewrites}
+        route = "compiled" if trial.is_compiled else "interpreted"
+        counts[route][outcome] += 1
+        fired |= rules if outcome.startswith("agreed") else set()
+        if flags.log:
+            facts = {"jax": jax.__version__, "seed": seed, "route": route, "outcome": outcome, "rules": sorted(rules)}
+            print(json.dumps(facts | {"seconds": time.process_time() - start, "trial": repr(trial)}), file=flags.log)
+        if fault:
+            print(f"FAULT {shrunk(trial, _run_briefly)}\n  {frame.summary(fault)}", flush=True)
             if flags.count == 1:
-                traceback.print_exception(error)
-        fired |= {rewrite.rule for outcome in frame.outcomes for rewrite in outcome.context.rewrites}
-        if seed % 10 == 9:
-            print(f"up to seed {seed}: {dict(counts)}", flush=True)
-        if seed % 200 == 199:
+                traceback.print_exception(fault)
+        if seed % 3000 == 2999:
             jax.clear_caches()  # each executable holds memory mappings, of which a process has a limited number
-        if time.monotonic() > deadline:
+        if time.process_time() > flags.seconds:
             break
-    print(f"{counts.total()} programs on jax {jax.__version__}: {dict(counts)}")
+    for route, outcomes in counts.items():
+        print(f"{outcomes.total()} programs {route} on jax {jax.__version__}: {dict(outcomes.most_common())}")
+    print("Operations that the interpreter left to JAX:", dict(left_to_jax.most_common()))
     print("Rules that never fired:", *sorted({rule.name for rule in builtin_rules()} - fired))
-    return bool(counts["FAULT"])
+    return any(outcomes["FAULT"] for outcomes in counts.values())
 
 
 if __name__ == "__main__":
