@@ -3,9 +3,9 @@
     python tests/long/guards.py [--only=PATH,...] [--tries=N] [TESTS ...]
 
 A guard is one of the conditions under which a function of `rules/`, `passes/` or `memory/` declines: an operand of the
-`or` in `if a or b: return None`, or of the `and` in `if a and b: return rewritten` where the function declines by
-falling off its end. Each test runs once as it is, which shows the guards that stop something in it. Then each guard is
-removed, and those tests run again until one fails.
+`or` in `if a or b: return None`, or of the `and` in `if a and b: return rewritten` where the function declines at its
+end. Each test runs once as it is, which shows the guards that stop something in it. Then each guard is removed, and
+those tests run again until one fails.
 """
 
 import argparse
@@ -69,11 +69,11 @@ class Guards:
 
     def _instrumented(self, tree, path):
         for function in [x for x in ast.walk(tree) if isinstance(x, ast.FunctionDef)]:
-            can_fall_off = not isinstance(function.body[-1], ast.Return)
+            declines_at_end = not isinstance(last := function.body[-1], ast.Return) or _is_refusal(last)
             for branch in _branches(function):
                 end = branch.body[-1]
                 declines = isinstance(end, ast.Return) and _is_refusal(end)
-                if declines or (can_fall_off and _ends_in_return(branch)):
+                if declines or (declines_at_end and _ends_in_return(branch)):
                     branch.test = self._wrapped(branch.test, declines, path, function.name)
         return ast.fix_missing_locations(tree)
 
@@ -101,9 +101,11 @@ def _ends_in_return(statement):
 
 
 def _is_refusal(statement):
-    """None, or a reason."""
-    value = statement.value or ast.Constant(None)
-    return isinstance(value, ast.JoinedStr) or (isinstance(value, ast.Constant) and isinstance(value.value, str | None))
+    """None, False, or a reason."""
+    match statement.value:
+        case None | ast.JoinedStr() | ast.Constant(None | False | str()):
+            return True
+    return False
 
 
 @contextlib.contextmanager
