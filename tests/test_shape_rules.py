@@ -46,6 +46,14 @@ def test_a_sum_of_copies_that_may_be_none_stays_a_sum():
     assert result.tolist() == [0, 0]
 
 
+@pytest.mark.parametrize("disable", [[], ["broadcasts"]])
+def test_a_sum_of_more_copies_than_an_integer_counts(disable):
+    fun = lambda x: lax.broadcast(x, (2**16, 2**16)).sum((0, 1))
+    rewritten = report(fun, x := jnp.arange(3.0), disable=disable).after
+    assert largest_value(rewritten) == 3
+    assert_identical(jaxpr_as_fun(rewritten)(x), [x * 2.0**32])
+
+
 def test_an_operand_without_elements_may_still_add_to_the_shape():
     join = lambda axis: lambda x, y: lax.concatenate([x, y], axis)
     assert after(join(1), (0, 2), (0, 4)).out_avals[0].shape == (0, 6)

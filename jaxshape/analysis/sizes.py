@@ -11,6 +11,8 @@ import math
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
+import jax.numpy as jnp
+import numpy as np
 from jax import export
 from jax.errors import InconclusiveDimensionOperation
 
@@ -83,6 +85,11 @@ def known_empty(shape: Shape) -> bool:
 def known_nonempty(shape: Shape) -> bool:
     """Whether an array of this shape always has an element."""
     return all(map(known_positive, shape))
+
+
+def size_as(dtype: Any, size: Size) -> Any:
+    """A size as a value of this type. A product of sizes may be more than a 32-bit integer holds."""
+    return jnp.asarray(np.asarray(size).astype(dtype) if is_static(size) else size).astype(dtype)
 
 
 def _comparable(a: Size, b: Size) -> bool:

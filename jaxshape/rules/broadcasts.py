@@ -7,10 +7,11 @@ from typing import Any
 import jax.numpy as jnp
 from jax import lax
 
-from jaxshape.analysis.sizes import known_equal, known_nonempty, same_shape
+from jaxshape.analysis.sizes import known_equal, known_nonempty, same_shape, size_as
 from jaxshape.ir.properties import ELEMENTWISE, REDUCTIONS, is_broadcast
 from jaxshape.rewrite.rule import rule
 from jaxshape.rewrite.values import Value
+from jaxshape.rules.reshapes import is_reshape
 
 _IDEMPOTENT = (lax.reduce_max_p, lax.reduce_min_p, lax.reduce_and_p, lax.reduce_or_p)
 
@@ -20,7 +21,7 @@ def _is_copying(x: Any) -> bool:
     return is_broadcast(x) and not known_equal(x.size, x.inputs[0].size)
 
 
-def _varying_axes(x: Value) -> list[int]:
+def _varying_axes(x: Any) -> list[int]:
     """The axes along which `x` is not known to be copies of one slice."""
     axes, source = (x.broadcast_dimensions, x.inputs[0]) if is_broadcast(x) else (range(x.ndim), x)
     return [axis for axis, size in zip(axes, source.shape, strict=True) if not known_equal(size, 1)]
@@ -42,9 +43,11 @@ def _essence(x: Value) -> Any:
 def merge_broadcasts(outer: Value) -> Any:
     """A broadcast of a broadcast is one. It is none only if each axis maps to itself, at provably the same size."""
     (inner,) = outer.inputs
-    if is_broadcast(outer) and same_shape(inner.shape, outer.shape):
+    if not is_broadcast(outer):
+        return None
+    if same_shape(inner.shape, outer.shape):
         return inner
-    if is_broadcast(outer) and is_broadcast(inner):
+    if is_broadcast(inner):
         axes = [outer.broadcast_dimensions[axis] for axis in inner.broadcast_dimensions]
         return lax.broadcast_in_dim(inner.inputs[0], outer.shape, axes)
 
@@ -58,10 +61,7 @@ def merge_broadcasts(outer: Value) -> Any:
 )
 def compute_before_broadcast(x: Value) -> Any:
     """f(copies of a, copies of b) = copies of f(a, b), along the axes where every operand is copies."""
-    if not any(map(_is_copying, x.node.inputs)):
-        return None
-    operands = x.inputs
-    kept = sorted({axis for operand in operands for axis in _varying_axes(operand)})
+    kept = sorted({axis for operand in x.node.inputs for axis in _varying_axes(operand)})
     if all(axis in kept or known_equal(size, 1) for axis, size in enumerate(x.shape)):
         return None
 
@@ -71,7 +71,7 @@ def compute_before_broadcast(x: Value) -> Any:
         essence = _essence(operand)
         return lax.broadcast_in_dim(essence, shape, [kept.index(axis) for axis in axes]) if axes else essence
 
-    small = list(map(shrunk, operands))
+    small = list(map(shrunk, x.inputs))
     if x.primitive in (lax.select_n_p, lax.clamp_p):  # they do not broadcast their operands
         small = [jnp.broadcast_to(operand, [x.shape[axis] for axis in kept]) for operand in small]
     return lax.broadcast_in_dim(x.primitive.bind(*small, **x.params), x.shape, kept)
@@ -121,10 +121,8 @@ def multiply_for_sum_of_copies(x: Value) -> Any:
         return None
     if jnp.issubdtype(x.dtype, jnp.complexfloating) or x.dtype.itemsize < 4:
         return None  # the count may not fit a narrow type, and a complex product mixes infinities into NaN
-    count = math.prod(copies)
-    if not isinstance(count, int) or count < 2**31:
-        reduced, axes = _reduce_essence(x)
-        return lax.broadcast_in_dim(reduced * jnp.asarray(count).astype(x.dtype), x.shape, axes)
+    reduced, axes = _reduce_essence(x)
+    return lax.broadcast_in_dim(reduced * size_as(x.dtype, math.prod(copies)), x.shape, axes)
 
 
 @rule(
@@ -170,9 +168,7 @@ def slice_before_broadcast(x: Value) -> Any:
 def reshape_into_broadcast(x: Value) -> Any:
     """A reshape that regroups only the axes of the copies is a broadcast to the new shape."""
     (operand,) = x.inputs
-    if not _is_copying(operand) or (x.primitive is lax.reshape_p and x.dimensions is not None):
-        return None
-    if not known_nonempty(x.shape) or not known_equal(x.size, operand.size):
+    if not _is_copying(operand) or not is_reshape(x) or not known_nonempty(x.shape):
         return None
     place = lambda shape, axis: (math.prod(shape[:axis]), shape[axis])
     places = [place(x.shape, axis) for axis in range(x.ndim)]

@@ -4,11 +4,10 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import dtypes, lax
 
 from jaxshape.analysis.folding import FOLDABLE, is_counted, known_value
 from jaxshape.analysis.sizes import known_empty, same_count
-from jaxshape.ir.graph import constant_p
 from jaxshape.ir.properties import ELEMENTWISE, REDUCTIONS, VIEWS, named
 from jaxshape.rewrite.rule import rule
 from jaxshape.rewrite.values import Value
@@ -25,8 +24,8 @@ _OF_NOTHING = {lax.reduce_sum_p: 0, lax.reduce_prod_p: 1, lax.reduce_or_p: 0, la
 )
 def fold_constants(x: Value) -> Any:
     """Arithmetic on small constants is done now. What comes from `iota` waits: its form shows its structure."""
-    if known_value(x) is not None and not is_counted(x):
-        return _folded(x)
+    if (value := known_value(x)) is not None and not is_counted(x):
+        return _folded(x, value)
 
 
 @rule(
@@ -39,13 +38,13 @@ def fold_constants(x: Value) -> Any:
 )
 def fold_counted_constants(x: Value) -> Any:
     """Once no rule looks for `eye`, `tril` or a range any more, the small ones are constants like others."""
-    return _folded(x)
+    if (value := known_value(x)) is not None:
+        return _folded(x, value)
 
 
-def _folded(x: Value) -> Any:
+def _folded(x: Value, value: np.ndarray) -> Any:
     """Copies of one number stay a broadcast, which is how other rules know zeros and ones."""
-    value = known_value(x)
-    if value is None or (x.primitive is lax.convert_element_type_p and x.ndim == 0):
+    if x.primitive is lax.convert_element_type_p and x.ndim == 0:
         return None  # a converted number is how JAX spells a literal, and every analysis reads it as one
     if value.ndim and value.size and value.tobytes() == value.flat[0].tobytes() * value.size:
         return lax.broadcast(x.constant(value.flat[0]), x.shape)
@@ -62,13 +61,11 @@ def _folded(x: Value) -> Any:
 def fold_empty_arrays(x: Value) -> Any:
     """An array without elements needs no computing, and neither does a sum or a product of nothing."""
     operand = x.node.inputs[0]
-    if not (0 in x.shape or 0 in operand.shape) or not isinstance(x.dtype, np.dtype):
-        return None
-    if x.primitive is lax.broadcast_in_dim_p and operand.primitive is constant_p:
+    if not (0 in x.shape or 0 in operand.shape) or not isinstance(x.dtype, np.dtype) or x.dtype == dtypes.float0:
         return None
     if x.primitive is lax.reshape_p and not same_count(operand.shape, x.shape):
         return None  # it may yet fail
-    if x.primitive is lax.pad_p and not known_empty(x.shape):
+    if x.primitive is lax.pad_p:
         return lax.broadcast(x.inputs[1], x.shape)
     fill = 0 if known_empty(x.shape) else _OF_NOTHING.get(x.primitive)
     if fill is not None:

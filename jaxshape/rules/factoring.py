@@ -10,11 +10,6 @@ from jaxshape.rewrite.rule import rule
 from jaxshape.rewrite.values import Value
 
 
-def _is_wide(x: Value) -> bool:
-    """In a narrow type, the new sum could leave the range."""
-    return x.dtype.itemsize >= 4 and x.dtype.kind in "fc"
-
-
 @rule(
     lax.add_p,
     lax.sub_p,
@@ -26,13 +21,12 @@ def _is_wide(x: Value) -> bool:
 def factor_matrix_product(total: Value) -> Any:
     """x a + x b = x (a + b)"""
     left, right = total.inputs
-    if not (left.primitive is right.primitive is lax.dot_general_p and left.params == right.params):
+    if not (left.primitive is right.primitive is lax.dot_general_p) or left.params != right.params:
         return None
-    if not (_is_wide(total) or jnp.issubdtype(total.dtype, jnp.integer)):
-        return None
+    if jnp.issubdtype(total.dtype, jnp.floating) and total.dtype.itemsize < 4:
+        return None  # the new sum could leave the range
     for side in (0, 1):
-        a, b = left.inputs[1 - side], right.inputs[1 - side]
-        is_alike = same_shape(a.shape, b.shape) and a.dtype == b.dtype == total.dtype
-        if left.inputs[side] is right.inputs[side] and is_alike:
-            operands = [left.inputs[side], total.primitive.bind(a, b)]
+        shared, a, b = left.inputs[side], left.inputs[1 - side], right.inputs[1 - side]
+        if shared is right.inputs[side] and same_shape(a.shape, b.shape) and a.dtype == b.dtype == total.dtype:
+            operands = [shared, total.primitive.bind(a, b)]
             return lax.dot_general_p.bind(*(operands[::-1] if side else operands), **left.params)

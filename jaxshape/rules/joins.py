@@ -51,6 +51,11 @@ def flatten_joins(join: Value) -> Any:
             return lax.concatenate(parts, join.dimension)
 
 
+def _along(spans: Sequence[Span], axis: int, span: Span) -> list[Span]:
+    """`spans`, with another along one axis."""
+    return [*spans[:axis], span, *spans[axis + 1 :]]
+
+
 def _parts_under(join: Value, spans: Sequence[Span]) -> list[tuple[Value, list[Span]]] | None:
     """The operands of a join that a slice reads, and what it reads of each. None if that is not provable."""
     axis, span, offset, parts = join.dimension, spans[join.dimension], 0, []
@@ -58,18 +63,16 @@ def _parts_under(join: Value, spans: Sequence[Span]) -> list[tuple[Value, list[S
         start, limit, size = span.start - offset, span.limit - offset, operand.shape[axis]
         offset += size
         if known_at_most(0, start) and known_at_most(limit, size):
-            return [(operand, [*spans[:axis], span._replace(start=start), *spans[axis + 1 :]])]
-        if known_at_most(limit, 0) or known_at_most(size, start):
+            return [(operand, _along(spans, axis, span._replace(start=start)))]
+        if known_at_most(limit, 0):
+            break
+        if known_at_most(size, start):
             continue
-        first, last = _larger(start, 0), _larger(-limit, -size)
-        if span.stride != 1 or first is None or last is None or not known_at_most(first, -last):
-            return None
-        parts.append((operand, [*spans[:axis], Span(first, -last - first), *spans[axis + 1 :]]))
+        first, last = 0 if parts else start, limit if known_at_most(limit, size) else size
+        if span.stride != 1 or not known_at_most(first, last):
+            return None  # also if the operand before was taken to its end without proof
+        parts.append((operand, _along(spans, axis, Span(first, last - first))))
     return parts
-
-
-def _larger(a: Any, b: Any) -> Any:
-    return b if known_at_most(a, b) else a if known_at_most(b, a) else None
 
 
 @rule(
@@ -91,7 +94,7 @@ def cancel_slice_of_join(x: Value) -> Any:
 def _split_spans(split: Any) -> list[list[Span]]:
     whole = [Span(0, size) for size in split.inputs[0].shape]
     starts = itertools.accumulate(split.sizes[:-1], initial=0)
-    return [[*whole[: split.axis], span, *whole[split.axis + 1 :]] for span in map(Span, starts, split.sizes)]
+    return [_along(whole, split.axis, span) for span in map(Span, starts, split.sizes)]
 
 
 @rule(
@@ -149,7 +152,7 @@ def cancel_join_of_slices(join: Value) -> Any:
         if piece is None or piece[0] is not source:
             return None
         length = piece[1][axis].length
-        if piece[1] != [*spans[:axis], Span(spans[axis].limit, length), *spans[axis + 1 :]]:
+        if piece[1] != _along(spans, axis, Span(spans[axis].limit, length)):
             return None
         spans[axis] = spans[axis]._replace(length=spans[axis].length + length)
     return sliced(source, spans)

@@ -11,7 +11,7 @@ from jaxshape.rewrite.rule import rule
 from jaxshape.rewrite.values import Value
 
 
-def _is_reshape(x: Any) -> bool:
+def is_reshape(x: Any) -> bool:
     """Whether `x` keeps all its operand's elements in order. A reshape that may yet fail has to stay."""
     is_plain = x.primitive is lax.squeeze_p or (x.primitive is lax.reshape_p and x.dimensions is None)
     if is_broadcast(x):  # between empty arrays, equal counts say nothing
@@ -51,9 +51,9 @@ def _reshaped(x: Any, shape: Shape) -> Any:
 def merge_reshapes(x: Value) -> Any:
     """Of several reshapes in a row only the last counts, and not even that if it restores the shape."""
     (operand,) = x.inputs
-    if _is_reshape(operand) and _is_reshape(x):
+    if is_reshape(operand) and is_reshape(x):
         return _reshaped(operand.inputs[0], x.shape)
-    if same_shape(operand.shape, x.shape) and _is_reshape(x):
+    if same_shape(operand.shape, x.shape) and is_reshape(x):
         return operand
 
 

@@ -19,6 +19,7 @@ from jaxshape.api.options import parse
 from jaxshape.catalog import builtin_rules
 from jaxshape.ir import compat
 from jaxshape.ir.compat_calls import Machine
+from jaxshape.rewrite.editor import Editor
 
 _KINDS = {"f": "float", "bf": "bfloat", "i": "int", "u": "uint", "c": "complex"}
 
@@ -34,6 +35,7 @@ class Case:
         has=None,
         check=None,
         declines=None,
+        idle=False,
         platforms=("cpu",),
         devices=1,
         calibration=(0, 10),
@@ -43,7 +45,7 @@ class Case:
     ):
         self.function, self.types, self.constraints, self.options = function, types, constraints, options
         self.fires = 0 if fires is has is check is None else fires
-        self.has, self.check, self.declines = has or {}, check, declines
+        self.has, self.check, self.declines, self.idle = has or {}, check, declines, idle
         self.machine, self.calibration, self.x64 = Machine(tuple(platforms), devices), calibration, x64
 
     def outcome(self, rule):
@@ -57,7 +59,9 @@ class Case:
             return pipeline.rewrite(jaxpr, options, self.machine)
 
     def verify(self, rule):
-        outcome = self.outcome(rule)
+        with _proposers() as proposers:
+            outcome = self.outcome(rule)
+        assert not (self.idle and rule in proposers)
         if self.fires is not None:
             assert sum(x.rule == rule.name for x in outcome.context.rewrites) == self.fires
         if self.has:
@@ -85,6 +89,19 @@ def _abstract(spec, scope):
     weak, kind, bits, sizes = re.fullmatch(r"(weak )?([a-z]+)(\d*)\[(.*)\]", spec).groups()
     dtype = jax.eval_shape(jax.random.key, 0).dtype if kind == "key" else jnp.dtype(_KINDS.get(kind, kind) + bits)
     return jax.ShapeDtypeStruct(jax.export.symbolic_shape(sizes, scope=scope), dtype, weak_type=bool(weak))
+
+
+@contextlib.contextmanager
+def _proposers():
+    """The rules that build a replacement, also one that the engine then turns down."""
+    rules, checked = set(), Editor.checked
+
+    def noting(editor, *arguments):
+        rules.add(editor.context.rule)
+        return checked(editor, *arguments)
+
+    with mock.patch.object(Editor, "checked", noting):
+        yield rules
 
 
 @contextlib.contextmanager

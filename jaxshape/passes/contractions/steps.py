@@ -11,7 +11,7 @@ import numpy as np
 from jax import lax
 
 from jaxshape.analysis.cost import Cost, CostModel
-from jaxshape.analysis.sizes import Size
+from jaxshape.analysis.sizes import Size, size_as
 from jaxshape.passes.contractions.terms import Indices, Selector, View
 
 
@@ -86,7 +86,7 @@ class Steps:
         return lax.broadcasted_iota(np.int32, self.shape(indices), indices.index(index))
 
     def number(self, value: Size) -> Tensor:
-        return Tensor((), lambda: jnp.asarray(value).astype(self.dtype), str(value), is_fused=True)
+        return Tensor((), lambda: size_as(self.dtype, value), str(value), is_fused=True)
 
     def _spread(self, value: Any, indices: Indices, wanted: Indices) -> Any:
         """`value` with the axes `wanted`, broadcast along those that it lacks."""
