@@ -1,9 +1,11 @@
-"""What jaxshape itself costs: a repeated call, rewriting beside compiling, and outer transformations.
+"""What jaxshape itself costs: a repeated call, rewriting beside compiling, a large report, and outer transformations.
 
-python benchmarks/scripts/overheads.py
+python benchmarks/scripts/overheads.py [call] [rewriting] [report] [outer]
 """
 
 import functools
+import multiprocessing
+import sys
 import time
 
 import jax
@@ -15,7 +17,7 @@ import jaxshape
 from jaxshape.measure.call import Call
 from jaxshape.measure.timing import time_in_turns
 
-normal = lambda *shape: jnp.asarray(np.random.default_rng(shape).standard_normal(shape) / shape[-1] ** 0.5, jnp.float32)
+normal = lambda *shape: jax.device_put(np.random.default_rng(shape).standard_normal(shape, "f4") / shape[-1] ** 0.5)
 
 
 def seconds(action):
@@ -52,6 +54,11 @@ def training_step(layers, x):
     return jax.tree.map(lambda p, g: p - 0.01 * g / (jnp.abs(g) + 1e-8), layers, jax.grad(loss)(layers))
 
 
+def training_arguments(depth):
+    layers = [(normal(64), normal(64, 192), normal(64, 64 + n), normal(64 + n, 64)) for n in range(depth)]
+    return layers, normal(4, 32, 64)
+
+
 def chain(length):
     def fun(x):
         for choice in np.random.default_rng(0).integers(0, 4, length):
@@ -83,19 +90,43 @@ def outer_transformations(fun, args):
     )
 
 
-def main():
+def first_report(name):
+    """In a new process, so that loading the rules and the libraries for plots counts too."""
+    fun, args = (chain(5_000), [normal(4, 4)]) if name == "chain" else (training_step, training_arguments(27))
+    tracing = seconds(lambda: jax.jit(fun).trace(*args))
+    start = time.perf_counter()
+    explained = jaxshape.explain(fun, *args)
+    middle = time.perf_counter()
+    page = explained._repr_html_()
+    end = time.perf_counter()
+    return (
+        f"a report on a {name} of 5,000 operations: {tracing + end - start:.2f} s and {len(page) / 1e6:.2f} MB "
+        f"(JAX's tracing {tracing:.2f} s, rewriting {middle - start:.2f} s, the page {end - middle:.2f} s)"
+    )
+
+
+def call():
     tiny = lambda x: x + 1
     print(f"a repeated call, over jax.jit's: {ratio(jaxshape.optimize(tiny), jax.jit(tiny), normal(4)):.2f}")
 
-    layers = [(normal(64), normal(64, 192), normal(64, 64 + n), normal(64 + n, 64)) for n in range(18)]
-    x = normal(4, 32, 64)
-    ours, lowered = rewriting_seconds(training_step, layers, x), jax.jit(training_step).lower(layers, x)
-    count = len(jax.make_jaxpr(training_step)(layers, x).eqns)
+
+def rewriting():
+    args = training_arguments(18)
+    ours, lowered = rewriting_seconds(training_step, *args), jax.jit(training_step).lower(*args)
+    count = len(jax.make_jaxpr(training_step)(*args).eqns)
     print(f"{count} equations: rewriting {ours:.2f} s, XLA's compile {seconds(lowered.compile):.2f} s")
 
     short, long = (rewriting_seconds(chain(length), normal(4, 4)) for length in (5_000, 50_000))
     print(f"chains of 5,000 and 50,000 equations: {short:.2f} s and {long:.2f} s, {long / short:.1f} times")
 
+
+def report():
+    for name in ("chain", "training step"):
+        with multiprocessing.get_context("spawn").Pool(1) as pool:
+            print(pool.apply(first_report, [name]))
+
+
+def outer():
     print("the speed with jit of vmap or of grad outside, over that with it inside:")
     for name, (fun, *shapes) in PRODUCTS.items():
         under_vmap, under_grad = outer_transformations(fun, [normal(*shape) for shape in shapes])
@@ -103,4 +134,8 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    parts = {part.__name__: part for part in (call, rewriting, report, outer)}
+    if not set(sys.argv[1:]) <= set(parts):
+        sys.exit(__doc__)
+    for name in sys.argv[1:] or parts:
+        parts[name]()

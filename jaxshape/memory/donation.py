@@ -25,10 +25,10 @@ class Donation(NamedTuple):
         return ", ".join(f"{keyword}={chosen}" for keyword, chosen in given.items() if chosen)
 
 
-def worth_donating(program: Program, owners: Sequence[Owner | None]) -> Donation:
+def worth_donating(program: Program, owners: Sequence[Owner | None], peak: int) -> Donation:
     """Those that the program updates, such as weights, and the rest if freeing them early lowers the peak.
 
-    `owners` tells of the inputs, which are the program's first values.
+    `owners` tells of the inputs, which are the program's first values. `peak` is that of the program as it is.
     """
     values, leaves = program.values, dict[Owner, list[str]]()
     for (name, value), owner in zip(values.items(), owners, strict=False):
@@ -39,6 +39,8 @@ def worth_donating(program: Program, owners: Sequence[Owner | None]) -> Donation
         return sum(values[name].nbytes for name in names)
 
     def trial(arguments: Sequence[Owner]) -> Donation:
+        if not arguments:
+            return Donation((), 0, peak)
         given = [name for owner in arguments for name in leaves[owner]]
         donated = {name: dataclasses.replace(values[name], role="donated") for name in given}
         placement = place(dataclasses.replace(program, values={**values, **donated}))

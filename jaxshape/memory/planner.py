@@ -3,7 +3,7 @@
 import heapq
 import itertools
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 
 from jaxshape.memory.liveness import deaths
 from jaxshape.memory.program import Action, Alias, Placement, Program, Step
@@ -11,8 +11,8 @@ from jaxshape.memory.program import Action, Alias, Placement, Program, Step
 
 def place(program: Program) -> Placement:
     """The better of two orders: as written, or with each step that frees memory moved up."""
-    placements = [tuple(_actions(program, order)) for order in (range(len(program.steps)), _eager(program))]
-    return min(placements, key=peak_bytes)
+    orders = dict.fromkeys(map(tuple, (range(len(program.steps)), _eager(program))))
+    return min((tuple(_actions(program, order)) for order in orders), key=peak_bytes)
 
 
 def peak_bytes(placement: Placement) -> int:
@@ -45,24 +45,27 @@ def _actions(program: Program, order: Sequence[int]) -> Iterator[Action]:
     steps = [program.steps[index] for index in order]
     live = 0
     for index, step, dying in zip(order, steps, _dying(program, steps), strict=True):
-        aliases = tuple(_aliases(program, step, set(dying)))
-        taken = {alias.operand for alias in aliases}
-        frees = tuple(name for name in dying if name not in taken)
-        live += _bytes(program, step.results) - sum(alias.nbytes for alias in aliases)
-        # XLA converts between types in a buffer on the side, and then copies.
-        staged = [x for x in aliases if program.values[x.result].dtype != program.values[x.operand].dtype]
-        peak = live + step.scratch_bytes + sum(alias.nbytes for alias in staged)
+        frees, scratch = dict.fromkeys(dying), step.scratch_bytes
+        aliases = tuple(_aliases(program, step, frees))
+        live += _bytes(program, step.results)
+        for alias in aliases:
+            del frees[alias.operand]
+            live -= alias.nbytes
+            if program.values[alias.result].dtype != program.values[alias.operand].dtype:
+                scratch += alias.nbytes  # XLA converts between types in a buffer on the side, and then copies
+        peak = live + scratch
         live -= _bytes(program, frees)
-        yield Action(index, aliases, frees, peak, live)
+        yield Action(index, aliases, tuple(frees), peak, live)
 
 
-def _aliases(program: Program, step: Step, dying: set[str]) -> Iterator[Alias]:
+def _aliases(program: Program, step: Step, dying: Container[str]) -> Iterator[Alias]:
     """A result takes over an operand that dies here and has its size, element for element."""
     placed: set[str] = set()
     for result, operand in step.in_place:
+        if operand not in dying or result in placed or operand in placed:
+            continue
         new, old = program.values[result], program.values[operand]
-        fits = new.nbytes > 0 and (new.nbytes, new.elements) == (old.nbytes, old.elements)
-        if fits and operand in dying and placed.isdisjoint((result, operand)):
+        if 0 < new.nbytes == old.nbytes and new.elements == old.elements:
             placed.update((result, operand))
             yield Alias(result, operand, new.nbytes, step.operation, step.source)
 
@@ -77,8 +80,11 @@ def _external(program: Program) -> set[str]:
     return {*lent, *program.outputs}
 
 
-def _bytes(program: Program, names: Sequence[str]) -> int:
-    return sum(program.values[name].nbytes for name in names)
+def _bytes(program: Program, names: Iterable[str]) -> int:
+    total = 0
+    for name in names:  # most often one or none, for which `sum` takes three times as long
+        total += program.values[name].nbytes
+    return total
 
 
 def _eager(program: Program) -> list[int]:

@@ -30,7 +30,11 @@ class Steps:
     program: Program
     inputs: tuple[str, ...]
     constants: Mapping[str, Node]
-    graphs: tuple[Graph, ...]  # of each step: from its operands, to a node that has all its results
+    cuts: tuple[tuple[tuple[Node, ...], Node], ...]  # the operands of each step, and a node that has all its results
+
+    def graph(self, step: int) -> Graph:
+        operands, node = self.cuts[step]
+        return Graph(operands, tuple(ancestors([node], set(operands).__contains__)), (node,))
 
 
 def split(graph: Graph, names: Sequence[str] = (), donated: Sequence[bool] = ()) -> Steps:
@@ -47,7 +51,7 @@ def split(graph: Graph, names: Sequence[str] = (), donated: Sequence[bool] = ())
         is_fresh = cutter.values[name].role == "computed" and name not in outputs
         outputs[name if is_fresh else cutter.copy(node)] = None  # the caller may donate each on its own
     program = Program(cutter.values, tuple(cutter.steps), tuple(outputs))
-    return Steps(program, tuple(map(cutter.names.__getitem__, graph.inputs)), cutter.constants, tuple(cutter.graphs))
+    return Steps(program, tuple(map(cutter.names.__getitem__, graph.inputs)), cutter.constants, tuple(cutter.cuts))
 
 
 class _Cutter:
@@ -59,7 +63,7 @@ class _Cutter:
         self.values: dict[str, Value] = {}
         self.constants: dict[str, Node] = {}
         self.steps: list[Step] = []
-        self.graphs: list[Graph] = []
+        self.cuts: list[tuple[tuple[Node, ...], Node]] = []
 
     def declare(self, name: str, aval: Aval, role: Role) -> str:
         self.values[name] = _value(aval, role)
@@ -80,32 +84,32 @@ class _Cutter:
             self._add_step(node)
 
     def _add_step(self, node: Node) -> None:
-        label = f"%{len(self.steps) + 1}"
-        labels = [f"{label}.{index}" for index in range(len(node.avals))] if len(node.avals) != 1 else [label]
-        results = tuple(self.declare(*pair, "computed") for pair in zip(labels, node.avals, strict=True))
+        label, avals = f"%{len(self.steps) + 1}", node.avals
+        results = tuple(f"{label}.{index}" for index in range(len(avals))) if len(avals) != 1 else (label,)
+        for name, aval in zip(results, avals, strict=True):
+            self.declare(name, aval, "computed")
         self.results[node] = results
         if not node.has_results:
             self.names[node] = label
-        operands = tuple(dict.fromkeys(map(self.base, node.inputs)))
-        pairs = tuple((results[index], self.names[operand]) for index, operand in self._in_place(node))
+        bases = list(map(self.base, node.inputs))
+        operands = tuple(dict.fromkeys(bases))
+        pairs = tuple((results[index], self.names[operand]) for index, operand in self._in_place(node, bases))
         source = node.origin.source if node.origin.source.file else ""
-        read = tuple(self.names[operand] for operand in operands)
+        read = tuple(map(self.names.__getitem__, operands))
         self.steps.append(
             Step(node.operation[0].name, source, read, results, pairs, _scratch(node, self.views), not node.is_pure)
         )
-        views = ancestors(node.inputs, lambda operand: operand not in self.views)
-        self.graphs.append(Graph(operands, (*views, node), (node,)))
+        self.cuts.append((operands, node))
 
     def copy(self, node: Node) -> str:
         name, result = self.names[node], self.declare(f"%{len(self.steps) + 1}", node.aval, "computed")
         self.steps.append(Step("copy", "", (name,), (result,), ((result, name),)))
-        self.graphs.append(Graph((node,), (), (node,)))
+        self.cuts.append(((node,), node))
         return result
 
-    def _in_place(self, node: Node) -> Iterator[tuple[int, Node]]:
+    def _in_place(self, node: Node, bases: list[Node]) -> Iterator[tuple[int, Node]]:
         """Each result with the operands in whose buffer XLA can compute it, the best first."""
         primitive, params = node.operation
-        bases = [self.base(operand) for operand in node.inputs]
         if primitive in ELEMENTWISE or _is_view(node):
             pairs = [(0, base) for base in sorted(bases, key=lambda base: base.dtype != node.dtype)]
         elif primitive in _UPDATES:

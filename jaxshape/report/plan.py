@@ -1,6 +1,5 @@
 """What `plan` returns."""
 
-import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -8,7 +7,7 @@ import jax
 
 from jaxshape.measure.measurement import format_bytes
 from jaxshape.memory import planner, validator
-from jaxshape.memory.donation import Donation, Owner, worth_donating
+from jaxshape.memory.donation import Owner
 from jaxshape.memory.program import Alias
 from jaxshape.report.display import Displayed
 from jaxshape.report.staged import Staged, Stager
@@ -52,7 +51,7 @@ class Plan(Displayed):
     @property
     def donatable(self) -> tuple[Owner, ...]:
         """The positions, and then the keywords, of the arguments that are worth donating."""
-        return self._donation.arguments
+        return self._staged.donation.arguments
 
     def validate(self, *args: Any, **kwargs: Any) -> None:
         """Raises a `ValueError` that names the alias at fault, unless the plan is safe for these arguments."""
@@ -77,10 +76,6 @@ class Plan(Displayed):
             start().finish()  # so that no step's time is that of its compilation
         return records(start())
 
-    @functools.cached_property
-    def _donation(self) -> Donation:
-        return worth_donating(self._program, self._staged.owners)
-
     def __repr__(self) -> str:
         aliases = self.aliases
         lines = [
@@ -91,9 +86,9 @@ class Plan(Displayed):
         ]
         if len(aliases) > _LISTED:
             lines.append(f"  and {len(aliases) - _LISTED} more in .aliases")
-        if self.donatable:
-            given, peak = map(format_bytes, (self._donation.nbytes, self._donation.peak_bytes))
-            lines.append(f"  {self._donation.keywords} would give {given} to the results, for a peak of {peak}")
+        if (donation := self._staged.donation).arguments:
+            given, peak = map(format_bytes, (donation.nbytes, donation.peak_bytes))
+            lines.append(f"  {donation.keywords} would give {given} to the results, for a peak of {peak}")
         return "\n".join(lines)
 
     def _markup(self) -> str:

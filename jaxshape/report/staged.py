@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from jaxshape.ir.compat_traced import Boundary
-from jaxshape.memory.donation import Owner
-from jaxshape.memory.planner import place
+from jaxshape.memory.donation import Donation, Owner, worth_donating
+from jaxshape.memory.planner import peak_bytes, place
 from jaxshape.memory.program import Placement
 from jaxshape.memory.steps import Steps, split
 from jaxshape.memory.validator import validate
@@ -29,6 +29,10 @@ class Staged:
         placement = place(self.steps.program)
         validate(self.steps.program, placement)
         return placement
+
+    @functools.cached_property
+    def donation(self) -> Donation:
+        return worth_donating(self.steps.program, self.owners, peak_bytes(self.placement))
 
 
 Stager = Callable[..., tuple[Staged, list[Any]]]  # from arguments, to their program and their leaves

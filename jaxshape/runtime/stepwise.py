@@ -33,7 +33,7 @@ class Executable:
     def _kernel(self, action: Action, kernels: Kernels) -> Kernel:
         step = self.steps.program.steps[action.step]
         reuse = tuple((step.results.index(x.result), step.operands.index(x.operand)) for x in action.aliases)
-        return kernels.of(self.steps.graphs[action.step], reuse)
+        return kernels.of(self.steps.graph(action.step), reuse)
 
     def types(self) -> contextlib.AbstractContextManager[Any]:
         """A function may turn on 64-bit types for a part of itself, and runs after it has turned them off."""

@@ -23,9 +23,11 @@ def memory_chart(profiles: Mapping[str, Sequence[int]], shared: Sequence[int]) -
         for axes, (title, profile), colour in zip(panels, profiles.items(), colours, strict=True):
             heights = np.array(profile or [0]) / unit
             starts = np.arange(0, len(heights), -(-len(heights) // _MOST_POINTS))
-            tops, edges = np.maximum.reduceat(heights, starts), np.append(starts, len(heights)) + 0.5
-            axes.stairs(tops, edges, color=colour, fill=True, alpha=0.2, linewidth=0)
-            axes.stairs(tops, edges, color=colour, baseline=None, linewidth=1.3)
+            # The corners of the steps. `stairs` would take longer than all the rest of the chart.
+            edges = np.repeat(np.append(starts, len(heights)) + 0.5, 2)[1:-1]
+            tops = np.repeat(np.maximum.reduceat(heights, starts), 2)
+            axes.fill_between(edges, tops, color=colour, alpha=0.2, linewidth=0).sticky_edges.y.append(0)
+            axes.plot(edges, tops, color=colour, linewidth=1.3)
             axes.set_title(f"{title}: peak {format_bytes(max([0, *profile]))}", loc="left", fontsize=10)
             axes.set(xlabel="step", xlim=(0.5, edges[-1]), frame_on=False, axisbelow=True)
             axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, min_n_ticks=1))

@@ -13,7 +13,6 @@ from jaxshape import pipeline
 from jaxshape.ir.compat_calls import default_machine
 from jaxshape.measure.measurement import format_bytes, format_number, format_seconds
 from jaxshape.memory import planner
-from jaxshape.memory.donation import worth_donating
 from jaxshape.memory.liveness import UnknownSizeError
 from jaxshape.memory.steps import split
 from jaxshape.report.comparison import Comparison
@@ -69,7 +68,14 @@ def explain_page(name: str, staged: Staged) -> str:
 
 
 def plan_page(name: str, staged: Staged) -> str:
-    return _render("plan.html", name=name, **_memory(staged, with_original=False))
+    program = staged.steps.program
+    return _render(
+        "plan.html",
+        name=name,
+        lower_bound=planner.lower_bound_bytes(program, staged.placement),
+        unshared=planner.unshared_bytes(program),
+        **_memory(staged, with_original=False),
+    )
 
 
 def comparison_page(comparison: Comparison, verdict: str) -> str:
@@ -90,8 +96,7 @@ def _sides(diff: Diff, is_same: bool) -> list[dict[str, Any]]:
 
 
 def _memory(staged: Staged, with_original: bool) -> dict[str, Any]:
-    program, placement = staged.steps.program, staged.placement
-    view = MemoryView(program, placement)
+    view = MemoryView(staged.steps.program, staged.placement)
     views = {"Planned": view}
     if with_original:
         original = split(staged.outcome.before, staged.boundary.names, staged.boundary.donated).program
@@ -101,9 +106,7 @@ def _memory(staged: Staged, with_original: bool) -> dict[str, Any]:
         "memory": view,
         "peaks": [x.peak_bytes for x in views.values()],
         "memory_chart": Markup(chart),
-        "lower_bound": planner.lower_bound_bytes(program, placement),
-        "unshared": planner.unshared_bytes(program),
-        "donation": worth_donating(program, staged.owners),
+        "donation": staged.donation,
     }
 
 
