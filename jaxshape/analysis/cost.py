@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jaxshape.ir import compat
 from jaxshape.ir.builder import body_graph
 from jaxshape.ir.graph import Graph, Node, constant_p, input_p, result_p
-from jaxshape.ir.properties import ELEMENTWISE, REDUCTIONS, VIEWS, bodies, named
+from jaxshape.ir.properties import ELEMENTWISE, REDUCTIONS, SCATTERS, VIEWS, bodies, named
 
 RATES_FILE = Path(__file__).with_name("rates.json")  # written by `bench/calibrate.py`
 _RATES_FORMAT = 1
@@ -23,8 +23,8 @@ _UNKNOWN_TRIPS = 16
 
 _MOVES = VIEWS | named("iota concatenate pad dynamic_slice split stack unstack bitcast_convert_type")
 FUSED = ELEMENTWISE | _MOVES
-_SIMPLE = named("abs add and convert_element_type eq ge gt le lt max min mul ne neg not or select_n square sub xor")
-_SCATTERS = named("scatter scatter-add scatter-sub scatter-mul scatter-min scatter-max")
+SIMPLE = named("abs add and convert_element_type eq ge gt le lt max min mul ne neg not or select_n square sub xor")
+REPEATED = _MOVES | SIMPLE  # XLA computes these again in each kernel that reads them
 _CUBIC = {
     "cholesky": 2,
     "lu": 4,
@@ -171,7 +171,7 @@ def _cost(model: CostModel, node: Node) -> Cost:
     if primitive in _MOVES:
         return model.kernel(0, min(_read(model, node), model.bytes_of(node)), kernels=0)
     if primitive in ELEMENTWISE:
-        return model.kernel(model.count(node.shape) * (1 if primitive in _SIMPLE else 6), _read(model, node), 0)
+        return model.kernel(model.count(node.shape) * (1 if primitive in SIMPLE else 6), _read(model, node), 0)
     if primitive in REDUCTIONS:
         return model.kernel(model.count(node.inputs[0].shape), _read(model, node) + model.bytes_of(node))
     stores = model.total((), node.inputs)
@@ -259,6 +259,6 @@ _ESTIMATES: dict[str, Callable[[CostModel, Node], Cost]] = {
     "scan": _loop,
     "while": _loop,
     "cond": lambda model, node: max(_bodies(model, node.branches), key=lambda cost: cost.seconds),
-    **{primitive.name: _scatter for primitive in _SCATTERS},
+    **{primitive.name: _scatter for primitive in SCATTERS},
     **dict.fromkeys(_CUBIC, _factorization),
 }

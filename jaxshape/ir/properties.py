@@ -31,6 +31,10 @@ ELEMENTWISE = named(_ELEMENTWISE)
 REDUCTIONS = named("reduce_sum reduce_prod reduce_max reduce_min reduce_and reduce_or reduce_xor argmax argmin")
 # These only say where each element of the result comes from.
 VIEWS = named("broadcast_in_dim reshape squeeze transpose rev slice tile")
+SCATTERS = named("scatter scatter-add scatter-sub scatter-mul scatter-min scatter-max")
+UPDATES = SCATTERS | {lax.dynamic_update_slice_p}
+# What the scatters that do not simply overwrite make of the old value and the update, by name.
+COMBINERS = {f"scatter-{name}": getattr(lax, name) for name in ("add", "sub", "mul", "min", "max")}
 
 _counts: WeakKeyDictionary[Any, int] = WeakKeyDictionary()
 _purity: WeakKeyDictionary[Any, bool] = WeakKeyDictionary()

@@ -10,20 +10,12 @@ from jax import Array, lax
 
 from jaxshape.analysis.evaluation import known_array
 from jaxshape.ir import compat
-from jaxshape.ir.properties import named
+from jaxshape.ir.properties import COMBINERS, SCATTERS
 from jaxshape.kernels.keys import has_keys
 from jaxshape.rewrite.values import Value
 from jaxshape.rules.backend import Limits, cpu_lowering
 
-_UPDATES = {
-    "scatter": lambda _, new: new,
-    "scatter-add": lax.add,
-    "scatter-sub": lax.sub,
-    "scatter-mul": lax.mul,
-    "scatter-min": lax.min,
-    "scatter-max": lax.max,
-}
-_SCATTERS = named(" ".join(_UPDATES))
+_UPDATES = {"scatter": lambda _, new: new, **COMBINERS}
 _MAX_SPARSITY = 4  # elements of the operand for each update, since these rules read all of the operand
 
 
@@ -50,7 +42,7 @@ def _fill_columns(x: Array, columns: Any) -> Array:
 
 
 @cpu_lowering(
-    _SCATTERS,
+    SCATTERS,
     numerics="exact",
     fires=(lambda x: _fill_columns(x, np.arange(128) * 7 % 256), "f32[1024, 128]"),
     skips=(lambda x: _fill_columns(x, np.arange(128) // 2), "f32[1024, 128]"),
@@ -98,7 +90,7 @@ def _segment_sums(x: Array, segments: Array) -> Array:
 
 
 @cpu_lowering(
-    _SCATTERS,
+    SCATTERS,
     numerics="exact",
     fires=(jax.vmap(_segment_sums, (0, None)), "f32[32, 512]", "i32[512]"),
     skips=(_segment_sums, "f32[512, 32]", "i32[512]"),
