@@ -22,8 +22,8 @@ MAX_ELEMENTS = 2**21
 SIZES = (0, 1, 1, 2, 3, 3, 4, 4, 5, 7, 8, 8)
 
 
-def all_pieces():
-    modules = [importlib.import_module(x.name) for x in pkgutil.iter_modules(pieces.__path__, "pieces.")]
+def all_pieces(package=pieces):
+    modules = [importlib.import_module(x.name) for x in pkgutil.iter_modules(package.__path__, f"{package.__name__}.")]
     return [
         function
         for module in modules

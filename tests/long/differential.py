@@ -5,6 +5,7 @@ python tests/long/differential.py --first=0 --count=50000 --seconds=3600
 
 import argparse
 import contextlib
+import functools
 import gc
 import json
 import signal
@@ -36,6 +37,7 @@ from jaxshape import pipeline
 from jaxshape.analysis.cost import model_for
 from jaxshape.api.options import parse
 from jaxshape.catalog import builtin_rules
+from jaxshape.ir import compat
 from jaxshape.ir.compat_calls import default_machine
 from jaxshape.rewrite.errors import Refusal
 
@@ -52,8 +54,10 @@ class Case:
     """A trial with its arguments, traced."""
 
     def __init__(self, trial):
-        self.trial, self.args = trial, trial.arguments()
-        self.jaxpr = jax.make_jaxpr(trial.transformed(trial.program))(*self.args)
+        self.trial, (self.jaxpr, self.args) = trial, trial.traced()
+        self.function = functools.partial(compat.call_jaxpr, self.jaxpr)  # before the transformation
+        if trial.transformation != "plain":
+            self.jaxpr = jax.make_jaxpr(trial.transformed(self.function))(*self.args)
         values = [*self.jaxpr.in_avals, *(v.aval for eqn in equations(self.jaxpr) for v in eqn.outvars)]
         self.largest = max((x.size for x in values), default=0)
         inexact = [dtype for dtype in {x.dtype for x in values} if jnp.issubdtype(dtype, jnp.inexact)]
@@ -131,7 +135,7 @@ def interpreted(case):
             if _is_unchanged():
                 return "unchanged"
         else:
-            ours = jax.make_jaxpr(trial.transformed(jaxshape.transform(trial.program, **keywords)))(*case.args)
+            ours = jax.make_jaxpr(trial.transformed(jaxshape.transform(case.function, **keywords)))(*case.args)
         assert ours.out_avals == case.jaxpr.out_avals
         want = Interpreter()(case.jaxpr, *case.args)
         if trial.transformation in DERIVATIVES and not _is_finite([*case.args, *want]):
@@ -149,11 +153,11 @@ def interpreted(case):
 def compiled(case):
     trial, optimize = case.trial, jaxshape.optimize(**case.keywords())
     if trial.options in ("shapes", "buckets"):
-        ours = optimize(trial.transformed(trial.program))
+        ours = optimize(trial.transformed(case.function))
     elif trial.is_inside:
         ours = optimize(lambda *args: jaxpr_as_fun(case.jaxpr)(*args))
     else:
-        ours = jax.jit(trial.transformed(optimize(trial.program)))
+        ours = jax.jit(trial.transformed(optimize(case.function)))
     if trial.options in ("default", "disable", "rules") and trial.is_inside:
         ours.lower(*case.args)
         if _is_unchanged():

@@ -10,7 +10,9 @@ from generator import Program, all_pieces
 from jax import lax
 from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
+from mutation import mutated, with_inner_value
 from oracle import loss_of
+from pieces import wide
 
 from jaxshape.catalog import builtin_rules
 
@@ -54,7 +56,7 @@ def _varied_example(rule):
     return piece
 
 
-PIECES = all_pieces()
+_PIECES, _WIDE_PIECES = all_pieces(), all_pieces(wide)
 _EXAMPLES = [_varied_example(rule) for rule in builtin_rules() if rule.name != "tile_for_cache"]
 
 
@@ -69,15 +71,17 @@ class Trial:
     transformation: str
     is_inside: bool  # whether the transformation is inside `optimize`
     options: str
-    has_extremes: bool  # in any argument: NaN and -0, and under "exact" infinities and the extremes of integers too
+    has_extremes: bool  # in any argument: NaN and -0, and under "exact" infinities too
     is_x64: bool
+    mutations: int
 
     @classmethod
     def random(cls, seed):
         rng = np.random.default_rng([seed, 1])
         is_compiled = bool(rng.random() < _COMPILED_SHARE)
         count = rng.choice([1, 2, 3, 4], p=[0.62, 0.26, 0.08, 0.04])
-        program = Program.random(seed, _EXAMPLES if rng.random() < 0.15 else PIECES, count=count)
+        pieces, most = [(_PIECES, 4), (_WIDE_PIECES, 1), (_EXAMPLES, 1)][rng.choice(3, p=[0.45, 0.25, 0.3])]
+        program = Program.random(seed, pieces, count=min(count, most))
         scale = rng.choice([1, 1, 1, 2, 3, 8, 8, 32] if is_compiled else [1, 1, 1, 1, 2, 3])
         transformation, options = _weighted(rng, _TRANSFORMATIONS[is_compiled]), _weighted(rng, _OPTIONS[is_compiled])
         is_inside = transformation == "plain" or rng.random() < 0.6
@@ -85,10 +89,12 @@ class Trial:
             transformation, is_inside = "vmap", True
         has_extremes = program.numerics != "fast" and transformation not in DERIVATIVES and rng.random() < 0.4
         program = replace(program, scale=int(scale))
-        return cls(program, is_compiled, transformation, is_inside, options, has_extremes, rng.random() < 0.05)
+        is_x64, mutations = rng.random() < 0.05, int(rng.choice([0, 0, 0, 1, 1, 2, 3]))
+        return cls(program, is_compiled, transformation, is_inside, options, has_extremes, is_x64, mutations)
 
     def smaller(self):
         simpler = [replace(self, options="default"), replace(self, has_extremes=False), replace(self, is_x64=False)]
+        simpler.append(replace(self, mutations=max(self.mutations - 1, 0)))
         if self.options not in ("shapes", "buckets"):
             simpler.append(replace(self, transformation="plain", is_inside=True))
         programs = *self.program.smaller(), replace(self.program, scale=1)
@@ -98,7 +104,15 @@ class Trial:
         """The first argument of a mapped function is, and about half of the others."""
         return self.transformation in _ROWS and (place == 0 or (self.program.seed >> place % 8) % 2 == 0)
 
-    def arguments(self):
+    def traced(self):
+        """The program as a jaxpr, and the arguments of its transformation."""
+        rng, arguments = np.random.default_rng(self.program.seed), self.program.arguments()
+        jaxpr = jax.make_jaxpr(self.program)(*arguments)
+        for _ in range(self.mutations):
+            jaxpr = with_inner_value(rng, jaxpr) if rng.random() < 0.2 else mutated(rng, jaxpr)
+        return jaxpr, self._prepared(arguments)
+
+    def _prepared(self, arguments):
         rng, is_exact = np.random.default_rng(self.program.seed), self.program.numerics == "exact"
 
         def spoiled(x):
@@ -110,7 +124,7 @@ class Trial:
         rows = lambda x: np.stack(
             [np.roll(x, row) if x.ndim else x + x.dtype.type(row) for row in range(_ROWS[self.transformation])]
         )
-        arguments = [rows(x) if self.is_batched(at) else x for at, x in enumerate(self.program.arguments())]
+        arguments = [rows(x) if self.is_batched(at) else x for at, x in enumerate(arguments)]
         return [spoiled(x) if self.has_extremes else x for x in arguments]
 
     def transformed(self, fun):

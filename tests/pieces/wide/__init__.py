@@ -1,0 +1,1 @@
+"""Pieces for the long run alone: they are costly, and JAX refuses some of their draws."""
