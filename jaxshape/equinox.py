@@ -8,7 +8,8 @@ import jax
 
 from jaxshape.api import optimize as plain
 from jaxshape.api.libraries import Inner, in_place_of_jit
-from jaxshape.api.options import JIT_KEYWORDS, parse
+from jaxshape.api.options import parse
+from jaxshape.measure.call import JIT_KEYWORDS
 
 __all__ = ["optimize"]
 

@@ -1,6 +1,7 @@
 """What many tests ask of a program."""
 
 import re
+import sys
 from collections import Counter
 
 import jax
@@ -63,6 +64,26 @@ def assert_identical(got, want):
 def assert_same_results(fun, *args, tolerance=1e-4, **options):
     """Against op-by-op JAX, since `jax.jit` has bugs of its own."""
     assert_close(jaxshape.optimize(fun, strict=True, **options)(*args), fun(*args), tolerance)
+
+
+def count_calls(action, limit=None, error=KeyboardInterrupt, counts=lambda code: True):
+    """How many Python functions start during `action`. The one that reaches `limit` raises `error`."""
+    count = 0
+
+    def note(frame, event, argument):
+        nonlocal count
+        if counts(frame.f_code):
+            count += 1
+            if count == limit:
+                raise error
+
+    previous = sys.gettrace()
+    sys.settrace(note)
+    try:
+        action()
+    finally:
+        sys.settrace(previous)
+    return count
 
 
 def lowered(jitted, *args, platform=None):

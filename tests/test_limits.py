@@ -3,13 +3,11 @@
 Work is counted in calls of Python functions, which unlike time does not depend on the machine.
 """
 
-import sys
-
 import jax
 import jax.numpy as jnp
 import pytest
 from jax import lax
-from support import draw
+from support import count_calls, draw
 
 import jaxshape
 from jaxshape import pipeline
@@ -26,27 +24,10 @@ class TooMuchWork(BaseException):
     """Not an `Exception`, so that nothing takes it for the failure of a rule."""
 
 
-def _calls(action, most):
-    count = 0
-
-    def note(frame, event, argument):
-        nonlocal count
-        count += 1
-        if count == most:
-            raise TooMuchWork
-
-    previous = sys.gettrace()
-    sys.settrace(note)
-    try:
-        action()
-    finally:
-        sys.settrace(previous)
-    return count
-
-
 def _work(fun, *args, most=30_000_000, **options):
     jaxpr = jax.make_jaxpr(fun)(*args)
-    return _calls(lambda: pipeline.rewrite(jaxpr, Options(strict=True, **options), default_machine()), most)
+    rewrite = lambda: pipeline.rewrite(jaxpr, Options(strict=True, **options), default_machine())
+    return count_calls(rewrite, most, TooMuchWork)
 
 
 @jaxshape.rule(lax.sin_p)

@@ -1,6 +1,7 @@
 """What a server needs: threads, no leaks, interrupts, and programs that are the same in each process."""
 
 import gc
+import inspect
 import os
 import subprocess
 import sys
@@ -13,7 +14,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 from jax import lax
-from support import assert_close, draw, lowered
+from support import assert_close, count_calls, draw, lowered
 
 import jaxshape
 from jaxshape.catalog import builtin_rules
@@ -110,23 +111,10 @@ def test_no_tracer_leaks(options):
 
 def _interrupted(action, at):
     """Raises `KeyboardInterrupt` as the `at`-th function of jaxshape starts. Returns how many have started."""
-    package, count = str(Path(jaxshape.__file__).parent), 0
-
-    def note(frame, event, argument):
-        nonlocal count
-        is_generator = frame.f_code.co_flags & 0x20  # an error in one that is being closed is ignored
-        if frame.f_code.co_filename.startswith(package) and not is_generator:
-            count += 1
-            if count == at:
-                raise KeyboardInterrupt
-
-    previous = sys.gettrace()
-    sys.settrace(note)
-    try:
-        action()
-    finally:
-        sys.settrace(previous)
-    return count
+    package = str(Path(jaxshape.__file__).parent)
+    # An error in a generator that is being closed is ignored.
+    is_ours = lambda code: code.co_filename.startswith(package) and not code.co_flags & inspect.CO_GENERATOR
+    return count_calls(action, at, counts=is_ours)
 
 
 def test_an_interrupt_anywhere_leaves_everything_usable():
@@ -137,7 +125,7 @@ def test_an_interrupt_anywhere_leaves_everything_usable():
         with pytest.raises(KeyboardInterrupt):
             _interrupted(lambda: optimized.lower(*ARGUMENTS), at)  # noqa: B023
         assert not isinstance(jnp.sin(ARGUMENTS[1]), jax.core.Tracer)
-        assert lowered(optimized, *ARGUMENTS) == expected
+        assert lowered(optimized, *ARGUMENTS) == expected and gc.isenabled()
 
 
 _SCRIPT = """

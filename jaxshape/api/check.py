@@ -10,6 +10,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import jit
 
 from jaxshape import pipeline
 from jaxshape.api.wrapper import Wrapper, flat_arguments
@@ -22,7 +23,6 @@ from jaxshape.rewrite.errors import MismatchError
 from jaxshape.rewrite.options import Options
 
 _NOISE_MARGIN = 8
-_jit = jax.jit  # `jaxshape run` puts `optimize` in its place
 
 
 class Checked(Wrapper):
@@ -105,7 +105,7 @@ class _Check:
     def _runner(self, body: ClosedJaxpr) -> Callable[[Sequence[Any]], list[Any]]:
         """Gives the outputs with `body` in place of the optimized call, and then the contents of the refs."""
         plain = self._call.replace(primitive=keep_p, params={"call_jaxpr": body})
-        run = _jit(lambda *inputs: compat.evaluate_replacing(self.jaxpr, inputs, self._call, plain))
+        run = jit(lambda *inputs: compat.evaluate_replacing(self.jaxpr, inputs, self._call, plain))
         return lambda inputs: jax.tree.leaves(Call(run, tuple(inputs)).outcome()[0])
 
 

@@ -7,12 +7,13 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax import jit
 
 from jaxshape.api.explain import explain
 from jaxshape.api.libraries import through_libraries
-from jaxshape.api.optimize import optimize, unwrap
+from jaxshape.api.optimize import optimize
 from jaxshape.api.options import parse
-from jaxshape.api.transform import as_written
+from jaxshape.api.transform import as_written, unwrap
 from jaxshape.measure import memory
 from jaxshape.measure.call import Call, donates, jit_options, untraced, warm_shared_caches
 from jaxshape.measure.error import largest_difference
@@ -34,7 +35,7 @@ def compare(fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Comparison
     _load_compiler_and_rules()
     with as_written():
         warm_shared_caches(plain, args, kwargs, options)
-    before = Call(jax.jit(untraced(plain), **jit_options(options)), args, kwargs, donates(options))
+    before = Call(jit(untraced(plain), **jit_options(options)), args, kwargs, donates(options))
     after = Call(optimize(untraced(plain), **options), args, kwargs, donates(options))
 
     error, first_calls = _first_calls(before, after)

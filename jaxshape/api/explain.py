@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+from jax import jit
 
 from jaxshape import pipeline
 from jaxshape.api.libraries import through_libraries
@@ -18,8 +19,6 @@ from jaxshape.report.plan import Plan
 from jaxshape.report.report import Report
 from jaxshape.report.staged import Staged
 
-_jit = jax.jit  # `jaxshape run` puts `optimize` in its place
-
 
 @through_libraries
 def explain(fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
@@ -30,7 +29,7 @@ def explain(fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     plain, keywords = unwrap(fun)
     options, jit_keywords = parse(keywords)
     traced = plain if options.shapes is None else Polymorphic(plain, options, jit_keywords).as_function()
-    jitted = _jit(traced, **jit_keywords)
+    jitted = jit(traced, **jit_keywords)
 
     @collector_paused()
     def stage(*args: Any, **kwargs: Any) -> tuple[Staged, list[Any]]:

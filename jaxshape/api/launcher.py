@@ -2,42 +2,16 @@
 
 import atexit
 import functools
-import importlib.util
 import json
 import os
 import pkgutil
 import runpy
 import sys
 from collections.abc import Callable
-from importlib.machinery import ModuleSpec
+from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import ModuleType
 from typing import Any
-
-
-class AfterImport:
-    """A finder that lets Python import a module as usual, and then hands it to `action`."""
-
-    def __init__(self, name: str, action: Callable[[ModuleType], None]) -> None:
-        self._name, self._action, self._is_searching = name, action, False
-
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        if name != self._name or self._is_searching:
-            return None
-        self._is_searching = True
-        try:
-            spec = importlib.util.find_spec(name)
-        finally:
-            self._is_searching = False
-        if spec and spec.loader:
-            execute = spec.loader.exec_module
-
-            def execute_and_act(module: ModuleType) -> None:
-                execute(module)
-                self._action(module)
-
-            spec.loader.exec_module = execute_and_act  # type: ignore[method-assign]
-        return spec
 
 
 class Session:
@@ -97,7 +71,9 @@ def run(target: str, is_module: bool) -> None:
 def main() -> None:
     request, sys.argv = json.loads(sys.argv[1]), sys.argv[2:]
     session = Session(request["options"])
-    sys.meta_path.insert(0, AfterImport("jax", session.replace_jit))
+    hooks = ModuleType("after_import")  # importing it by its name would import jaxshape, and so JAX
+    SourceFileLoader(hooks.__name__, str(Path(__file__).parents[1] / "ir" / "after_import.py")).exec_module(hooks)
+    hooks.after_import({"jax": session.replace_jit})
     atexit.register(session.sum_up)
     run(sys.argv[0], request["is_module"])
 

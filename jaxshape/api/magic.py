@@ -8,8 +8,9 @@ from typing import Any
 from jaxshape.api.compare import compare
 from jaxshape.api.explain import explain
 from jaxshape.api.libraries import through_libraries
-from jaxshape.api.optimize import optimize, unwrap
+from jaxshape.api.optimize import optimize
 from jaxshape.api.options import parse
+from jaxshape.api.transform import unwrap
 
 _FLAGS = ("--explain", "--families")
 

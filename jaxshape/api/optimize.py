@@ -5,20 +5,16 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-import jax
+from jax import jit  # here and elsewhere, since `optimize` may later take the place of `jax.jit`
 
 from jaxshape.api.buckets import Bucketed
 from jaxshape.api.check import Checked
 from jaxshape.api.options import is_switched_off, parse
 from jaxshape.api.sizes import Polymorphic
 from jaxshape.api.stepwise import Stepwise
-from jaxshape.api.transform import remember, rewritten_late, unwrap
+from jaxshape.api.transform import remember, rewritten_late
 from jaxshape.rewrite.options import Options
 from jaxshape.rewrite.rule import Numerics
-
-__all__ = ["optimize", "unwrap"]
-
-_jit = jax.jit  # `jaxshape run` puts `optimize` in its place
 
 
 def optimize(fun: Callable[..., Any] | None = None, /, **keywords: Any) -> Any:
@@ -43,9 +39,9 @@ def optimize(fun: Callable[..., Any] | None = None, /, **keywords: Any) -> Any:
     if fun is None:
         return functools.partial(optimize, **keywords)
     if is_switched_off():
-        return _jit(fun, **jit_keywords)
+        return jit(fun, **jit_keywords)
     if _holds_no_data(fun) and set(keywords) - set(jit_keywords) <= {"numerics", "strict"}:
-        return remember(_jit(_shared(fun, options.numerics, options.strict), **jit_keywords), fun, keywords)
+        return remember(jit(_shared(fun, options.numerics, options.strict), **jit_keywords), fun, keywords)
     if options.shapes is None and options.buckets is None:
         return remember(_compile(fun, options, **jit_keywords), fun, keywords)
     polymorphic = Polymorphic(fun, options, jit_keywords)
@@ -69,7 +65,7 @@ def _shared(fun: Callable[..., Any], numerics: Numerics, strict: bool) -> Callab
 
 
 def _compile(fun: Callable[..., Any], options: Options, **jit_keywords: Any) -> Any:
-    optimized: Any = _jit(rewritten_late(fun, options), **jit_keywords)
+    optimized: Any = jit(rewritten_late(fun, options), **jit_keywords)
     if options.mode == "stepwise":
         optimized = Stepwise(optimized, options)
     if options.check:

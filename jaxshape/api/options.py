@@ -1,7 +1,6 @@
 """Checks the keywords of `optimize` and `transform`."""
 
 import dataclasses
-import inspect
 import math
 import numbers
 import os
@@ -10,15 +9,13 @@ from collections.abc import Collection, Iterable, Mapping
 from fractions import Fraction
 from typing import Any
 
-import jax
-
 from jaxshape.catalog import RETIRED, builtin_rules
+from jaxshape.measure.call import JIT_KEYWORDS
 from jaxshape.report.text import suggestion
 from jaxshape.rewrite.options import Options
 from jaxshape.rewrite.rule import LEVELS, Rule
 
 OWN_KEYWORDS = tuple(field.name for field in dataclasses.fields(Options) if field.name != "warned")
-JIT_KEYWORDS = tuple(inspect.signature(jax.jit).parameters)[1:]
 
 
 def is_switched_off() -> bool:

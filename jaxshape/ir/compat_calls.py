@@ -16,6 +16,7 @@ from jax.experimental.key_reuse import _core as key_reuse
 from jaxshape.ir import compat
 from jaxshape.ir.compat import ClosedJaxpr, Primitive
 from jaxshape.ir.compat_devices import Layout, device_count, layout_in_module, placement_of
+from jaxshape.ir.compat_interpreters import teach_interpreters
 
 _call_rules: Any = importlib.import_module("jax._src.lax.eval_jaxpr")
 _HAS_CALL_RULES = compat.VERSION >= (0, 11)
@@ -252,3 +253,4 @@ def _discharge(call: Call, avals: Any, _: Any, *operands: Any, call_jaxpr: Close
 
 optimized_p = Call("optimized")
 keep_p = Call("keep")
+teach_interpreters([optimized_p, keep_p])

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jax import jit
 from jax._src import core, dispatch
 from jax._src import mesh as meshes
 from jax._src.lib.mlir import ir
@@ -14,8 +15,6 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from jaxshape.ir import compat
 from jaxshape.ir.compat import ClosedJaxpr
-
-_jit = jax.jit  # `jaxshape run` puts `optimize` in its place
 
 
 class Placement(NamedTuple):
@@ -110,7 +109,7 @@ def lower_alone(jaxpr: ClosedJaxpr, layout: Layout | None) -> Any:
     ]
     results = list(map(sharding, jaxpr.out_avals, layout.results))
     with core.eval_context():
-        return _jit(core.jaxpr_as_fun(jaxpr), out_shardings=results).lower(*arguments)
+        return jit(core.jaxpr_as_fun(jaxpr), out_shardings=results).lower(*arguments)
 
 
 def _mesh(placement: Placement, aval: compat.Aval, jaxpr: ClosedJaxpr) -> Mesh:

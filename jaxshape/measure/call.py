@@ -8,6 +8,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import jax
+from jax import jit
+
+JIT_KEYWORDS = tuple(inspect.signature(jit).parameters)[1:]
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -58,7 +61,7 @@ def _refs(tree: Any) -> list[Any]:
 
 def jit_options(options: Mapping[str, Any]) -> dict[str, Any]:
     """Those of a decorator's options that `jax.jit` takes too."""
-    return {name: value for name, value in options.items() if name in inspect.signature(jax.jit).parameters}
+    return {name: value for name, value in options.items() if name in JIT_KEYWORDS}
 
 
 def donates(options: Mapping[str, Any]) -> bool:
@@ -82,4 +85,4 @@ def warm_shared_caches(
 
     JAX keeps the traces of the library functions that a program calls, and imports some of them late.
     """
-    jax.jit(untraced(function), **jit_options(options)).lower(*args, **kwargs)
+    jit(untraced(function), **jit_options(options)).lower(*args, **kwargs)

@@ -4,15 +4,13 @@ import functools
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
-import jax
-from jax import lax
+from jax import jit, lax
 
 from jaxshape.ir.export import evaluate
 from jaxshape.ir.graph import Graph
 
 Kernel = Callable[..., Sequence[Any]]
 
-_jit = jax.jit  # `jaxshape run` puts `optimize` in its place
 _REF_LIFETIMES = ("new_ref", "ref", "empty_ref", "freeze", "free_ref")  # these cannot cross the edge of a jit
 
 
@@ -24,7 +22,7 @@ class Kernels:
     """
 
     def __init__(self, compiler_options: Mapping[str, Any]) -> None:
-        self._jit = functools.partial(_jit, keep_unused=True, compiler_options=dict(compiler_options) or None)
+        self._jit = functools.partial(jit, keep_unused=True, compiler_options=dict(compiler_options) or None)
         self._known: dict[Hashable, Kernel] = {}
 
     def of(self, graph: Graph, reuse: tuple[tuple[int, int], ...]) -> Kernel:
@@ -68,7 +66,7 @@ class Kernels:
         return kernel if shapes or order != sorted(order) else jitted
 
 
-@functools.partial(_jit, static_argnums=1, donate_argnums=0)
+@functools.partial(jit, static_argnums=1, donate_argnums=0)
 def _relabel(x: Any, shape: tuple[int, ...]) -> Any:
     return lax.reshape(x, shape)
 

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import jit, lax
 
 from jaxshape.ir import compat
 from jaxshape.ir.builder import body_graph
@@ -15,8 +15,6 @@ from jaxshape.ir.compat_loops import scan_layout, split_while_inputs
 from jaxshape.ir.export import bind, interpret
 from jaxshape.ir.graph import Node, result_p
 from jaxshape.ir.properties import bodies
-
-_jit = jax.jit  # `jaxshape run` puts `optimize` in its place
 
 WHILE_TRIPS = 4  # on made-up data, the loop's own condition might never be met
 _HARMLESS = {"optimization_barrier", "copy", "rng_uniform", "create_token", "after_all"}
@@ -46,7 +44,7 @@ def timer(jaxpr: Any, arguments: Sequence[Any]) -> Callable[[], float]:
         inputs = [jax.new_ref(x) if ref else x for x, ref in zip(arguments, is_ref, strict=True)]
         return [*_rehearse(jaxpr, inputs), *(x[...] for x, ref in zip(inputs, is_ref, strict=True) if ref)]
 
-    program = _jit(rehearsal)  # compiled ahead of time, it would refuse the layout of an `int4` argument
+    program = jit(rehearsal)  # compiled ahead of time, it would refuse the layout of an `int4` argument
 
     def run() -> float:
         start = time.perf_counter()
