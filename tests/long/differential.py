@@ -5,7 +5,6 @@ python tests/long/differential.py --first=0 --count=50000 --seconds=3600
 
 import argparse
 import contextlib
-import functools
 import gc
 import json
 import signal
@@ -37,11 +36,10 @@ from jaxshape import pipeline
 from jaxshape.analysis.cost import model_for
 from jaxshape.api.options import parse
 from jaxshape.catalog import builtin_rules
-from jaxshape.ir import compat
 from jaxshape.ir.compat_calls import default_machine
-from jaxshape.rewrite.errors import Refusal
+from jaxshape.rewrite.errors import OptimizationError, Refusal
 
-_MAX_SECONDS = 4  # for one program
+_MAX_SECONDS = 3  # for one program
 _FOLDER = tempfile.TemporaryDirectory()
 
 
@@ -54,8 +52,7 @@ class Case:
     """A trial with its arguments, traced."""
 
     def __init__(self, trial):
-        self.trial, (self.jaxpr, self.args) = trial, trial.traced()
-        self.function = functools.partial(compat.call_jaxpr, self.jaxpr)  # before the transformation
+        self.trial, (self.function, self.jaxpr, self.args) = trial, trial.traced()
         if trial.transformation != "plain":
             self.jaxpr = jax.make_jaxpr(trial.transformed(self.function))(*self.args)
         values = [*self.jaxpr.in_avals, *(v.aval for eqn in equations(self.jaxpr) for v in eqn.outvars)]
@@ -65,7 +62,7 @@ class Case:
         self.tolerance = max(float(jnp.finfo(dtype).eps) for dtype in (np.float32, *inexact)) ** 0.5
 
     def keywords(self):
-        rng, names = np.random.default_rng(self.trial.program.seed), self.trial.options.split(", ")
+        rng, names = np.random.default_rng(self.trial.seed), self.trial.options.split(", ")
         results = sum(x.size * x.dtype.itemsize for x in self.jaxpr.out_avals)
         shapes = tuple("b, ..." if self.trial.is_batched(at) else "..." for at in range(len(self.args)))
         options = {
@@ -80,7 +77,7 @@ class Case:
             "memory_limit": {"memory_limit": 4096 + 3 * results + int(rng.choice([2, 4, 8])) * self.largest},
         }
         chosen = {key: value for name in names for key, value in options.get(name, {}).items()}
-        return {"strict": True, "numerics": self.trial.program.numerics, **chosen}
+        return {"strict": True, "numerics": self.trial.numerics, **chosen}
 
     def difference(self, got, want, tolerance):
         """The first result that is off, described. With no tolerance, the signs of zeros count too."""
@@ -95,7 +92,7 @@ class Case:
                     is_right |= abs(a - b) <= tolerance * abs(b[np.isfinite(b)]).max(initial=1)
                 else:
                     is_right &= (np.signbit(a.real) == np.signbit(b.real)) | np.isnan(b)
-                if self.trial.program.numerics != "exact":  # where a structural zero may cancel a NaN
+                if self.trial.numerics != "exact":  # where a structural zero may cancel a NaN
                     is_right |= ~np.isfinite(b)
             if not is_right.all():
                 a, b = a[~is_right], b[~is_right]
@@ -111,7 +108,7 @@ def _taking_close_calls(trial):
     """Takes rewrites that the cost model narrowly declines: as `tune` may, but at random."""
 
     def referee(before, after, verdict):
-        is_chosen = zlib.crc32(repr((trial.program.seed, before, after)).encode()) % 4 > 0
+        is_chosen = zlib.crc32(repr((trial.seed, before, after)).encode()) % 4 > 0
         return verdict or (is_chosen and before != after and after.seconds <= 4 * before.seconds)
 
     return mock.patch.object(pipeline, "model_for", lambda platform: replace(model_for(platform), referee=referee))
@@ -141,7 +138,7 @@ def interpreted(case):
         if trial.transformation in DERIVATIVES and not _is_finite([*case.args, *want]):
             return "no finite derivative"
         got = Interpreter(_rewrite)(ours, *case.args)
-        is_exact = trial.program.numerics == "exact" and (trial.is_inside or trial.transformation not in DERIVATIVES)
+        is_exact = trial.numerics == "exact" and (trial.is_inside or trial.transformation not in DERIVATIVES)
         tolerance = 0 if is_exact and trial.options != "memory_limit" else case.tolerance
         if not case.difference(got, want, tolerance):
             return "unchanged" if _is_unchanged() and trial.transformation not in DERIVATIVES else "agreed"
@@ -206,6 +203,10 @@ def run(trial):
             if "cannot be met" not in str(refusal):
                 raise
             return "over the memory limit"
+        except OptimizationError as error:
+            if trial.options != "close calls" or "still changed the graph" not in str(error):
+                raise
+            return "close calls undo each other"  # `tune` leaves out such a candidate
 
 
 class _OutOfTime(BaseException):
@@ -250,7 +251,7 @@ def main():
         fired |= rules if outcome.startswith("agreed") else set()
         if flags.log:
             facts = {"jax": jax.__version__, "seed": seed, "route": route, "outcome": outcome, "rules": sorted(rules)}
-            print(json.dumps(facts | {"seconds": time.process_time() - start, "trial": repr(trial)}), file=flags.log)
+            print(json.dumps(facts | {"seconds": time.process_time() - start, "trial": str(trial)}), file=flags.log)
         if fault:
             print(f"FAULT {shrunk(trial, _run_briefly)}\n  {frame.summary(fault)}", flush=True)
             if flags.count == 1:

@@ -13,8 +13,10 @@ from jax.sharding import PartitionSpec as P
 from mutation import mutated, with_inner_value
 from oracle import loss_of
 from pieces import wide
+from support import primitives
 
 from jaxshape.catalog import builtin_rules
+from jaxshape.ir import compat
 
 DERIVATIVES = ("grad", "jvp", "hessian")
 _ROWS = {"vmap": 3, "scan": 3, "shard_map": 2}
@@ -30,7 +32,9 @@ _OPTIONS = {
         **{"stepwise": 6, "stepwise, donate": 3, "memory_limit": 6, "stepwise, memory_limit": 2},
     },
 }
-_COMPILED_SHARE = 0.07
+_SCALES = {1: 66, 2: 16, 3: 16, 8: 1.5, 32: 0.5}  # XLA compiles all from 8 on, where it picks other kernels
+_COMPILED_SHARE = 0.05  # of the others
+_KIN = 3
 
 
 @functools.cache
@@ -64,33 +68,51 @@ def _weighted(rng, weights):
     return str(rng.choice(list(weights), p=np.array(list(weights.values())) / sum(weights.values())))
 
 
+@functools.lru_cache(1)
+def _traced(program, is_x64):
+    arguments = program.arguments()
+    return jax.make_jaxpr(program)(*arguments), arguments
+
+
 @dataclass(frozen=True)
 class Trial:
+    seed: int
     program: Program
+    mutations: int
     is_compiled: bool  # by `optimize` and XLA. Otherwise the rewritten jaxpr is interpreted in NumPy
+    numerics: str
     transformation: str
     is_inside: bool  # whether the transformation is inside `optimize`
     options: str
     has_extremes: bool  # in any argument: NaN and -0, and under "exact" infinities too
     is_x64: bool
-    mutations: int
 
     @classmethod
     def random(cls, seed):
-        rng = np.random.default_rng([seed, 1])
-        is_compiled = bool(rng.random() < _COMPILED_SHARE)
-        count = rng.choice([1, 2, 3, 4], p=[0.62, 0.26, 0.08, 0.04])
-        pieces, most = [(_PIECES, 4), (_WIDE_PIECES, 1), (_EXAMPLES, 1)][rng.choice(3, p=[0.45, 0.25, 0.3])]
-        program = Program.random(seed, pieces, count=min(count, most))
-        scale = rng.choice([1, 1, 1, 2, 3, 8, 8, 32] if is_compiled else [1, 1, 1, 1, 2, 3])
+        """Of `_KIN` seeds in a row, the first draws a program and the others mutate it, which spares tracing."""
+        rng = np.random.default_rng([seed // _KIN, 1])
+        pieces, most = [(_PIECES, 4), (_WIDE_PIECES, 1), (_EXAMPLES, 1)][rng.choice(3, p=[0.4, 0.27, 0.33])]
+        count, scale = rng.choice([1, 2, 3, 4], p=[0.6, 0.3, 0.07, 0.03]), int(_weighted(rng, _SCALES))
+        program = replace(Program.random(seed // _KIN, pieces, count=min(count, most)), scale=scale)
+        is_x64 = rng.random() < 0.05
+
+        rng = np.random.default_rng([seed, 2])
+        mutations = int(rng.choice([1, 1, 2, 3])) if seed % _KIN else 0
+        is_compiled = scale >= 8 or rng.random() < _COMPILED_SHARE
+        numerics = _weighted(rng, {"exact": 1, "real": 3, "fast": 1})
         transformation, options = _weighted(rng, _TRANSFORMATIONS[is_compiled]), _weighted(rng, _OPTIONS[is_compiled])
         is_inside = transformation == "plain" or rng.random() < 0.6
         if options in ("shapes", "buckets"):  # the size of the batch is symbolic
             transformation, is_inside = "vmap", True
-        has_extremes = program.numerics != "fast" and transformation not in DERIVATIVES and rng.random() < 0.4
-        program = replace(program, scale=int(scale))
-        is_x64, mutations = rng.random() < 0.05, int(rng.choice([0, 0, 0, 1, 1, 2, 3]))
-        return cls(program, is_compiled, transformation, is_inside, options, has_extremes, is_x64, mutations)
+        has_extremes = numerics != "fast" and transformation not in DERIVATIVES and rng.random() < 0.4
+        mutations *= transformation != "shard_map"
+        way = is_compiled, numerics, transformation, is_inside, options
+        return cls(seed, program, mutations, *way, has_extremes, is_x64)
+
+    def __str__(self):
+        steps = ", ".join(f"{piece.__name__}:{seed}" for piece, seed, _ in self.program.steps)
+        settings = (f"{name}={value}" for name, value in vars(self).items() if name != "program" and value)
+        return f"{' '.join(settings)} scale={self.program.scale}: {steps}"
 
     def smaller(self):
         simpler = [replace(self, options="default"), replace(self, has_extremes=False), replace(self, is_x64=False)]
@@ -102,18 +124,21 @@ class Trial:
 
     def is_batched(self, place):
         """The first argument of a mapped function is, and about half of the others."""
-        return self.transformation in _ROWS and (place == 0 or (self.program.seed >> place % 8) % 2 == 0)
+        return self.transformation in _ROWS and (place == 0 or (self.seed >> place % 8) % 2 == 0)
 
     def traced(self):
-        """The program as a jaxpr, and the arguments of its transformation."""
-        rng, arguments = np.random.default_rng(self.program.seed), self.program.arguments()
-        jaxpr = jax.make_jaxpr(self.program)(*arguments)
+        """The function before its transformation, its jaxpr, and the arguments of the transformation."""
+        rng, (jaxpr, arguments) = np.random.default_rng(self.seed), _traced(self.program, self.is_x64)
         for _ in range(self.mutations):
             jaxpr = with_inner_value(rng, jaxpr) if rng.random() < 0.2 else mutated(rng, jaxpr)
-        return jaxpr, self._prepared(arguments)
+        # A jaxpr does not know the mesh of a `shard_map` that it was not traced in.
+        function = self.program if self.transformation == "shard_map" else functools.partial(compat.call_jaxpr, jaxpr)
+        return function, jaxpr, self._prepared(arguments, jaxpr)
 
-    def _prepared(self, arguments):
-        rng, is_exact = np.random.default_rng(self.program.seed), self.program.numerics == "exact"
+    def _prepared(self, arguments, jaxpr):
+        rng, is_exact = np.random.default_rng(self.seed), self.numerics == "exact"
+        # LAPACK does not divide by a pivot that is NaN, and what comes of that means nothing.
+        has_extremes = self.has_extremes and (is_exact or "lu" not in primitives(jaxpr))
 
         def spoiled(x):
             if jnp.issubdtype(x.dtype, jnp.floating):
@@ -125,7 +150,7 @@ class Trial:
             [np.roll(x, row) if x.ndim else x + x.dtype.type(row) for row in range(_ROWS[self.transformation])]
         )
         arguments = [rows(x) if self.is_batched(at) else x for at, x in enumerate(arguments)]
-        return [spoiled(x) if self.has_extremes else x for x in arguments]
+        return [spoiled(x) if has_extremes else x for x in arguments]
 
     def transformed(self, fun):
         def mapped(*args):
