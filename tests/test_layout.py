@@ -68,6 +68,15 @@ def test_column_sums_come_from_row_sums_only_by_symmetry(entry, is_mirrored):
     assert_close(jaxshape.optimize(fun, strict=True)(*args), fun(*args))
 
 
+def test_column_sums_of_angles_on_a_grid_keep_the_sign_of_zero():
+    def fun(x, y):
+        dx, dy = x[:, None] - x, y[:, None] - y
+        return jnp.arctan2(2 * dx * dy, dx**2 - dy**2).sum(0)
+
+    grid = jnp.divmod(jnp.arange(128.0), 8)
+    assert_close(jaxshape.optimize(fun, strict=True)(*grid), fun(*grid))
+
+
 def test_expanded_distances_are_never_negative():
     fun = lambda x: jnp.linalg.norm(x[:, :, None] - x[:, None], axis=-1)
     check("expand_squared_distances", fun, *draw("f32[2, 200, 32]"), tolerance=1e-3, numerics="fast")

@@ -35,9 +35,13 @@ _RULES: dict[str, Rule] = {}
 def passages(node: Node) -> list[Passage]:
     """Every axis along which the operation can run in parts."""
     rule = _RULES.get(node.primitive.name)
-    if rule is None or not node.is_pure or not all(is_array(x) and is_static(x.shape) for x in _avals(node)):
+    if rule is None or not _is_divisible(node):
         return []
     return [passage for passage in rule(node) if extent(node, passage) > 1]
+
+
+def _is_divisible(node: Node) -> bool:
+    return node.is_pure and all(is_array(x) and is_static(x.shape) for x in _avals(node))
 
 
 def passage_to(value: Node, axis: int) -> Passage | None:
@@ -296,6 +300,8 @@ def _bodies(node: Node) -> Iterator[Passage]:
 @analysis
 def body_passages(node: Node) -> dict[Passage, Flow]:
     """The axes along which every part can go through the loop or branch by itself."""
+    if node.primitive.name not in ("scan", "while", "cond") or not _is_divisible(node):
+        return {}
 
     def sources(value: Node, axis: int, rows: int) -> Axes | None:
         passage = passage_to(value, axis)

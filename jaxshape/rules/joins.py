@@ -58,7 +58,8 @@ def _along(spans: Sequence[Span], axis: int, span: Span) -> list[Span]:
 
 def _parts_under(join: Value, spans: Sequence[Span]) -> list[tuple[Value, list[Span]]] | None:
     """The operands of a join that a slice reads, and what it reads of each. None if that is not provable."""
-    axis, span, offset, parts = join.dimension, spans[join.dimension], 0, []
+    axis, span, offset = join.dimension, spans[join.dimension], 0
+    parts: list[tuple[Value, list[Span]]] = []
     for operand in join.inputs:
         start, limit, size = span.start - offset, span.limit - offset, operand.shape[axis]
         offset += size

@@ -36,6 +36,7 @@ class Case:
         check=None,
         declines=None,
         idle=False,
+        spares=None,
         platforms=("cpu",),
         devices=1,
         calibration=(0, 10),
@@ -46,7 +47,12 @@ class Case:
         self.function, self.types, self.constraints, self.options = function, types, constraints, options
         self.fires = 0 if fires is has is check is None else fires
         self.has, self.check, self.declines, self.idle = has or {}, check, declines, idle
+        self.spares = spares
         self.machine, self.calibration, self.x64 = Machine(tuple(platforms), devices), calibration, x64
+
+    def traced(self, arguments):
+        """Of a new function each time: JAX would hand back a jaxpr of which earlier runs remember things."""
+        return jax.make_jaxpr(lambda *xs: self.function(*xs))(*arguments)
 
     def outcome(self, rule):
         numerics = "fast" if rule.numerics == "fast" else "real"
@@ -54,9 +60,9 @@ class Case:
         scope = jax.export.SymbolicScope(self.constraints)
         with jax.enable_x64(self.x64), _calibrated_for(self.calibration):
             arguments = [_abstract(x, scope) if isinstance(x, str) else x for x in self.types]
-            # A new function each time: JAX would hand back a jaxpr of which earlier runs remember things.
-            jaxpr = jax.make_jaxpr(lambda *xs: self.function(*xs))(*arguments)
-            return pipeline.rewrite(jaxpr, options, self.machine)
+            jaxpr = self.traced(arguments)
+            with mock.patch(self.spares, side_effect=AssertionError) if self.spares else contextlib.nullcontext():
+                return pipeline.rewrite(jaxpr, options, self.machine)
 
     def verify(self, rule):
         with _proposers() as proposers:

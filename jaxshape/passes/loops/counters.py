@@ -35,7 +35,7 @@ class Line(NamedTuple):
 
 
 def is_integer(node: Node) -> bool:
-    return not node.has_results and isinstance(node.dtype, np.dtype) and node.dtype.kind in "iu"
+    return isinstance(dtype := getattr(node.aval, "dtype", None), np.dtype) and dtype.kind in "iu"
 
 
 def _number(node: Any) -> int | None:

@@ -45,7 +45,7 @@ def _varying_operands(node: Node) -> list[Node]:
 @analysis
 def _sources(node: Node) -> tuple[int, int]:
     """The size of the largest stored array that the node's last axis comes from, and how far back that is."""
-    if node.has_results or not compat.is_array(node.aval):
+    if not compat.is_array(node.aval):
         return 0, 0
     if not node.ndim or not _keeps_last_axis(node):
         return node.size, 0
@@ -91,7 +91,7 @@ def _components(x: Value) -> list[Array]:
 
 
 def is_worth_splitting(x: Value, axes: Sequence[int], limits: Limits) -> bool:
-    if x.ndim < 2 or x.shape[-1] == 1 or not axes or (is_float(x.dtype) and x.dtype.itemsize < 4):
+    if not axes or x.shape[-1] == 1 or (is_float(x.dtype) and x.dtype.itemsize < 4):
         return False
     if tuple(axes) == (x.ndim - 1,):
         longest = limits["short_float_axis" if is_float(x.dtype) else "short_axis"]

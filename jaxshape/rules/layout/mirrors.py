@@ -3,12 +3,11 @@
 from typing import Any
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
 from jaxshape.analysis.cached import analysis
 from jaxshape.analysis.constants import uniform_value
-from jaxshape.ir import compat
+from jaxshape.analysis.structure import is_numeric
 from jaxshape.ir.graph import Node
 from jaxshape.ir.properties import ELEMENTWISE, named
 from jaxshape.rewrite.values import Value
@@ -20,6 +19,7 @@ SYMMETRIC, ANTISYMMETRIC = 1, -1
 _ODD = named("neg round sign sin sinh tan tanh asin asinh atan atanh erf cbrt")
 _EVEN = named("abs square cos cosh")
 _COMMUTATIVE = named("add mul max min eq ne and or xor")
+_TELL_ZEROS_APART = named("atan2 digamma lgamma nextafter polygamma pow rsqrt")
 
 
 def _along(node: Node) -> tuple[Any, int] | None:
@@ -42,7 +42,7 @@ def _are_mirrored(a: Node, b: Node) -> bool:
 @analysis
 def _parity(node: Node) -> int | None:
     """The sign by which the value changes when its first two axes swap. Without such axes, it is symmetric."""
-    if node.has_results or not compat.is_array(node.aval) or not isinstance(node.dtype, np.dtype):
+    if not is_numeric(node):
         return None
     if node.shape[:2] in ((), (1, 1)):
         return SYMMETRIC
@@ -60,11 +60,11 @@ def _parity(node: Node) -> int | None:
         is_difference = primitive is lax.sub_p and node.dtype.kind == "f"
         return ANTISYMMETRIC if is_difference else SYMMETRIC if primitive in _COMMUTATIVE else None
     signs = [_parity(x) for x in node.inputs]
-    if None in signs:
+    if None in signs or any(map(_has_unequal_zeros, _told_apart(node))):
         return None
     if ANTISYMMETRIC not in signs:
         return SYMMETRIC
-    if primitive in _EVEN or (primitive is lax.integer_pow_p and node.y % 2 == 0):
+    if _is_even(node):
         return SYMMETRIC
     if primitive is lax.mul_p or (primitive is lax.div_p and signs[1] == SYMMETRIC):
         return SYMMETRIC if signs[0] == signs[1] else ANTISYMMETRIC
@@ -73,6 +73,27 @@ def _parity(node: Node) -> int | None:
         return ANTISYMMETRIC if all(sign == ANTISYMMETRIC or uniform_value(x) == 0 for x, sign in cases) else None
     is_linear = primitive in (lax.add_p, lax.sub_p) and SYMMETRIC not in signs
     return ANTISYMMETRIC if is_linear or primitive in _ODD else None
+
+
+def _is_even(node: Node) -> bool:
+    is_square = node.primitive is lax.mul_p and node.inputs[0] is node.inputs[1]
+    return is_square or node.primitive in _EVEN or (node.primitive is lax.integer_pow_p and node.y % 2 == 0)
+
+
+def _told_apart(node: Node) -> tuple[Node, ...]:
+    """The operands in which 0.0 and -0.0 give results that differ by more than that."""
+    is_reciprocal = node.primitive is lax.integer_pow_p and node.y < 0 and not _is_even(node)
+    if node.primitive is lax.div_p:
+        return node.inputs[1:]
+    return node.inputs if is_reciprocal or node.primitive in _TELL_ZEROS_APART else ()
+
+
+@analysis
+def _has_unequal_zeros(node: Node) -> bool:
+    """Whether 0.0 may face -0.0. `dx * dy` is symmetric, but where `dx` is 0 it has the sign of `dy`."""
+    if _is_even(node) or not (parity := _parity(node)):
+        return False
+    return parity == ANTISYMMETRIC or any(map(_has_unequal_zeros, node.inputs))
 
 
 def _net_pull(x: Array) -> Array:
@@ -90,7 +111,7 @@ def _net_pull(x: Array) -> Array:
 def column_sums_from_row_sums(total: Value, limits: Limits) -> Any:
     """Action equals reaction: the columns of an antisymmetric matrix sum to minus what its rows do."""
     (x,) = total.inputs
-    if tuple(total.axes) != (0,) or x.ndim < 2 or len(x) == 1 or x.size < limits["short_axis_min_size"]:
+    if tuple(total.axes) != (0,) or x.size < limits["short_axis_min_size"]:
         return None
     # With a third axis, rows are the slower way to sum, unless that axis is split.
     is_matrix = x.ndim == 2 or (x.ndim == 3 and is_worth_splitting(x, (1,), limits))

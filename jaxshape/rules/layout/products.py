@@ -1,7 +1,7 @@
 """Matrix products in a type for which XLA has no fast kernel."""
 
 import math
-from typing import Any
+from typing import Any, cast
 
 import jax.numpy as jnp
 import numpy as np
@@ -40,13 +40,13 @@ def _widened(a: Array, b: Array) -> Array:
 )
 def integer_product_in_fast_type(product: Value, limits: Limits) -> Any:
     """Small integers multiply as int8 into int32, or as float32 if no partial sum can be rounded."""
-    left, right = map(value_range, product.inputs)
-    if left is None or right is None or product.dtype.kind not in "biu":
+    if product.dtype.kind not in "biu":
         return None
     is_native = all(x.dtype == np.int8 for x in product.inputs) and product.dtype == np.int32
-    is_narrowed = any(jnp.promote_types(x.dtype, product.dtype) != product.dtype for x in product.inputs)
+    is_narrowed = not all(np.can_cast(x.dtype, product.dtype) for x in product.inputs)
     if is_native or is_narrowed or min(_sides(product)) < limits["integer_product_min_side"]:
         return None
+    left, right = (cast(Range, value_range(x)) for x in product.inputs)  # what fits an integer type has a range
     largest = _sides(product)[1] * left.magnitude * right.magnitude
     if left.within(_INT8) and right.within(_INT8) and largest < 2**31:
         narrow, wide = np.int8, np.int32

@@ -75,7 +75,7 @@ def run_along_rows(running: Value, limits: Limits) -> Any:
     (x,), axis = running.inputs, running.axis
     width = x.size // x.shape[axis]
     is_leading = math.prod(x.shape[:axis]) == 1
-    if not has_keys(x.dtype) or x.dtype == np.bool_ or (is_float(x.dtype) and x.dtype.itemsize < 4):
+    if not has_keys(x.dtype) or (is_float(x.dtype) and x.dtype.itemsize < 4):
         return None
     is_wide = width >= limits["running_min_width" if is_leading else "running_transposed_min_width"]
     if not is_wide or x.size < limits["running_min_size"] or x.shape[axis] < limits["running_min_length"]:

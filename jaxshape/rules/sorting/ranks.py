@@ -104,7 +104,7 @@ def _method(sort: Node, run: range, limits: Limits) -> Method | None:
     keys, is_alone = sort.inputs[0], len(sort.inputs) == 1
     length = keys.shape[sort.dimension]
     reach = min(run.stop, length - run.start)  # from the nearer end
-    if length > 1 and keys.size >= length * limits["network_min_rows"]:
+    if keys.size >= length * limits["network_min_rows"]:
         if is_alone and len(run) <= 2 and length <= limits["network_length"]:
             return lambda sort, run: [networks.by_exchanges(sort.inputs[0], sort.dimension, run)]
         if length <= limits["ranking_length"]:

@@ -26,7 +26,7 @@ _MAX_EVEN_LENGTH = 2**16  # float32 tells positions in such a table apart, with 
 def search_without_bisection(loop: Operation, limits: Limits) -> Any:
     """Many queries in a short table count the entries below them, and in an even table compute their place."""
     side = bisection_side(loop.node)
-    if side is None or len(loop.inputs) != 4 or loop.used[0]:
+    if side is None or len(loop.inputs) != 4:
         return None
     table, queries, low, high = loop.inputs
     is_whole = table.ndim == 1 and (uniform_value(low), uniform_value(high)) == (0, len(table))

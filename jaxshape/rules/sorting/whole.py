@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxshape.analysis.ranges import value_range
-from jaxshape.ir.graph import Node, result_p
+from jaxshape.ir.graph import Node
 from jaxshape.kernels import networks, sorting
 from jaxshape.kernels.keys import has_keys, is_float
 from jaxshape.rewrite.context import Context
@@ -75,7 +75,7 @@ def invert_permutation(sort: Operation, limits: Limits) -> Any:
     """`argsort(argsort(x))` inverts a permutation, which one scatter does."""
     key, axis = sort.inputs[0], sort.dimension
     first = key.producer
-    if key.primitive is not result_p or first.primitive is not lax.sort_p or first.dimension != axis:
+    if first.primitive is not lax.sort_p or first.dimension != axis:
         return None
     if _is_worth_it(sort, limits) and is_index(first.inputs[key.index].node, axis):
         order = sorting.invert(jnp.moveaxis(key, axis, -1))

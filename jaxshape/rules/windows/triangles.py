@@ -1,5 +1,6 @@
 """Products with a triangle of ones."""
 
+from itertools import zip_longest
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -8,6 +9,7 @@ from jax import lax
 
 from jaxshape.analysis.cached import analysis
 from jaxshape.analysis.constants import uniform_value
+from jaxshape.analysis.progressions import progression
 from jaxshape.ir.graph import Node, constant_p
 from jaxshape.kernels.keys import has_keys, is_float
 from jaxshape.rewrite.values import Value
@@ -27,54 +29,29 @@ class Triangle(NamedTuple):
         return Triangle(not self.is_lower, self.offset + (1 if self.is_lower else -1))
 
 
-@analysis
-def _counter(node: Node) -> tuple[int, int] | None:
-    """`(axis, start)`, if the values count up along one axis."""
-    if node.has_results or node.dtype not in (np.int32, np.int64):
-        return None
-    if node.primitive is lax.iota_p:
-        return node.dimension, 0
-    inner = _counter(node.inputs[0]) if node.primitive.name in ("add", "sub", "broadcast_in_dim") else None
-    if inner is None:
-        return None
-    axis, start = inner
-    if node.primitive is lax.broadcast_in_dim_p:
-        outer = node.broadcast_dimensions[axis]
-        return (outer, start) if node.shape[outer] == node.inputs[0].shape[axis] else None
-    step = uniform_value(node.inputs[1])
-    if step is None or node.shape != node.inputs[0].shape or abs(start) + abs(int(step)) > 2**30:
-        return None
-    return axis, start + int(step) * (1 if node.primitive is lax.add_p else -1)
-
-
 def _comparison(node: Node) -> Triangle | None:
-    left, right = map(_counter, node.inputs)
-    if left is None or right is None or left[0] == right[0]:
-        return None
-    if any(x.shape[axis] != node.shape[axis] for x, (axis, _) in zip(node.inputs, (left, right), strict=True)):
-        return None
     name = node.primitive.name
-    (axis, larger), (_, smaller) = (left, right) if name in ("ge", "gt") else (right, left)
-    lower = Triangle(True, larger - smaller - (name in ("gt", "lt")))
-    return lower if axis == 0 else lower.transposed()
+    larger, smaller = map(progression, node.inputs if name in ("ge", "gt") else node.inputs[::-1])
+    if larger is None or smaller is None:
+        return None
+    steps = tuple(a - b for a, b in zip_longest(larger.steps, smaller.steps, fillvalue=0))
+    lower = Triangle(True, larger.start - smaller.start - (name in ("gt", "lt")))
+    return lower if steps == (1, -1) else lower.transposed() if steps == (-1, 1) else None
 
 
 def _stored(matrix: np.ndarray) -> Triangle | None:
     for is_lower, ones in ((True, matrix), (False, matrix.T)):
-        for offset in (0, -1):
-            if (
-                ones[-1, 0] == 1
-                and ones[0, -1] == 0
-                and np.array_equal(ones, np.tri(len(ones), ones.shape[1], offset, bool))
-            ):
-                return Triangle(is_lower, offset if is_lower else -offset)
+        if ones[-1, 0] == 1 and ones[0, -1] == 0:
+            for offset in (0, -1):
+                if np.array_equal(ones, np.tri(len(ones), ones.shape[1], offset, bool)):
+                    return Triangle(is_lower, offset if is_lower else -offset)
     return None
 
 
 @analysis
 def _triangle(node: Node) -> Triangle | None:
     name = node.primitive.name
-    if node.has_results or len(getattr(node.aval, "shape", ())) != 2 or not has_keys(node.dtype) or node.size == 0:
+    if len(getattr(node.aval, "shape", ())) != 2 or not has_keys(node.dtype) or node.size == 0:
         return None
     if node.primitive is constant_p:
         return _stored(np.asarray(node.value))

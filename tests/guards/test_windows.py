@@ -1,0 +1,121 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from guards import Case, near_misses
+
+
+def _convolution(x, w, padding="SAME", **keywords):
+    """Of a batch and a kernel with their channels first."""
+    strides = (1,) * (x.count(",") - 1)
+    return Case(lambda x, w: lax.conv_general_dilated(x, w, strides, padding, **keywords), x, w)
+
+
+test_convolve_by_fft = near_misses(
+    "convolve_by_fft",
+    a_float_of_8_bits_is_not_plain=Case(
+        lambda x, w: lax.conv(x.astype("float8_e4m3fn"), w.astype("float8_e4m3fn"), (1,), "SAME"),
+        "f32[1, 1, 8192]",
+        "f32[1, 1, 1024]",
+    ),
+    integers_are_exact=_convolution("i32[1, 1, 8192]", "i32[1, 1, 1024]"),
+    the_batch_is_grouped=_convolution("f32[2, 1, 8192]", "f32[2, 1, 1024]", batch_group_count=2),
+    a_transform_has_three_axes_at_most=_convolution("f32[1, 1, 16, 16, 16, 16]", "f32[1, 1, 8, 8, 8, 8]"),
+)
+
+test_convolve_by_shifts = near_misses(
+    "convolve_by_shifts",
+    it_is_complex=_convolution("c64[1, 1, 8192]", "c64[1, 1, 3]"),
+    the_batch_is_grouped=_convolution("f32[2, 1, 8192]", "f32[2, 1, 3]", batch_group_count=2),
+    it_is_small=_convolution("f32[1, 1, 64]", "f32[1, 1, 3]"),
+    there_are_more_taps_than_positions=_convolution("f32[4096, 1, 8]", "f32[1, 1, 8]", "VALID"),
+)
+
+test_kernel_gradient_by_sums = near_misses(
+    "kernel_gradient_by_sums",
+    it_is_complex=_convolution("c64[8, 2, 514]", "c64[8, 2, 512]", "VALID", batch_group_count=8),
+    it_is_small=_convolution("f32[8, 2, 18]", "f32[8, 2, 16]", "VALID", batch_group_count=8),
+    few_channels_fill_no_vector=_convolution("f32[2, 2, 2050]", "f32[2, 2, 2048]", "VALID", batch_group_count=2),
+)
+
+
+def _pool(x, window=(2, 2), strides=(2, 2), padding="VALID", combine=lax.max):
+    identity = np.array(-np.inf if combine is lax.max else 0, x.dtype)
+    return lax.reduce_window(x, identity, combine, window, strides, padding)
+
+
+test_pool_extremes_by_shifts = near_misses(
+    "pool_extremes_by_shifts",
+    there_is_one_window=Case(lambda x: _pool(x, (128, 128)), "f32[128, 128]"),
+    there_is_one_window_of_many_short_axes=Case(lambda x: _pool(x, (8,) * 5, (1,) * 5), "f32[8, 8, 8, 8, 8]"),
+    the_last_axis_has_a_long_stride=Case(lambda x: _pool(x, (8, 8), (8, 8)), "f32[256, 256]"),
+)
+
+test_pool_sums_by_shifts = near_misses(
+    "pool_sums_by_shifts",
+    it_is_complex=Case(lambda x: _pool(x, combine=lax.add), "c64[128, 128]"),
+    a_narrow_float_is_summed_wider=Case(lambda x: _pool(x, combine=lax.add), "bf16[128, 128]"),
+)
+
+
+def _pool_gradient(x, **keywords):
+    return Case(jax.grad(lambda x: _pool(x, **keywords).astype("float32").sum()), x)
+
+
+test_pool_gradient_by_gathering = near_misses(
+    "pool_gradient_by_gathering",
+    the_window_has_many_taps=_pool_gradient("f32[32, 32]", window=(16, 16)),
+    the_padding_crops=_pool_gradient("f32[32, 32]", padding=[(-2, 0), (0, 0)]),
+)
+
+N, X = 512, "f32[512, 4]"
+
+
+def _count(axis, shape=(N, N), dtype="int32"):
+    return lax.broadcasted_iota(dtype, shape, axis)
+
+
+def _times(matrix, x=X, *types):
+    return Case(lambda x, *others: matrix(*others).astype(x.dtype) @ x, x, *types)
+
+
+def _with_a_hole():
+    matrix = np.tri(N, dtype=np.float32)
+    matrix[9, 3] = 0
+    return jnp.asarray(matrix)
+
+
+def _product(numbers, x):
+    return Case(lambda x: lax.dot_general(jnp.tri(N), x, numbers), x, disable=["contractions"])
+
+
+test_triangle_product_as_running_sum = near_misses(
+    "triangle_product_as_running_sum",
+    the_rows_are_a_batch=_product((((1,), (1,)), ((0,), (0,))), "f32[512, 512]"),
+    both_axes_are_summed=_product((((0, 1), (0, 1)), ((), ())), "f32[512, 512]"),
+    it_is_complex=_times(lambda: jnp.tri(N), "c64[512, 4]"),
+    booleans_have_no_sum=_times(lambda: jnp.tri(N), "bool[512, 4]"),
+    narrow_counters_wrap=_times(lambda: _count(0, dtype="int8") >= _count(1, dtype="int8")),
+    the_left_is_no_counter=_times(lambda a: a >= _count(1), X, "i32[512, 512]"),
+    the_right_is_no_counter=_times(lambda a: _count(0) >= a, X, "i32[512, 512]"),
+    both_count_rows=_times(lambda: _count(0) + 1 >= _count(0)),
+    the_offset_is_unknown=_times(lambda k: _count(0) + k >= _count(1), X, "i32[]"),
+    the_offset_wraps=_times(lambda: _count(0) + (2**31 - 9) >= _count(1)),
+    a_counter_of_one_row_is_compared=_times(lambda: _count(0, (1, N)) >= _count(1)),
+    a_counter_of_one_row_is_shifted=_times(lambda: _count(0, (1, N)) + jnp.ones((N, N), "int32") >= _count(1)),
+    it_is_a_stack_of_triangles=_times(lambda: _count(0, (N, N, N)) >= _count(1, (N, N, N))),
+    the_entries_are_not_ones=_times(lambda: jnp.exp(jnp.tri(N))),
+    a_type_without_zero_is_on_the_way=_times(lambda: jnp.tri(N).astype("float8_e8m0fnu")),
+    the_stored_matrix_has_a_hole=_times(_with_a_hole),
+    a_stored_matrix_without_ones_is_not_read=Case(
+        lambda x: jnp.asarray(np.zeros((N, N), "float32")) @ x, X, spares="numpy.tri"
+    ),
+    a_stored_matrix_without_zeros_is_not_read=Case(
+        lambda x: jnp.asarray(np.ones((N, N), "float32")) @ x, X, spares="numpy.tri"
+    ),
+    the_mask_is_unknown=_times(lambda mask: jnp.where(mask, 1.0, 0.0), X, "bool[512, 512]"),
+    a_float_of_8_bits_has_no_wider_type=Case(
+        lambda x: lax.dot(jnp.tri(N), x.astype("float8_e4m3fn"), preferred_element_type="float8_e4m3fn"), X
+    ),
+)
