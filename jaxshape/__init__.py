@@ -11,7 +11,8 @@ from jaxshape.report.plan import Plan
 from jaxshape.report.report import Report
 from jaxshape.rewrite.errors import MismatchError, OptimizationWarning
 from jaxshape.rewrite.rule import rule
-from jaxshape.runtime.remap import merge_shards, remap, split_shards
+from jaxshape.runtime.remap import remap
+from jaxshape.runtime.shards import merge_shards, split_shards
 
 __all__ = [
     "Comparison",

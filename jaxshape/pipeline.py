@@ -41,7 +41,7 @@ class Outcome:
     @property
     def runnable(self) -> ClosedJaxpr:
         """Tidying alone gains nothing, and then the program stays exactly as `jax.jit` would have it."""
-        return self.original if all(rewrite.is_tidying for rewrite in self.context.rewrites) else self.rewritten
+        return self.rewritten if self.context.gains else self.original
 
 
 def rewrite(
@@ -85,7 +85,7 @@ def _rewrite(
 
 
 def _partitioned_rewrites(outcome: Outcome) -> list[Rewrite]:
-    return [rewrite for rewrite in outcome.context.rewrites if not (rewrite.is_tidying or rewrite.is_local)]
+    return [rewrite for rewrite in outcome.context.gains if not rewrite.is_local]
 
 
 def _objection_on_devices(outcome: Outcome) -> str | None:

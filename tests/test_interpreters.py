@@ -11,7 +11,7 @@ from jax.experimental import jet, pallas, sparse
 from support import assert_close, draw, lowered
 
 import jaxshape
-from jaxshape.ir.after_import import after_import
+from jaxshape.system.imports import after_import
 
 (X,) = draw("f32[8, 8]")
 optimize = functools.partial(jaxshape.optimize, strict=True)

@@ -21,6 +21,7 @@ from jaxshape.catalog import builtin_rules
 from jaxshape.ir.graph import Node
 
 ARGUMENTS = draw("f32[128, 128]", "f32[128]")
+THRESHOLD = gc.get_threshold()
 OPTIONS = {
     "plain": {},
     "check": {"check": True},
@@ -125,7 +126,7 @@ def test_an_interrupt_anywhere_leaves_everything_usable():
         with pytest.raises(KeyboardInterrupt):
             _interrupted(lambda: optimized.lower(*ARGUMENTS), at)  # noqa: B023
         assert not isinstance(jnp.sin(ARGUMENTS[1]), jax.core.Tracer)
-        assert lowered(optimized, *ARGUMENTS) == expected and gc.isenabled()
+        assert lowered(optimized, *ARGUMENTS) == expected and gc.get_threshold() == THRESHOLD
 
 
 _SCRIPT = """

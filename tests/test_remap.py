@@ -7,7 +7,7 @@ import pytest
 from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from jaxshape.runtime.remap import merge_shards, remap, split_shards
+from jaxshape import merge_shards, remap, split_shards
 
 VALUES = np.arange(128, dtype=np.float32).reshape(16, 8)
 

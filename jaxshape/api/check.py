@@ -32,14 +32,11 @@ class Checked(Wrapper):
         self._passed: weakref.WeakSet[Any] = weakref.WeakSet()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        leaves = flat_arguments(self.jitted, args, kwargs)
-        if compat.is_jit_disabled() or compat.is_tracing():
-            return self.jitted(*args, **kwargs)
-        jaxpr = self.jitted.trace(*args, **kwargs).jaxpr
-        if jaxpr in self._passed:
-            return self.jitted(*args, **kwargs)
-        _Check(jaxpr, leaves, self._options).run()
-        self._passed.add(jaxpr)
+        if not (compat.is_jit_disabled() or compat.is_tracing()):
+            jaxpr = self.jitted.trace(*args, **kwargs).jaxpr
+            if jaxpr not in self._passed:
+                _Check(jaxpr, flat_arguments(self.jitted, args, kwargs), self._options).run()
+                self._passed.add(jaxpr)
         return self.jitted(*args, **kwargs)
 
 

@@ -13,7 +13,8 @@ from jaxshape.api.explain import explain
 from jaxshape.api.libraries import through_libraries
 from jaxshape.api.optimize import optimize
 from jaxshape.api.options import parse
-from jaxshape.api.transform import as_written, unwrap
+from jaxshape.api.transform import as_written
+from jaxshape.api.unwrap import unwrap
 from jaxshape.measure import memory
 from jaxshape.measure.call import Call, donates, jit_options, untraced, warm_shared_caches
 from jaxshape.measure.error import largest_difference

@@ -10,14 +10,14 @@ from jaxshape import pipeline
 from jaxshape.api.libraries import through_libraries
 from jaxshape.api.options import parse
 from jaxshape.api.sizes import Polymorphic
-from jaxshape.api.transform import unwrap
+from jaxshape.api.unwrap import unwrap
 from jaxshape.api.wrapper import arguments_by_owner
 from jaxshape.ir import compat
 from jaxshape.ir.compat_traced import boundary
-from jaxshape.measure.collector import collector_paused
 from jaxshape.report.plan import Plan
 from jaxshape.report.report import Report
 from jaxshape.report.staged import Staged
+from jaxshape.system.collector import collecting_rarely
 
 
 @through_libraries
@@ -31,7 +31,7 @@ def explain(fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     traced = plain if options.shapes is None else Polymorphic(plain, options, jit_keywords).as_function()
     jitted = jit(traced, **jit_keywords)
 
-    @collector_paused()
+    @collecting_rarely()
     def stage(*args: Any, **kwargs: Any) -> tuple[Staged, list[Any]]:
         edge = boundary(jitted.trace(*args, **kwargs))
         owned = [(at, x) for at, tree in arguments_by_owner(jitted, args, kwargs) for x in jax.tree.leaves(tree)]

@@ -10,7 +10,7 @@ from jaxshape.api.explain import explain
 from jaxshape.api.libraries import through_libraries
 from jaxshape.api.optimize import optimize
 from jaxshape.api.options import parse
-from jaxshape.api.transform import unwrap
+from jaxshape.api.unwrap import unwrap
 
 _FLAGS = ("--explain", "--families")
 
@@ -41,16 +41,13 @@ def _run(shell: Any, line: str, cell: str) -> Any:
     statements = ast.parse(code, filename).body
     call = _last_call(statements)
 
-    def execute(body: list[ast.stmt]) -> None:
-        exec(compile(ast.Module(body, []), filename, "exec"), shell.user_global_ns, shell.user_ns)
+    def execute(tree: ast.Module | ast.Expression) -> Any:
+        mode = "exec" if isinstance(tree, ast.Module) else "eval"
+        return eval(compile(ast.fix_missing_locations(tree), filename, mode), shell.user_global_ns, shell.user_ns)
 
-    execute(statements[:-1])
-    taken_apart = ast.parse("(lambda *args, **kwargs: (args, kwargs))()", mode="eval")
-    taken_apart.body = ast.Call(taken_apart.body.func, [call.func, *call.args], call.keywords)  # type: ignore[attr-defined]
-    evaluated = eval(
-        compile(ast.fix_missing_locations(taken_apart), filename, "eval"), shell.user_global_ns, shell.user_ns
-    )
-    (fun, *args), kwargs = evaluated
+    execute(ast.Module(statements[:-1], []))
+    collect = ast.parse("lambda *args, **kwargs: (args, kwargs)", mode="eval").body
+    (fun, *args), kwargs = execute(ast.Expression(ast.Call(collect, [call.func, *call.args], call.keywords)))
     if "--explain" in flags:
         display(_with_options(explain, options)(fun, *args, **kwargs))
     comparison = _with_options(compare, options)(fun, *args, **kwargs)
@@ -59,7 +56,7 @@ def _run(shell: Any, line: str, cell: str) -> Any:
     if isinstance(last := statements[-1], ast.Assign | ast.AnnAssign):
         shell.user_ns["_jaxshape_result"] = fun(*args, **kwargs)
         last.value = ast.copy_location(ast.Name("_jaxshape_result", ast.Load()), call)
-        execute([last])
+        execute(ast.Module([last], []))
         del shell.user_ns["_jaxshape_result"]
     return comparison
 

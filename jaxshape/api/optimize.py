@@ -12,7 +12,8 @@ from jaxshape.api.check import Checked
 from jaxshape.api.options import is_switched_off, parse
 from jaxshape.api.sizes import Polymorphic
 from jaxshape.api.stepwise import Stepwise
-from jaxshape.api.transform import remember, rewritten_late
+from jaxshape.api.transform import rewritten_late
+from jaxshape.api.unwrap import remember
 from jaxshape.rewrite.options import Options
 from jaxshape.rewrite.rule import Numerics
 

@@ -43,6 +43,11 @@ def parse(keywords: Mapping[str, Any], others: Collection[str] = JIT_KEYWORDS) -
     return Options(**own), {name: value for name, value in keywords.items() if name not in OWN_KEYWORDS}
 
 
+def as_tuple(given: Any) -> tuple[Any, ...]:
+    """An option that takes one thing or several."""
+    return tuple(given) if isinstance(given, Iterable) and not isinstance(given, str) else (given,)
+
+
 def _bytes(given: Any) -> int | None:
     if given is None:
         return None
@@ -60,7 +65,7 @@ def _bytes(given: Any) -> int | None:
 
 
 def _rules(given: Any) -> tuple[Rule, ...]:
-    rules = tuple(given) if isinstance(given, Iterable) and not isinstance(given, str) else (given,)
+    rules = as_tuple(given)
     for rule in rules:
         if not isinstance(rule, Rule):
             raise TypeError(f"rules takes functions declared with @jaxshape.rule(primitive), but got {rule!r}.")
@@ -68,7 +73,7 @@ def _rules(given: Any) -> tuple[Rule, ...]:
 
 
 def _disabled(given: Any, own_rules: tuple[Rule, ...]) -> frozenset[str]:
-    names = tuple(given) if isinstance(given, Iterable) and not isinstance(given, str) else (given,)
+    names = as_tuple(given)
     if not names:
         return frozenset()
     known = sorted({name for rule in (*builtin_rules(), *own_rules) for name in (rule.name, rule.family)})

@@ -94,7 +94,7 @@ def _vanishing(joint: Graph, options: Options) -> set[Node]:
         rewritten = pipeline.run_stages(from_jaxpr(to_jaxpr(joint)), context, ("first", "early", "main"))
     except OptimizationError:
         return set()  # the same failure is reported when the calls are lowered
-    if all(rewrite.is_tidying for rewrite in context.rewrites):
+    if not context.gains:
         return set()
     alive = {id(_outermost(node.origin).source_info) for node in rewritten.nodes}
     gone = {node for node in joint.nodes if node.is_pure and id(node.origin.inlined_source_info) not in alive}

@@ -2,13 +2,14 @@
 
 import dataclasses
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 from jax import export
 
 from jaxshape.analysis.sizes import Shape, Size, known_less, known_unequal
+from jaxshape.api.options import as_tuple
 from jaxshape.ir import compat
 from jaxshape.ir.compat import evaluate_size, size_variables
 
@@ -163,7 +164,7 @@ class ShapeSpec:
             name = self._parameters[key] if key < len(self._parameters) else f"args[{key}]"
         try:
             tree: Any = jax.tree.structure(value)
-            specs = tree.flatten_up_to(jax.tree.broadcast(spec, value, _is_none))
+            specs = tree.flatten_up_to(jax.tree.broadcast(spec, value, lambda item: item is None))
         except ValueError as error:
             raise ValueError(f"the spec {spec!r} does not match the structure of argument {name}") from error
         return [
@@ -173,10 +174,8 @@ class ShapeSpec:
 
     def _selected(self, jit_options: Mapping[str, Any], kind: str) -> set[int | str]:
         """The positions and names that `static_arg...` or `donate_arg...` select."""
-        keys: set[Any] = set()
-        for option in (jit_options.get(f"{kind}_argnums"), jit_options.get(f"{kind}_argnames")):
-            if option is not None:
-                keys.update(option if isinstance(option, Iterable) and not isinstance(option, str) else [option])
+        given = (jit_options.get(f"{kind}_{spelling}") for spelling in ("argnums", "argnames"))
+        keys = (key for option in given if option is not None for key in as_tuple(option))
         return {key + len(self._parameters) if isinstance(key, int) and key < 0 else key for key in keys}
 
     def _is_in(self, selected: set[int | str], key: int | str) -> bool:
@@ -211,7 +210,3 @@ class _Equation:
             f"argument {self.leaf.name} has size {self.actual} on axis {self.axis}, "
             f"but its spec {self.leaf.spec!r} {complaint}"
         )
-
-
-def _is_none(item: Any) -> bool:
-    return item is None

@@ -3,7 +3,6 @@
 import contextlib
 import contextvars
 import functools
-import inspect
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any, TypeVar, cast
@@ -13,9 +12,9 @@ import jax
 from jaxshape import pipeline
 from jaxshape.api.options import is_switched_off, parse
 from jaxshape.api.residuals import recut
+from jaxshape.api.unwrap import remember
 from jaxshape.ir import compat
 from jaxshape.ir.compat_calls import Call, Machine, keep_p, optimized_p
-from jaxshape.ir.compat_traced import argument_keywords
 from jaxshape.rewrite.options import Options
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -59,8 +58,7 @@ def transform(fun: Function | None = None, /, **options: Any) -> Any:
         return functools.partial(transform, **options)
     if is_switched_off():
         return fun
-    transformed = rewritten_late(fun, parsed)
-    return remember(transformed, fun, options)
+    return remember(rewritten_late(fun, parsed), fun, options)
 
 
 def keep(fun: Function) -> Function:
@@ -70,44 +68,6 @@ def keep(fun: Function) -> Function:
 
 def rewritten_late(fun: Function, options: Options) -> Function:
     return _as_call(fun, optimized_p, options=options)
-
-
-def remember(wrapper: Any, fun: Callable[..., Any], keywords: dict[str, Any]) -> Any:
-    """Notes on `wrapper` what it was made from, for `unwrap`. It gets the attributes of a function, as under jit."""
-    if inspect.isfunction(fun):
-        vars(wrapper).update(vars(fun) | vars(wrapper))
-    wrapper.__wrapped__ = fun
-    wrapper._jaxshape = fun, keywords
-    return wrapper
-
-
-def unwrap(fun: Callable[..., Any]) -> tuple[Callable[..., Any], dict[str, Any]]:
-    """The plain function and the keywords of an optimized function.
-
-    One from `jax.jit` stays whole, and brings its static and donated arguments. Any other has no keywords.
-    """
-    if inspect.ismethod(fun):
-        plain, keywords = unwrap(fun.__func__)
-        return (fun, {}) if plain is fun.__func__ and not keywords else _bound(plain, keywords, fun.__self__)
-    plain, keywords = getattr(fun, "_jaxshape", (fun, {}))
-    # `functools.wraps` copies the note to other wrappers, such as those of `jax.grad`.
-    is_ours = getattr(fun, "__wrapped__", None) is plain
-    return (plain, dict(keywords)) if is_ours else (fun, argument_keywords(fun))
-
-
-def _bound(plain: Any, keywords: dict[str, Any], instance: Any) -> tuple[Callable[..., Any], dict[str, Any]]:
-    """The instance is no argument of a bound method, so the positions of the others move down."""
-    for name in ("static_argnums", "donate_argnums"):
-        if (given := keywords.get(name)) is not None:
-            positions = [given] if isinstance(given, int) else given
-            keywords[name] = tuple(position - (position > 0) for position in positions if position)
-    own_name = compat.positional_parameters(plain)[:1]
-    for name in ("static_argnames", "donate_argnames"):
-        if (given := keywords.get(name)) is not None:
-            keywords[name] = tuple(x for x in ([given] if isinstance(given, str) else given) if x not in own_name)
-    if isinstance(shapes := keywords.get("shapes"), tuple | list) and shapes and shapes[0] is None:
-        keywords["shapes"] = shapes[1:]
-    return plain.__get__(instance), keywords
 
 
 def _as_call(fun: Function, call: Call, **params: Any) -> Function:

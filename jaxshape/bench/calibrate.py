@@ -4,7 +4,6 @@ Each rate is the slope between two programs that differ in that one kind of work
 """
 
 import json
-import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,9 +15,10 @@ from absl import app, flags, logging
 from jax import lax
 
 from jaxshape.analysis.cost import RATES_FILE, model_for, read_rates
-from jaxshape.bench.results import write_whole
 from jaxshape.ir.compat_calls import default_machine
+from jaxshape.measure.call import Call
 from jaxshape.measure.timing import time_in_turns
+from jaxshape.system.files import write_whole
 
 Program = tuple[Any, ...]  # a function, and then its arguments
 
@@ -81,14 +81,7 @@ def seconds_per_unit(chosen: Mapping[str, Probe], budget: float) -> dict[str, fl
 
 
 def _timer(function: Any, *arguments: Any) -> Callable[[], float]:
-    compiled = jax.jit(function).lower(*arguments).compile()
-
-    def run() -> float:
-        start = time.perf_counter()
-        jax.block_until_ready(compiled(*arguments))
-        return time.perf_counter() - start
-
-    return run
+    return Call(jax.jit(function).lower(*arguments).compile(), arguments).seconds
 
 
 def rates_from(seconds: Mapping[str, float]) -> dict[str, float]:

@@ -19,7 +19,8 @@ from absl import app, flags
 from jaxshape.bench import jobs, page, regression, runner, suites, table
 from jaxshape.bench.isolation import Stopped, isolated
 from jaxshape.bench.metrics import METRICS
-from jaxshape.bench.results import VERSIONS, Result, Run, write_whole
+from jaxshape.bench.results import VERSIONS, Result, Run
+from jaxshape.system.files import write_whole
 
 _DAY = 86_400
 

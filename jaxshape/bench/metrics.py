@@ -35,17 +35,13 @@ class Metric:
         return statistics.geometric_mean(ratios) if ratios else None
 
 
-def _single(reading: float | None, floor: float = 0) -> Estimate | None:
-    return None if reading is None else Estimate(*[max(reading, floor)] * 3)
-
-
 METRICS = {
     "speed": Metric("run time", lambda m: m.seconds, format_seconds, noise=1, slack=0),
-    "compile": Metric("compile time", lambda m: _single(m.compile_seconds), format_seconds, noise=5, slack=0.1),
+    "compile": Metric("compile time", lambda m: Estimate.single(m.compile_seconds), format_seconds, noise=5, slack=0.1),
     # Resident memory moves by some hundred KiB on its own, so smaller peaks count as equal.
     "memory": Metric(
         "peak memory",
-        lambda m: _single(m.peak_bytes, floor=_MIB),
+        lambda m: Estimate.single(m.peak_bytes, floor=_MIB),
         lambda peak: format_bytes(peak) if peak > _MIB else "<1 MiB",
         noise=1,
         slack=4 * _MIB,

@@ -9,6 +9,7 @@ from typing import Any, Literal, get_args
 
 from jaxshape.measure.measurement import Measurement
 from jaxshape.measure.timing import Estimate
+from jaxshape.system.files import write_whole
 
 FORMAT = "jaxshape-bench"
 FORMAT_VERSION = 1
@@ -80,17 +81,6 @@ class Run:
             )
         except (AttributeError, KeyError, TypeError, ValueError) as error:
             raise ValueError(f"{path} is damaged ({type(error).__name__}: {error})") from error
-
-
-def write_whole(path: Path, text: str) -> None:
-    """An interrupted write leaves the old file as it was."""
-    if path.exists() and not path.is_file():  # such as /dev/stdout, which must not be replaced
-        path.write_text(text, encoding="utf-8")
-        return
-    path = path.resolve()
-    draft = path.with_name(f".{path.name}.partial")
-    draft.write_text(text, encoding="utf-8")
-    draft.replace(path)
 
 
 def _one_of(value: Any, choices: Any) -> Any:

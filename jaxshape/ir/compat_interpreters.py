@@ -11,8 +11,8 @@ from typing import Any
 
 from jax.extend.core.primitives import jit_p
 
-from jaxshape.ir.after_import import after_import
 from jaxshape.ir.compat import Primitive
+from jaxshape.system.imports import after_import
 
 
 def _by_parameters(module: Any, jit_rule: Any, *args: Any, call_jaxpr: Any, **_: Any) -> Any:

@@ -29,6 +29,11 @@ class Estimate:
         outside = max(int((count - 1.96 * count**0.5 - 1) / 2), 0)
         return cls(statistics.median(ordered), ordered[outside], ordered[-1 - outside])
 
+    @classmethod
+    def single(cls, reading: float | None, floor: float = 0) -> "Estimate | None":
+        """One reading, which has no interval."""
+        return None if reading is None else cls(*[max(reading, floor)] * 3)
+
     def __truediv__(self, other: "Estimate") -> "Estimate":
         return Estimate(self.value / other.value, self.low / other.high, self.high / other.low)
 

@@ -5,8 +5,8 @@ import os
 from abc import ABC, abstractmethod
 from pathlib import Path
 
-from jaxshape.measure.collector import collector_paused
 from jaxshape.report.html.document import standalone
+from jaxshape.system.collector import collecting_rarely
 
 _LIBRARIES = ("jinja2", "matplotlib", "pygments", "pygraphviz")
 
@@ -16,12 +16,12 @@ class Displayed(ABC):
     def _markup(self) -> str:
         """The report as a fragment of HTML. Only this may import the optional libraries."""
 
-    @collector_paused()
+    @collecting_rarely()
     def _repr_html_(self) -> str | None:
         """Without the optional libraries this is None, and the notebook shows the text."""
         return None if _missing() else self._markup()
 
-    @collector_paused()
+    @collecting_rarely()
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the report as one HTML file, which needs no network."""
         if missing := _missing():

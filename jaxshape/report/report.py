@@ -52,8 +52,7 @@ class Report(Displayed):
     def _lines(self) -> Iterator[str]:
         outcome, model = self._outcome, self._outcome.context.model
         heading = f"{self._name} on {model.platform}, numerics={outcome.context.options.numerics!r}"
-        gains = [rewrite for rewrite in self.rewrites if not rewrite.is_tidying]
-        if gains:
+        if gains := outcome.context.gains:
             before, after = (format_seconds(model.of_graph(x).seconds) for x in (outcome.before, outcome.after))
             yield f"{heading}: {counted(len(gains), 'rewrite')}, an estimated {before} -> {after}"
         else:

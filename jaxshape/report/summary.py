@@ -15,7 +15,7 @@ class Summary:
         self._notes: dict[str, Counter[tuple[Source, str]]] = defaultdict(Counter)  # by function
 
     def add(self, outcome: Outcome) -> None:
-        gains = [rewrite for rewrite in outcome.context.rewrites if not rewrite.is_tidying]
+        gains = outcome.context.gains
         self._programs += 1
         self._changed += bool(gains)
         self._notes[outcome.original.jaxpr.debug_info.func_name].update((x.source, described(x)) for x in gains)

@@ -66,6 +66,11 @@ class Context:
         maps = (node.params for node in self.enclosing if node.primitive.name == "shard_map")
         return self.devices > math.prod(x["mesh"].shape[name] for x in maps for name in manual_axes(x))
 
+    @property
+    def gains(self) -> list[Rewrite]:
+        """The rewrites that do more than tidy up."""
+        return [rewrite for rewrite in self.rewrites if not rewrite.is_tidying]
+
     def record(self, origin: Origin, before: Cost | None = None, after: Cost | None = None, detail: str = "") -> None:
         rule, costs = self.rule, (before or Cost(), after or Cost())
         is_local = not self.is_partitioned

@@ -1,6 +1,5 @@
 """Runs a program for its time alone: on made-up arguments, without its effects, and sure to end."""
 
-import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,6 +14,7 @@ from jaxshape.ir.compat_loops import scan_layout, split_while_inputs
 from jaxshape.ir.export import bind, interpret
 from jaxshape.ir.graph import Node, result_p
 from jaxshape.ir.properties import bodies
+from jaxshape.measure.call import Call
 
 WHILE_TRIPS = 4  # on made-up data, the loop's own condition might never be met
 _HARMLESS = {"optimization_barrier", "copy", "rng_uniform", "create_token", "after_all"}
@@ -44,15 +44,9 @@ def timer(jaxpr: Any, arguments: Sequence[Any]) -> Callable[[], float]:
         inputs = [jax.new_ref(x) if ref else x for x, ref in zip(arguments, is_ref, strict=True)]
         return [*_rehearse(jaxpr, inputs), *(x[...] for x, ref in zip(inputs, is_ref, strict=True) if ref)]
 
-    program = jit(rehearsal)  # compiled ahead of time, it would refuse the layout of an `int4` argument
-
-    def run() -> float:
-        start = time.perf_counter()
-        jax.block_until_ready(program(*arguments))
-        return time.perf_counter() - start
-
-    run()
-    return run
+    call = Call(jit(rehearsal), tuple(arguments))  # compiled ahead of time, it would refuse the layout of an `int4`
+    call.seconds()
+    return call.seconds
 
 
 def _rehearse(jaxpr: Any, inputs: Sequence[Any]) -> list[Any]:

@@ -60,9 +60,8 @@ def fastest(build: Callable[[Choice], Candidate], device: Any, name: str) -> tup
 def _changes(context: Context) -> list[Choice]:
     """The rules to do without and the close calls to reverse, those with the most time at stake first."""
     stakes: Counter[Choice] = Counter()
-    for rewrite in context.rewrites:
-        if not rewrite.is_tidying:
-            stakes[Choice(without=frozenset([rewrite.rule]))] += round(1e9 * rewrite.after.seconds)
+    for rewrite in context.gains:
+        stakes[Choice(without=frozenset([rewrite.rule]))] += round(1e9 * rewrite.after.seconds)
     if isinstance(referee := context.model.referee, Referee):
         stakes.update({Choice(overruled=frozenset([call])): stake for call, stake in referee.stakes.items()})
     return [change for change, _ in stakes.most_common(MAX_CHANGES)]

@@ -1,13 +1,12 @@
 """Keeps choices on disk, one small file for each, so that processes can share a folder without a lock."""
 
-import contextlib
 import json
 import os
-import uuid
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+from jaxshape.system.files import write_whole
 from jaxshape.tuning.choice import Choice
 
 FORMAT = 1
@@ -47,27 +46,19 @@ class Entry:
         return Choice.from_json(data.get("choice"))
 
     def save(self, choice: Choice, notes: Mapping[str, Any]) -> None:
-        """A reader sees the old file or the new one, never a part. A newer version's file is left as it is."""
+        """A newer version's file is left as it is."""
         _unsaved[self.path] = choice
         if self._is_newer:
             return
-        draft = self.path.with_suffix(f".{uuid.uuid4().hex}.tmp")
         try:
             self.path.parent.mkdir(parents=True, exist_ok=True)
-            with draft.open("x") as file:
-                json.dump({"format": FORMAT, "choice": choice.to_json(), **notes}, file, indent=1)
-                file.flush()
-                os.fsync(file.fileno())
-            draft.replace(self.path)
+            write_whole(self.path, json.dumps({"format": FORMAT, "choice": choice.to_json(), **notes}, indent=1))
             _unsaved.pop(self.path, None)
         except OSError as error:
             self._warn(
                 f"jaxshape cannot store its tuning at {self.path.parent}, because {_cause(error)}. "
                 "The next process will tune again. Pass tune=pathlib.Path(...) to use another folder."
             )
-        finally:
-            with contextlib.suppress(OSError):  # it is gone already, or could not be made
-                draft.unlink()
 
 
 def _cause(error: Exception) -> str:

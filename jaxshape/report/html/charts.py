@@ -6,7 +6,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
-from jaxshape.measure.measurement import format_bytes, format_number, format_seconds
+from jaxshape.measure.measurement import Measurement, format_bytes, format_number, format_seconds
 from jaxshape.measure.timing import Estimate
 from jaxshape.report.html.figure import COLOURS, as_svg, drawing
 
@@ -41,18 +41,13 @@ def memory_chart(profiles: Mapping[str, Sequence[int]], shared: Sequence[int]) -
         return as_svg(figure)
 
 
-def comparison_chart(
-    seconds: Sequence[Estimate | None],
-    compile_seconds: Sequence[float | None],
-    peak_bytes: Sequence[int | None],
-    error: float,
-) -> str:
+def comparison_chart(sides: Sequence[Measurement], error: float) -> str:
     """Four panels, each with a bar for `jax.jit` and one for jaxshape."""
     with drawing(11, 1.15) as figure:
         panels = figure.subplots(1, 4, sharey=True, gridspec_kw={"wspace": 0.12})
-        _bars(panels[0], "Run time", seconds, format_seconds)
-        _bars(panels[1], "Compile time", list(map(_exactly, compile_seconds)), format_seconds)
-        _bars(panels[2], "Peak memory", list(map(_exactly, peak_bytes)), format_bytes)
+        _bars(panels[0], "Run time", [x.seconds for x in sides], format_seconds)
+        _bars(panels[1], "Compile time", [Estimate.single(x.compile_seconds) for x in sides], format_seconds)
+        _bars(panels[2], "Peak memory", [Estimate.single(x.peak_bytes) for x in sides], format_bytes)
         _error(panels[3], error)
         panels[0].set_yticks([0, 1], ["jax.jit", "jaxshape"])
         panels[0].set_ylim(1.6, -0.6)
@@ -69,10 +64,6 @@ def family_chart(gains: Mapping[str, Estimate]) -> str:
         axes.set_yticks(range(len(gains)), list(gains))
         axes.set_ylim(len(gains) - 0.4, -0.6)
         return as_svg(figure)
-
-
-def _exactly(value: float | None) -> Estimate | None:
-    return None if value is None else Estimate(value, value, value)
 
 
 def _bars(

@@ -41,7 +41,7 @@ class Offer(NamedTuple):
 
 def explain_page(name: str, staged: Staged) -> str:
     outcome, context = staged.outcome, staged.outcome.context
-    gains = [rewrite for rewrite in context.rewrites if not rewrite.is_tidying]
+    gains = context.gains
     diff = Diff(outcome.before, outcome.after, staged.boundary.names)
     declined = list(context.declined.values())
     shown, unshown = excerpts(gains, declined, Formulas(diff))
@@ -79,13 +79,7 @@ def plan_page(name: str, staged: Staged) -> str:
 
 
 def comparison_page(comparison: Comparison, verdict: str) -> str:
-    before, after = comparison.before, comparison.after
-    chart = charts.comparison_chart(
-        [before.seconds, after.seconds],
-        [before.compile_seconds, after.compile_seconds],
-        [before.peak_bytes, after.peak_bytes],
-        comparison.max_error,
-    )
+    chart = charts.comparison_chart([comparison.before, comparison.after], comparison.max_error)
     families = Markup(charts.family_chart(comparison.families)) if comparison.families else None
     return _render("compare.html", comparison=comparison, verdict=verdict, chart=Markup(chart), families=families)
 
@@ -118,7 +112,7 @@ def _offers(outcome: pipeline.Outcome) -> Iterator[Offer]:
         other = pipeline.rewrite(outcome.original, looser, default_machine())
         costs = model.of_graph(best.after), model.of_graph(other.after)
         known = {(x.rule, x.source, x.detail) for x in best.context.rewrites}
-        new = [x for x in other.context.rewrites if not x.is_tidying and (x.rule, x.source, x.detail) not in known]
+        new = [x for x in other.context.gains if (x.rule, x.source, x.detail) not in known]
         if model.is_clear_gain(*costs):
             yield Offer(level, costs[1].seconds, list({(x.rule, x.source): x for x in new}.values()))
             best = other

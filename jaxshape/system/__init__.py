@@ -1,0 +1,1 @@
+"""Acts on the Python process and its files. Nothing here knows of JAX."""
