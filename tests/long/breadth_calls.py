@@ -3,12 +3,16 @@
 import functools
 import importlib
 import inspect
+import pkgutil
 import types
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.scipy.spatial.transform import Rotation
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
 
 _PACKAGES = ("numpy", "lax", "nn", "random", "scipy")
 # These act outside the program, or give undefined values.
@@ -28,6 +32,9 @@ V, W, S, CUBE, IMAGE, KERNEL = (
 INTS, INDEX, KEY = jnp.array([2, 0, 3, 1]), jnp.array(1), jax.random.key(0)
 COUNTS, COMPLEX, SIMPLEX = jnp.abs(INTS[:, None] - INTS), M + 1j * N, V / V.sum()
 _ROWS = lax.ScatterDimensionNumbers((1,), (0,), (0,))
+_RAGGED = lax.RaggedDotDimensionNumbers((((1,), (1,)), ((), ())), [0], [0])
+_MESH = jax.make_mesh((2,), ("x",), axis_types=(AxisType.Auto,))
+_SWAPS = {"ppermute": [(0, 1), (1, 0)], "pshuffle": [1, 0]}
 _WINDOW = (2, 2), (1, 1), "SAME"
 
 # By the number of required parameters.
@@ -70,6 +77,13 @@ _TEMPLATES = {
     ],
     4: [(V, W, V, W), (INTS, INTS, V, W), (KEY, V, W, V + 1), (KEY, (3,), 0, 9), (M, V, INDEX, 0), (V, W, V, M)],
 }
+
+
+def _across_devices(collective, *settings):
+    on_shard = lambda x: collective(jnp.sin(x), "x", *settings)
+    return jax.shard_map(on_shard, mesh=_MESH, in_specs=P("x"), out_specs=P("x")), (M,)
+
+
 _CALLS = {
     "einsum": lambda f: (f, ("ij,jk->ki", M, N)),
     "apply_along_axis": lambda f: (f, (jnp.sort, 0, M)),
@@ -129,6 +143,36 @@ _CALLS = {
     "wrap_key_data": lambda f: (f, (jax.random.key_data(KEY),)),
     "multinomial.logpmf": lambda f: (f, (INTS, 6, SIMPLEX)),
     "multinomial.pmf": lambda f: (f, (INTS, 6, SIMPLEX)),
+    "dsplit": lambda f: (f, (CUBE, 2)),
+    "polyfit": lambda f: (f, (V, W, 1)),
+    "put_along_axis": lambda f: (functools.partial(f, inplace=False), (M, INTS[:, None], S, 1)),
+    "lax.iota": lambda f: (lambda v: f("float32", 4) * v, (V,)),
+    "select_n": lambda f: (f, (INTS % 3, V, W, V * W)),
+    "lax.squeeze": lambda f: (f, (M[None], (0,))),
+    "ragged_dot_general": lambda f: (f, (M, CUBE, jnp.ones(4, int), _RAGGED)),
+    "ormqr": lambda f: (f, (M, V, N)),
+    "scaled_dot_general": lambda f: (f, (CUBE, CUBE, (((2,), (2,)), ((0,), (0,))))),
+    "scaled_matmul": lambda f: (f, (CUBE, CUBE, CUBE[..., :1], CUBE[..., 1:2])),
+    "initializers.constant": lambda f: (lambda s, key: f(s)(key, (4, 4)), (S, KEY)),
+    "delta_orthogonal": lambda f: (f(), (KEY, (3, 4, 4))),
+    "variance_scaling": lambda f: (f(2.0, "fan_in", "truncated_normal"), (KEY, (4, 4))),
+    "bessel_jn": lambda f: (functools.partial(f, v=2, n_iter=12), (V + 1,)),
+    "sph_harm_y": lambda f: (functools.partial(f, n_max=3), (INTS, INTS // 2, V, W)),
+    "zeta": lambda f: (f, (V + 1.5, W)),
+    "leslie": lambda f: (f, (V, W[:3])),
+    "RegularGridInterpolator": lambda f: (lambda m, at: f([jnp.linspace(0, 1, 4)] * 2, m)(at), (M, N[:, :2])),
+    "Rotation": lambda f: (lambda q, v: f.from_quat(q).inv().apply(v), (V, W[:3])),
+    "Slerp": lambda f: (lambda q, t: f.init(jnp.linspace(0, 1, 4), Rotation.from_quat(q))(t).as_matrix(), (M, V)),
+    "gaussian_kde": lambda f: (lambda data, at: f(data).logpdf(at), (V, W)),
+    "with_sharding_constraint": lambda f: (f, (M, NamedSharding(_MESH, P("x")))),
+    **dict.fromkeys(("all_gather", "psum", "pmean", "pmax", "pmin"), _across_devices),
+    **dict.fromkeys(("ppermute", "pshuffle"), lambda f: _across_devices(f, _SWAPS[f.__name__])),
+    "all_to_all": lambda f: _across_devices(f, 0, 1),
+    "pswapaxes": lambda f: _across_devices(f, 0),
+    "psum_scatter": _across_devices,
+    "axis_index": lambda f: _across_devices(lambda x, name: x * f(name)),
+    "axis_size": lambda f: _across_devices(lambda x, name: x * f(name)),
+    "pcast": lambda f: _across_devices(lambda x, name: x * f(jnp.ones(4), name, to="varying")),
 }
 
 
@@ -137,11 +181,15 @@ def public_functions():
     pending = [(name, importlib.import_module(f"jax.{name}")) for name in reversed(_PACKAGES)]
     while pending:
         path, module = pending.pop()
+        for part in pkgutil.iter_modules(getattr(module, "__path__", ())):  # not all are imported with their package
+            importlib.import_module(f"{module.__name__}.{part.name}")
         for name in sorted(x for x in dir(module) if not x.startswith("_")):
             member = getattr(module, name, None)
             if isinstance(member, types.ModuleType):
                 pending += [(f"{path}.{name}", member)] * (member.__name__ == f"jax.{path}.{name}")
-            elif callable(member) and not isinstance(member, type) and not any(x in name for x in _LEFT_OUT):
+            elif name in _CALLS or (
+                callable(member) and not isinstance(member, type) and not any(x in name for x in _LEFT_OUT)
+            ):
                 found[f"{path}.{name}"] = member
     return found
 
