@@ -50,9 +50,9 @@ def close(jaxpr: Any) -> ClosedJaxpr:
     return _Closed(pe.convert_constvars_jaxpr(jaxpr) if jaxpr.constvars else jaxpr, ())
 
 
-def is_closed(jaxpr: Any) -> bool:
-    """Whether `jaxpr` can hold the values of its constants."""
-    return isinstance(jaxpr, _Closed)
+def takes_closed_bodies(primitive: Primitive) -> bool:
+    """Whether its bodies may hold the values of constants. Since 0.11 the type of a body no longer tells."""
+    return primitive.name not in ("remat2", "shard_map")
 
 
 def new_jaxpr(

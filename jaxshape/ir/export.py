@@ -54,3 +54,8 @@ def to_jaxpr(graph: Graph, name: str = "optimized", inline_constants: bool = Fal
     inputs = [compat.Var(node.aval) for node in graph.inputs]
     atoms = interpret(graph.nodes, dict(zip(graph.inputs, inputs, strict=True)), write)
     return compat.new_jaxpr(constants, inputs, [atoms[node] for node in graph.outputs], equations, name)
+
+
+def to_body(graph: Graph, primitive: compat.Primitive) -> Any:
+    """The jaxpr in the form that this primitive takes among its parameters."""
+    return to_jaxpr(graph) if compat.takes_closed_bodies(primitive) else to_jaxpr(graph, inline_constants=True).jaxpr

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import Any
 
 from jaxshape.analysis.axes import passages
-from jaxshape.ir import compat
 from jaxshape.ir.builder import Builder, body_graph
 from jaxshape.ir.compat_loops import scan_layout, scan_layout_params, split_while_inputs
 from jaxshape.ir.export import to_jaxpr
@@ -102,8 +101,4 @@ def _absorb(jaxpr: Any, leading: Sequence[Node], work: list[Node]) -> tuple[list
     for node in needed:
         values[node] = builder.add(node, tuple(values[x] for x in node.inputs))
     outputs = builder.inline(jaxpr, [*(values[x] for x in leading), *rest])
-    return outer, as_body(builder.graph(inputs, outputs), jaxpr)
-
-
-def as_body(graph: Graph, like: Any) -> Any:
-    return to_jaxpr(graph) if compat.is_closed(like) else to_jaxpr(graph, inline_constants=True).jaxpr
+    return outer, to_jaxpr(builder.graph(inputs, outputs))

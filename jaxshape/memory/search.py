@@ -5,8 +5,9 @@ from typing import Any
 
 from jaxshape.ir import compat
 from jaxshape.ir.builder import body_graph
+from jaxshape.ir.export import to_body
 from jaxshape.ir.graph import Node
-from jaxshape.memory.bodies import as_body, open_calls, sink_invariants
+from jaxshape.memory.bodies import open_calls, sink_invariants
 from jaxshape.memory.candidate import Candidate, Note, best_of
 from jaxshape.memory.chunking.chunk import chunk, thresholds
 from jaxshape.memory.footprint import body_inputs, scratch
@@ -83,7 +84,7 @@ def _fit_bodies(candidate: Candidate, budget: int, context: Context, depth: int)
         owned, counted = body_inputs(node, graph)
         inner = fit(Candidate(graph, owned, context.model), budget - around[node] + counted, context, depth + 1)
         notes.extend(inner.notes)
-        return body if inner.graph is graph else as_body(inner.graph, body)
+        return body if inner.graph is graph else to_body(inner.graph, node.primitive)
 
     for node in candidate.graph.nodes:
         new = editor.copy(node)

@@ -7,7 +7,7 @@ from typing import Any
 from jaxshape.ir import compat
 from jaxshape.ir.builder import body_graph
 from jaxshape.ir.compat import Primitive
-from jaxshape.ir.export import to_jaxpr
+from jaxshape.ir.export import to_body
 from jaxshape.ir.graph import Graph, Node
 from jaxshape.measure.measurement import format_seconds
 from jaxshape.rewrite.context import Context
@@ -161,11 +161,6 @@ class Engine:
             return tuple(map(self._rewrite_body, body))
         if body not in self._bodies:
             graph = self.run(original := body_graph(body))
-            if graph is original:
-                self._bodies[body] = body
-            elif compat.is_closed(body):
-                self._bodies[body] = to_jaxpr(graph)
-            else:
-                self._bodies[body] = to_jaxpr(graph, inline_constants=True).jaxpr
+            self._bodies[body] = body if graph is original else to_body(graph, self.context.enclosing[-1].primitive)
             self._bodies[self._bodies[body]] = self._bodies[body]
         return self._bodies[body]
