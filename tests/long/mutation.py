@@ -93,7 +93,7 @@ def _changed(rng, jaxpr):
 
 
 def mutated(rng, jaxpr):
-    is_wrapped = compat.is_closed(jaxpr) and jaxpr.jaxpr is not jaxpr
+    is_wrapped = getattr(jaxpr, "jaxpr", jaxpr) is not jaxpr
     return jaxpr.replace(jaxpr=_changed(rng, jaxpr.jaxpr)) if is_wrapped else _changed(rng, jaxpr)
 
 

@@ -34,12 +34,12 @@ def _counted(keys, shape):
     return _hashed(keys.reshape(keys.shape + (1,) * len(shape)), np.arange(math.prod(shape)).reshape(shape))
 
 
-def _bits(keys, bit_width, shape):
+def _bits(keys, bit_width, shape, **_):
     high, low = _counted(keys, shape)
     return high.astype(np.uint64) << 32 | low if bit_width == 64 else high ^ low
 
 
-def _seed(seeds, impl):
+def _seed(seeds, impl, **_):
     high = seeds >> 32 if seeds.itemsize == 8 else np.zeros_like(seeds)
     return keys_of(np.stack([high, seeds], -1).astype(np.uint32)) if impl.name == "threefry2x32" else NotImplemented
 
@@ -51,9 +51,9 @@ def _if_threefry(function):
 RANDOM_PRIMITIVES = {
     "threefry2x32": threefry,
     "random_seed": _seed,
-    "random_wrap": lambda words, impl: keys_of(words),
+    "random_wrap": lambda words, **_: keys_of(words),
     "random_unwrap": words_of,
     "random_bits": _if_threefry(_bits),
-    "random_split": _if_threefry(lambda keys, shape: keys_of(np.stack(_counted(keys, shape), -1))),
+    "random_split": _if_threefry(lambda keys, shape, **_: keys_of(np.stack(_counted(keys, shape), -1))),
     "random_fold_in": _if_threefry(lambda keys, data: keys_of(np.stack(_hashed(keys, data), -1))),
 }

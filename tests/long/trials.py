@@ -18,12 +18,12 @@ from support import primitives
 from jaxshape.catalog import builtin_rules
 from jaxshape.ir import compat
 
-DERIVATIVES = ("grad", "jvp", "hessian")
+DERIVATIVES = ("grad", "checkpoint", "jvp", "hessian")
 _ROWS = {"vmap": 3, "scan": 3, "shard_map": 2}
 # With their weights, by whether XLA compiles the program.
 _TRANSFORMATIONS = {
-    False: {"plain": 66, "grad": 10, "jvp": 4, "hessian": 2, "vmap": 12, "scan": 6},
-    True: {"plain": 60, "grad": 10, "jvp": 4, "hessian": 2, "vmap": 12, "scan": 6, "shard_map": 6},
+    False: {"plain": 72, "grad": 8, "checkpoint": 1, "jvp": 4, "hessian": 2, "vmap": 12, "scan": 6},
+    True: {"plain": 60, "grad": 10, "checkpoint": 4, "jvp": 4, "hessian": 2, "vmap": 12, "scan": 6, "shard_map": 8},
 }
 _OPTIONS = {
     False: {"default": 55, "close calls": 25, "disable": 10, "memory_limit": 10},
@@ -165,8 +165,8 @@ class Trial:
             return jax.shard_map(on_shard, mesh=mesh, in_specs=P("x"), out_specs=P("x"))(batch)
 
         def differentiated(*args):
-            loss, floats = loss_of(fun, args)
-            if self.transformation == "grad":
+            loss, floats = loss_of(jax.checkpoint(fun) if self.transformation == "checkpoint" else fun, args)
+            if self.transformation in ("grad", "checkpoint"):
                 return jax.grad(loss)(floats)
             tangents = [x * x for x in floats]  # of the Hessian, the product with these is taken
             return jax.jvp(loss if self.transformation == "jvp" else jax.grad(loss), [floats], [tangents])
