@@ -34,9 +34,11 @@ def _counted(keys, shape):
     return _hashed(keys.reshape(keys.shape + (1,) * len(shape)), np.arange(math.prod(shape)).reshape(shape))
 
 
-def _bits(keys, bit_width, shape, **_):
+def _bits(keys, bit_width, shape, num_streams=None, **_):
+    """Since 0.12 it has a result for each stream."""
     high, low = _counted(keys, shape)
-    return high.astype(np.uint64) << 32 | low if bit_width == 64 else high ^ low
+    bits = high.astype(np.uint64) << 32 | low if bit_width == 64 else high ^ low
+    return {None: bits, 1: [bits]}.get(num_streams, NotImplemented)
 
 
 def _seed(seeds, impl, **_):
