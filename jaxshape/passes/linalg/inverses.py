@@ -86,7 +86,7 @@ def _plan(
     uses, is_needed = _uses(solution, graph)
     moves = [move for use in uses if (move := _move(use, solve))]
     readers = {use.reader for use in uses}
-    if not moves or not solve.free_axes or not readers.isdisjoint(taken):
+    if not moves or not readers.isdisjoint(taken):
         return None
     model, width = context.model, solve.width
     before = sum((_saved(model, solve, move) for move in moves), solve_cost(model, solve, [width]))

@@ -12,6 +12,7 @@ from jax import Array, lax
 
 from jaxshape.analysis.sizes import Shape, Size, known_at_most
 from jaxshape.analysis.structure import identity_axes
+from jaxshape.ir import compat
 from jaxshape.ir.builder import body_graph
 from jaxshape.ir.graph import Graph, Node
 
@@ -96,10 +97,7 @@ def read_solve(value: Any) -> Solve | None:
     operation = value.producer
     operands, params = operation.inputs, operation.params
     if operation.primitive is lax.linalg.triangular_solve_p:
-        (matrix, rhs), is_left = operands, params["left_side"]
-        triangle = Triangle(*(params[name] for name in Triangle._fields))
-        leading = tuple(range(rhs.ndim - 2))
-        return Solve([matrix], triangle, params["transpose_a"] == is_left, rhs, rhs.ndim - 1 - is_left, leading)
+        return read_substitution(operation)
     if operation.primitive is lax.linear_solve_p and (form := _read_lu_solve(params)):
         first = params["const_lengths"].matvec + params["const_lengths"].vecmat
         factors = [operands[0], *operands[first : first + params["const_lengths"].solve]]
@@ -108,19 +106,27 @@ def read_solve(value: Any) -> Solve | None:
     return None
 
 
+def read_substitution(solution: Any) -> Solve:
+    (matrix, rhs), is_left = solution.inputs, solution.left_side
+    triangle = Triangle(*(solution.params[name] for name in Triangle._fields))
+    leading = tuple(range(rhs.ndim - 2))
+    return Solve([matrix], triangle, solution.transpose_a == is_left, rhs, rhs.ndim - 1 - is_left, leading)
+
+
 def _read_lu_solve(params: Mapping[str, Any]) -> tuple[bool, int, tuple[int, ...]] | None:
     """The solver says whether it is transposed, and the product that it inverts says along which axes it runs."""
     lengths, jaxprs = params["const_lengths"], params["jaxprs"]
     if lengths.matvec != 1 or len(jaxprs.solve.out_avals) != 1 or len(jaxprs.solve.eqns) != 1:
         return None
-    name, axes = jaxprs.solve.eqns[0].params.get("name"), _product_axes(body_graph(jaxprs.matvec))
-    if name == "_solve_if_definite" and lengths.solve == 4:
+    call, axes = jaxprs.solve.eqns[0].params, _product_axes(body_graph(jaxprs.matvec))
+    if call.get("name") == _jaxshape_definite_solve.__name__:
         return axes and (False, *axes)
-    if name != "_lu_solve" or lengths.solve != 2:
+    is_from_jax = call.get("name") == "_lu_solve" and compat.is_defined_by_jax(call["jaxpr"])
+    if not (is_from_jax or call.get("name") == _jaxshape_lu_solve.__name__) or lengths.solve != 2:
         return None
     solver = body_graph(jaxprs.solve)
     steps = [node for node in solver.nodes if node.primitive is lax.linalg.triangular_solve_p]
-    if len(steps) != 2 or any(x.conjugate_a or x.inputs[0] is not solver.inputs[0] for x in steps):
+    if any(x.conjugate_a or x.inputs[0] is not solver.inputs[0] for x in steps):
         return None
     return axes and (steps[0].transpose_a, *axes)
 
@@ -184,14 +190,16 @@ def _by_columns(solver: Callable[[Array], Array], rhs: Array, axis: int, batch_a
     return jnp.moveaxis(solver(columns).reshape(moved.shape), range(len(front)), front)
 
 
-# Named as JAX names its own. The caches of `jit` make equal solves one node.
+# `read_solve` knows these two by name. The caches of `jit` make equal solves one node.
 @functools.partial(jax.jit, static_argnums=(3, 4, 5))
-def _lu_solve(lu: Array, permutation: Array, rhs: Array, axis: int, batch_axes: Any, is_transposed: bool) -> Array:
+def _jaxshape_lu_solve(
+    lu: Array, permutation: Array, rhs: Array, axis: int, batch_axes: Any, is_transposed: bool
+) -> Array:
     return _by_columns(lambda b: solve_factored(lu, permutation, b, is_transposed), rhs, axis, batch_axes)
 
 
 @functools.partial(jax.jit, static_argnums=(5, 6))
-def _solve_if_definite(
+def _jaxshape_definite_solve(
     lu: Array, permutation: Array, root: Array, is_definite: Array, rhs: Array, axis: int, batch_axes: Any
 ) -> Array:
     def solver(b: Array) -> Array:
@@ -215,7 +223,7 @@ def _solve(factors: tuple[Array, ...], rhs: Array, axis: int, batch_axes: Any, i
 
     def solver(_: Any, b: Array) -> Array:
         if len(parts) == 2:
-            return _lu_solve(*parts, b, axis, batch_axes, is_transposed)
-        return _solve_if_definite(*parts, b, axis, batch_axes)
+            return _jaxshape_lu_solve(*parts, b, axis, batch_axes, is_transposed)
+        return _jaxshape_definite_solve(*parts, b, axis, batch_axes)
 
     return lax.custom_linear_solve(matvec, rhs, solver)

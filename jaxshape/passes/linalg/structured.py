@@ -10,7 +10,7 @@ from jax.scipy.linalg import solve_triangular
 from jaxshape.analysis.constants import uniform_value
 from jaxshape.analysis.structure import envelope
 from jaxshape.passes.linalg.arrays import diagonal, diagonal_matrix, not_a_number
-from jaxshape.passes.linalg.solves import Solve, read_solve
+from jaxshape.passes.linalg.solves import Solve, read_solve, read_substitution
 from jaxshape.passes.linalg.systems import Dense, Diagonal, Tridiagonal, system_of
 from jaxshape.rewrite.rule import rule
 from jaxshape.rewrite.values import Operation, Value
@@ -83,8 +83,8 @@ def _matrix_of_slogdet(select: Value) -> Any:
 )
 def divide_by_diagonal(solution: Value) -> Any:
     """A triangular solve with a diagonal matrix is a division."""
-    solve, matrix = read_solve(solution), solution.inputs[0]
-    if solve and _is_diagonal(matrix):
+    solve, matrix = read_substitution(solution), solution.inputs[0]
+    if _is_diagonal(matrix):
         if solution.unit_diagonal:
             return solve.rhs
         system = Diagonal(matrix.conj() if solution.conjugate_a else matrix, lower=True)

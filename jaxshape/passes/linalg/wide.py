@@ -28,7 +28,7 @@ _WIDE_WORK = 2**17  # multiplications
 def solve_for_thin_factor(operation: Value | Operation) -> Any:
     """solve(A, U V) = solve(A, U) V, where U is narrower than the product. Gradients hold such outer products."""
     solve = read_solve(operation)
-    if not solve or not solve.free_axes:
+    if not solve:
         return None
     product, wrappers, axes = solve.rhs, [], (solve.axis, *solve.batch_axes)
     while (side := _wrapped_operand(product)) is not None:
