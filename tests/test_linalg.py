@@ -234,6 +234,17 @@ def test_tiny_matrices_are_unrolled(fun, order):
     assert not {"lu", "cholesky", "triangular_solve", "custom_linear_solve"} & set(primitives(after))
 
 
+@pytest.mark.parametrize("is_left", [True, False])
+def test_a_shared_triangular_inverse_spreads_no_nan(is_left):
+    def fun(a, d):
+        by = lambda b, flips: jax.lax.linalg.triangular_solve(a, b, left_side=is_left, lower=True, transpose_a=flips)
+        return by(jnp.diag(d), False), by(jnp.diag(d), True)
+
+    args = jnp.ones((4, 4)) + jnp.eye(4), jnp.array([1, 2, np.nan, 3])
+    assert "invert_once" in fired(fun, *args)
+    assert_close(jaxshape.optimize(fun, strict=True)(*args), fun(*args))
+
+
 def test_tiny_failures_stay_in_their_own_matrix():
     a = definite(256, 3)
     a[0], a[1, 1, 1], a[2], a[3] = 0, np.nan, [[1, 2, 4], [2, 4, 8], [4, 8, 1]], -np.eye(3)

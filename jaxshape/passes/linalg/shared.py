@@ -121,5 +121,8 @@ def _scaled_inverse(solve: Any) -> Array:
     rhs, rows = solve.rhs, solve.rhs.ndim - 2
     eye = jnp.broadcast_to(jnp.eye(solve.order, dtype=rhs.dtype), rhs.shape)
     inverse = replace(solve, rhs=eye, axis=rows, is_transposed=False).emit()
-    inverse = inverse.mT if solve.is_transposed == (solve.axis == rows) else inverse
-    return inverse * spread(diagonal(rhs), dict(enumerate((*solve.batch_axes, *solve.free_axes))), rhs.shape)
+    scale = spread(diagonal(rhs), dict(enumerate((*solve.batch_axes, *solve.free_axes))), rhs.shape)
+    is_flipped = solve.is_transposed == (solve.axis == rows)
+    if solve.triangle:  # the zeros of a triangular inverse stay zeros, also beside a NaN
+        scale = jnp.tril(scale) if solve.triangle.lower != is_flipped else jnp.triu(scale)
+    return (inverse.mT if is_flipped else inverse) * scale
