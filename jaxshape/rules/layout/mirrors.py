@@ -19,7 +19,7 @@ SYMMETRIC, ANTISYMMETRIC = 1, -1
 _ODD = named("neg round sign sin sinh tan tanh asin asinh atan atanh erf cbrt")
 _EVEN = named("abs square cos cosh")
 _COMMUTATIVE = named("add mul max min eq ne and or xor")
-_TELL_ZEROS_APART = named("atan2 digamma lgamma nextafter polygamma pow rsqrt")
+_TELL_ZEROS_APART = named("atan2 atan2pi digamma eq_to le_to lt_to nextafter polygamma pow rsqrt")
 
 
 def _along(node: Node) -> tuple[Any, int] | None:
