@@ -248,3 +248,16 @@ def test_results_of_an_operation_that_cannot_be_repeated_are_kept():
 
     with pytest.raises(ValueError, match="cannot be met"):
         report(jax.grad(loss), *draw("f32[64, 64]"), memory_limit=20 * KIB)
+
+
+def test_the_last_carry_of_a_chunked_scan_is_kept():
+    def loss(w, xs):
+        step = lambda h, x: (lax.cond(x > 0, lambda: jnp.tanh(jnp.tanh(w @ w) @ h), lambda: h + x), None)
+        return lax.scan(step, w[0], xs)[0].sum()
+
+    args = draw("f32[32, 32]", "f32[2]")
+    with pytest.raises(ValueError, match="cannot be met") as refusal:
+        report(jax.grad(loss, (0, 1)), *args, memory_limit=1)
+    smallest = int(re.search(r"reach is (\d+) bytes", str(refusal.value))[1])
+    gradient = jaxshape.optimize(jax.grad(loss, (0, 1)), memory_limit=smallest, strict=True)
+    assert_close(gradient(*args), jax.jit(jax.grad(loss, (0, 1)))(*args))

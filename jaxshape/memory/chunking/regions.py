@@ -135,6 +135,7 @@ class _Planner:
         self.items.append(loop)
         self.steps += len(loop.steps)
         self.stored.update(loop.stored)
+        self.virtual.difference_update(loop.stored)
         self.looped.update(node for node, _ in loop.steps)
         self.checkpointed.update(node for node, passage in loop.steps if passage.reduction == "scan")
         self.waiting.clear()
@@ -180,7 +181,9 @@ class _Planner:
             for value in values_of(self.graph, step.node):
                 if (axis := step.passage.results[result_index(value)]) is not None:
                     loop.parts[value, axis] = step
-                if value not in self.virtual and value not in self.stored:
+                # The first run of a scan ends with its whole carry. A replay could not make up for that.
+                is_carry = step.passage.reduction == "scan" and axis is None
+                if (is_carry or value not in self.virtual) and value not in self.stored:
                     loop.stored.setdefault(value, step)
         return True
 
