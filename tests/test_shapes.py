@@ -162,6 +162,19 @@ def test_custom_derivatives_survive_to_second_order():
     assert_close(second(optimize(fun, shapes=("n",))), second(fun))
 
 
+def test_operations_that_hold_their_own_types():
+    """As `searchsorted` and `ldexp` do since jax 0.12."""
+    fun = lambda x: jnp.sum(jnp.ldexp(x, 2) * jnp.searchsorted(np.float32([-1, 0, 1]), x))
+    x = np.float32([0.5, -0.5, 2])
+    assert_close(jax.jit(jax.value_and_grad(optimize(fun, shapes=("n",))))(x), (np.float32(26), np.float32([8, 4, 12])))
+
+
+@pytest.mark.filterwarnings("ignore:.*CustomRoot keeps its sizes")
+def test_an_operation_that_holds_traced_functions():
+    halve = lambda v: jax.lax.custom_root(lambda x: 2 * x - v, v, lambda _, x: x / 2, lambda _, y: y / 2)
+    assert_close(jaxshape.optimize(halve, shapes=("n",))(np.float32([1, 4])), np.float32([0.5, 2]))
+
+
 def test_vmap_sees_the_spec_without_its_axis():
     (x,) = draw("f32[2, 5]")
     assert_close(jax.vmap(optimize(jnp.mean, shapes=("n",)))(x), x.mean(1))

@@ -85,7 +85,10 @@ class Polymorphic:
                 jaxpr, results = jax.make_jaxpr(flat, return_shape=True)(*signature.types)
         except Exception as error:
             return error
-        equations = (item for item in specialize.contents(jaxpr) if isinstance(item, JaxprEqn))
+        equations = [item for item in specialize.contents(jaxpr) if isinstance(item, JaxprEqn)]
+        for eqn in equations:
+            if (name := compat_sizes.holder_of_functions(eqn)) and specialize.is_symbolic(eqn):
+                return NotImplementedError(f"{name} keeps its sizes inside Python functions")
         numbers = frozenset(eqn.params["dim"] for eqn in equations if eqn.primitive.name == "dim_as_value")
         return Trace(jaxpr, jax.tree.structure(results), numbers)
 

@@ -5,11 +5,14 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax._src import core, util
+from jax._src import core, hijax, util
 from jax._src.lax import lax
 from jax.extend.core import unsafe_am_i_under_a_jit_DO_NOT_USE
 
 from jaxshape.ir.compat import evaluate_size
+
+# An operation as an object that holds its own types, as `searchsorted` and `ldexp` are since 0.12.
+HighLevelPrimitive: Any = getattr(hijax, "HiPrim", None) or vars(hijax)["VJPHiPrimitive"]
 
 
 def size_as_value(size: Any) -> Any:
@@ -34,6 +37,12 @@ def typed_as(x: Any, aval: Any) -> Any:
     if (given.dtype, given.weak_type) == (aval.dtype, aval.weak_type):
         return x
     return lax._convert_element_type(x, aval.dtype, aval.weak_type)
+
+
+def holder_of_functions(eqn: Any) -> str | None:
+    """The name of a high-level primitive with functions among its parameters, such as that of `custom_root`."""
+    held = (x for x in eqn.params.values() if isinstance(x, HighLevelPrimitive))
+    return next((type(x).__name__ for x in held if any(map(callable, x.params.values()))), None)
 
 
 def cached_as_traces_are(fun: Callable[..., Any]) -> Any:

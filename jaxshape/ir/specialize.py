@@ -4,6 +4,7 @@ Every primitive is bound again, so the shapes are checked again: a reshape of `f
 traced without complaint fails here, unless `a * b` is 6.
 """
 
+import copy
 import functools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -72,6 +73,11 @@ def substitute(item: Any, values: Values) -> Any:
         run = named_as(item, lambda *args: run_at(item, values, args))
         closed = jax.make_jaxpr(run)(*(substitute(var.aval, values) for var in open_jaxpr(item).invars))
         return closed if isinstance(item, ClosedJaxpr) else closed.jaxpr
+    if isinstance(item, compat_sizes.HighLevelPrimitive):
+        vars(changed := copy.copy(item)).update(substitute(vars(item), values))
+        return changed
+    if isinstance(item, dict):
+        return {key: substitute(part, values) for key, part in item.items()}
     parts = [substitute(part, values) for part in item]
     return type(item)(*parts) if hasattr(item, "_fields") else type(item)(parts)
 
@@ -93,6 +99,10 @@ def contents(item: Any) -> Iterator[Any]:
             yield from item.shape
         elif isinstance(item, tuple | list):
             pending.extend(item)
+        elif isinstance(item, dict):
+            pending.extend(item.values())
+        elif isinstance(item, compat_sizes.HighLevelPrimitive):
+            pending.append(vars(item))
         elif isinstance(item, JaxprEqn):
             pending.extend(item.params.values())
             pending.extend(atom.aval for atom in (*item.invars, *item.outvars))
