@@ -7,6 +7,7 @@ import argparse
 import contextlib
 import gc
 import json
+import re
 import signal
 import sys
 import tempfile
@@ -56,6 +57,7 @@ class Case:
         if trial.transformation != "plain":
             self.jaxpr = jax.make_jaxpr(trial.transformed(self.function))(*self.args)
         values = [*self.jaxpr.in_avals, *(v.aval for eqn in equations(self.jaxpr) for v in eqn.outvars)]
+        self.limit = None  # of memory, once a refusal has named one that can be met
         self.largest = max((x.size for x in values), default=0)
         inexact = [dtype for dtype in {x.dtype for x in values} if jnp.issubdtype(dtype, jnp.inexact)]
         # Rounding errors are as large as the narrowest type on the way allows. Double is taken for single.
@@ -74,7 +76,7 @@ class Case:
             "shapes": {"shapes": shapes},
             "buckets": {"shapes": shapes, "buckets": {"b": (5,)}},
             "stepwise": {"mode": "stepwise"},
-            "memory_limit": {"memory_limit": 4096 + 3 * results + int(rng.choice([2, 4, 8])) * self.largest},
+            "memory_limit": {"memory_limit": self.limit or 1024 + results + int(rng.choice([1, 4, 8])) * self.largest},
         }
         chosen = {key: value for name in names for key, value in options.get(name, {}).items()}
         return {"strict": True, "numerics": self.trial.numerics, **chosen}
@@ -197,16 +199,18 @@ def run(trial):
             return "too large"
         if case.largest > MAX_ELEMENTS:
             return "too large"
-        try:
-            return compiled(case) if trial.is_compiled else interpreted(case)
-        except Refusal as refusal:
-            if "cannot be met" not in str(refusal):
-                raise
-            return "over the memory limit"
-        except OptimizationError as error:
-            if trial.options != "close calls" or "still changed the graph" not in str(error):
-                raise
-            return "close calls undo each other"  # `tune` leaves out such a candidate
+        for _ in range(2):
+            try:
+                return compiled(case) if trial.is_compiled else interpreted(case)
+            except Refusal as refusal:
+                if not (smallest := re.search(r"cannot be met.* reach is (\d+) bytes", str(refusal))):
+                    raise
+                case.limit = int(smallest[1])
+            except OptimizationError as error:
+                if trial.options != "close calls" or "still changed the graph" not in str(error):
+                    raise
+                return "close calls undo each other"  # `tune` leaves out such a candidate
+        return "over the memory limit"
 
 
 class _OutOfTime(BaseException):

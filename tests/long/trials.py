@@ -26,7 +26,7 @@ _TRANSFORMATIONS = {
     True: {"plain": 60, "grad": 10, "checkpoint": 4, "jvp": 4, "hessian": 2, "vmap": 12, "scan": 6, "shard_map": 8},
 }
 _OPTIONS = {
-    False: {"default": 55, "close calls": 25, "disable": 10, "memory_limit": 10},
+    False: {"default": 62, "close calls": 25, "disable": 10, "memory_limit": 3},
     True: {
         **{"default": 62, "disable": 3, "rules": 2, "donate": 5, "check": 3, "tune": 1, "shapes": 3, "buckets": 4},
         **{"stepwise": 6, "stepwise, donate": 3, "memory_limit": 6, "stepwise, memory_limit": 2},
