@@ -56,7 +56,8 @@ class Case:
         self.trial, (self.function, self.jaxpr, self.args) = trial, trial.traced()
         if trial.transformation != "plain":
             self.jaxpr = jax.make_jaxpr(trial.transformed(self.function))(*self.args)
-        values = [*self.jaxpr.in_avals, *(v.aval for eqn in equations(self.jaxpr) for v in eqn.outvars)]
+        self.equations = list(equations(self.jaxpr))
+        values = [*self.jaxpr.in_avals, *(v.aval for eqn in self.equations for v in eqn.outvars)]
         self.limit = None  # of memory, once a refusal has named one that can be met
         self.largest = max((x.size for x in values), default=0)
         inexact = [dtype for dtype in {x.dtype for x in values} if jnp.issubdtype(dtype, jnp.inexact)]
@@ -197,6 +198,10 @@ def run(trial):
             return "not valid in JAX"  # such as the gradient of a `while`
         except MemoryError:
             return "too large"
+        if any(
+            x.primitive.name == "select_and_scatter_add" and np.min(x.params["padding"]) < 0 for x in case.equations
+        ):
+            return "not valid in JAX"  # it traces, but cannot be lowered
         if case.largest > MAX_ELEMENTS:
             return "too large"
         for _ in range(2):

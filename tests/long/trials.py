@@ -26,15 +26,15 @@ _TRANSFORMATIONS = {
     True: {"plain": 60, "grad": 10, "checkpoint": 4, "jvp": 4, "hessian": 2, "vmap": 12, "scan": 6, "shard_map": 8},
 }
 _OPTIONS = {
-    False: {"default": 62, "close calls": 25, "disable": 10, "memory_limit": 3},
+    False: {"default": 63, "close calls": 25, "disable": 10, "memory_limit": 2},
     True: {
         **{"default": 62, "disable": 3, "rules": 2, "donate": 5, "check": 3, "tune": 1, "shapes": 3, "buckets": 4},
         **{"stepwise": 6, "stepwise, donate": 3, "memory_limit": 6, "stepwise, memory_limit": 2},
     },
 }
 _SCALES = {1: 66, 2: 16, 3: 16, 8: 1.5, 32: 0.5}  # XLA compiles all from 8 on, where it picks other kernels
-_COMPILED_SHARE = 0.05  # of the others
-_KIN = 3
+_COMPILED_SHARE = 0.035  # of the others
+_KIN = 4
 
 
 @functools.cache
@@ -60,7 +60,9 @@ def _varied_example(rule):
     return piece
 
 
-_PIECES, _WIDE_PIECES = all_pieces(), all_pieces(wide)
+# Random expressions have far more forms than the other pieces, so they are drawn more often.
+_PIECES = [x for x in all_pieces() for _ in range(5 if x.__module__ in ("pieces.shapes", "pieces.contractions") else 1)]
+_WIDE_PIECES = all_pieces(wide)
 _EXAMPLES = [_varied_example(rule) for rule in builtin_rules() if rule.name != "tile_for_cache"]
 
 
@@ -91,7 +93,7 @@ class Trial:
     def random(cls, seed):
         """Of `_KIN` seeds in a row, the first draws a program and the others mutate it, which spares tracing."""
         rng = np.random.default_rng([seed // _KIN, 1])
-        pieces, most = [(_PIECES, 4), (_WIDE_PIECES, 1), (_EXAMPLES, 1)][rng.choice(3, p=[0.4, 0.27, 0.33])]
+        pieces, most = [(_PIECES, 4), (_WIDE_PIECES, 1), (_EXAMPLES, 1)][rng.choice(3, p=[0.47, 0.23, 0.3])]
         count, scale = rng.choice([1, 2, 3, 4], p=[0.6, 0.3, 0.07, 0.03]), int(_weighted(rng, _SCALES))
         program = replace(Program.random(seed // _KIN, pieces, count=min(count, most)), scale=scale)
         is_x64 = rng.random() < 0.05
