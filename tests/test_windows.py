@@ -60,6 +60,27 @@ def test_a_nan_reaches_the_same_results_even_through_a_zero_weight():
     check("convolve_by_shifts", lambda x: jax.scipy.signal.convolve2d(x, 1 - np.eye(3, dtype="float32")), x)
 
 
+@pytest.mark.parametrize(
+    ("x", "w", "groups", "geometry"),
+    [
+        ("f32[1, 1, 3000]", "f32[1, 1, 3]", (1, 1), ((1,), [(2, 2)], (2,))),
+        ("f32[1, 1, 80, 80]", "f32[1, 1, 9, 9]", (1, 1), ((1, 1), [(4, 4), (0, 9)], (2, 1))),
+        ("f32[1, 1, 6000]", "f32[1, 1, 2]", (1, 1), ((2,), [(2, 2)], (3,))),
+        ("f32[1024, 1, 2]", "f32[1, 1, 4]", (1, 1), ((1,), [(3, 3)], (1,))),
+        ("f32[1, 4, 40, 40]", "f32[4, 1, 2, 2]", (4, 1), ((1, 1), [(1, 1), (1, 1)], (2, 2))),
+        ("f64[1, 4, 40, 40]", "f64[4, 1, 2, 2]", (4, 1), ((1, 1), [(1, 1), (1, 1)], (1, 1))),
+        ("f32[8, 2, 160]", "f32[8, 2, 319]", (1, 8), ((1,), [(1, 1)], (2,))),
+        ("f64[8, 2, 320]", "f64[4, 2, 520]", (1, 4), ((1,), [(101, 101)], (1,))),
+    ],
+)
+def test_an_infinite_weight_meets_padding_and_holes_as_in_xla(x, w, groups, geometry):
+    fun = lambda x, w: lax.conv_general_dilated(x, w, *geometry, None, None, *groups)
+    with jax.enable_x64("f64" in x):
+        x, w = draw(x, w)
+        rule = "convolve_by_shifts" if groups[1] == 1 else "kernel_gradient_by_sums"
+        check(rule, fun, x, w.at[(0,) * w.ndim].set(np.inf))
+
+
 def test_fft_convolution_only_when_asked():
     def fun(x, w):
         return lax.conv_general_dilated(x, w, (1, 2), [(9, -1), (3, 30)], (2, 1), (1, 2), NHWC, 2)

@@ -21,6 +21,7 @@ class Convolution(NamedTuple):
     windows: tuple[Window, ...]
     feature_groups: int
     batch_groups: int
+    skips_padding: bool  # and the holes of a dilated input. If not, they are zeros, and an infinite weight gives NaN
 
 
 def by_taps(lhs: Array, rhs: Array, conv: Convolution, unrolled_terms: int) -> Array:
@@ -34,36 +35,37 @@ def by_taps(lhs: Array, rhs: Array, conv: Convolution, unrolled_terms: int) -> A
     kernel = _relayout(rhs, conv.numbers.rhs_spec, (feature, batch, *spatial))
     depth, groups = kernel.shape[batch], conv.feature_groups
     windows = _on_axes(conv.windows, spatial, x.ndim)
-    x = pad_for(x, 0, windows)
+    x, inside = _padded(x, windows, spatial)
 
     def channel(x: Array, i: int) -> Array:
         """Input channel `i` of the group of each output channel."""
         x = lax.slice_in_dim(x, i, None, depth, feature)
         return x if groups == 1 else jnp.repeat(x, kernel.shape[feature] // groups, feature)
 
-    def weighted_sum(x: Array, kernel: Array) -> Array:
+    def weighted_sum(x: Array, inside: Array, kernel: Array) -> Array:
         band = [w._replace(size=kernel.shape[axis]) if axis in spatial else w for axis, w in enumerate(windows)]
         extent = [n if axis == feature else 1 for axis, n in enumerate(kernel.shape)]
         terms = []
         for i in range(depth):
             weights = lax.index_in_dim(kernel, i, batch)
-            for offset, view in taps(channel(x, i), band):
-                terms.append(view * lax.slice(weights, offset, np.add(offset, extent).tolist()))
+            for (offset, view), (_, is_entry) in zip(taps(channel(x, i), band), taps(inside, band), strict=True):
+                product = view * lax.slice(weights, offset, np.add(offset, extent).tolist())
+                terms.append(jnp.where(is_entry, product, 0) if conv.skips_padding else product)
         return functools.reduce(lax.add, terms)
 
     axis = min(spatial, key=lambda axis: (kernel.shape[axis] == 1, axis))
     window, terms = windows[axis], kernel.size // kernel.shape[feature]
     if terms <= _CHEAP_TERMS:
-        return weighted_sum(x, kernel)
+        return weighted_sum(x, inside, kernel)
     if terms <= unrolled_terms:
-        return stored(weighted_sum(x, kernel))
+        return stored(weighted_sum(x, inside, kernel))
     rows = max(unrolled_terms * window.size // terms, 1)
     bands, left_over = divmod(window.size, rows)
 
     def band_sum(start: Array | int, rows: int) -> Array:
         length = x.shape[axis] - (window.size - rows) * window.dilation
-        part = lax.dynamic_slice_in_dim(x, start * window.dilation, length, axis)
-        return weighted_sum(part, lax.dynamic_slice_in_dim(kernel, start, rows, axis))
+        part = lambda x: lax.dynamic_slice_in_dim(x, start * window.dilation, length, axis)
+        return weighted_sum(part(x), part(inside), lax.dynamic_slice_in_dim(kernel, start, rows, axis))
 
     first = left_over or rows
     add_band = lambda i, total: total + band_sum(first + i * rows, rows)
@@ -77,18 +79,22 @@ def by_positions(lhs: Array, rhs: Array, conv: Convolution) -> Array:
     x = lax.transpose(lhs, (lhs_feature, *lhs_spatial, lhs_batch))
     kernel = lax.transpose(rhs, (rhs_in, *rhs_spatial, rhs_out))
     windows = [Window(), *conv.windows, Window()]
-    x = pad_for(x, 0, windows)
+    x, inside = _padded(x, windows, range(1, x.ndim - 1))
     counts = [w.positions(n) for w, n in zip(conv.windows, x.shape[1:-1], strict=True)]
     groups, spans = conv.batch_groups, [w.span for w in conv.windows]
     batch, features = x.shape[-1] // groups, kernel.shape[-1]
 
-    def at(start: Array) -> Array:
+    def seen_from(start: Array, x: Array) -> Array:
         seen = lax.dynamic_slice(x, start, (x.shape[0], *spans, x.shape[-1]), allow_negative_indices=False)
-        seen = lax.slice(seen, (0,) * x.ndim, seen.shape, [w.dilation for w in windows])
+        return lax.slice(seen, (0,) * x.ndim, seen.shape, [w.dilation for w in windows])
+
+    def at(start: Array) -> Array:
+        seen = seen_from(start, x)
+        weights = jnp.where(seen_from(start, inside), kernel, 0) if conv.skips_padding else kernel
         if batch > 1:
-            rows, columns = seen.reshape(-1, groups, batch), kernel.reshape(-1, groups, features // groups)
+            rows, columns = seen.reshape(-1, groups, batch), weights.reshape(-1, groups, features // groups)
             return jnp.einsum("ngb,ngf->gbf", rows, columns, precision="highest")
-        products = (seen[..., None] * kernel.reshape(*kernel.shape[:-1], groups, -1)).reshape(-1, features)
+        products = (seen[..., None] * weights.reshape(*kernel.shape[:-1], groups, -1)).reshape(-1, features)
         return jnp.matmul(jnp.ones_like(products[:, 0]), products, precision="highest")
 
     starts = np.indices((1, *counts, 1)).reshape(x.ndim, -1).T * [w.stride for w in windows]
@@ -116,6 +122,12 @@ def fft_length(minimum: int) -> int:
     """The least even length from `minimum` on that has no prime factor above 5."""
     odd_parts = (3**i * 5**j for i in range(5) for j in range(4))
     return min(odd * 2 ** max(math.ceil(math.log2(minimum / odd)), 1) for odd in odd_parts)
+
+
+def _padded(x: Array, windows: Sequence[Window], spatial: Sequence[int]) -> tuple[Array, Array]:
+    """`x` among zeros, and where along the spatial axes its own entries lie."""
+    inside = jnp.ones([n if axis in spatial else 1 for axis, n in enumerate(x.shape)], bool)
+    return pad_for(x, 0, windows), stored(pad_for(inside, False, windows))
 
 
 def _relayout(x: Array, source: Sequence[int], destination: Sequence[int]) -> Array:

@@ -31,6 +31,7 @@ class _Sizes:
     def __init__(self, conv: Value) -> None:
         kernel, numbers = conv.inputs[1].shape, conv.dimension_numbers
         self.features, self.depth, *self.extent = (kernel[axis] for axis in numbers.rhs_spec)
+        self.spans = [conv.inputs[0].shape[axis] for axis in numbers.lhs_spec[2:]]
         self.taps = math.prod(self.extent)
         self.positions = math.prod(conv.shape[axis] for axis in numbers.out_spec[2:])
         self.batch = conv.shape[numbers.out_spec[0]]
@@ -43,9 +44,21 @@ def _lower(conv: Value, method: Callable[..., Array], *options: Any) -> Array:
         _Sizes(conv).extent, conv.window_strides, conv.rhs_dilation, conv.padding, conv.lhs_dilation, strict=True
     )
     windows = tuple(Window(*x) for x in geometry)
-    described = Convolution(conv.dimension_numbers, windows, conv.feature_group_count, conv.batch_group_count)
+    groups = conv.feature_group_count, conv.batch_group_count
+    described = Convolution(conv.dimension_numbers, windows, *groups, _skips_padding(conv))
     wide = jnp.promote_types(conv.dtype, np.float32) if is_float(conv.dtype) else conv.dtype
     return method(*(x.astype(wide) for x in conv.inputs), described, *options).astype(conv.dtype)
+
+
+def _skips_padding(conv: Value) -> bool:
+    """XLA's usual kernel multiplies the padding by the weights. Its plain loop and its transposed kernel do not."""
+    has_holes, rank = max(conv.lhs_dilation) > 1, conv.ndim - 2
+    if not is_float(conv.dtype) or not (has_holes or np.max(conv.padding) > 0):
+        return False
+    sizes = _Sizes(conv)
+    is_swapped = np.less(sizes.spans, sizes.extent).any()  # then the input slides over the kernel
+    is_transposed = conv.feature_group_count == 1 and (is_swapped or (has_holes and rank < 3))
+    return is_transposed or conv.dtype == np.float64 or rank > 3
 
 
 def _is_plain(conv: Value) -> bool:
@@ -66,8 +79,7 @@ def convolve_by_fft(conv: Value, limits: Limits) -> Any:
     if not _is_plain(conv) or not is_float(conv.dtype) or conv.batch_group_count > 1 or conv.ndim > 5:
         return None
     # A transform costs about the same for each element, so the work saved is the taps that an element meets.
-    spans = (conv.inputs[0].shape[axis] for axis in conv.dimension_numbers.lhs_spec[2:])
-    length = max(math.prod(spans) * math.prod(conv.lhs_dilation), sizes.positions) + sizes.taps
+    length = max(math.prod(sizes.spans) * math.prod(conv.lhs_dilation), sizes.positions) + sizes.taps
     channels = sizes.depth * conv.feature_group_count
     transforms = sizes.batch * (channels + sizes.features) + sizes.depth * sizes.features
     if conv.size * sizes.depth * sizes.taps >= limits["fft_min_taps"] * length * transforms / 3:
