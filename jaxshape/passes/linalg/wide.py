@@ -106,11 +106,12 @@ def substitute_from_right(operation: Value | Operation) -> Any:
     if solve.width < max(_WIDE, solve.order // 4) or solve.width * solve.order**2 < _WIDE_WORK:
         return None
     if len(solve.factors) == 3:
-        _, lu, permutation = solve.factors
-        return [
-            solve.by(
-                lambda b: solve_factored(lu, permutation, b, solve.is_transposed, substitute=substitute_transposed)
-            )
-        ]
-    if solve.triangle and operation.params["left_side"]:
-        return substitute_transposed(solve.matrix, solve.rhs, solve.triangle, solve.is_transposed)
+        _, lu, rows = solve.factors
+        solver = lambda b: solve_factored(lu, rows, b, solve.is_transposed, substitute=substitute_transposed)
+    elif solve.triangle and operation.params["left_side"]:
+        solver = lambda b: substitute_transposed(solve.matrix, b, solve.triangle, solve.is_transposed)
+    else:
+        return None
+    # XLA would merge the last transposition into a product, and run that in a slower kernel.
+    result = solve.by(lambda b: lax.optimization_barrier(solver(b)))
+    return result if solve.triangle else [result]
