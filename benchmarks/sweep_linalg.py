@@ -77,6 +77,15 @@ def _blocks(first, second):
     return Case(lambda a, b, y: solve(block_diag(a, b), y), args)
 
 
+@_sweep((24, 72, 1), (48, 48, 96), (200, 200, 1), (200, 200, 800))
+def _block_triangle(first, second, width):
+    def plain(a, b, corner, y):
+        return solve(jnp.block([[a, corner], [jnp.zeros((second, first)), b]]), y)
+
+    blocks = positive_definite(first), positive_definite(second), weights(first, second)
+    return Case(plain, (*blocks, normal(first + second, width)))
+
+
 @_sweep((32, 1), (64, 1), (64, 64), (256, 256), (512, 1))
 def _tridiagonal(order, width):
     def plain(d, e, b):
@@ -90,10 +99,37 @@ def _definite(order):
     return Case(lambda x, y: solve(x @ x.T + jnp.eye(order), y), (weights(order, 16), normal(order)))
 
 
-@_sweep((256,), (512,))
+@_sweep((256, 256), (512, 64))
+def _definite_wide(order, width):
+    return Case(lambda x, y: solve(x @ x.T + jnp.eye(order), y), (weights(order, 16), normal(order, width)))
+
+
+@_sweep((256,), (400,), (512,))
 def _indefinite(order):
     args = weights(order, 16), jnp.float32(-0.3), normal(order)
     return Case(lambda x, ridge, y: solve(x @ x.T + ridge * jnp.eye(order), y), args)
+
+
+@_sweep((256,), (512,))
+def _barely_indefinite(order):
+    """Only the last pivot is negative."""
+    args = weights(order, 16), jnp.ones(order).at[-1].set(-2), normal(order)
+    return Case(lambda x, ridge, y: solve(x @ x.T + jnp.diag(ridge), y), args)
+
+
+@_sweep((256,), (512,))
+def _singular_kernel(order):
+    """Definite on paper, but not once it is rounded."""
+
+    def plain(x):
+        return slogdet(jnp.exp(-((x[:, None] - x) ** 2)) + 1e-7 * jnp.eye(order))[1] < 0
+
+    return Case(plain, (normal(order),))
+
+
+@_sweep((256,), (512,))
+def _singular_gram(order):
+    return Case(lambda x, y: jnp.isnan(solve(x @ x.T + 1e-7 * jnp.eye(order), y)), (weights(order, 64), normal(order)))
 
 
 @_sweep((8, 4), (512, 4), (16, 128))
@@ -134,3 +170,9 @@ def _tiny_determinants(count, order):
 @_sweep(*itertools.product((256, 16384), (2, 3, 4, 8), (1, 3, 8)))
 def _tiny_products(count, order, width):
     return Case(jnp.matmul, (normal(count, order, order), normal(count, order, width, seed=1)))
+
+
+@_sweep(*itertools.product(("int32", "complex64"), (256, 16384), (2, 8), (1, 8)))
+def _tiny_products_of(dtype, count, order, width):
+    factors = normal(count, order, order, scale=9), normal(count, order, width, seed=1, scale=9)
+    return Case(jnp.matmul, tuple(x.astype(dtype) for x in factors))

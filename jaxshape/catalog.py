@@ -9,7 +9,7 @@ from jaxshape.rewrite.rule import Rule
 _PACKAGES = ("jaxshape.rules", "jaxshape.passes", "jaxshape.memory")
 
 # Names of rules and families that a release had, which `disable=` still takes, with the rules that now do their work.
-RETIRED: dict[str, tuple[str, ...]] = {}
+RETIRED: dict[str, tuple[str, ...]] = {"invert_tridiagonal": ("invert_by_structure",)}
 
 
 @functools.cache

@@ -63,6 +63,15 @@ def cases(table):
         "rows": lambda a, v, m: inv(a).T[:, 5:9:3] / 2,
         "block": lambda a, v, m: inv(a)[3:5, 20:40:2],
         "entry of a solution": lambda a, v, m: solve(a, jnp.sin(a))[4, 2],
+        "gathered": lambda a, v, m: (inv(a)[:, jnp.argsort(v)[:2]], jnp.take(inv(-a), jnp.array([3, N]), 0)),
+        "at a computed index": lambda a, v, m: (
+            inv(a)[v.argmax()],
+            jax.lax.dynamic_slice(inv(-a), (v.argmax(), N), (2, 5)),
+        ),
+        "sums": lambda a, v, m: (inv(a).sum(0), inv(-a).sum(), solve(a, jnp.sin(a)).mean(1)),
+        "weighted sums": lambda a, v, m: (jnp.sum(inv(a) * v, 1), jnp.sum(v[:, None] * inv(jnp.stack([a, a.T])), 1)),
+        "block diagonal": lambda a, v, m: inv(block_diag(a, a.T + m @ m.T / N)) @ jnp.tile(v, 2),
+        "positive": lambda a, v, m: jax.scipy.linalg.solve(a @ a.T, jnp.eye(N), assume_a="pos") @ v,
         "member of a stack": lambda a, v, m: inv(jnp.stack([a, 2 * a.T]))[1, 3],
         "narrower operands": lambda a, v, m: (inv(a) @ jnp.arange(N), v.astype("float16") @ inv(a)),
         "solution": lambda a, v, m: (solve(a, jnp.sin(a)) @ v, v @ solve(a, jnp.cos(a))),
@@ -84,11 +93,11 @@ def test_stacks_of_inverses(subscripts):
     assert widest_solve(rewritten(fun, np.moveaxis(regular(3, N), 0, 2), v)) == 1
 
 
-def test_complex_inverse_is_transposed_and_not_conjugated():
+def test_complex_inverse_is_conjugated_only_where_written():
     noise, v = draw(f"c64[{N}, {N}]", f"c64[{N}]")
     a = regular(N) + noise / 32
     adjoint = lambda a: solve_triangular(a / 8 + jnp.eye(N), jnp.eye(N, dtype=a.dtype), trans="C")
-    assert widest_solve(rewritten(lambda a, v: (v @ inv(a), v @ adjoint(a)), a, v)) == 1
+    assert widest_solve(rewritten(lambda a, v: (v @ inv(a), v @ adjoint(a), (1j * inv(a)).conj().T @ v), a, v)) == 1
 
 
 @cases(
@@ -140,7 +149,8 @@ def tridiagonal(a):
         (lambda a: block_diag(a, regular(50) + a[:50, :50] / 8), [50, 96]),
         (lambda a: jnp.block([[a, jnp.zeros((96, 96))], [jnp.zeros((96, 96)), jnp.diag(a[0] - 1)]]), [96]),
         (lambda a: jnp.triu(a, -1) / 4 + jnp.eye(96), [96]),
-        (lambda a: jnp.block([[a, jnp.zeros((96, 96))], [jnp.eye(96), a]]), [192]),
+        (lambda a: jnp.block([[a, jnp.zeros((96, 96))], [jnp.eye(96), a]]), [96]),
+        (lambda a: jnp.block([[a, a[:, :40] / 2], [jnp.zeros((40, 96)), regular(40) + a[:40, :40] / 8]]), [40, 96]),
     ],
 )
 def test_structure_picks_the_algorithm(build, orders):
@@ -172,7 +182,8 @@ def test_structure_under_vmap():
     {
         "gram": lambda x: x @ x.T + jnp.eye(256),
         "kernel": lambda x: jnp.exp(-jnp.sum((x[:, None] - x) ** 2, -1)) + 0.5 * jnp.eye(256),
-        "indefinite": lambda x: x @ x.T + (x[0, 0] - 9) * jnp.eye(256),
+        "indefinite": lambda x: jnp.exp(-jnp.sum((x[:, None] - x) ** 4, -1)) + jnp.diag(jnp.cos(x[:, 0] / 9) ** 2),
+        "learned": lambda x: jnp.exp(x[0, 0]) * (x @ x.T) / 9 + (x[0, 1] ** 2 + 1) * jnp.eye(256),
         "symmetrized": lambda x: (x @ x.T + (x @ x.T).T) / 2 + jnp.eye(256),
         "weighted": lambda x: x @ (x.T @ x / 256) @ x.T + (x * x[0] ** 2) @ x.T + jnp.eye(256),
     }
@@ -191,6 +202,10 @@ def test_symmetric_matrix_tries_cholesky(fun):
         "negative ridge": lambda a: a @ a.T + -4 * jnp.eye(256),
         "negative multiple": lambda a: jnp.eye(256) + (a @ a.T) / -2,
         "difference": lambda a: a @ a.T - a.T @ a,
+        "ridge of unknown sign": lambda a: a @ a.T + a[0, 0] * jnp.eye(256),
+        "weights of unknown sign": lambda a: (a * a[0]) @ a.T,
+        "too few vectors": lambda a: a[:, :9] @ a[:, :9].T,
+        "jitter": lambda a: jnp.exp(-((a[0, :, None] - a[0]) ** 2)) + 1e-6 * jnp.eye(256),
     }
 )
 def test_symmetry_alone_does_not_try_cholesky(fun):

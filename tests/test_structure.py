@@ -74,7 +74,8 @@ def test_envelope_algebra_covers_random_patterns():
         product = Envelope.of(a) @ Envelope.of(b)
         assert (covered(Envelope.of(a).T) >= a.T).all()
         assert (covered(product) >= a @ b).all()
-        assert not any((a @ b)[:cut, cut:].any() or (a @ b)[cut:, :cut].any() for cut in product.cuts)
+        assert not any((a @ b)[:cut, cut:].any() for cut in product.cuts[0])
+        assert not any((a @ b)[cut:, :cut].any() for cut in product.cuts[1])
 
 
 @pytest.mark.parametrize(

@@ -71,10 +71,10 @@ class Envelope:
         return int(below[is_used].max(initial=0)), int(above[is_used].max(initial=0))
 
     @property
-    def cuts(self) -> np.ndarray:
-        """The indices at which a square matrix falls apart into two diagonal blocks."""
+    def cuts(self) -> tuple[np.ndarray, np.ndarray]:
+        """The indices at which a square matrix has a block of zeros above its diagonal blocks, and below them."""
         (starts, stops), each = self._staircase(), np.arange(1, self.columns)
-        return each[(stops[:-1] <= each) & (starts[1:] >= each)]
+        return each[stops[:-1] <= each], each[starts[1:] >= each]
 
     def _staircase(self) -> tuple[np.ndarray, np.ndarray]:
         """The first start from each row on, and the last stop up to it."""

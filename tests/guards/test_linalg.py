@@ -117,8 +117,8 @@ test_solve_by_structure = near_misses(
     ),
 )
 
-test_invert_tridiagonal = near_misses(
-    "invert_tridiagonal",
+test_invert_by_structure = near_misses(
+    "invert_by_structure",
     the_factorization_is_out_of_sight=Case(inv, "f32[256, 3, 3]"),
 )
 

@@ -1,4 +1,4 @@
-"""Products move across a solve, to the side where it has the fewest right-hand sides.
+"""Products, sums and selections move across a solve, to the side where it has the fewest right-hand sides.
 
 An inverse is the solve whose right-hand side is the identity.
 """
@@ -12,11 +12,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxshape.analysis.axes import passages
 from jaxshape.analysis.cost import Cost, CostModel
 from jaxshape.analysis.sizes import Shape, is_static, known_at_most
+from jaxshape.analysis.structure import varying_axes
 from jaxshape.ir import compat
 from jaxshape.ir.compat_loops import scan_layout
 from jaxshape.ir.graph import Graph, Node
+from jaxshape.ir.properties import named
 from jaxshape.passes.linalg.arrays import is_scaling, product_places, spread
 from jaxshape.passes.linalg.costs import product_cost, solve_cost
 from jaxshape.passes.linalg.solves import SOLVES, Solve, read_solve
@@ -24,16 +27,19 @@ from jaxshape.rewrite.context import Context
 from jaxshape.rewrite.editor import Editor
 from jaxshape.rewrite.rule import graph_rule
 
+_READERS = named("dot_general dynamic_slice gather reduce_sum slice")
+
 
 @dataclass(frozen=True)
 class _Use:
-    """A product or a slice that reads a solution, perhaps transposed and scaled on the way."""
+    """A product, a sum or a selection that reads a solution, perhaps transposed, conjugated and scaled on the way."""
 
     solution: Node
     reader: Node
     side: int  # which operand of the reader it is
     places: tuple[int, ...]  # of the solution's axes in that operand
     scalings: tuple[tuple[Node, int], ...]  # each with the operand that the solution is
+    weights: Node | None = None  # of a sum
 
 
 @dataclass(frozen=True)
@@ -41,7 +47,7 @@ class _Move:
     """How to get what a use reads from a narrower solve."""
 
     use: _Use
-    kind: str  # "inverse": in place of the product; "after" or "before" the product; "slice"
+    kind: str  # "inverse": in place of the product; "after" or "before" the reader; "split": on both sides
     axis: int
     batch_axes: tuple[int, ...]
     shape: Shape  # of the new right-hand side
@@ -127,7 +133,7 @@ def _varying_in_loop(graph: Graph, enclosing: Sequence[Node]) -> set[Node] | Non
 
 
 def _uses(solution: Node, graph: Graph) -> tuple[list[_Use], bool]:
-    """The products and slices that read the solution, and whether anything else does."""
+    """The uses of the solution, and whether anything else reads it."""
     uses, is_needed = [], False
     pending: list[tuple[Node, tuple[int, ...], Any]] = [(solution, tuple(range(solution.ndim)), ())]
     while pending:
@@ -137,13 +143,20 @@ def _uses(solution: Node, graph: Graph) -> tuple[list[_Use], bool]:
             side = user.inputs.index(node)
             if user.primitive is lax.transpose_p:
                 pending.append((user, tuple(map(user.permutation.index, places)), scalings))
-            elif is_scaling(user, side):
+            elif is_scaling(user, side) or user.primitive is lax.conj_p:
                 pending.append((user, places, (*scalings, (user, side))))
-            elif user.primitive in (lax.dot_general_p, lax.slice_p):
+            elif user.primitive in _READERS:
                 uses.append(_Use(solution, user, side, places, scalings))
+            elif user.primitive is lax.mul_p and user.shape == node.shape and (total := _sum_of(user, graph)):
+                uses.append(_Use(solution, total, 0, places, scalings, user.inputs[1 - side]))
             else:
                 is_needed = True
     return uses, is_needed
+
+
+def _sum_of(terms: Node, graph: Graph) -> Node | None:
+    readers = graph.users[terms] if graph.uses[terms] == 1 else []
+    return next((x for x in readers if x.primitive is lax.reduce_sum_p), None)
 
 
 def _move(use: _Use, solve: Solve) -> _Move | None:
@@ -151,11 +164,27 @@ def _move(use: _Use, solve: Solve) -> _Move | None:
     axis, batch_axes = place(solve.axis), tuple(map(place, solve.batch_axes))
     # An inverse can be solved for along either of its axes.
     ends = [axis, place(solve.free_axes[0])] if solve.is_inverse else [axis]
-    if reader.primitive is lax.slice_p:
-        whole = reader.inputs[0].shape
-        end = max(ends, key=reader.shape.__getitem__) if is_static(reader.shape) else axis
-        shape = tuple(whole[x] if x == end or x in batch_axes else size for x, size in enumerate(reader.shape))
-        return _Move(use, "slice", end, batch_axes, shape, end != axis)
+    if reader.primitive is lax.dot_general_p:
+        return _product_move(use, ends, batch_axes)
+    if reader.primitive is lax.gather_p:
+        whole = {x.operands[0]: x.results[0] for x in passages(reader) if x.operands[1] is None and not x.reduction}
+        end = next((end for end in ends if whole.keys() >= {end, *batch_axes}), None)
+        if end is None or (reader.mode == lax.GatherScatterMode.FILL_OR_DROP and not np.isnan(reader.fill_value)):
+            return None
+        return _Move(use, "after", whole[end], tuple(whole[x] for x in batch_axes), reader.shape, end != axis)
+    read, kept = reader.inputs[0].shape, reader.shape
+    if reader.primitive is lax.reduce_sum_p:
+        kept = tuple(1 if x in reader.axes else size for x, size in enumerate(read))
+        ends = [end for end in ends if use.weights is None or end not in varying_axes(use.weights)]
+    if not ends:
+        return None
+    end = max(ends, key=kept.__getitem__) if is_static(kept) else ends[0]
+    shape = tuple(read[x] if x == end or x in batch_axes else size for x, size in enumerate(kept))
+    return _Move(use, "split", end, batch_axes, shape, end != axis)
+
+
+def _product_move(use: _Use, ends: Sequence[int], batch_axes: tuple[int, ...]) -> _Move | None:
+    reader, axis = use.reader, ends[0]
     dtype = use.solution.dtype
     if reader.dtype != dtype or not all(_is_promoted(x.dtype, dtype) for x in reader.inputs):
         return None
@@ -187,14 +216,18 @@ def _emit(move: _Move, editor: Editor) -> Array:
     solve = read_solve(editor.value(use.solution))
     assert solve is not None
     moved = lambda rhs: (solve.T if move.is_transposed else solve).on(rhs, move.axis, move.batch_axes).emit()
-    operands, other = [editor.value(x).astype(reader.dtype) for x in reader.inputs], 1 - use.side
-    rhs = jnp.moveaxis(solve.rhs, range(len(use.places)), use.places)
+    is_conjugated = sum(x.primitive is lax.conj_p for x, _ in use.scalings) % 2
+    # conj(X) b = conj(X conj(b))
+    factor = lambda x: (editor.value(x).conj() if is_conjugated else editor.value(x)).astype(reader.dtype)
+    operands = list(map(factor if reader.primitive is lax.dot_general_p else editor.value, reader.inputs))
+    rhs, other = jnp.moveaxis(solve.rhs, range(len(use.places)), use.places), 1 - use.side
     if move.kind == "inverse":
         places = {**product_places(reader, other), reader.dimension_numbers[0][other][0]: move.axis}
         result = moved(spread(operands[other], places, reader.shape))
-    elif move.kind == "slice":
-        solved = {move.axis, *move.batch_axes}
-        result = _slice_along(moved(_slice_along(rhs, reader, set(range(rhs.ndim)) - solved)), reader, solved)
+    elif move.kind == "split":
+        solved, rhs = {move.axis, *move.batch_axes}, rhs * factor(use.weights) if use.weights else rhs
+        narrow = _read_along(rhs, set(range(rhs.ndim)) - solved, reader, operands[1:])
+        result = _read_along(moved(narrow), solved, reader, operands[1:]).reshape(reader.shape)
     else:
         operands[use.side] = rhs
         if move.kind == "before":
@@ -207,10 +240,14 @@ def _emit(move: _Move, editor: Editor) -> Array:
     return result
 
 
-def _slice_along(x: Array, part: Node, axes: set[int]) -> Array:
-    """What the slice `part` takes along these axes, and all of the others."""
-    ranges = zip(part.start_indices, part.limit_indices, part.strides or [1] * x.ndim, strict=True)
-    starts, limits, strides = zip(
-        *(taken if axis in axes else (0, x.shape[axis], 1) for axis, taken in enumerate(ranges)), strict=True
-    )
-    return lax.slice(x, starts, limits, strides)
+def _read_along(x: Array, axes: set[int], reader: Node, starts: Sequence[Array]) -> Array:
+    """What a sum or a slice does along these axes. The others stay whole."""
+    for axis in sorted(axes):
+        if reader.primitive is lax.reduce_sum_p:
+            x = x.sum(axis, keepdims=True) if axis in reader.axes else x
+        elif reader.primitive is lax.slice_p:
+            stride = reader.strides[axis] if reader.strides else 1
+            x = lax.slice_in_dim(x, reader.start_indices[axis], reader.limit_indices[axis], stride, axis)
+        else:
+            x = lax.dynamic_slice_in_dim(x, starts[axis], reader.shape[axis], axis, allow_negative_indices=False)
+    return x

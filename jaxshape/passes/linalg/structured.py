@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.scipy.linalg import solve_triangular
@@ -11,21 +12,23 @@ from jaxshape.analysis.constants import uniform_value
 from jaxshape.analysis.structure import envelope
 from jaxshape.passes.linalg.arrays import diagonal, diagonal_matrix, not_a_number
 from jaxshape.passes.linalg.solves import Solve, read_solve, read_substitution
-from jaxshape.passes.linalg.systems import Dense, Diagonal, Tridiagonal, system_of
+from jaxshape.passes.linalg.systems import Blocks, Dense, Diagonal, Tridiagonal, system_of
 from jaxshape.rewrite.rule import rule
 from jaxshape.rewrite.values import Operation, Value
+
+_INVERTED_LATE = (Tridiagonal, Blocks)  # products do not see through their inverses
 
 
 @rule(
     lax.linear_solve_p,
-    stage="early",
+    stage=("early", "main"),
     fires=(lambda a, b: jnp.linalg.solve(jnp.tril(a) + 4 * jnp.eye(5), b), "f32[5, 5]", "f32[5]"),
     skips=(lambda a, b: jnp.linalg.solve(a + 4 * jnp.eye(5), b), "f32[5, 5]", "f32[5]"),
 )
 def solve_by_structure(operation: Operation) -> Any:
     """A diagonal, triangular, tridiagonal, block, Kronecker or symmetric matrix needs less than LU, and the
     transpose of a factored matrix needs no factors of its own."""
-    return _by_structure(operation, lambda solve, kind: not (solve.is_inverse and kind is Tridiagonal))
+    return _by_structure(operation, lambda solve, kind: not (solve.is_inverse and kind in _INVERTED_LATE))
 
 
 @rule(
@@ -34,9 +37,25 @@ def solve_by_structure(operation: Operation) -> Any:
     fires=(lambda d: jnp.linalg.inv(jnp.diag(d + 9) + jnp.eye(64, k=1) + jnp.eye(64, k=-1)), "f32[64]"),
     skips=(jnp.linalg.inv, "f32[64, 64]"),
 )
-def invert_tridiagonal(operation: Operation) -> Any:
-    """The inverse of a tridiagonal matrix has no structure, so it first becomes a solve where it can."""
-    return _by_structure(operation, lambda _, kind: kind is Tridiagonal)
+def invert_by_structure(operation: Operation) -> Any:
+    """The inverse of a tridiagonal or block matrix first becomes a solve where it can."""
+    return _by_structure(operation, lambda _, kind: kind in _INVERTED_LATE)
+
+
+@rule(
+    lax.linear_solve_p,
+    numerics="exact",
+    gain="none",
+    stage="early",
+    fires=(lambda a, b: jax.scipy.linalg.solve(a @ a.T, b, assume_a="pos"), "f32[5, 9]", "f32[5]"),
+    skips=(jnp.linalg.solve, "f32[5, 5]", "f32[5]"),
+)
+def open_cholesky_solve(operation: Operation) -> Any:
+    """A solve by Cholesky factors is its two substitutions, which the other rules read."""
+    solver, lengths = operation.jaxprs.solve, operation.const_lengths
+    if [eqn.params.get("name") for eqn in solver.eqns] == ["_cho_solve"]:
+        operands = operation.inputs[lengths.matvec + lengths.vecmat :]
+        return operation.inline(solver, operands[: lengths.solve] + operands[lengths.solve + lengths.transpose_solve :])
 
 
 def _by_structure(operation: Operation, is_due: Callable[[Solve, type], bool]) -> Any:

@@ -1,11 +1,13 @@
 """How to solve with a matrix and take its determinant, by the structure that it is known to have."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxshape.analysis.sizes import is_static, known_at_most
@@ -111,19 +113,31 @@ class Product:
 
 
 @dataclass(frozen=True, eq=False)
-class BlockDiagonal:
+class Blocks:
+    """Two blocks on the diagonal. At most one of the corners beside them is not zero."""
+
     first: System
     second: System
     cut: int
+    above: Array | None
+    below: Array | None
 
     def solve(self, b: Any, is_transposed: bool) -> Array:
-        if _is_identity(b):
+        if _is_identity(b) and self.above is self.below is None:
             rest, leading = b.shape[-1] - self.cut, [(0, 0)] * (b.ndim - 2)
             first = _inverse(self.first, b, self.cut, is_transposed)
             second = _inverse(self.second, b, rest, is_transposed)
             return jnp.pad(first, leading + [(0, rest)] * 2) + jnp.pad(second, leading + [(self.cut, 0)] * 2)
         top, bottom = b[..., : self.cut, :], b[..., self.cut :, :]
-        return jnp.concatenate([self.first.solve(top, is_transposed), self.second.solve(bottom, is_transposed)], -2)
+        above, below = (self.below, self.above) if is_transposed else (self.above, self.below)
+        times = lambda corner, x: jnp.matmul(corner.mT if is_transposed else corner, x, precision="highest")
+        if above is None:
+            top = self.first.solve(top, is_transposed)
+            bottom = self.second.solve(bottom if below is None else bottom - times(below, top), is_transposed)
+        else:
+            bottom = self.second.solve(bottom, is_transposed)
+            top = self.first.solve(top - times(above, bottom), is_transposed)
+        return jnp.concatenate([top, bottom], -2)
 
     def slogdet(self) -> SignedLog:
         return _times(self.first.slogdet(), self.second.slogdet())
@@ -168,16 +182,26 @@ def system_of(matrix: Value, width: Any = 1, depth: int = 0) -> System:
         return Kronecker(part(outer), part(inner), (outer.shape[-1], inner.shape[-1]))
     if is_on_cpu and below == above == 1 and order >= _TRIDIAGONAL_FROM and known_at_most(width, order):
         return Tridiagonal(matrix)
-    if zeros and order >= _BLOCKS_FROM:
-        cut = int(min(zeros.cuts, key=lambda cut: abs(2 * cut - order), default=0))
-        if 8 * min(cut, order - cut) >= order:
-            return BlockDiagonal(part(matrix[..., :cut, :cut]), part(matrix[..., cut:, cut:]), cut)
+    if zeros and order >= _BLOCKS_FROM and (blocks := _blocks(matrix, *zeros.cuts, part)):
+        return blocks
     if (operands := matrix_factors(matrix.node)) and all(_is_triangular_like(x, matrix) for x, _ in operands):
         left, right = (Transposed(part(matrix.view(x))) if flips else part(matrix.view(x)) for x, flips in operands)
         return Product(left, right)
     is_real_matrix = matrix.ndim == 2 and jnp.issubdtype(matrix.dtype, jnp.floating)
     may_try_cholesky = is_on_cpu and is_real_matrix and order >= _CHOLESKY_FROM
     return Symmetric(matrix) if may_try_cholesky and looks_definite(matrix.node) else Dense(matrix)
+
+
+def _blocks(matrix: Value, none_above: Any, none_below: Any, part: Callable[[Any], System]) -> Blocks | None:
+    """Cut nearest the middle, and where both corners are zero if that can be."""
+    order = matrix.shape[-1]
+    for cuts, least in ((np.intersect1d(none_above, none_below), order / 8), ([*none_above, *none_below], order / 4)):
+        cut = int(min(cuts, key=lambda cut: abs(2 * cut - order), default=0))
+        if min(cut, order - cut) >= least:
+            above = None if cut in none_above else matrix[..., :cut, cut:]
+            below = None if cut in none_below else matrix[..., cut:, :cut]
+            return Blocks(part(matrix[..., :cut, :cut]), part(matrix[..., cut:, cut:]), cut, above, below)
+    return None
 
 
 def _is_identity(b: Value) -> bool:

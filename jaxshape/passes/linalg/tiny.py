@@ -88,14 +88,18 @@ def unroll_product(product: Value) -> Any:
     (inner, batch), operands = product.dimension_numbers, product.inputs
     if any(x.dtype != product.dtype or not is_static(x.shape) for x in operands):
         return None
-    if product.dtype not in (np.float32, np.float64):
+    if product.dtype.itemsize < 4:
         return None
     lengths = [operands[0].shape[axis] for axis in inner[0]]
     count, terms = math.prod(product.shape[: len(batch[0])]), math.prod(lengths)
     sides = [x.size // max(count * terms, 1) for x in operands]
     if count < _PRODUCTS_FROM or not 1 < terms <= _LARGEST_SIDE or max(sides) > _LARGEST_SIDE:
         return None
-    if min(sides) > 1 and max(terms, *sides) <= crossovers_for("cpu")["native_product_side"]:
+    if (
+        product.dtype.kind == "f"
+        and min(sides) > 1
+        and max(terms, *sides) <= crossovers_for("cpu")["native_product_side"]
+    ):
         return "this version of XLA has a fast kernel for products of this size"
 
     def factor(side: int, index: tuple[int, ...]) -> Any:
