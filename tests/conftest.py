@@ -1,6 +1,8 @@
 """Sets XLA's flags for the whole test run. This must happen before JAX starts a backend."""
 
+import gc
 import os
+from importlib.metadata import version
 
 _FLAGS = {
     "--xla_force_host_platform_device_count": "8",
@@ -8,7 +10,12 @@ _FLAGS = {
     "--xla_backend_optimization_level": "0",
     "--xla_llvm_disable_expensive_passes": "true",
 }
+if version("jaxlib").startswith("0.10."):
+    # The older code generator, which later versions lack, takes a third of the time. CI also runs the default one.
+    _FLAGS["--xla_cpu_use_fusion_emitters"] = "false"
 
 _given = os.environ.get("XLA_FLAGS", "")
 _added = [f"{flag}={value}" for flag, value in _FLAGS.items() if flag not in _given]
 os.environ["XLA_FLAGS"] = " ".join([_given, *_added]).strip()
+
+gc.set_threshold(50_000)  # JAX's caches fill the heap, and at the default the collector keeps walking them
