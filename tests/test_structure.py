@@ -96,6 +96,7 @@ def test_envelope_algebra_covers_random_patterns():
         lambda a: jnp.exp(a[0][:, None] - a[0]),
         lambda a: (a[0][:, None] - a[0]) ** 3,
         lambda a: a[0][:, None] + a[1],
+        lambda a: jnp.arctan2(((x := jnp.abs(a[0]) * 0)[:, None] - x) * (a[1][:, None] - a[1]), -1),
     ],
 )
 def test_symmetry(fun):

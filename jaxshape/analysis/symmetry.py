@@ -141,6 +141,8 @@ def _with_own_reflection(node: Node) -> _Mirror | None:
 
 
 def _of_mirrored_operands(node: Node) -> _Mirror | None:
+    if node.primitive is lax.atan2_p:
+        return None  # in `dx * dy`, 0.0 may face -0.0, and their angles are a whole turn apart
     mirrors = [_mirror(x) for x in node.inputs]
     axes = next((mirror.axes for mirror in mirrors if mirror), None)
     if axes is None or not known_equal(*(node.shape[axis] for axis in axes)):
