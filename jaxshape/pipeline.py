@@ -22,6 +22,7 @@ from jaxshape.rewrite.engine import Engine
 from jaxshape.rewrite.errors import OptimizationError, OptimizationWarning, Refusal
 from jaxshape.rewrite.options import Options
 from jaxshape.rewrite.rule import STAGES, Rule, Stage
+from jaxshape.system.collector import collecting_rarely
 from jaxshape.tuning.choice import Choice
 from jaxshape.tuning.search import Candidate
 from jaxshape.tuning.tuner import Tuner
@@ -44,6 +45,7 @@ class Outcome:
         return self.rewritten if self.context.gains else self.original
 
 
+@collecting_rarely()
 def rewrite(
     jaxpr: ClosedJaxpr, options: Options, machine: Machine, stages: tuple[Stage, ...] = STAGES, may_time: bool = True
 ) -> Outcome:

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from jax.scipy.linalg import block_diag
 from support import assert_close, assert_lowers_as_jit, draw, equations, fired, largest_value, primitives, report
 
 import jaxshape
@@ -84,6 +85,22 @@ QUADRATIC = {
     "jacfwd": (lambda w, x, v: jax.jacfwd(_network(jnp.tanh), 1)(w, x) @ v, M, V, V),
     "jacfwd with masks": (lambda w, x, v: jax.jacfwd(_network(jax.nn.relu), 1)(w, x) @ v, M, V, V),
     "jacrev with masks": (lambda w, x, v: v @ jax.jacrev(_network(jax.nn.relu), 1)(w, x), M, V, V),
+    "exchange matrix": (lambda a: jnp.eye(N)[::-1] @ a @ jnp.fliplr(jnp.eye(N)), M),
+    "antidiagonal": (lambda a, b: jnp.trace(jnp.fliplr(a @ b)), M, M),
+    "diagflat": (lambda v, a: jnp.diagflat(v) @ a, V, M),
+    "stacked copies": (lambda v, a: jnp.stack([v] * N) @ a, V, M),
+    "blocks of diagonals": (lambda v, a: block_diag(jnp.diag(v[:48]), jnp.diag(v[48:])) @ a, V, M),
+    "embedded reflection": (lambda v, a: jnp.eye(N).at[9:, 9:].set(jnp.eye(N - 9) - jnp.outer(v, v)[9:, 9:]) @ a, V, M),
+    "elimination": (lambda v, a: jnp.eye(N).at[4:, 3].set(v[4:]) @ a, V, M),
+    "rotation": (lambda v, a: a @ jnp.eye(N).at[1, 1].set(v[0]).at[1, 5].set(v[1]).at[5, 1].set(-v[1]), V, M),
+    "rows among zeros": (lambda w, a, i: lax.dynamic_update_slice(jnp.zeros((N, N)), w, (i, 0)) @ a, WIDE, M, "i32[]"),
+    "segment sum": (lambda a, b, i: jax.ops.segment_sum(a @ b, i - 1, 4), M, M, I),
+    "polynomial": (lambda a, v: (jnp.eye(N) + a + a @ a / 2 + a @ a @ a / 6) @ v, M, V),
+    "diagonal of a function": (lambda a, b: jnp.diag(jnp.tanh(a @ b / N) + jnp.eye(N)), M, M),
+    "trace of a real part": (lambda a: jnp.trace((a @ a).real), f"c64[{N}, {N}]"),
+    "pairs of a function": (lambda a, b, i, j: jnp.tanh(a @ b / N).at[i * 20, j - 4].get(mode="fill"), M, M, I, I),
+    "labels of a function": (lambda a, b, i: jnp.take_along_axis(jnp.sin(a @ b / N), 20 * i[:, None], 1), M, M, I),
+    "diagonal of a kernel": (lambda x, y: jnp.diag(jnp.abs(x[:, None] - y).max(-1)), M, M),
     "laplacian": (lambda w, x: jnp.trace(jax.hessian(lambda x: jnp.tanh(x @ w / 9).sum())(x)), M, V),
 }
 
@@ -96,6 +113,14 @@ def test_cubic_work_becomes_quadratic(name):
     assert flops(found.before) >= N**3
     assert flops(found.after) <= 40 * N**2
     assert_close(jaxshape.optimize(fun, strict=True)(*args), jax.jit(fun)(*args))
+
+
+def test_an_empty_segment_stays_zero_beside_an_infinite_weight():
+    x, w, labels = draw(M, M, I)
+    sums = lambda x, w, labels: jax.ops.segment_sum(x @ w, labels, 12)
+    args = abs(x), w.at[0, 0].set(np.inf), labels
+    assert "reorder_contractions" in fired(sums, *args)
+    assert_close(jaxshape.optimize(sums, strict=True)(*args), sums(*args))
 
 
 def test_per_example_gradients_are_never_built():
@@ -268,9 +293,10 @@ def test_a_low_rank_update_is_never_added_to_its_matrix():
     assert largest_value(report(lambda x, w, a, b: x @ (w + a @ b), *args).after) == 64 * 512
 
 
-def test_a_removed_diagonal_stays_removed():
+@pytest.mark.parametrize("diagonal", [jnp.diag, lambda k: k[(i := jnp.argsort(jnp.ones(256))), i]])
+def test_a_removed_diagonal_stays_removed(diagonal):
     u, v = draw("f32[256, 2]", "f32[256]")
-    fun = lambda u, v: (u @ u.T - jnp.diag(jnp.diag(u @ u.T))) @ v
+    fun = lambda u, v: (u @ u.T - jnp.diag(diagonal(u @ u.T))) @ v
     args = u.at[0, 0].set(1e9), v
     np.testing.assert_allclose(jaxshape.optimize(fun)(*args)[0], fun(*args)[0], rtol=1e-3)
 

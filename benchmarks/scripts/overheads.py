@@ -37,7 +37,7 @@ def ratio(first, second, *args):
 
 def rewriting_seconds(fun, *args):
     jax.jit(fun).trace(*args)  # so that tracing is not counted
-    return seconds(lambda: jaxshape.explain(fun, *args).after)
+    return seconds(lambda: jaxshape.explain(fun, *args))
 
 
 def training_step(layers, x):

@@ -63,14 +63,14 @@ class CostModel:
 
     def count(self, shape: Iterable[Any]) -> float:
         """The product of some sizes."""
-        return math.prod(float(size) if type(size) is int else self._guess(size) for size in shape)
+        return math.prod([float(size) if type(size) is int else self._guess(size) for size in shape])
 
     def _guess(self, size: Any) -> float:
         values = {name: self.sizes.get(name, _LARGE) for name in compat.size_variables(size)}
         return float(max(compat.evaluate_size(size, values), 0))
 
     def bytes_of(self, node: Node) -> float:
-        return sum(self.count(x.shape) * x.dtype.itemsize for x in node.avals if compat.is_array(x))
+        return sum([self.count(x.shape) * x.dtype.itemsize for x in node.avals if compat.is_array(x)])
 
     def kernel(self, flops: float, moved: float, kernels: float = 1) -> Cost:
         """Work that XLA's own loops do."""
@@ -82,8 +82,8 @@ class CostModel:
         """A batch of matrix products."""
         flops = 2 * batch * rows * inner * columns
         moved = batch * (rows * inner + inner * columns + rows * columns) * dtype.itemsize
-        slowdown = max(dtype.itemsize / 4, 1) * (2 if jnp.issubdtype(dtype, jnp.complexfloating) else 1)
-        if not jnp.issubdtype(dtype, jnp.inexact):
+        slowdown = max(dtype.itemsize / 4, 1) * (2 if dtype.kind == "c" else 1)
+        if not _is_inexact(dtype):
             slowdown *= self.rates["integer_product_slowdown"]
         calls = batch if min(rows, columns) > 1 else 0  # XLA's own loops multiply by a vector
         seconds = flops * slowdown / self.rates["product_flops"] + calls * self.rates["batch_item_seconds"]
@@ -139,6 +139,11 @@ class CostModel:
 def is_fused(node: Node) -> bool:
     """Whether XLA computes the value inside the loop that reads it."""
     return node.primitive in FUSED
+
+
+@functools.cache
+def _is_inexact(dtype: Any) -> bool:
+    return bool(jnp.issubdtype(dtype, jnp.inexact))
 
 
 def _is_no_worse(model: CostModel, old: Iterable[Node], new: Iterable[Node]) -> bool:

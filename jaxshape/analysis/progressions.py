@@ -7,7 +7,7 @@ from jax import lax
 
 from jaxshape.analysis.cached import analysis
 from jaxshape.analysis.constants import uniform_value
-from jaxshape.analysis.sizes import Shape, is_static, known_at_most, known_equal
+from jaxshape.analysis.sizes import Shape, Size, is_static, known_at_most, known_equal, known_less
 from jaxshape.ir import compat
 from jaxshape.ir.graph import Node, constant_p
 
@@ -41,6 +41,22 @@ def progression(node: Node) -> Progression | None:
     if is_static((low, high)):
         return found if limits.min <= low and high <= limits.max else None
     return found if node.dtype.itemsize >= 4 and known_at_most(0, low) else None
+
+
+def run_of(indices: Node, column: int, length: Size) -> tuple[int, int, int | None] | None:
+    """The start, stride and axis of a column of indices that rises evenly and stays within `length`."""
+    if indices.primitive is lax.concatenate_p and len(indices.inputs) == indices.shape[-1]:
+        indices, column = indices.inputs[column], 0
+    if (whole := progression(indices)) is None:
+        return None
+    counted = Progression(whole.start + column * whole.steps[-1], whole.steps[:-1])
+    low, high = counted.bounds(indices.shape[:-1])
+    if low != counted.start or not (known_at_most(0, low) and known_less(high, length)):
+        return None
+    if not any(counted.steps):
+        return counted.start, 1, None
+    axis = counted.axis
+    return None if axis is None else (counted.start, counted.steps[axis], axis)
 
 
 def _find(node: Node) -> Progression | None:

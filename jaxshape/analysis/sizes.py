@@ -31,6 +31,8 @@ def is_static(sizes: Size | Shape) -> bool:
 
 def known_at_most(a: Size, b: Size) -> bool:
     """Whether `a <= b` for every value of the variables."""
+    if type(a) is type(b) is int:
+        return a <= b
     if not _comparable(a, b):
         return False
     try:

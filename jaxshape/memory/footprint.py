@@ -1,10 +1,9 @@
 """An estimate of the memory that a graph takes as one XLA program, quick enough to guide a search."""
 
+import math
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import Any
-
-import numpy as np
 
 from jaxshape.analysis.cached import analysis
 from jaxshape.ir import compat
@@ -47,7 +46,7 @@ def _aval_bytes(aval: Any) -> int:
     if not compat.is_array(aval):
         return 0
     shape = aval.sharding.shard_shape(aval.shape) if compat.is_placed(aval) else aval.shape
-    return int(np.prod(shape, dtype=object)) * aval.dtype.itemsize
+    return int(math.prod(shape)) * aval.dtype.itemsize
 
 
 def has_bodies(node: Node) -> bool:

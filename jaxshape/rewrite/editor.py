@@ -34,6 +34,7 @@ class Editor:
         self.graph, self.context = graph, context
         self.builder = Builder()
         self.uses: dict[Node, int] = {node: graph.uses[node] for node in graph.inputs}  # of each live new node
+        self.has_shown_readers = False  # since the last `focus`. All else that a rule can see of a node is fixed
         self._new: dict[Node, Any] = {node: node for node in graph.inputs}
         self._old: dict[Node, Node] = dict(self._new)
         self._trace = GraphTrace(self)
@@ -48,8 +49,18 @@ class Editor:
     def view(self, new: Node) -> Any:
         return self._trace.view(new)
 
+    def focus(self, new: Node) -> Any:
+        """The view of a node, from whose line all that is traced next counts as coming."""
+        self._trace.origin, self.has_shown_readers = new.origin, False
+        return self._trace.view(new)
+
     def users(self, new: Node) -> Sequence[Node]:
+        self.has_shown_readers = True
         return self.graph.users[self._old[new]] if new in self._old else ()
+
+    def use_count(self, new: Node) -> int:
+        self.has_shown_readers = True
+        return self.uses.get(new, 0)
 
     def copy(self, old: Node) -> Node:
         if old.primitive is result_p and type(results := self._new[old.inputs[0]]) is list:

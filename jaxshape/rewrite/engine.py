@@ -1,8 +1,9 @@
 """Applies rules to a graph, and to the bodies in it, until none applies."""
 
+import itertools
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 from jaxshape.ir import compat
 from jaxshape.ir.builder import body_graph
@@ -42,7 +43,8 @@ class Engine:
             for primitive in rule.primitives:
                 self._node_rules[primitive].append(rule)
         self._bodies: dict[Any, Any] = {}  # what each body has become
-        self._unprofitable: set[Any] = set()
+        self._settled: set[Node] = set()  # on which no rule acts, whoever reads them
+        self._unprofitable: dict[tuple[Rule, Node], list[int]] = {}  # while the uses stay these
         self._by_users: Counter[tuple[Node, ...]] = Counter()  # rewrites, by the operations around them
 
     def run(self, graph: Graph) -> Graph:
@@ -58,7 +60,7 @@ class Engine:
                 for rule in self._graph_rules:
                     if seen.get(rule) is not swept:
                         seen[rule] = swept
-                        swept = self._attempt(rule, swept, self.context) or swept
+                        swept = self._rewrite_graph(rule, swept)
                 if swept is graph:
                     return graph
             graph = swept
@@ -76,41 +78,66 @@ class Engine:
         names = sorted({rewrite.rule for rewrite in self.context.rewrites[-32:]})
         return f"the rules {', '.join(names)}"
 
+    def _rewrite_graph(self, rule: Rule, graph: Graph) -> Graph:
+        self.context.rule = rule
+        try:
+            return rule.function(graph, self.context) or graph
+        except Exception as error:
+            _blame(rule, error)
+
     def _sweep(self, graph: Graph) -> Graph:
-        if not any(primitive in self._node_rules or primitive.name in BODIES for primitive in graph.primitives):
+        node_rules = {} if self._is_barred() else self._node_rules
+        if not any(primitive in node_rules or primitive.name in BODIES for primitive in graph.primitives):
             return graph
         editor, has_changed = Editor(graph, self.context), False
-        for old in graph.nodes:
-            new = editor.copy(old)
-            if old.primitive.name in BODIES and self._rewrite_bodies(editor, old, new):
-                has_changed = True
-            elif old.primitive in self._node_rules and not self._is_barred():
-                has_changed |= self._rewrite_node(editor, old, new)
+        # To enter JAX's settings costs more than most rules do, so it is done once for each stretch of like nodes.
+        for (has_bodies, _), stretch in itertools.groupby(graph.nodes, _setting):
+            if has_bodies:
+                for old in stretch:
+                    has_changed |= self._rewrite_holder(editor, old, node_rules.get(old.primitive, ()))
+                continue
+            nodes = list(stretch)
+            with editor.tracing(nodes[0].origin):
+                for old in nodes:
+                    new = editor.copy(old)
+                    if old.primitive in node_rules:
+                        has_changed |= self._rewrite_node(editor, old, new, node_rules[old.primitive])
         return editor.finish() if has_changed else graph
 
-    def _rewrite_node(self, editor: Editor, old: Node, new: Node) -> bool:
+    def _rewrite_holder(self, editor: Editor, old: Node, rules: Sequence[Rule]) -> bool:
+        """The rules for a loop, branch or call wait until its bodies have settled."""
+        new = editor.copy(old)
+        if self._rewrite_bodies(editor, old, new):
+            return True
         with editor.tracing(new.origin):
-            for rule in self._node_rules[old.primitive]:
-                if rule.gain == "estimated" and self._situation(rule, editor, new) in self._unprofitable:
-                    continue
-                length = len(editor.builder.nodes)
-                change = self._attempt(rule, editor, new, apply=self._propose)
-                if change and self._accept(rule, editor, change):
-                    editor.commit(old, change)
-                    self._by_users[self.context.enclosing] += rule.family == "user"
-                    return True
-                if any(node.effects for node in editor.builder.nodes[length:]):
-                    editor.builder.undo(length)
+            return self._rewrite_node(editor, old, new, rules)
+
+    def _rewrite_node(self, editor: Editor, old: Node, new: Node, rules: Sequence[Rule]) -> bool:
+        if new in self._settled:
+            return False
+        view, made = editor.focus(new), editor.builder.nodes
+        for rule in rules:
+            if (rule, new) in self._unprofitable and self._unprofitable[rule, new] == _use_counts(editor, new):
+                continue
+            self.context.rule, length = rule, len(made)
+            try:
+                replacement = rule.function(view)
+                change = None if replacement is None else self._weigh(editor, new, replacement)
+            except Exception as error:
+                _blame(rule, error, f" at {new.origin.source}")
+            if change and self._accept(rule, editor, change):
+                editor.commit(old, change)
+                self._by_users[self.context.enclosing] += rule.family == "user"
+                return True
+            if len(made) > length and any(node.effects for node in made[length:]):
+                editor.builder.undo(length)
+        if not editor.has_shown_readers:
+            self._settled.add(new)
         return False
 
-    def _situation(self, rule: Rule, editor: Editor, node: Node) -> Any:
-        return rule, node, *(editor.uses.get(x) for x in (node, *node.inputs))
-
-    def _propose(self, editor: Editor, node: Node) -> Change | None:
-        replacement = self.context.rule.function(editor.view(node))
+    def _weigh(self, editor: Editor, node: Node, replacement: Any) -> Change | None:
         if isinstance(replacement, str):
             self.context.decline(node.origin, replacement)
-        if replacement is None or isinstance(replacement, str):
             return None
         results = editor.checked(node, replacement)
         if all(result is None or result.producer is node for result in results) and any(results):
@@ -125,22 +152,12 @@ class Engine:
         )
         before, after = model.total(change.removed, stored[0]), model.total(change.added, stored[1])
         if rule.gain == "estimated" and not model.prefers(change.removed, change.added, stored):
-            self._unprofitable.add(self._situation(rule, editor, node))
+            self._unprofitable[rule, node] = _use_counts(editor, node)
             times = f"{format_seconds(after.seconds)} against {format_seconds(before.seconds)} as written"
             self.context.decline(node.origin, f"no clear gain: an estimated {times}")
             return False
         self.context.record(node.origin, before, after)
         return True
-
-    def _attempt(self, rule: Rule, *arguments: Any, apply: Any = None) -> Any:
-        self.context.rule = rule
-        try:
-            return (apply or rule.function)(*arguments)
-        except (OptimizationError, Refusal):
-            raise
-        except Exception as error:
-            where = f" at {arguments[1].origin.source}" if apply else ""
-            raise OptimizationError(f"the rule {rule.name} failed{where}: {type(error).__name__}: {error}") from error
 
     def _rewrite_bodies(self, editor: Editor, old: Node, new: Node) -> bool:
         outside = self.context.enclosing
@@ -164,3 +181,17 @@ class Engine:
             self._bodies[body] = body if graph is original else to_body(graph, self.context.enclosing[-1].primitive)
             self._bodies[self._bodies[body]] = self._bodies[body]
         return self._bodies[body]
+
+
+def _use_counts(editor: Editor, node: Node) -> list[int]:
+    return [editor.use_count(x) for x in (node, *node.inputs)]
+
+
+def _setting(node: Node) -> tuple[bool, Any]:
+    return node.primitive.name in BODIES, node.origin.context
+
+
+def _blame(rule: Rule, error: Exception, where: str = "") -> NoReturn:
+    if isinstance(error, OptimizationError | Refusal):
+        raise error
+    raise OptimizationError(f"the rule {rule.name} failed{where}: {type(error).__name__}: {error}") from error

@@ -47,7 +47,7 @@ class View:
     @property
     def uses(self) -> int:
         """How often the value is read or returned."""
-        return self._trace.editor.uses.get(self.node, 0)
+        return self._trace.editor.use_count(self.node)
 
     @property
     def users(self) -> Sequence[Node]:

@@ -51,6 +51,21 @@ def flatten_joins(join: Value) -> Any:
             return lax.concatenate(parts, join.dimension)
 
 
+@rule(
+    named("concatenate stack"),
+    numerics="exact",
+    gain="none",
+    fires=(lambda x: jnp.stack([x] * 3), "f32[2]"),
+    skips=(lambda x: jnp.stack([x, x, -x]), "f32[2]"),
+)
+def broadcast_for_join_of_copies(join: Value) -> Any:
+    """Copies of one value, side by side, are a broadcast of it."""
+    first, *others = join.inputs
+    if others and all(x is first for x in others):
+        axis = join.params.get("axis", join.params.get("dimension"))
+        return jnp.repeat(jnp.expand_dims(first, axis), 1 + len(others), axis).reshape(join.shape)
+
+
 def _along(spans: Sequence[Span], axis: int, span: Span) -> list[Span]:
     """`spans`, with another along one axis."""
     return [*spans[:axis], span, *spans[axis + 1 :]]

@@ -1,6 +1,7 @@
 """Reads sums of products as tensor networks, whatever their spelling, and evaluates them in the cheapest order.
 
-definitions.py, selections.py   what one operation means, as a term over its operands
+definitions.py, selections.py,  what one operation means, as a term over its operands
+blocks.py
 terms.py                        terms, and how one is put into another
 regions.py, cancellation.py     which operations merge into one term, and which sums a product may go into
 planner.py, steps.py            the cheapest way to evaluate a term, from the steps that there are

@@ -4,12 +4,14 @@ from jax import lax
 
 from jaxshape.analysis.cached import analysis
 from jaxshape.ir.graph import Graph, Node
+from jaxshape.ir.properties import named
 from jaxshape.passes.contractions.definitions import is_definable
 from jaxshape.passes.contractions.reorder import reordered_on_trial
 from jaxshape.rewrite.context import Context
 
 _LONG = 6  # products in a row
 _GAIN = 3  # times; a rolled body gets a part of what there is to gain, so only more than this counts
+_ENTRYWISE = named("mul div square integer_pow")
 
 
 def gains_as_one_product(graph: Graph, context: Context) -> bool:
@@ -24,4 +26,11 @@ def _products_in_a_row(node: Node) -> int:
     """Counts only those that keep a matrix, since a vector in a loop has its best order already."""
     if not is_definable(node) or node.ndim < 2:
         return 0
+    if node.primitive in _ENTRYWISE and all(map(_follows_product, node.inputs)):
+        return 0  # such as a normalization, which is not linear in the product so far
     return max(map(_products_in_a_row, node.inputs), default=0) + (node.primitive is lax.dot_general_p)
+
+
+@analysis
+def _follows_product(node: Node) -> bool:
+    return node.primitive is lax.dot_general_p or any(map(_follows_product, node.inputs))

@@ -11,10 +11,9 @@ from jax import lax
 from jaxshape.analysis.constants import uniform_value
 from jaxshape.analysis.sizes import known_nonempty, same_count, same_shape
 from jaxshape.ir import compat
-from jaxshape.ir.builder import Builder
 from jaxshape.ir.graph import Node, constant_p
-from jaxshape.passes.contractions import selections
-from jaxshape.passes.contractions.terms import Derived, Draft, Sum, Term, aligned, highest, is_widening
+from jaxshape.passes.contractions import blocks, selections
+from jaxshape.passes.contractions.terms import Derived, Draft, Sum, Term, aligned, constant, highest, is_widening
 
 _FLOATS = ("bfloat16", "float16", "float32", "float64", "complex64", "complex128")
 
@@ -24,7 +23,7 @@ def define(node: Node) -> Term | None:
     read = _DEFINITIONS.get(node.primitive.name)
     if read is None or not all(_is_supported(x.aval) for x in (node, *node.inputs)):
         return None
-    if node.dtype == bool and read not in (_view, _broadcast, _transpose, selections.comparison):
+    if node.dtype == bool and read not in (_view, _broadcast, _transpose, selections.comparison, selections.reversal):
         return None
     return read(node, Draft(node.dtype))
 
@@ -144,10 +143,6 @@ def _sum(node: Node, draft: Draft) -> Term:
     return draft.term(axes)
 
 
-def constant(value: Any, dtype: Any) -> Node:
-    return Builder().constant(np.asarray(value).astype(dtype))
-
-
 def _select(node: Node, draft: Draft) -> Term | None:
     """`where(mask, x, 0)`. It is a product only if the mask marks places, which `regions` checks."""
     mask, *cases = node.inputs
@@ -195,8 +190,11 @@ _DEFINITIONS: dict[str, Callable[[Node, Draft], Term | None]] = {
     "slice": selections.static_slice,
     "dynamic_slice": selections.dynamic_slice,
     "gather": selections.gather,
-    "scatter": selections.scatter,
+    "scatter": blocks.update,
     "scatter-add": selections.scatter_add,
-    "pad": selections.pad,
-    "concatenate": selections.concatenation,
+    "rev": selections.reversal,
+    "dynamic_update_slice": blocks.update,
+    "stack": blocks.join,
+    "pad": blocks.pad,
+    "concatenate": blocks.join,
 }

@@ -71,8 +71,8 @@ class Planner:
     def _sum(self, total: Sum) -> Tensor:
         if total not in self._plans:
             first = total.terms[0]
-            steps, whole = self._steps(first), tuple(range(len(first.out)))
-            steps = replace(steps, sizes=dict(enumerate(steps.shape(first.out))))
+            sizes = {axis: first.sizes[index] for axis, index in enumerate(first.out)}
+            steps, whole = self._steps(replace(first, sizes=sizes)), tuple(sizes)
             self._plans[total] = steps.added([steps.given(self._arranged(x), whole) for x in total.terms], total.signs)
         return self._plans[total]
 
@@ -199,19 +199,24 @@ class Planner:
             yield gathered([Factor(product, product.indices), *rest], [target, *_local(term, table, product)])
 
     def _scattered(self, term: Term, selector: Factor) -> Iterator[Tensor]:
-        """Last of all; or as soon as its positions are summed, if its zeros then meet no NaN that they hid."""
+        """Last of all; or as soon as its positions are summed, if the NaNs that its zeros hid can stay hidden."""
         steps, positions = self._steps(term), set(selector.indices[:-1]) & term.summed
         others = [x for x in term.factors if x is not selector]
         near = [x for x in others if positions & set(x.indices)]
         far = {_whole(x) for x in others if not positions & set(x.indices)}
         is_safe = selector.source.covers <= set(map(_whole, near)) - far
-        for group in [near, others] if is_safe and 0 < len(near) < len(others) else [others]:
+        is_safe |= not jnp.issubdtype(term.dtype, jnp.inexact)
+        can_mask = set(selector.indices) - positions <= set(term.out)
+        for group in [near, others] if (is_safe or can_mask) and 0 < len(near) < len(others) else [others]:
             rest = [x for x in others if not any(x is y for y in group)]
             product = self._cheapest(_part(term, group, _needed(group, [selector, *rest], term.out)))
             kept = _needed([Factor(product, product.indices), selector], rest, term.out)
             placed = steps.placed(product, selector.source, selector.indices, kept)
             gone = _local(term, [*group, selector], placed, kept)
-            yield self._cheapest(_part(term, [Factor(placed, placed.indices), *rest], term.out, without=gone))
+            result = self._cheapest(_part(term, [Factor(placed, placed.indices), *rest], term.out, without=gone))
+            if rest and not is_safe:
+                result = steps.where_hit(result, steps.placed(steps.number(1), selector.source, selector.indices, kept))
+            yield result
 
 
 def _are_joinable(term: Term, a: Factor, b: Factor) -> bool:

@@ -24,13 +24,16 @@ from jaxshape.passes.contractions.terms import (
     opened,
     renamed,
     substitute,
+    unsummed_leaves,
 )
 
 MAX_FACTORS = 128  # of one term; a longer product is ordered in parts, over several rounds
 _MERGED_AT_ONCE = 48  # which leaves room to join such parts
+_DETOUR = 3  # terms
 
 # Only these give less than they read, and so leave an order to choose.
-_SHRINKING = named("dot_general reduce_sum slice dynamic_slice gather")
+_SHRINKING = named("dot_general reduce_sum slice dynamic_slice gather scatter-add")
+_JOINS = named("concatenate stack")
 
 
 class Regions:
@@ -115,17 +118,29 @@ class Regions:
             return factored if factored.weight <= _MERGED_AT_ONCE else None
         # A shared operand is judged by what it is made of, since it may yet be opened.
         known = [self._unshared(addend) for addend in terms]
-        if node.primitive is lax.concatenate_p:
-            is_distributable = not all(is_dense(self.terms[x]) for x in node.inputs if x in self.terms)
+        if total.is_distributable:  # its parts do not overlap
+            is_distributable = not self._is_dense_join(node)
         elif self._is_fast or not jnp.issubdtype(node.dtype, jnp.inexact):
             is_distributable = any(is_compressed(x) or is_rounded(x) for x in known)
         else:
             # Two readings of one product cancel with their errors, as in k - diag(diag(k)).
-            read = [self._contracted.intersection(x.leaves()) for x in terms]
+            read = [self._products_read(x) for x in terms]
             is_rounded_apart = any(map(is_rounded, known)) and not set.intersection(*read)
             is_distributable = is_rounded_apart or are_apart(known, total.signs)
         merged = replace(term, factors=(Factor(Sum(terms, total.signs, True), term.factors[0].indices),))
         return merged if is_distributable and merged.weight <= _MERGED_AT_ONCE else None
+
+    def _products_read(self, term: Term) -> set[Node]:
+        """Those whose entries reach the result with their rounding errors, also by way of a few other terms."""
+        found = latest = self._contracted.intersection(unsummed_leaves(term))
+        for _ in range(_DETOUR):
+            latest = {x for node in latest for x in unsummed_leaves(self.terms[node]) if x in self._contracted} - found
+            found = found | latest
+        return found
+
+    def _is_dense_join(self, node: Node) -> bool:
+        parts = [self.terms[x] for x in node.inputs if x in self.terms]
+        return node.primitive in _JOINS and all(map(is_dense, parts))
 
     def _unshared(self, term: Term) -> Term:
         leaves = list(term.leaves())

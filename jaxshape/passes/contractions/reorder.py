@@ -1,7 +1,8 @@
 """The rule: chooses which shared values to give up, plans each term, and takes the plans that gain."""
 
+import functools
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from textwrap import shorten
 from typing import NamedTuple
@@ -14,7 +15,7 @@ from jaxshape.ir.origin import Origin
 from jaxshape.measure.measurement import format_seconds
 from jaxshape.passes.contractions.planner import Planner
 from jaxshape.passes.contractions.regions import Regions, is_outer_product
-from jaxshape.passes.contractions.terms import Term
+from jaxshape.passes.contractions.terms import Selector, Sum, Term
 from jaxshape.rewrite.context import Context
 from jaxshape.rewrite.editor import Editor
 from jaxshape.rewrite.rule import graph_rule
@@ -111,6 +112,8 @@ class _Reordering:
             summing = [root for root in readers if self._roots[root].has_sums and not is_elementwise]
             readers, is_needed = summing, is_needed or len(summing) < len(readers)
         cost = lambda term: self._planner.plan(term).cost
+        if not is_private and (not readers or self._is_hopeless(term, readers, is_needed)):
+            return []
         trials = {root: self._regions.opened(self._roots[root], node, term) for root in readers}
         if is_private and (only := trials[readers[0]]):
             self._roots[readers[0]] = only
@@ -124,6 +127,18 @@ class _Reordering:
         for root in chosen:
             self._roots[root] = trials[root] or term
         return chosen
+
+    def _is_hopeless(self, term: Term, readers: Sequence[Node], is_needed: bool) -> bool:
+        """Whether the factors outweigh their product, so that its readers would lose more than it costs to make.
+
+        Most shared values of a neural network are of this kind, and this spares planning each reader with them.
+        """
+        count = lambda term, indices: self._model.count([term.sizes[index] for index in set(indices)])
+        excess = sum(count(*each) for each in term.arrays()) / count(term, term.out) - 1
+        if excess < 0 or is_needed:
+            return excess >= 0
+        seconds = lambda term: self._planner.plan(term).cost.seconds
+        return min(excess, 1) * sum(seconds(self._roots[root]) for root in readers) > seconds(term)
 
     def _join(self, roots: Sequence[Node]) -> None:
         groups = sorted({id(self._groups[root]): self._groups[root] for root in roots}.values(), key=len)
@@ -139,6 +154,9 @@ class _Reordering:
         old = [*ancestors((x for root in group for x in root.inputs), is_kept), *group]
         if all(map(is_fused, old)):
             return None  # XLA makes one loop of it as it is
+        is_shortest = 0 < sum(_summands(model, x) for x in old) <= sum(_least_summands(model, x) for x in terms)
+        if is_shortest and _largest(model, old) <= _largest(model, [*read, *group]):
+            return None
         plans, before = [self._planner.plan(term) for term in terms], model.total(old, group)
         if not model.is_clear_gain(before, sum((plan.cost for plan in plans), Cost())):
             return None
@@ -167,13 +185,26 @@ class _Reordering:
 
 def _is_structural(model: CostModel, old: Sequence[Node], new: Sequence[Node], read: Collection[Node]) -> bool:
     """Whether fewer terms are summed, or an expansion is gone. A fused operation more or less is lost in the noise."""
-    largest = lambda nodes: max((model.count(node.shape) for node in nodes), default=0)
+    largest = functools.partial(_largest, model)
     if largest(old) >= 2 * max(largest(new), largest(read)):
         return True
     if largest(node for node in old if not is_fused(node)) >= 2 * largest(new):
         return True
     before, after = (sum(_summands(model, node) for node in nodes) for nodes in (old, new))
     return after < (1 - CLEAR_GAIN) * before
+
+
+def _largest(model: CostModel, nodes: Iterable[Node]) -> float:
+    return max((model.count(node.shape) for node in nodes), default=0)
+
+
+def _least_summands(model: CostModel, term: Term) -> float:
+    """Of a term that is one sum or one matrix product, which no order can shorten. Otherwise 0."""
+    inner = [set(x.indices) for x in term.factors if not term.summed.isdisjoint(x.indices)]
+    is_one_step = 0 < len(inner) <= 2 and all(term.summed <= indices for indices in inner)
+    if not is_one_step or any(type(x.source) in (Sum, Selector) for x in term.factors):
+        return 0
+    return model.count([term.sizes[index] for index in set.union(*inner)])
 
 
 def _summands(model: CostModel, node: Node) -> float:

@@ -1,4 +1,4 @@
-"""Slices, gathers, pads, joins and one-hot comparisons, as products with selectors."""
+"""Slices, gathers, scatters and one-hot comparisons, as products with selectors."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -8,10 +8,10 @@ import numpy as np
 from jax import lax
 
 from jaxshape.analysis.constants import uniform_value
-from jaxshape.analysis.progressions import progression
-from jaxshape.analysis.sizes import Size, is_static, known_at_most, known_equal, known_less
+from jaxshape.analysis.progressions import progression, run_of
+from jaxshape.analysis.sizes import Size, is_static, known_equal
 from jaxshape.ir.graph import Node
-from jaxshape.passes.contractions.terms import Derived, Draft, Selector, Sum, Term, View
+from jaxshape.passes.contractions.terms import Axis, Derived, Draft, Selector, Sum, Term, View
 
 _FILL_OR_DROP = lax.GatherScatterMode.FILL_OR_DROP
 
@@ -75,11 +75,13 @@ def _lookup(nodes: tuple[Node, ...], listed: Callable[[View], Any], length: Size
     return Selector(nodes, places, may_miss)
 
 
-def _window(draft: Draft, position: int | None, length: Size, start: Any, stride: int = 1) -> int | None:
+def window(draft: Draft, position: int | None, length: Size, start: Any, stride: int = 1) -> Axis:
     """The index of an axis of `length`, of which `position` counts every `stride`-th place from `start`."""
     count = 1 if position is None else draft.sizes[position]
     if known_equal(count, length):
         return position
+    if start == 0 and known_equal(stride, count + 1) and known_equal(length, count * count):
+        return position, position  # the diagonal of a flat matrix
     steps = lambda: lax.iota(np.int32, count) * stride
     if isinstance(start, Node):
         selector = Selector((start,), lambda view: _clamp(view(start), length - count) + steps(), stride=stride)
@@ -99,31 +101,22 @@ def dynamic_slice(node: Node, draft: Draft) -> Term:
 
 def _sliced(node: Node, draft: Draft, starts: Sequence[Any], strides: Sequence[Any]) -> Term:
     out, operand = draft.axes(node.shape), node.inputs[0]
-    draft.add(operand, [_window(draft, *each) for each in zip(out, operand.shape, starts, strides, strict=True)])
+    draft.add(operand, [window(draft, *each) for each in zip(out, operand.shape, starts, strides, strict=True)])
     return draft.term(out)
 
 
-def pad(node: Node, draft: Draft) -> Term | None:
-    operand, filling = node.inputs
-    widths = [width for padding in node.padding_config for width in padding]
-    if uniform_value(filling) == 0 and all(known_at_most(0, width) for width in widths):
-        starts, _, gaps = zip(*node.padding_config, strict=True) if node.ndim else ((), (), ())
-        return _embedded(operand, node, draft, starts, [gap + 1 for gap in gaps])
+def reversal(node: Node, draft: Draft) -> Term:
+    def source(axis: int, position: Axis) -> Axis:
+        if axis not in node.dimensions or position is None:
+            return position
+        length = node.shape[axis]
+        selector = Selector((), lambda _: lax.rev(lax.iota(np.int32, length), [0]), stride=-1, start=0)
+        draft.add(selector, [position, index := draft.index(length)])
+        return index
 
-
-def _embedded(part: Node, whole: Node, draft: Draft, starts: Sequence[Size], strides: Sequence[int]) -> Term:
-    draft.add(part, axes := draft.axes(part.shape))
-    return draft.term([_window(draft, *each) for each in zip(axes, whole.shape, starts, strides, strict=True)])
-
-
-def concatenation(node: Node, draft: Draft) -> Term:
-    """A sum of parts, each padded with zeros. They do not overlap, so nothing can cancel."""
-    terms, starts = [], [0] * node.ndim
-    for part in node.inputs:
-        terms.append(_embedded(part, node, Draft(node.dtype), starts, [1] * node.ndim))
-        starts[node.dimension] += part.shape[node.dimension]
-    draft.add(Sum(tuple(terms), (1,) * len(terms), is_distributable=True), axes := draft.axes(node.shape))
-    return draft.term(axes)
+    out = draft.axes(node.shape)
+    draft.add(node.inputs[0], [source(*each) for each in enumerate(out)])
+    return draft.term(out)
 
 
 def gather(node: Node, draft: Draft) -> Term | None:
@@ -135,7 +128,7 @@ def gather(node: Node, draft: Draft) -> Term | None:
         return None
     draft.add(table, axes)
     lengths = [table.shape[axis] for axis in indexing.chosen]
-    if node.mode == _FILL_OR_DROP and not all(_run(indices, *each) for each in enumerate(lengths)):
+    if node.mode == _FILL_OR_DROP and not all(run_of(indices, *each) for each in enumerate(lengths)):
         if not jnp.issubdtype(node.dtype, jnp.floating) or node.fill_value == node.fill_value:
             return None  # only NaN, the default, can fill by multiplication
         positions = [index for axis, index in enumerate(out) if axis not in indexing.windows]
@@ -143,10 +136,10 @@ def gather(node: Node, draft: Draft) -> Term | None:
     return draft.term(out)
 
 
-def scatter(node: Node, draft: Draft) -> Term | None:
+def scatter_at_own_places(node: Node, draft: Draft) -> Term | None:
     """To set zeros is to add to them, if each position has a place of its own: `zeros.at[arange(n), i].set(1)`."""
     (table, indices, _), numbers = node.inputs, node.dimension_numbers
-    runs = (_run(indices, at, table.shape[axis]) for at, axis in enumerate(numbers.scatter_dims_to_operand_dims))
+    runs = (run_of(indices, at, table.shape[axis]) for at, axis in enumerate(numbers.scatter_dims_to_operand_dims))
     apart = {*numbers.scatter_indices_batching_dims, *(run[2] for run in runs if run)}
     is_unique = all(axis in apart or known_equal(size, 1) for axis, size in enumerate(indices.shape[:-1]))
     is_set = node.update_jaxpr is None  # `.at[].apply` is this primitive too
@@ -160,8 +153,9 @@ def scatter_add(node: Node, draft: Draft) -> Term | None:
         return _scattered(node, draft)
     if (added := _scattered(node, Draft(node.dtype))) is None:
         return None
-    whole = _embedded(table, node, Draft(node.dtype), [0] * node.ndim, [1] * node.ndim)
-    draft.add(Sum((whole, added), (1, 1), is_distributable=False), axes := draft.axes(node.shape))
+    whole = Draft(node.dtype)
+    whole.add(table, axes := whole.axes(table.shape))
+    draft.add(Sum((whole.term(axes), added), (1, 1), is_distributable=False), axes := draft.axes(node.shape))
     return draft.term(axes)
 
 
@@ -186,22 +180,22 @@ class _Indexing(NamedTuple):
 
 
 def _table_axes(
-    draft: Draft, table: Node, indices: Node, picked: Sequence[int | None], indexing: _Indexing, drops: bool
-) -> list[int | None] | None:
+    draft: Draft, table: Node, indices: Node, picked: Sequence[Axis], indexing: _Indexing, drops: bool
+) -> list[Axis] | None:
     """Adds the selectors between a table and the values `picked` from it, if those are single places or whole axes."""
     positions = [index for axis, index in enumerate(picked) if axis not in indexing.windows]
     axes = {axis: positions[at] for axis, at in zip(indexing.table_batch, indexing.indices_batch, strict=True)}
     along = [axis for axis in range(table.ndim) if axis not in (*indexing.collapsed, *axes)]
-    for axis, window in zip(along, indexing.windows, strict=True):
-        axes[axis] = index = picked[window]
+    for axis, at in zip(along, indexing.windows, strict=True):
+        axes[axis] = index = picked[at]
         wanted = 1 if axis in indexing.chosen else table.shape[axis]
         if not known_equal(1 if index is None else draft.sizes[index], wanted):
             return None
     for column, axis in enumerate(indexing.chosen):
         length = table.shape[axis]
-        if run := _run(indices, column, length):
+        if run := run_of(indices, column, length):
             start, stride, at = run
-            axes[axis] = _window(draft, None if at is None else positions[at], length, start, stride)
+            axes[axis] = window(draft, None if at is None else positions[at], length, start, stride)
         elif known_equal(length, 1):
             return None
         else:
@@ -213,18 +207,3 @@ def _table_axes(
 def _nan_if_outside(indices: Any, lengths: Sequence[Size]) -> Any:
     within = jnp.stack([_is_within(indices[..., column], length) for column, length in enumerate(lengths)])
     return jnp.where(within.all(0), np.float32(1), np.float32("nan"))
-
-
-def _run(indices: Node, column: int, length: Size) -> tuple[int, int, int | None] | None:
-    """The start, stride and axis of a column of indices that rises evenly and stays within `length`."""
-    if indices.primitive is lax.concatenate_p and len(indices.inputs) == indices.shape[-1]:
-        indices, column = indices.inputs[column], 0
-    if (counted := progression(indices)) is None or column:
-        return None
-    low, high = counted.bounds(indices.shape)
-    if low != counted.start or not (known_at_most(0, low) and known_less(high, length)):
-        return None
-    if not any(counted.steps):
-        return counted.start, 1, None
-    axis = counted.axis
-    return None if axis is None or axis == indices.ndim - 1 else (counted.start, counted.steps[axis], axis)

@@ -1,6 +1,6 @@
 """The steps that evaluate a term: each has a cost now, and makes its operations only when it is asked to."""
 
-import functools
+import itertools
 import math
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -15,7 +15,7 @@ from jaxshape.analysis.sizes import Size, size_as
 from jaxshape.passes.contractions.terms import Indices, Selector, View
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, slots=True)
 class Tensor:
     """An array with an axis for each index. `cost` is that of all the steps up to it."""
 
@@ -29,30 +29,23 @@ class Tensor:
 
     def paid(self) -> "Tensor":
         """For several readers, of which one accounts for the cost."""
-        return replace(self, cost=Cost(), is_fused=False)
+        return Tensor(self.indices, self.value, self.text, taken_from=self.taken_from)
 
 
 def distinct(*groups: Iterable[int]) -> Indices:
-    return tuple(dict.fromkeys(index for group in groups for index in group))
+    return tuple(dict.fromkeys(itertools.chain(*groups)))
 
 
-@dataclass(frozen=True)
 class Steps:
-    sizes: Mapping[int, Size]
-    dtype: Any
-    precision: lax.Precision | None
-    model: CostModel
-    view: View
+    def __init__(self, sizes: Mapping[int, Size], dtype: Any, precision: Any, model: CostModel, view: View) -> None:
+        self.sizes, self.dtype, self.precision, self.model, self.view = sizes, dtype, precision, model, view
+        self._counts = {index: size if type(size) is int else model.count([size]) for index, size in sizes.items()}
 
     def shape(self, indices: Iterable[int]) -> tuple[Size, ...]:
-        return tuple(self.sizes[index] for index in indices)
+        return tuple(map(self.sizes.__getitem__, indices))
 
     def count(self, indices: Iterable[int]) -> float:
         return math.prod(map(self._counts.__getitem__, indices))
-
-    @functools.cached_property
-    def _counts(self) -> dict[int, float]:
-        return {index: self.model.count([size]) for index, size in self.sizes.items()}
 
     def _bytes(self, indices: Iterable[int]) -> float:
         return self.count(indices) * self.dtype.itemsize
@@ -65,17 +58,18 @@ class Steps:
     def stored(self, x: Tensor) -> Tensor:
         if not x.is_fused:
             return x
-        return replace(x, cost=x.cost + self.model.kernel(0, self._bytes(x.indices)), is_fused=False)
+        cost = x.cost + self.model.kernel(0, self._bytes(x.indices))
+        return Tensor(x.indices, x.value, x.text, cost, taken_from=x.taken_from)
 
     def given(self, x: Tensor, indices: Indices) -> Tensor:
         """The elements of `x` under these indices and in this type."""
         shaped = lambda value: lax.reshape(jnp.asarray(value), self.shape(indices)).astype(self.dtype)
-        return self._diagonal(replace(x, indices=indices, value=_later(shaped, [x])))
+        return self._diagonal(Tensor(indices, _later(shaped, [x]), x.text, x.cost, x.is_fused, x.taken_from))
 
     def _diagonal(self, x: Tensor) -> Tensor:
-        indices = distinct(x.indices)
-        if indices == x.indices:
+        if len(set(x.indices)) == len(x.indices):
             return x
+        indices = distinct(x.indices)
         picked = lambda value: value[tuple(self._iota(index, indices) for index in x.indices)]
         cost = self.stored(x).cost + self.model.indexing(
             self.count(indices), self.count(indices), 2 * self._bytes(indices)
@@ -216,8 +210,20 @@ class Steps:
 
         return self._fused(out, compute, x.text, x)
 
+    def where_hit(self, x: Tensor, hits: Tensor) -> Tensor:
+        """`x`, and 0 at the places to which nothing was scattered."""
+        out = distinct(x.indices, hits.indices)
+
+        def compute(value: Any, count: Any) -> Any:
+            value = self._spread(value, x.indices, out)
+            return lax.select(self._spread(count != 0, hits.indices, out), value, jnp.zeros_like(value))
+
+        return self._fused(out, compute, x.text, x, hits)
+
     def _sliced(self, value: Any, axis: int, selector: Selector, count: Size, indices: Indices) -> Any:
-        if selector.start is None:
+        if selector.stride == -1:
+            part = lax.rev(value, [axis])
+        elif selector.start is None:
             part = lax.dynamic_slice_in_dim(value, selector.places(self.view)[0], count, axis)
         else:
             stride = selector.stride or 1
@@ -259,6 +265,8 @@ class Steps:
 
         def compute(value: Any) -> Any:
             value = self._spread(value, x.indices, before) if positions else value[None]
+            if stride == -1:
+                return lax.rev(value, [out.index(target)])
             return lax.pad(value, self.dtype.type(0), [widths if index == target else (0, 0, 0) for index in out])
 
         return self._fused(out, compute, f"pad({x.text})", x)

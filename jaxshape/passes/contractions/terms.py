@@ -12,12 +12,15 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jaxshape.analysis.sizes import Size, known_equal, known_zero
+from jaxshape.ir.builder import Builder
 from jaxshape.ir.graph import Node
 
 Indices = tuple[int, ...]
+Axis = Any  # the index that runs along it, several of them, or None for a size of 1
 View = Callable[[Node], Any]  # gives a node's value to compute with
 
 
@@ -53,7 +56,7 @@ class Selector:
     nodes: tuple[Node, ...]
     places: Callable[[View], Any]  # for each position; the length of the axis where nothing is selected
     may_miss: bool = False
-    stride: int | None = None  # if the places are evenly spaced, along one index at most
+    stride: int | None = None  # if the places are evenly spaced, along one index at most. -1 reverses a whole axis
     start: int | None = None  # of those, if it is known
     covers: frozenset[Any] = frozenset()  # the sources that it was applied to as written, whose NaNs its zeros hide
 
@@ -92,6 +95,15 @@ class Term:
     def is_mask(self) -> bool:
         """Whether it only marks places with ones, which is the same in every type."""
         return not self.summed and all(type(x.source) is Selector for x in self.factors)
+
+    def arrays(self) -> Iterator[tuple["Term", Indices]]:
+        """The indices of each array that it reads, with the term that gives their sizes."""
+        for source, indices in self.factors:
+            if type(source) is Sum:
+                for term in source.terms:
+                    yield from term.arrays()
+            elif type(source) is not Selector:
+                yield self, indices
 
     def leaves(self) -> Iterator[Node]:
         """The nodes that stand as factors, once for each time that they do."""
@@ -136,6 +148,15 @@ def is_squared(term: Term, node: Node) -> bool:
     """Whether `node` meets itself along an axis."""
     axes = [axis for x in term.factors if x.source is node for axis in enumerate(x.indices)]
     return len(set(axes)) < len(axes)
+
+
+def unsummed_leaves(term: Term) -> Iterator[Node]:
+    """The leaves whose elements reach the result one by one, each with its own rounding error."""
+    for factor in filter(functools.partial(_is_picked, term), term.factors):
+        if type(factor.source) is Node:
+            yield factor.source
+        elif type(factor.source) is Sum:
+            yield from itertools.chain(*map(unsummed_leaves, factor.source.terms))
 
 
 def _may_cancel(term: Term) -> bool:
@@ -222,8 +243,8 @@ class _IndexTable:
         self.parts: dict[int, Indices] = {}
 
     def resolve(self, indices: Indices) -> Indices:
-        while any(index in self.parts for index in indices):
-            indices = tuple(part for index in indices for part in self.parts.get(index, (index,)))
+        while not self.parts.keys().isdisjoint(indices):
+            indices = tuple([part for index in indices for part in self.parts.get(index, (index,))])
         return indices
 
     def unify(self, left: Indices, right: Indices) -> bool:
@@ -248,14 +269,14 @@ class _IndexTable:
 
 
 class Draft:
-    """Collects the indices and factors of a new term. Axes are lists with None for a size of 1."""
+    """Collects the indices and factors of a new term."""
 
     def __init__(self, dtype: Any) -> None:
         self.dtype = dtype
         self.sizes: dict[int, Size] = {}
         self.factors: list[Factor] = []
 
-    def axes(self, shape: Sequence[Size]) -> list[int | None]:
+    def axes(self, shape: Sequence[Size]) -> list[Axis]:
         return [self.index(size) for size in shape]
 
     def index(self, size: Size) -> int | None:
@@ -264,11 +285,15 @@ class Draft:
         self.sizes[len(self.sizes)] = size
         return len(self.sizes) - 1
 
-    def add(self, source: Any, axes: Sequence[int | None]) -> None:
+    def add(self, source: Any, axes: Sequence[Axis]) -> None:
         self.factors.append(Factor(source, flat(axes)))
 
-    def term(self, out: Sequence[int | None], precision: lax.Precision | None = None) -> Term:
+    def term(self, out: Sequence[Axis], precision: lax.Precision | None = None) -> Term:
         return Term(self.sizes, covering(self.factors, self.factors), flat(out), self.dtype, precision)
+
+
+def constant(value: Any, dtype: Any) -> Node:
+    return Builder().constant(np.asarray(value).astype(dtype))
 
 
 def covering(factors: Sequence[Factor], covered: Sequence[Factor]) -> tuple[Factor, ...]:
@@ -278,10 +303,10 @@ def covering(factors: Sequence[Factor], covered: Sequence[Factor]) -> tuple[Fact
     return tuple(Factor(cover(source), indices) for source, indices in factors)
 
 
-def flat(axes: Sequence[int | None]) -> Indices:
-    return tuple([index for index in axes if index is not None])
+def flat(axes: Sequence[Axis]) -> Indices:
+    return tuple([index for axis in axes if axis is not None for index in (axis if type(axis) is tuple else [axis])])
 
 
-def aligned(operand: Node, axes: Sequence[int | None]) -> list[int | None]:
+def aligned(operand: Node, axes: Sequence[Axis]) -> list[Axis]:
     """Those of an elementwise result's `axes` along which the operand is not broadcast."""
     return [None if known_equal(size, 1) else index for size, index in zip(operand.shape, axes, strict=False)]

@@ -1,0 +1,60 @@
+"""Matrices that are put together from blocks, and a few entries of a function of matrices."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+_SIZES = (1, 2, 5, 16, 24, 33)
+
+
+def _places(draw, shape, length):
+    return draw.argument(draw.rng.integers(-3, length + 3, shape).astype(np.int32))
+
+
+def product_with_blocks(draw):
+    n, dtype = draw.size(_SIZES), draw.dtype(("float32", "complex64", "int32"))
+    matrix = draw.choice([jnp.eye(n, dtype=dtype), jnp.zeros((n, n), dtype)])
+    for _ in range(draw.choice([1, 1, 2, 4])):
+        rows, columns = (int(draw.choice([1, 1, draw.rng.integers(1, n + 1)])) for _ in range(2))
+        i, j = int(draw.rng.integers(n - rows + 1)), int(draw.rng.integers(n - columns + 1))
+        block = jnp.outer(draw.array((rows,), dtype), draw.array((columns,), dtype))
+        if draw.chance(0.3):
+            matrix = lax.dynamic_update_slice(matrix, block, (draw.choice([i, i + 2, _places(draw, (), n)]), j))
+        elif rows == 1:
+            matrix = matrix.at[i, j : j + columns].set(block[0])
+        else:
+            matrix = matrix.at[i : i + rows, j : j + columns].set(block)
+    v = draw.array((n,), dtype)
+    others = [jnp.diagflat(v), jnp.stack([v] * n, 1), jnp.stack([v * (k % 2) for k in range(n)])]
+    matrix = draw.choice([matrix, matrix, matrix.T, matrix[::-1], jnp.flip(matrix), draw.choice(others)])
+    return draw.unshared(matrix @ draw.array((n, n), dtype))
+
+
+def segment_sum_of_product(draw):
+    n, k, segments = draw.size((40, 64)), draw.size(_SIZES), draw.size((1, 3, 9))
+    x, w = draw.array((n, k)), draw.array((k, draw.size(_SIZES)))
+    return draw.unshared(jax.ops.segment_sum(x @ w + draw.choice([0, 1]), _places(draw, n, segments), segments))
+
+
+def entries_of_a_function(draw):
+    n, k = 64 + draw.size(), draw.size((1, 2, 5))
+    x, y = draw.array((n, k)), draw.array((n, k))
+    products, steps = x @ y.T, jnp.arange(n)
+    matrix = draw.choice(
+        [
+            lambda: jnp.sin(products) + jnp.eye(n),
+            lambda: jnp.abs(x[:, None] - y).max(-1) / (1 + y[:, 0] ** 2),
+            lambda: jnp.where(steps[:, None] < steps, products, 1) + jnp.cos(products).T,
+            lambda: (x[:, None] * y).argmax(-1) + lax.broadcasted_iota(np.int32, (n, n), 1),
+            lambda: jnp.maximum(x[:, None], y),
+        ]
+    )()
+    mode = draw.choice(["fill", "clip"])
+    picks = [
+        jnp.trace,
+        lambda m: jnp.diagonal(m, draw.choice([0, 0, 3, -1])),
+        lambda m: m.at[_places(draw, (3, 1), n), _places(draw, 4, n)].get(mode=mode),
+        lambda m: jax.vmap(lambda row, i: row.at[i].get(mode=mode))(m, _places(draw, n, n)),
+    ]
+    return draw.unshared(draw.choice(picks)(matrix))
