@@ -137,6 +137,12 @@ def test_shardings_are_those_of_jit(kind):
         assert all(a.sharding.is_equivalent_to(b.sharding, a.ndim) for a, b in zip(got, want, strict=True))
 
 
+def test_a_shard_map_is_one_step():
+    mesh = jax.make_mesh((2,), ("i",), (AxisType.Auto,))
+    fun = jax.shard_map(lambda x: (x + 1, lax.psum(x, "i")), mesh=mesh, in_specs=P("i"), out_specs=(P("i"), P()))
+    assert_close(stepwise(fun)(jnp.arange(4.0)), (np.float32([1, 2, 3, 4]), np.float32([2, 4])))
+
+
 def test_results_follow_the_arguments_to_their_device():
     x = jax.device_put(jnp.ones(3), jax.devices()[3])
     assert [y.devices() for y in stepwise(lambda x: (x * 2, jnp.arange(3)))(x)] == [x.devices()] * 2

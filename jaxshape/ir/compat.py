@@ -81,7 +81,8 @@ def positional_effects(equation: Any) -> frozenset[Any]:
 
 
 def bind(primitive: Primitive, operands: Sequence[Any], params: Mapping[str, Any]) -> Any:
-    return primitive.bind(*operands, **primitive.get_bind_params(dict(params)))
+    results = primitive.bind(*operands, **primitive.get_bind_params(dict(params)))
+    return list(results) if primitive.multiple_results else results  # those of `shard_map` are no sequence in 0.10
 
 
 def call_jaxpr(closed: ClosedJaxpr, *operands: Any) -> list[Any]:
