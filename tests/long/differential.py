@@ -202,7 +202,7 @@ def run(trial):
             x.primitive.name == "select_and_scatter_add" and np.min(x.params["padding"]) < 0 for x in case.equations
         ):
             return "not valid in JAX"  # it traces, but cannot be lowered
-        if case.largest > MAX_ELEMENTS:
+        if case.largest > MAX_ELEMENTS * (10 if trial.is_compiled else 1):
             return "too large"
         for _ in range(2):
             try:

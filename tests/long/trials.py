@@ -63,7 +63,7 @@ def _varied_example(rule):
 # Random expressions have far more forms than the other pieces, so they are drawn more often.
 _PIECES = [x for x in all_pieces() for _ in range(5 if x.__module__ in ("pieces.shapes", "pieces.contractions") else 1)]
 _WIDE_PIECES = all_pieces(wide)
-_EXAMPLES = [_varied_example(rule) for rule in builtin_rules() if rule.name != "tile_for_cache"]
+_EXAMPLES = [_varied_example(rule) for rule in builtin_rules()]
 
 
 def _weighted(rng, weights):
