@@ -117,3 +117,27 @@ def test_a_read_of_a_window_that_starts_out_of_range_is_clamped_twice(step):
     with jax.disable_jit():
         want = program(*args)
     np.testing.assert_array_equal(jaxshape.optimize(program, strict=True)(*args), want)
+
+
+def test_a_fill_value_is_converted_as_jax_converts_it():
+    program = lambda table, at: lax.map(lambda i: table.at[i].get(mode="fill", fill_value=-1), at)
+    got = jaxshape.optimize(program, strict=True, disable=["loops"])(np.arange(9, dtype=np.uint32), np.array([2, 9]))
+    assert got.tolist() == [2, 2**32 - 1]
+
+
+def test_an_unsigned_start_past_the_signed_range_is_clamped_to_the_end():
+    def step(old, at):
+        new = lax.dynamic_update_slice(old, jnp.full(1, -1.0), at[:1])
+        return new, [lax.dynamic_slice(x, at[1:], (1,))[0] for x in (old, new)]
+
+    program = jaxshape.optimize(lambda buffer, at: lax.scan(step, buffer, at)[1], strict=True)
+    old, new = program(jnp.arange(ROWS, dtype=float), np.array([[0, 2**31], [2**31, ROWS]], np.uint32))
+    assert (old.tolist(), new.tolist()) == ([499, 499], [499, -1])
+
+
+def test_an_example_that_waits_for_the_others_goes_on():
+    def run(start):
+        is_last = lambda c: (c[0] < 4) & (c[0] == lax.all_gather(c[0], "examples").min())
+        return lax.while_loop(is_last, lambda c: (c[0] + 1, c[1].at[c[0]].set(1)), (start, jnp.zeros(ROWS)))[0]
+
+    assert jaxshape.optimize(jax.vmap(run, axis_name="examples"), strict=True)(np.array([0, 2])).tolist() == [4, 4]

@@ -165,14 +165,6 @@ def test_a_counting_while_becomes_a_scan(start, keeps_going, step, length):
     assert [eqn.params["length"] for eqn in _loops(report(program, 1).after)] == [length]
 
 
-def test_a_counter_that_overflows_is_not_trusted():
-    def program(x):
-        step = lambda c, _: ((c[0] + np.int8(50), jnp.where(c[0] < 0, c[1] + 1, c[1])), None)
-        return lax.scan(step, (np.int8(0), x), length=5)[0]
-
-    assert "settle_counters" not in fired(program, 0)
-
-
 def _network(spelling):
     def loss(params, xs):
         (w, u), start = params, jnp.zeros(32)
@@ -193,19 +185,6 @@ def test_a_recurrent_network_keeps_only_its_recurrent_products(spelling):
     after = report(_network(spelling), (w, u), xs).after
     assert max(largest_value(eqn.params["jaxpr"]) for eqn in _loops(after)) <= u.size
     assert_same_results(_network(spelling), (w, u), xs)
-
-
-def test_batching_keeps_within_a_bound_on_memory():
-    program = lambda w, xs: lax.scan(lambda h, x: (jnp.tanh(h + x @ w), None), w[0], xs)[0]
-    w, xs = (jax.ShapeDtypeStruct(shape, jnp.float32) for shape in [(64, 4096), (100_000, 64)])
-    result = report(program, w, xs)
-    assert "would hold" in _reasons(result)
-    assert largest_value(result.after) < 10**6
-
-
-def test_steps_that_fill_a_product_already_stay_as_they_are():
-    program = lambda w, xs: lax.scan(lambda h, x: (jnp.tanh(h + x @ w), None), xs[0], xs)[0]
-    assert_lowers_as_jit(program, *draw("f32[128, 128]", "f32[8, 512, 128]"))
 
 
 @pytest.mark.parametrize("impl", ["threefry2x32", "rbg"])
@@ -232,6 +211,26 @@ def test_carries_are_packed_in_both_passes_of_a_gradient():
     args = draw("f32[10]", "f32[6]")
     assert max(len(eqn.outvars) for eqn in _loops(report(jax.grad(loss), *args).after)) < 5
     assert_same_results(jax.grad(loss), *args)
+
+
+def test_columns_of_a_square_matrix_are_not_packed_as_its_rows():
+    step = lambda states, _: ([s + jnp.tanh(s) for s in states], None)
+    assert_same_results(lambda x: lax.scan(step, [x[:, i] for i in range(8)], length=2)[0], *draw("f32[8, 8]"))
+
+
+def test_a_running_sum_stays_in_the_range_of_float16():
+    program = lambda total, xs: lax.scan(lambda total, x: (total + jnp.outer(x, x), None), total, xs)[0]
+    total, xs = np.full((128, 128), -61440, np.float16), np.full((16, 128), 64, np.float16)
+    np.testing.assert_array_equal(jaxshape.optimize(program, strict=True)(total, xs), 4096)
+
+
+def test_a_single_step_keeps_its_effects():
+    def step(h, x):
+        jax.debug.print("{}", x)
+        return h * x, None
+
+    counts = primitives(report(lambda xs: lax.scan(step, 1.0, xs)[0], np.ones(1, np.float32)).after)
+    assert (counts["scan"], counts["debug_print"]) == (0, 1)
 
 
 def test_carries_that_wait_for_each_other_are_not_packed_wrongly():

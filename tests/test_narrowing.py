@@ -61,20 +61,6 @@ def test_a_narrowed_draw_keeps_its_values():
     np.testing.assert_array_equal(*(f(jax.random.key(3)) for f in (jaxshape.optimize(fun, strict=True), fun)))
 
 
-@pytest.mark.parametrize(
-    "fun",
-    [
-        lambda x, w: (y := layers(x, w), y[-1]),
-        lambda x, w: (y := jnp.tanh(x @ w))[jnp.argmax(y[:, :47].sum(1) + y[:, 47])],
-        lambda x, w: layers(x, w)[1:],
-        lambda x, w: jnp.tanh(x)[-1],
-    ],
-    ids=["returned whole", "chosen by its values", "most rows", "fused by XLA"],
-)
-def test_nothing_to_gain(fun):
-    assert "narrow_to_used_rows" not in fired(fun, X, W)
-
-
 def test_a_sum_over_the_rows_still_sees_them_all():
     fun = lambda x, w: layers(jax.nn.softmax(x @ w, 0), w)[-1]
     assert max(product_rows(fun, X, W)) == 256

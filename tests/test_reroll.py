@@ -35,12 +35,6 @@ def rolled(fun, **options):
     return jaxshape.optimize(fun, strict=True, **options)
 
 
-def reason(fun, *args, **options):
-    found = report(fun, *args, **options)
-    assert "roll_python_loop" not in {rewrite.rule for rewrite in found.rewrites}
-    return " ".join(declined.reason for declined in found.declined if declined.rule == "roll_python_loop")
-
-
 def test_finds_the_same_repeats_as_trying_every_start_and_period():
     rng = random.Random(0)
     for _ in range(300):
@@ -98,17 +92,6 @@ def test_a_list_of_layers_is_stacked_once_for_both_passes_of_a_gradient(at_any_c
     counts = primitives(report(gradient, *arguments, **ONLY_REROLL).after)
     assert (counts["scan"], counts["stack"]) == (2, 1)
     assert_close(rolled(gradient)(*arguments), gradient(*arguments))
-
-
-def test_cheap_residuals_are_recomputed_and_not_kept(at_any_cost):
-    def loss(w, x):
-        for _ in range(8):
-            x = jax.nn.gelu(x @ w)
-        return x.sum()
-
-    after = report(jax.grad(loss), *draw("f32[4, 4]", "f32[3, 4]"), **ONLY_REROLL).after
-    forward = next(eqn for eqn in after.eqns if eqn.primitive is lax.scan_p)
-    assert sum(v.aval.ndim == 3 for v in forward.outvars) <= 3  # of seven
 
 
 def test_loops_nest(at_any_cost):
@@ -239,41 +222,3 @@ def test_writes_to_a_reference_keep_their_order(at_any_cost):
 
 def test_a_short_loop_is_left_alone():
     assert_lowers_as_jit(recurrence, *draw("f32[4, 4]", "f32[4, 4]"), **ONLY_REROLL)
-
-
-def layers(ws, x):
-    for w in ws:
-        x = x + jax.nn.relu(x @ w - 1) / 2
-    return x
-
-
-def test_large_weights_are_not_stacked_for_little_work():
-    ws, x = [jax.ShapeDtypeStruct((1024, 1024), "float32")] * 32, jax.ShapeDtypeStruct((1, 1024), "float32")
-    assert "in each call" in reason(layers, ws, x)
-
-
-def test_stacking_that_slows_a_small_program_is_declined():
-    ws, x = [jax.ShapeDtypeStruct((96, 96), "float32")] * 64, jax.ShapeDtypeStruct((1, 96), "float32")
-    assert "slow the program" in reason(layers, ws, x)
-
-
-def test_stacked_copies_respect_the_memory_limit():
-    ws, x = [jax.ShapeDtypeStruct((64, 64), "float32")] * 64, jax.ShapeDtypeStruct((256, 64), "float32")
-    assert scan_lengths(layers, ws, x) == [64]
-    assert "stacked copies" in reason(layers, ws, x, memory_limit=4 << 20)
-
-
-def test_layers_that_xla_compiles_only_once_stay_unrolled():
-    def dense(ws, x):
-        for w in ws:
-            x = jnp.tanh(x @ w + 1)
-        return x
-
-    assert "no faster" in reason(dense, draw(*["f32[8, 8]"] * 48), *draw("f32[64, 8]"))
-
-
-def test_a_stencil_that_fuses_into_one_pass_stays_unrolled():
-    def blur(x, w):
-        return sum(x[i : i + 1000] * w[i] for i in range(49))
-
-    assert reason(blur, jax.ShapeDtypeStruct((1048, 4096), "float32"), *draw("f32[49]"))

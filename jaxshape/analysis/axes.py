@@ -297,16 +297,17 @@ def _bodies(node: Node) -> Iterator[Passage]:
     yield from body_passages(node)
 
 
+def sources_of(value: Node, axis: int, rows: int) -> Axes | None:
+    """The axes of its operands from which each of a value's `rows` along `axis` follows by itself."""
+    passage = passage_to(value, axis)
+    is_direct = passage and not passage.reduction and extent(value.producer, passage) % max(rows, 1) == 0
+    return passage.operands if passage and is_direct else None
+
+
 @analysis
 def body_passages(node: Node) -> dict[Passage, Flow]:
     """The axes along which every part can go through the loop or branch by itself."""
     if node.primitive.name not in ("scan", "while", "cond") or not _is_divisible(node):
         return {}
-
-    def sources(value: Node, axis: int, rows: int) -> Axes | None:
-        passage = passage_to(value, axis)
-        is_direct = passage and not passage.reduction and extent(value.producer, passage) % max(rows, 1) == 0
-        return passage.operands if passage and is_direct else None
-
     axes = lambda found, values: tuple(found.get(place) for place in range(len(values)))
-    return {Passage(axes(x.operands, node.inputs), axes(x.results, node.avals)): x for x in flows(node, sources)}
+    return {Passage(axes(x.operands, node.inputs), axes(x.results, node.avals)): x for x in flows(node, sources_of)}

@@ -1,5 +1,6 @@
 """Integer arrays that count: `start + steps[0] * i + steps[1] * j + ...` at the position `(i, j, ...)`."""
 
+import operator
 from typing import NamedTuple
 
 import numpy as np
@@ -71,6 +72,9 @@ def _find(node: Node) -> Progression | None:
         return Progression(int(values[0]), (int(gaps[0]),) * node.ndim) if np.all(gaps == gaps[0]) else None
     if primitive is lax.select_n_p:
         return progression(node.inputs[1]) if _is_never_negative_test(node.inputs[0]) else None
+    if primitive in (lax.neg_p, lax.rev_p, lax.slice_p, lax.reshape_p, lax.squeeze_p):
+        whole = progression(node.inputs[0])
+        return _rearranged(node, whole) if whole and is_static((*node.shape, *node.inputs[0].shape)) else None
     if primitive not in (lax.add_p, lax.sub_p, lax.mul_p, lax.convert_element_type_p, lax.broadcast_in_dim_p):
         return None
     operands = [found for found in map(progression, node.inputs) if found]
@@ -89,6 +93,24 @@ def _find(node: Node) -> Progression | None:
     scaled = a * b[0] if a[1:].any() else b * a[0]
     start, *rest = a + b if primitive is lax.add_p else a - b if primitive is lax.sub_p else scaled
     return Progression(start, tuple(rest))
+
+
+def _rearranged(node: Node, whole: Progression) -> Progression | None:
+    (start, steps), shape = whole, node.inputs[0].shape
+    if node.primitive is lax.neg_p:
+        return Progression(-start, tuple(-step for step in steps))
+    if node.primitive is lax.rev_p:
+        start += sum(steps[axis] * (shape[axis] - 1) for axis in node.dimensions)
+        return Progression(start, tuple(-x if axis in node.dimensions else x for axis, x in enumerate(steps)))
+    if node.primitive is lax.slice_p:
+        start += sum(map(operator.mul, steps, node.start_indices))
+        strides = map(int, node.strides or (1,) * node.ndim)
+        return Progression(int(start), tuple(map(operator.mul, steps, strides))) if is_static(start) else None
+    is_transposed = node.primitive is lax.reshape_p and node.dimensions is not None
+    if is_transposed or [size for size in shape if size != 1] != [size for size in node.shape if size != 1]:
+        return None
+    kept = (step for step, size in zip(steps, shape, strict=True) if size != 1)
+    return Progression(start, tuple(0 if size == 1 else next(kept) for size in node.shape))
 
 
 def _is_never_negative_test(test: Node) -> bool:

@@ -6,18 +6,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from jaxshape.analysis.cached import analysis
+from jaxshape.analysis.cost import FUSED, REPEATED
 from jaxshape.ir import compat
 from jaxshape.ir.builder import body_graph
 from jaxshape.ir.compat_loops import scan_layout, split_while_inputs
 from jaxshape.ir.graph import Graph, Node, constant_p, result_p
-from jaxshape.ir.properties import ELEMENTWISE, VIEWS, bodies, named
+from jaxshape.ir.properties import ELEMENTWISE, UPDATES, bodies, named
 
-FUSIBLE = ELEMENTWISE | VIEWS | named("iota pad concatenate dynamic_slice stack bitcast_convert_type")
 _ALIASES = named("reshape squeeze random_wrap random_unwrap")
-_REPEATABLE = (FUSIBLE - ELEMENTWISE) | named(
-    "abs add and convert_element_type eq ge gt le lt max min mul ne neg not or select_n square sub xor"
-)
-_UPDATES = named("dynamic_update_slice scatter scatter-add scatter-sub scatter-mul scatter-min scatter-max")
 _THREEFRY_WORDS = 4  # arrays of 32-bit words that the hash keeps while it runs
 
 
@@ -101,14 +97,14 @@ def _is_fused(graph: Graph, node: Node, buffers: int) -> bool:
         return False
     if node.primitive in _ALIASES:
         return True
-    if node.primitive not in FUSIBLE or not all(user.primitive in FUSIBLE - _ALIASES for user in users):
+    if node.primitive not in FUSED or not all(user.primitive in FUSED - _ALIASES for user in users):
         return False
-    return len(set(users)) == 1 or (node.primitive in _REPEATABLE and buffers <= 2)
+    return len(set(users)) == 1 or (node.primitive in REPEATED and buffers <= 2)
 
 
 def _overwritten(node: Node, dying: list[Node]) -> int:
     """The bytes of dying operands that the results take over."""
-    if node.primitive in ELEMENTWISE or node.primitive in _UPDATES:
+    if node.primitive in ELEMENTWISE or node.primitive in UPDATES:
         return nbytes(node) if any(nbytes(buffer) == nbytes(node) for buffer in dying) else 0
     return sum(nbytes(operand) for operand in set(_carried(node)) if operand in dying)
 

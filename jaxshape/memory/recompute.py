@@ -27,13 +27,11 @@ _MAX_ANCHORS = 32
 def recomputed(candidate: Candidate, context: Context) -> Iterator[Candidate]:
     """The candidate with several numbers of segments, around the square root of its depth."""
     graph, found = candidate.graph, candidate.footprint
-    if found.summit is None:
-        return
-    early = graph.nodes[: graph.nodes.index(found.summit)]
+    early = graph.nodes[: graph.nodes.index(found.summit) if found.summit else 0]
     waiting = {value: nbytes(value) for value in found.alive}
     crossing = _crossing(early)
     saved = list(accumulate(waiting.get(node, 0) for node in early))
-    if not saved or not saved[-1]:
+    if not any(saved):
         return
     typical = max(sorted(crossing)[len(crossing) // 4], 1)
     best = max(math.sqrt(saved[-1] / typical), 2)

@@ -13,14 +13,13 @@ from jaxshape.ir.builder import body_graph
 from jaxshape.ir.compat import Aval
 from jaxshape.ir.compat_loops import scan_layout, split_while_inputs
 from jaxshape.ir.graph import Graph, Node, ancestors, constant_p, result_p
-from jaxshape.ir.properties import ELEMENTWISE, REDUCTIONS, bodies, named
+from jaxshape.ir.properties import ELEMENTWISE, REDUCTIONS, UPDATES, bodies, named
 from jaxshape.memory.liveness import bytes_of, elements_of
 from jaxshape.memory.planner import peak_bytes, place
 from jaxshape.memory.program import Program, Role, Step, Value
 from jaxshape.memory.workspace import workspace_bytes
 
 _REGROUPINGS = named("broadcast_in_dim reshape squeeze")
-_UPDATES = named("dynamic_update_slice scatter scatter-add scatter-sub scatter-mul scatter-min scatter-max")
 
 
 @dataclass(frozen=True)
@@ -112,7 +111,7 @@ class _Cutter:
         primitive, params = node.operation
         if primitive in ELEMENTWISE or _is_view(node):
             pairs = [(0, base) for base in sorted(bases, key=lambda base: base.dtype != node.dtype)]
-        elif primitive in _UPDATES:
+        elif primitive in UPDATES:
             pairs = [(0, bases[0])] if bases.count(bases[0]) == 1 else []
         elif primitive is lax.scan_p or primitive is lax.while_p:
             is_scan = primitive is lax.scan_p

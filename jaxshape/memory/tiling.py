@@ -2,6 +2,7 @@
 
 import jax.numpy as jnp
 
+from jaxshape.analysis.cost import FUSED
 from jaxshape.analysis.sizes import is_static
 from jaxshape.ir import compat
 from jaxshape.ir.compat_compiled import compiled_peak
@@ -11,7 +12,7 @@ from jaxshape.ir.properties import REDUCTIONS, named
 from jaxshape.memory.candidate import Candidate
 from jaxshape.memory.chunking.chunk import chunk, thresholds
 from jaxshape.memory.chunking.sizing import caches
-from jaxshape.memory.footprint import FUSIBLE, nbytes
+from jaxshape.memory.footprint import nbytes
 from jaxshape.rewrite.context import Context
 from jaxshape.rewrite.rule import graph_rule
 
@@ -19,7 +20,7 @@ _LARGE = 2  # times the cache. Smaller buffers are kept by the allocator, and co
 _GAIN = 1.25  # more than for other rules, since large products lose some of their speed in parts
 _THRESHOLDS = 3
 # Draws, sorts and the like spend their time on arithmetic, which tiles do not save.
-_MEMORY_BOUND = FUSIBLE | REDUCTIONS | named("dot_general gather scatter-add")
+_MEMORY_BOUND = FUSED | REDUCTIONS | named("dot_general gather scatter-add")
 
 
 @graph_rule(

@@ -9,17 +9,16 @@ import numpy as np
 from jax import Array, lax
 
 from jaxshape.analysis.axes import Passage, extent, passage_to, result_index
-from jaxshape.analysis.cost import Cost, CostModel
+from jaxshape.analysis.cost import FUSED, Cost, CostModel
 from jaxshape.analysis.parts import Part, bind, needs_range, on_part
 from jaxshape.analysis.sizes import is_static
 from jaxshape.ir.graph import Graph, Node, result_p
-from jaxshape.ir.properties import ELEMENTWISE, VIEWS, named
+from jaxshape.ir.properties import named
 from jaxshape.rewrite.context import Context
 from jaxshape.rewrite.editor import Editor
 from jaxshape.rewrite.rule import graph_rule
 
 _CUTS = named("slice dynamic_slice gather")
-_FUSED = ELEMENTWISE | VIEWS | named("iota dynamic_slice pad concatenate")  # XLA narrows these by itself
 _MAX_SHARE = 0.75  # of a value's rows, over all its readers
 _MAX_SELECTIONS = 4  # for one value, each of which repeats its operation
 _MIN_SAVING = 2e-6  # seconds
@@ -61,7 +60,7 @@ def narrow_to_used_rows(graph: Graph, context: Context) -> Graph | None:
     cuts, narrowed = _demands(graph)
     for members in _regions(cuts, narrowed):
         before, after = _costs(members, narrowed, context.model)
-        is_work = any(node.primitive not in _FUSED for node in members if node in narrowed)
+        is_work = any(node.primitive not in FUSED for node in members if node in narrowed)  # else XLA narrows it
         if is_work and before.seconds - after.seconds > _MIN_SAVING and context.model.is_clear_gain(before, after):
             chosen.update(ends := {node: cuts[node] for node in members if node in cuts})
             node, (rows, axis) = next(iter(ends.items()))
@@ -164,7 +163,7 @@ def _costs(members: list[Node], narrowed: Narrowed, model: CostModel) -> tuple[C
             share = rows.count / rows.extent
             after += cost * share + model.kernel(0, 0, cost.kernels * (1 - share))
             for operand, axis in zip(node.inputs, passage.operands, strict=True):
-                if axis is None and node.primitive not in _FUSED:
+                if axis is None and node.primitive not in FUSED:
                     after += model.kernel(0, model.bytes_of(operand) * (1 - share), 0)
                 elif axis is not None and operand.producer not in narrowed:
                     after += model.indexing(0 if rows.is_range else rows.count, 0, 2 * share * model.bytes_of(operand))

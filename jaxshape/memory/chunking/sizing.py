@@ -4,12 +4,12 @@ import math
 from itertools import accumulate
 from typing import NamedTuple
 
-from jaxshape.analysis.cost import CostModel
+from jaxshape.analysis.cost import FUSED, CostModel
 from jaxshape.ir.compat_loops import scan_layout
 from jaxshape.ir.graph import Node
 from jaxshape.memory.chunking import folds
 from jaxshape.memory.chunking.regions import Loop
-from jaxshape.memory.footprint import FUSIBLE, nbytes, scratch
+from jaxshape.memory.footprint import nbytes, scratch
 
 
 class Caches(NamedTuple):
@@ -34,7 +34,7 @@ class Sizing:
         self.loop, self.model = loop, model
         self.work = sum(model.of(node).seconds for node, _ in loop.steps) or 1e-9
         self.fewest = max(folds.fewest_rows(node, passage, loop.extent) for node, passage in loop.steps)
-        kernels = [step for step in loop.steps if step.node.primitive not in FUSIBLE]
+        kernels = [step for step in loop.steps if step.node.primitive not in FUSED]
         joined = [nbytes(node) for node, passage in kernels if passage.reduction not in (None, "scan", "scatter")]
         whole = [
             nbytes(operand)
@@ -104,14 +104,14 @@ def _part_bytes(loop: Loop) -> tuple[int, int]:
         pair
         for (node, _), pairs in zip(loop.steps, reads, strict=True)
         for pair in pairs
-        if node.primitive not in FUSIBLE
+        if node.primitive not in FUSED
     }
     position = {step: index for index, step in enumerate(loop.steps)}
     change = [0] * (len(loop.steps) + 1)
     total = 0
     for pair in last_read:
         value, axis = pair
-        if axis is not None and (pair in kernel_reads or (pair in loop.parts and value.primitive not in FUSIBLE)):
+        if axis is not None and (pair in kernel_reads or (pair in loop.parts and value.primitive not in FUSED)):
             change[position[loop.parts[pair]] if pair in loop.parts else last_read[pair]] += nbytes(value)
             change[last_read[pair] + 1] -= nbytes(value)
             total += nbytes(value)

@@ -6,7 +6,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxshape.analysis.axes import sources_of
 from jaxshape.analysis.speculation import is_speculatable
+from jaxshape.analysis.structure import varying_axes
 from jaxshape.ir.export import interpret
 from jaxshape.ir.graph import Node, ancestors
 from jaxshape.ir.properties import ELEMENTWISE
@@ -15,17 +17,28 @@ from jaxshape.passes.loops.loop import Loop, Outputs, on_loop
 from jaxshape.rewrite.rule import rule
 
 
-def _is_one_value(node: Any) -> bool:
-    return node.size == 1 or (node.primitive is lax.broadcast_in_dim_p and _is_one_value(node.inputs[0]))
+def _keeps_examples_apart(loop: Loop, axis: int, count: int) -> bool:
+    """Whether it is known that no example reads another, as one does through `all_gather`."""
+    needs: list[tuple[Any, Any]] = [(value, axis) for value in loop.returned]
+    seen = set(needs)
+    for value, along in needs:  # grows
+        if value not in loop.varying or (value in loop.init and along == axis):
+            continue
+        if (sources := sources_of(value, along, count)) is None:
+            return False
+        fresh = set(zip(value.producer.inputs, sources, strict=True)) - seen
+        seen |= fresh
+        needs += fresh
+    return True
 
 
 def _in_lockstep(loop: Loop, examples: tuple[int, ...]) -> list[Node]:
     """The carries, such as a counter, that have one value in all the examples that still run."""
-    carries = [carry for carry in loop.carries if carry.shape == examples and _is_one_value(loop.init[carry])]
+    carries = [carry for carry in loop.carries if carry.shape == examples and not varying_axes(loop.init[carry])]
     while True:
         same = set(carries)
         for node in loop.nodes:
-            if node.primitive in ELEMENTWISE and all(x in same or _is_one_value(x) for x in node.inputs):
+            if node.primitive in ELEMENTWISE and all(x in same or not varying_axes(x) for x in node.inputs):
                 same.add(node)
         kept = [carry for carry in carries if loop.next[carry] in same]
         if kept == carries:
@@ -42,18 +55,17 @@ def _logging(size: int) -> Any:
 @on_loop
 def mask_finished_examples(loop: Loop) -> Any:
     """The selects of a batched `while` are written out, so that those of buffers can shrink to the written entry."""
-    test = loop.test
-    if test is None or not test.ndim or not loop.has_static_shapes or not all(x.is_pure for x in loop.nodes):
+    if not loop.is_batched or not any(writes_between(carry, loop.next[carry]) for carry in loop.carries):
         return None
-    if not any(writes_between(carry, loop.next[carry]) for carry in loop.carries):
-        return None
+    test: Any = loop.test
     testing = ancestors([test], loop.is_input)
     passes = lambda values: interpret(testing, values, loop.operation.redo)[test]
     active = loop.carried(passes({**loop.consts, **loop.init}))
     select = lambda new, old: lax.select(lax.broadcast_in_dim(active, old.shape, range(test.ndim)), new, old)
 
     # A finished example then computes with a counter that it never reached, which must do no harm.
-    lockstep = _in_lockstep(loop, test.shape) if all(map(is_speculatable, loop.nodes)) else []
+    is_apart = all(_keeps_examples_apart(loop, axis, count) for axis, count in enumerate(test.shape) if count > 1)
+    lockstep = _in_lockstep(loop, test.shape) if is_apart and all(map(is_speculatable, loop.nodes)) else []
     holders, following = {}, {const: loop.view(const) for const in loop.consts}
     for carry in loop.carries:
         following[carry] = loop.view(loop.next[carry])
@@ -66,7 +78,7 @@ def mask_finished_examples(loop: Loop) -> Any:
         else:
             following[carry] = select(following[carry], loop.view(carry))
             loop.advance(carry, following[carry])
-    loop.advance(active, active & passes(following))
+    loop.advance(active, active & passes(following) if lockstep else passes(following))
     loop.test = active.any().node
     final, _ = loop.run([holders.get(carry, carry) for carry in loop.used_carries], [])
     return loop.results(Outputs({carry: final[holders.get(carry, carry)] for carry in loop.used_carries}, {}))

@@ -1,7 +1,6 @@
 """In a loop, work on a whole buffer shrinks to the entries that change."""
 
 import itertools
-from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -11,115 +10,13 @@ from jax import lax
 
 from jaxshape.analysis.constants import uniform_value
 from jaxshape.analysis.sizes import is_static
+from jaxshape.analysis.structure import viewed
 from jaxshape.ir.graph import input_p
-from jaxshape.ir.properties import is_broadcast
 from jaxshape.passes.in_place import windows
-from jaxshape.passes.in_place.windows import SCATTERS, all_of, is_write, read, write
+from jaxshape.passes.in_place.windows import is_write, read, stepping, write
 from jaxshape.passes.loops.loop import is_in_loop
 from jaxshape.rewrite.rule import rule
 from jaxshape.rewrite.values import Value
-
-_COMBINERS = {
-    "scatter-add": lax.add,
-    "scatter-sub": lax.sub,
-    "scatter-mul": lax.mul,
-    "scatter-min": lax.min,
-    "scatter-max": lax.max,
-}
-
-
-def _stepping(step: Any) -> Any:
-    return lambda buffer, at: lax.scan(lambda b, i: (step(b, i), None), buffer, at)[0]
-
-
-def _shared_index(indices: Any) -> list[Any] | None:
-    """The parts of the index vector, if all the vectors in `indices` are one."""
-    if indices.primitive is lax.concatenate_p and indices.dimension == indices.ndim - 1:
-        parts = [_shared_index(part) for part in indices.inputs]
-        return None if None in parts else [index for part in parts for index in part or ()]
-    length = indices.shape[-1]
-    if is_broadcast(indices) and indices.inputs[0].size == 1:
-        return [indices.inputs[0].reshape(())] * length
-    if is_broadcast(indices) and indices.inputs[0].ndim == 1 and indices.broadcast_dimensions[0] == indices.ndim - 1:
-        return _shared_index(indices.inputs[0])
-    if indices.size == length:
-        return [lax.index_in_dim(indices.ravel(), i, keepdims=False) for i in range(length)]
-    return None
-
-
-def _one_window(
-    x: Value, indexed: Sequence[int], batching: dict[int, int], sizes: list[int]
-) -> tuple[list[Any], Any] | None:
-    """The corner of the one window that a gather or a scatter reaches, and whether it counts as inside.
-
-    `batching` maps axes of the indices to those of the buffer, and the window grows to span them.
-    """
-    buffer, indices = x.inputs[:2]
-    is_single = all(size == 1 or axis in batching for axis, size in enumerate(indices.shape[:-1]))
-    if not is_single or indices.dtype not in (np.int32, np.int64) or not (index := _shared_index(indices)):
-        return None
-    for axis in batching.values():
-        sizes[axis] = buffer.shape[axis]
-    corner = dict(zip(indexed, index, strict=True))
-    checks = [check for axis, i in corner.items() for check in (i >= 0, i <= buffer.shape[axis] - sizes[axis])]
-    is_inside = True if x.mode == lax.GatherScatterMode.CLIP else all_of(checks)
-    return [corner.get(axis, np.zeros((), indices.dtype)) for axis in range(buffer.ndim)], is_inside
-
-
-def _buffer_order(window_dims: Sequence[int], unit: Sequence[int], batching: dict[int, int], rank: int) -> list[float]:
-    """For each axis of the updates or of the gathered values, the axis of the buffer. -1 for spare ones of size 1."""
-    spanned = (axis for axis in range(rank + len(unit) + len(batching)) if axis not in (*unit, *batching.values()))
-    others = (batching.get(axis, -1) for axis in range(rank))
-    return [next(spanned if axis in window_dims else others) for axis in range(rank)]
-
-
-def _is_simple(x: Value) -> bool:
-    is_known = all(is_static(operand.shape) and operand.size for operand in (x, *x.inputs))
-    return is_known and isinstance(x.dtype, np.dtype) and is_in_loop(x)
-
-
-@rule(
-    SCATTERS,
-    numerics="exact",
-    gain="none",
-    platforms=["cpu"],
-    fires=(_stepping(lambda b, i: b.at[i].mul(2)), "f32[6, 3]", "i32[4]"),
-    skips=(_stepping(lambda b, i: b.at[i].mul(2)), "f32[6, 3]", "i32[4, 2]"),
-)
-def write_single_window(x: Value) -> Any:
-    """A scatter at one place is a dynamic update, which XLA can fuse and compile into its loop."""
-    combine = _COMBINERS.get(x.primitive.name)
-    if not _is_simple(x) or (x.dtype == bool if combine else x.update_jaxpr is not None):
-        return None
-    (buffer, _, updates), numbers = x.inputs, x.dimension_numbers
-    batching = dict(zip(numbers.scatter_indices_batching_dims, numbers.operand_batching_dims, strict=True))
-    sizes = windows.scattered_window(numbers, buffer.ndim, updates.shape)
-    if window := _one_window(x, numbers.scatter_dims_to_operand_dims, batching, sizes):
-        order = _buffer_order(numbers.update_window_dims, numbers.inserted_window_dims, batching, updates.ndim)
-        old, new = read(buffer, window[0], sizes), updates.transpose(np.argsort(order)).reshape(sizes)
-        return write(buffer, jnp.where(window[1], combine(old, new) if combine else new, old), window[0])
-
-
-@rule(
-    lax.gather_p,
-    numerics="exact",
-    gain="none",
-    platforms=["cpu"],
-    fires=(_stepping(lambda b, i: b * b.at[i].get(mode="fill", fill_value=1)), "f32[6, 3]", "i32[4]"),
-    skips=(_stepping(lambda b, i: b * b[i].sum(0)), "f32[6, 3]", "i32[4, 2]"),
-)
-def read_single_window(x: Value) -> Any:
-    """A gather at one place is a dynamic slice."""
-    if not _is_simple(x):
-        return None
-    numbers, sizes = x.dimension_numbers, list(x.slice_sizes)
-    batching = dict(zip(numbers.start_indices_batching_dims, numbers.operand_batching_dims, strict=True))
-    if window := _one_window(x, numbers.start_index_map, batching, sizes):
-        order = np.argsort(_buffer_order(numbers.offset_dims, numbers.collapsed_slice_dims, batching, x.ndim))
-        values = read(x.inputs[0], window[0], sizes).reshape([x.shape[axis] for axis in order])
-        values = values.transpose(np.argsort(order))
-        is_filled = x.mode == lax.GatherScatterMode.FILL_OR_DROP
-        return jnp.where(window[1], values, np.array(x.fill_value, x.dtype)) if is_filled else values
 
 
 def _masked(change: Any, buffer: Any, mask: Any, is_kept: bool) -> Any:
@@ -131,21 +28,20 @@ def _masked(change: Any, buffer: Any, mask: Any, is_kept: bool) -> Any:
         return write(buffer, lax.select_n(wanted, *cases[:: 1 if is_kept else -1]), starts)
     numbers, indices = change.dimension_numbers, windows.droppable_indices(change)
     axes = dict(zip(numbers.operand_batching_dims, numbers.scatter_indices_batching_dims, strict=True))
-    source, spanned = (mask.inputs[0], mask.broadcast_dimensions) if is_broadcast(mask) else (mask, range(mask.ndim))
-    varying = [axis for axis, size in zip(spanned, source.shape, strict=True) if size != 1]
-    if not set(varying) <= set(axes):
+    source, varying = viewed(mask.node)
+    if not axes.keys() >= set(varying.values()):
         return None
-    places = [axes[axis] for axis in varying]
-    wanted = source.reshape([size for size in source.shape if size != 1]).transpose(np.argsort(places))
-    wanted = lax.broadcast_in_dim(wanted == is_kept, indices.shape, sorted(places))
+    places = [axes[axis] for axis in varying.values()]
+    wanted = mask.view(source).reshape([source.shape[axis] for axis in varying]).transpose(np.argsort(places))
+    wanted = lax.broadcast_in_dim(wanted.astype(bool) == is_kept, indices.shape, sorted(places))
     return windows.scatter_dropping(change, buffer, jnp.where(wanted, indices, -1), change.inputs[2])
 
 
 @rule(
     lax.select_n_p,
     numerics="exact",
-    fires=(_stepping(lambda b, i: jnp.where(i > 2, b.at[i].set(1), b)), "f32[64, 8]", "i32[4]"),
-    skips=(_stepping(lambda b, i: jnp.where(i > 2, b.at[i].set(1), -b)), "f32[64, 8]", "i32[4]"),
+    fires=(stepping(lambda b, i: jnp.where(i > 2, b.at[i].set(1), b)), "f32[64, 8]", "i32[4]"),
+    skips=(stepping(lambda b, i: jnp.where(i > 2, b.at[i].set(1), -b)), "f32[64, 8]", "i32[4]"),
 )
 def select_written_entry(x: Value) -> Any:
     """To choose between a buffer and that buffer with an entry written is to choose what to write."""
@@ -154,9 +50,6 @@ def select_written_entry(x: Value) -> Any:
         return None
     for is_kept, (old, new) in ((True, cases), (False, cases[::-1])):
         if chain := windows.writes_between(old, new):
-            if mask.dtype != bool:  # the index of a batched `cond`
-                source = mask.inputs[0] != 0 if is_broadcast(mask) else None
-                mask = mask != 0 if source is None else x.view(x.node_of(mask.primitive.bind(source, **mask.params)))
             for change in chain:
                 if (old := _masked(change, old, mask, is_kept)) is None:
                     return "the choice differs between the entries that one index writes"
@@ -165,30 +58,28 @@ def select_written_entry(x: Value) -> Any:
 
 def _marked_row(mask: Value) -> tuple[int, Value] | None:
     """The axis and the index, if a mask is `arange(n) == index` along one axis."""
-    axes = list(range(mask.ndim))
-    while is_broadcast(mask):
-        mask, axes = mask.inputs[0], [axes[axis] for axis in mask.broadcast_dimensions]
-    for positions, index in itertools.permutations(mask.inputs) if mask.primitive is lax.eq_p else ():
-        spanned = axes
-        while is_broadcast(positions):
-            positions, spanned = positions.inputs[0], [spanned[axis] for axis in positions.broadcast_dimensions]
-        index = index.inputs[0] if is_broadcast(index) else index
-        is_range = positions.primitive is lax.iota_p and positions.shape[positions.dimension] > 1
+    test, places = viewed(mask.node)
+    if test.primitive is not lax.eq_p:
+        return None
+    for (positions, spanned), (index, _) in itertools.permutations(map(viewed, test.inputs)):
+        is_range = positions.primitive is lax.iota_p and positions.dimension in spanned
         if is_range and index.size == 1 and index.dtype in (np.int32, np.int64):
-            return spanned[positions.dimension], index.reshape(())
+            return places[spanned[positions.dimension]], mask.view(index).reshape(())
     return None
 
 
 @rule(
     lax.select_n_p,
     numerics="exact",
-    fires=(_stepping(lambda b, i: jnp.where(jnp.arange(64)[:, None] == i, 1, b)), "f32[64, 32]", "i32[4]"),
-    skips=(_stepping(lambda b, i: jnp.where(jnp.arange(64)[:, None] <= i, 1, b)), "f32[64, 32]", "i32[4]"),
+    fires=(stepping(lambda b, i: jnp.where(jnp.arange(64)[:, None] == i, 1, b)), "f32[64, 32]", "i32[4]"),
+    skips=(stepping(lambda b, i: jnp.where(jnp.arange(64)[:, None] <= i, 1, b)), "f32[64, 32]", "i32[4]"),
 )
 def write_marked_row(x: Value) -> Any:
     """To choose new values where `arange(n) == i`, and a carried buffer elsewhere, is to write its row i."""
     mask, *cases = x.inputs
-    if len(cases) != 2 or cases[0].primitive is not input_p or not _is_simple(x) or not (row := _marked_row(mask)):
+    if len(cases) != 2 or cases[0].primitive is not input_p or not is_in_loop(x) or not is_static(x.shape):
+        return None
+    if not (row := _marked_row(mask)):
         return None
     (buffer, new), (axis, index) = cases, row
     is_large = x.size * x.dtype.itemsize >= 4 * windows.MIN_BUFFER_BYTES and x.shape[axis] >= 4 * windows.MIN_WINDOWS

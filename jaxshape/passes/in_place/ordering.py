@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxshape.analysis.constants import uniform_value
+from jaxshape.analysis.offsets import nearest_start
 from jaxshape.ir.graph import Node, ancestors
 from jaxshape.ir.properties import VIEWS
 from jaxshape.passes.in_place import windows
@@ -16,16 +17,18 @@ from jaxshape.rewrite.rule import rule
 
 def _can_look_through(reader: Node, change: Node) -> bool:
     """Whether a read gives either all that a write wrote or none of it."""
+    if reader.primitive is not lax.dynamic_slice_p or change.primitive is not lax.dynamic_update_slice_p:
+        return False
     ours, theirs = Window.of(reader), Window.of(change)
-    if reader.primitive is not lax.dynamic_slice_p or not ours or not theirs or ours.sizes != theirs.sizes:
+    if ours.sizes != theirs.sizes:
         return False
     return all(ours.sizes[axis] == 1 or ours.starts[axis] is theirs.starts[axis] for axis in ours.axes)
 
 
 def _look_through(loop: Loop, reader: Node, buffer: Any, changes: list[Node]) -> Any:
     """What a read would give after some writes that are not made yet."""
-    corner = lambda starts, axis: jnp.clip(loop.view(starts[axis]).astype(int), 0, buffer.shape[axis] - 1)
-    ours: Any = Window.of(reader)
+    corner = lambda starts, axis: nearest_start(loop.view(starts[axis]), buffer.shape[axis] - 1)
+    ours = Window.of(reader)
     value = read(buffer, [loop.view(start) for start in ours.starts], ours.sizes)
     for change in changes:
         theirs = change.inputs[2:]

@@ -30,18 +30,13 @@ class _Band(NamedTuple):
 def _band(loop: Loop, versions: list[Node], known: dict[Node, Line]) -> _Band | None:
     """None if some version of the buffer is used otherwise than for whole rows that move one place at a step."""
     users = {user for version in versions for user in loop.users[version]}
-    accesses, ways = {}, set()
+    accesses, ways, length = {}, set(), loop.length
     for node in (node for node in loop.nodes if node in users):
-        window = Window.of(node)
-        is_access = node.primitive is lax.dynamic_slice_p or node in versions
-        if not window or not is_access or len(window.axes) != 1 or node.inputs[0] not in versions:
+        is_access = node.primitive is (lax.dynamic_update_slice_p if node in versions else lax.dynamic_slice_p)
+        if not is_access or len((window := Window.of(node)).axes) != 1:
             return None
         line, height = known.get(window.starts[axis := window.axes[0]]), window.sizes[axis]
-        if (
-            not line
-            or not height
-            or not all(0 <= x <= versions[0].shape[axis] - height for x in line.ends(loop.length))
-        ):
+        if not line or not height or not all(0 <= x <= node.inputs[0].shape[axis] - height for x in line.ends(length)):
             return None
         accesses[node] = range(line.first, line.first + height)
         ways.add((axis, line.slope))

@@ -9,17 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxshape.analysis.cost import REPEATED
 from jaxshape.analysis.sizes import is_static
 from jaxshape.ir.graph import Node, ancestors
-from jaxshape.ir.properties import VIEWS, named
+from jaxshape.ir.properties import UPDATES, named
 from jaxshape.passes.loops.loop import Loop
 
-SCATTERS = named("scatter scatter-add scatter-sub scatter-mul scatter-min scatter-max")
-# XLA repeats these in each of their users.
-_REPEATED = VIEWS | named(
-    """abs add and ceil clamp concatenate convert_element_type cos dynamic_slice eq floor ge gt integer_pow le lt max
-    min mul ne neg not or pad round select_n sign sin split square stack sub unstack xor"""
-)
+_REPEATED = REPEATED | named("ceil clamp cos floor integer_pow round sign sin")
 MIN_BUFFER_BYTES = 1024  # a smaller one is copied in the time that an operation takes to start
 MIN_WINDOWS = 4  # in a buffer
 
@@ -38,15 +34,13 @@ def update_of(node: Any) -> Any:
 
 def is_write(node: Any) -> bool:
     """Whether a node changes a small part of a large buffer, in a way that can be switched off."""
-    if node.primitive in SCATTERS:
-        indices = node.inputs[1]
-        if indices.dtype not in (np.int32, np.int64) or not is_static(indices.shape) or not indices.size:
-            return False
-    elif node.primitive is not lax.dynamic_update_slice_p:
+    if node.primitive not in UPDATES or not all(is_static(x.shape) and x.size for x in node.inputs):
         return False
-    if not is_static((*node.shape, *update_of(node).shape)) or not isinstance(node.dtype, np.dtype):
+    if node.size * node.dtype.itemsize < MIN_BUFFER_BYTES or MIN_WINDOWS * update_of(node).size > node.size:
         return False
-    return node.size * node.dtype.itemsize >= MIN_BUFFER_BYTES and 0 < MIN_WINDOWS * update_of(node).size <= node.size
+    if node.primitive is lax.dynamic_update_slice_p:  # XLA may clamp a start in its own type
+        return max(node.shape) <= np.iinfo(node.inputs[2].dtype).max
+    return node.inputs[1].dtype in (np.int32, np.int64)
 
 
 def writes_between(old: Any, new: Any) -> list[Any]:
@@ -90,9 +84,7 @@ class Window(NamedTuple):
     axes: list[int]  # along which it is smaller than the buffer
 
     @classmethod
-    def of(cls, node: Node) -> "Window | None":
-        if node.primitive not in (lax.dynamic_slice_p, lax.dynamic_update_slice_p):
-            return None
+    def of(cls, node: Node) -> "Window":
         whole = node.inputs[0].shape
         sizes = node.shape if node.primitive is lax.dynamic_slice_p else node.inputs[1].shape
         axes = [axis for axis, size in enumerate(sizes) if size != whole[axis]]
@@ -115,6 +107,11 @@ def _is_read_beside(loop: Loop, old: Node, new: Node) -> bool:
             if node.primitive in _REPEATED:
                 reading.add(node)
     return not reading.isdisjoint(loop.returned)
+
+
+def stepping(step: Any) -> Any:
+    """For the examples of rules: a scan that carries a buffer along some indices."""
+    return lambda buffer, at: lax.scan(lambda b, i: (step(b, i), None), buffer, at)[0]
 
 
 def all_of(conditions: Sequence[Any]) -> Any:

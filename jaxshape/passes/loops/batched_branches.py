@@ -8,7 +8,7 @@ from jax import lax
 
 from jaxshape.analysis.constants import uniform_value
 from jaxshape.analysis.sizes import is_static
-from jaxshape.ir.properties import is_broadcast
+from jaxshape.analysis.structure import varying_axes, viewed
 from jaxshape.passes.loops.products import as_product
 from jaxshape.rewrite.rule import rule
 from jaxshape.rewrite.values import Value
@@ -37,13 +37,10 @@ def drop_settled_select(x: Value) -> Any:
 
 def _per_example(select: Value) -> tuple[Value, list[int]] | None:
     """What a select goes by, without its copies, and the axes along which that varies."""
-    which, axes = select.inputs[0], list(range(select.ndim))
-    while is_broadcast(which):
-        which, axes = which.inputs[0], [axes[axis] for axis in which.broadcast_dimensions]
-    varying = [axis for axis, size in zip(axes, which.shape, strict=False) if size != 1]
-    if varying and len(varying) < select.ndim and is_static(select.shape):
-        return which.reshape([select.shape[axis] for axis in varying]), varying
-    return None
+    which, places = viewed(select.node.inputs[0])
+    if not places or not is_static(select.shape) or not select.size:
+        return None
+    return select.view(which).reshape([which.shape[axis] for axis in places]), list(places.values())
 
 
 def _along(x: Any, indices: list[int], like: Any, its_indices: list[int]) -> Any:
@@ -75,13 +72,6 @@ def mask_factors(x: Value) -> Any:
         return product.of([jnp.where(_along(is_kept, examples, y, indices), y, 0) for y, indices in pairs])
 
 
-def _is_shared(case: Value, axes: list[int]) -> bool:
-    while is_broadcast(case):
-        mapped = enumerate(case.broadcast_dimensions)
-        case, axes = case.inputs[0], [i for i, axis in mapped if axis in axes and case.inputs[0].shape[i] != 1]
-    return not axes
-
-
 def _chosen_weights(p: Any, x: Any, a: Any, b: Any) -> Any:
     return x @ jnp.where(p, a, b)
 
@@ -100,7 +90,8 @@ def select_after_product(x: Value) -> Any:
         if not found or not (product := as_product(x.node)):
             continue
         (which, axes), cases = found, select.inputs[1:]
-        if set(axes) <= set(x.dimension_numbers[1][side]) and all(_is_shared(case, axes) for case in cases):
+        is_shared = all(varying_axes(case).isdisjoint(axes) for case in cases)
+        if set(axes) <= set(x.dimension_numbers[1][side]) and is_shared:
             examples = [product.indices[side][axis] for axis in axes]
             shared = [index for index in product.indices[side] if index not in examples]
             first = tuple(0 if axis in axes else slice(None) for axis in range(select.ndim))

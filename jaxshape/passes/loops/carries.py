@@ -6,8 +6,6 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxshape.analysis.constants import uniform_value
-from jaxshape.analysis.sizes import is_static
-from jaxshape.analysis.speculation import is_speculatable
 from jaxshape.ir.export import interpret
 from jaxshape.ir.graph import Node
 from jaxshape.passes.loops.loop import LOOPS, Loop, Outputs, on_loop
@@ -73,7 +71,7 @@ def drop_unchanged_carries(loop: Loop) -> Any:
 @on_loop
 def inline_single_step(loop: Loop) -> Any:
     """A scan of one step is its body."""
-    if is_static(loop.length) and loop.length == 1 and all(map(is_speculatable, loop.nodes)):
+    if loop.length == 1:
         return unrolled(loop)
 
 

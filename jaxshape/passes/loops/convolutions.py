@@ -60,8 +60,7 @@ def unroll_convolutions(loop: Loop) -> Any:
     if not gains or not loop.is_counted or loop.context.options.memory_limit:
         return None
     is_short = loop.length <= MAX_UNROLLED_STEPS and loop.length * len(loop.nodes) <= MAX_UNROLLED_OPERATIONS
-    is_pure = all(node.is_pure for node in loop.nodes)
-    if is_short and is_pure and all(_suits_library(conv, loop.context.model) for conv in convolutions):
+    if is_short and all(_suits_library(conv, loop.context.model) for conv in convolutions):
         return unrolled(loop)
 
 
@@ -75,7 +74,7 @@ def unroll_convolutions(loop: Loop) -> Any:
 def put_channels_last(conv: Value) -> Any:
     """A convolution that stays in a loop or a branch is transposed to the library's layout."""
     is_enclosed = any(node.primitive in (*LOOPS, lax.cond_p) for node in conv.context.enclosing)
-    if not is_enclosed or not _suits_library(conv.node, conv.context.model) or not _is_misarranged(conv.node):
+    if not is_enclosed or not _suits_library(conv.node, conv.context.model):
         return None
     (image, kernel), given, wanted = conv.inputs, conv.dimension_numbers, _library_layout(conv.ndim)
     arranged = lambda x, have, want: lax.transpose(x, [have[want.index(axis)] for axis in range(conv.ndim)])

@@ -6,9 +6,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxshape.analysis.cached import analysis
 from jaxshape.analysis.constants import uniform_value
-from jaxshape.ir.graph import Node, constant_p
+from jaxshape.analysis.progressions import progression
+from jaxshape.ir.graph import Node
 from jaxshape.ir.properties import named
 from jaxshape.passes.loops.carries import EARLY_AND_MAIN
 from jaxshape.passes.loops.loop import Loop, Outputs, on_loop
@@ -63,37 +63,10 @@ def _arithmetic(node: Node, operands: list[Any]) -> Line | None:
     return None
 
 
-@analysis
-def _leading_line(node: Node) -> Line | None:
-    """The line that an array of one integer for each position lies on, as `arange` does."""
-    if not is_integer(node) or not node.ndim or type(node.shape[0]) is not int or set(node.shape[1:]) - {1}:
-        return None
-    length, line = node.shape[0], None
-    operand = lambda x: _leading_line(x) if (number := _number(x)) is None else Line(number, 0)
-    if node.primitive is lax.iota_p:
-        line = Line(0, int(node.dimension == 0))
-    elif node.primitive is constant_p and length > 1:
-        steps = np.diff(values := np.asarray(node.value).astype(np.int64).ravel())
-        line = Line(int(values[0]), int(steps[0])) if np.all(steps == steps[0]) and node.dtype != np.uint64 else None
-    elif node.primitive in _KEEPING_VALUES and node.inputs[0].shape[:1] == (length,):
-        line = _leading_line(node.inputs[0])
-    elif node.primitive is lax.rev_p and 0 in node.dimensions and (whole := _leading_line(node.inputs[0])):
-        line = Line(whole.ends(length)[1], -whole.slope)
-    elif (
-        node.primitive is lax.slice_p
-        and (whole := _leading_line(node.inputs[0]))
-        and type(node.start_indices[0]) is int
-    ):
-        line = Line(whole.ends(node.start_indices[0] + 1)[1], whole.slope * (node.strides or [1])[0])
-    elif node.primitive.name in ("add", "sub", "mul", "neg") and all(x.shape in ((), node.shape) for x in node.inputs):
-        line = _arithmetic(node, [operand(x) for x in node.inputs])
-    return _fitting(line, length, node.dtype)
-
-
 def increment(loop: Loop, carry: Node) -> int | None:
     """By how much an integer carry grows at each step, if that is known."""
     following = loop.next[carry]
-    if is_integer(carry) and following.primitive in (lax.add_p, lax.sub_p):
+    if following.primitive in (lax.add_p, lax.sub_p):
         left, right = following.inputs
         if left is carry and (number := _number(right)) is not None:
             return number if following.primitive is lax.add_p else -number
@@ -105,7 +78,8 @@ def increment(loop: Loop, carry: Node) -> int | None:
 def lines(loop: Loop) -> dict[Node, Line]:
     """The single integers of a counted scan that lie on a line and never overflow, and the checks that are settled."""
     length = loop.length
-    found = {x: line for x, value in loop.xs.items() if (line := _leading_line(value))}
+    counted = {x: progression(value) for x, value in loop.xs.items() if x.size == 1}
+    found = {x: Line(run.start, run.steps[0]) for x, run in counted.items() if run}
     for carry in loop.carries:
         start, step = _number(loop.init[carry]), increment(loop, carry)
         if start is not None and step is not None and carry.size == 1:
@@ -157,9 +131,10 @@ def settle_counters(loop: Loop) -> Any:
     return loop.rebuilt(Outputs({}, stacked)) if checks or stacked else None
 
 
-def _trips(loop: Loop, test: Node) -> int | None:
+def _trips(loop: Loop) -> int | None:
     """How often `counter < bound`, or its like, holds."""
-    if test.primitive not in _COMPARISONS or test.ndim:
+    test: Any = loop.test
+    if test.primitive not in _COMPARISONS or loop.is_batched:
         return None
     for sign, (counter, bound) in ((1, test.inputs), (-1, test.inputs[::-1])):
         if counter.primitive is lax.convert_element_type_p and counter.inputs[0].dtype == counter.dtype:
@@ -188,6 +163,6 @@ def _until(keeps_going: Any) -> Any:
 @on_loop
 def count_trips(loop: Loop) -> Any:
     """A `while` that counts from one known integer to another is a scan, and the rules for scans apply to it."""
-    if loop.test is not None and (trips := _trips(loop, loop.test)):
+    if trips := _trips(loop):
         loop.test, loop.length = None, trips
         return loop.rebuilt()

@@ -11,7 +11,7 @@ from jaxshape.analysis.cached import analysis
 from jaxshape.analysis.constants import uniform_value
 from jaxshape.analysis.speculation import obstacle
 from jaxshape.ir.export import interpret
-from jaxshape.ir.graph import Node, ancestors, constant_p, result_p
+from jaxshape.ir.graph import Node, ancestors, constant_p
 from jaxshape.ir.properties import VIEWS, named
 from jaxshape.passes.loops.carries import EARLY_AND_MAIN
 from jaxshape.passes.loops.loop import LOOPS, Loop, on_loop
@@ -100,10 +100,9 @@ def _scaled_by(matrix: Callable[[Any], Any]) -> Callable[..., Any]:
 @on_loop
 def sink_patterns(loop: Loop) -> Any:
     """Literals, broadcasts and masks such as `eye` are made inside the loop, where its rules can see through them."""
-    is_sunk = lambda node: node.is_pure and _is_spread(node) and node.primitive is not result_p
-    sunk = {const: value.node for const, value in loop.consts.items() if is_sunk(value.node)}
-    nodes = ancestors(sunk.values(), lambda node: not is_sunk(node))
-    leaves = dict.fromkeys(operand for node in nodes for operand in node.inputs if not is_sunk(operand))
+    sunk = {const: value.node for const, value in loop.consts.items() if _is_spread(value.node)}
+    nodes = ancestors(sunk.values(), lambda node: not _is_spread(node))
+    leaves = dict.fromkeys(operand for node in nodes for operand in node.inputs if not _is_spread(operand))
     inside = interpret(nodes, {x: loop.constant(loop.view(x)) for x in leaves}, loop.operation.redo)
     for const, node in sunk.items():
         loop.replace(const, inside[node])

@@ -3,8 +3,7 @@
 from collections import defaultdict
 from collections.abc import Hashable
 
-from jax import lax
-
+from jaxshape.analysis.cuts import row_of
 from jaxshape.ir.graph import Node, constant_p, result_p
 from jaxshape.ir.properties import ELEMENTWISE
 from jaxshape.passes.loops.loop import Loop
@@ -41,19 +40,11 @@ def operands(pack: Pack) -> list[Pack]:
 
 def as_rows(nodes: Pack) -> tuple[Node, list[int]] | None:
     """The array of which all these are rows, and which rows."""
-    arrays, rows = set(), []
-    for node in nodes:
-        part = node.inputs[0] if node.inputs else node
-        if node.primitive is result_p and part.primitive.name == "unstack" and part.axis == 0:
-            rows.append(node.index)
-        elif (
-            node.primitive is lax.squeeze_p and part.primitive is lax.slice_p and part.inputs[0].shape[1:] == node.shape
-        ):
-            rows.append(part.start_indices[0])
-        else:
-            return None
-        arrays.add(part.inputs[0])
-    return (arrays.pop(), rows) if len(arrays) == 1 and all(type(row) is int for row in rows) else None
+    found = [row for row in map(row_of, nodes) if row]
+    arrays = {array for array, _ in found}
+    if len(found) < len(nodes) or len(arrays) > 1 or found[0][0].shape[1:] != nodes[0].shape:
+        return None
+    return arrays.pop(), [row for _, row in found]
 
 
 class Lanes:

@@ -33,21 +33,20 @@ def as_product(node: Node) -> Product | None:
     """A `dot_general` or an outer product of floating-point arrays, perhaps transposed."""
     if not jnp.issubdtype(node.dtype, jnp.inexact):
         return None
-    if node.primitive is lax.transpose_p and node.inputs[0].primitive is not lax.transpose_p:
-        product = as_product(node.inputs[0])
-        return product and product._replace(result=[product.result[axis] for axis in node.permutation])
+    order = list(range(node.ndim))
+    while node.primitive is lax.transpose_p:
+        node, order = node.inputs[0], [int(node.permutation[axis]) for axis in order]
     if node.primitive is lax.mul_p:
         (left, rows), (right, columns) = (_unstretched(factor, node) for factor in node.inputs)
-        result = list(range(node.ndim))
-        is_outer = {*rows, *columns} >= set(result) and not any(set(x) >= set(result) for x in (rows, columns))
-        return Product([left, right], [rows, columns], result, {"precision": "highest"}) if is_outer else None
+        is_outer = {*rows, *columns} >= set(order) and not any(set(x) >= set(order) for x in (rows, columns))
+        return Product([left, right], [rows, columns], order, {"precision": "highest"}) if is_outer else None
     if node.primitive is lax.dot_general_p and node.inputs[0].dtype == node.inputs[1].dtype:
         (left, right), (inner, batch) = node.inputs, node.dimension_numbers
         shared = dict(zip((*inner[1], *batch[1]), map(int, (*inner[0], *batch[0])), strict=True))
         indices = [list(range(left.ndim)), [shared.get(axis, left.ndim + axis) for axis in range(right.ndim)]]
         result = [*map(int, batch[0]), *(index for axes in indices for index in axes if index not in shared.values())]
         params = {"precision": node.precision, "preferred_element_type": node.dtype}
-        return Product([left, right], indices, result, params)
+        return Product([left, right], indices, [result[axis] for axis in order], params)
     return None
 
 

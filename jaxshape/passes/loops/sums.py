@@ -29,9 +29,14 @@ class Sum(NamedTuple):
         return taken
 
 
+def _may_be_reordered(total: Node) -> bool:
+    """In another order, a sum could leave the range of a type such as float16."""
+    return not jnp.issubdtype(total.dtype, jnp.floating) or jnp.finfo(total.dtype).maxexp >= 128
+
+
 def running_sums(loop: Loop) -> list[Sum]:
     sums = []
-    for carry in loop.used_carries:
+    for carry in filter(_may_be_reordered, loop.used_carries):
         node, terms, additions = carry, [], []
         while len(users := loop.users[node]) == 1 and node not in loop.returned and users[0].primitive is lax.add_p:
             terms += [operand for operand in users[0].inputs if operand is not node]

@@ -8,12 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxshape.analysis.cuts import row_of
 from jaxshape.ir.properties import named
-from jaxshape.passes.reroll.labels import offsets
 from jaxshape.rewrite.rule import rule
 from jaxshape.rewrite.values import Value
 
-_RESHAPES = named("squeeze reshape broadcast_in_dim")
 _MIN_ROWS = 4
 _MIN_SHARING = 8
 
@@ -30,7 +29,7 @@ def join_rows_at_once(join: Value) -> Any:
     """Neighbouring rows of one array, joined in order or in reverse, are one slice of it."""
     parts, is_stack = join.inputs, join.primitive.name == "stack"
     axis = join.axis if is_stack else join.dimension
-    runs = _runs(parts) if len(parts) >= _MIN_ROWS else []
+    runs = _runs(parts)
     if not any(len(run) >= _MIN_ROWS for run in runs):
         return None
     blocks = []
@@ -60,17 +59,9 @@ def _runs(parts: Sequence[Value]) -> list[list[Value]]:
 
 
 def _row_of(x: Value) -> tuple[Any, int]:
-    """The array of which `x` is one whole row, in any shape, and which row. Else None and 0."""
-    while x.primitive in _RESHAPES and x.size == x.inputs[0].size and _keeps_order(x):
-        x = x.inputs[0]
-    if x.primitive is lax.slice_p and x.shape == (1, *x.inputs[0].shape[1:]) and (starts := offsets(x.node)):
-        return (x.inputs[0], starts[0]) if isinstance(starts[0], int) else (None, 0)
-    return None, 0
-
-
-def _keeps_order(x: Value) -> bool:
-    axes = x.params.get("broadcast_dimensions", ())
-    return list(axes) == sorted(axes) and (x.primitive is not lax.reshape_p or x.dimensions is None)
+    """None and 0 if it is no row."""
+    array, row = row_of(x.node) or (None, 0)
+    return array and x.view(array), row
 
 
 def _running_sums(xs: Any) -> Any:
@@ -90,9 +81,7 @@ def _running_sums(xs: Any) -> Any:
 def share_kernel_between_rows(row: Value) -> Any:
     """Many rows of a scan's result are taken by one kernel. XLA would compile one for each constant index."""
     (stack,) = row.inputs
-    if stack.producer.primitive is lax.scan_p and stack.uses >= _MIN_SHARING and row.size > 0:
-        array, index = _row_of(row)
-        if array is stack:
-            # XLA folds a scalar into the kernel, barrier or not, and passes anything larger as an operand.
-            hidden = lax.optimization_barrier(np.array([index, 0], np.int32))[0]
-            return lax.dynamic_slice_in_dim(stack, hidden, 1, allow_negative_indices=False)
+    if stack.producer.primitive is lax.scan_p and stack.uses >= _MIN_SHARING and (found := row_of(row.node)):
+        # XLA folds a scalar into the kernel, barrier or not, and passes anything larger as an operand.
+        hidden = lax.optimization_barrier(np.array([found[1], 0], np.int32))[0]
+        return lax.dynamic_slice_in_dim(stack, hidden, 1, allow_negative_indices=False)

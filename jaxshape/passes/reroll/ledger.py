@@ -23,7 +23,7 @@ _MAX_SLOWDOWN = 0.2  # of the whole program
 _MAX_STACKED_BYTES = 1 << 28
 _OPERATIONS_PER_KERNEL = 4
 
-_FUSED = ELEMENTWISE | named("broadcast_in_dim reshape squeeze")
+_IN_REGISTERS = ELEMENTWISE | named("broadcast_in_dim reshape squeeze")  # no element moves to another place
 _DUPLICATED = CHEAP | named("concatenate pad split stack unstack") | {result_p}  # into each kernel that reads them
 _SHAREABLE = ELEMENTWISE | REDUCTIONS | _DUPLICATED | named("dot_general conv_general_dilated iota")
 
@@ -74,7 +74,7 @@ class Ledger:
     def _balance(self, plan: Plan) -> Balance:
         loop, model = plan.loop, self._context.model
         operations = [x[0].primitive for x in (*plan.computed, *plan.filled) if x[0].primitive is not result_p]
-        is_fused = _FUSED.issuperset(operations)
+        is_fused = _IN_REGISTERS.issuperset(operations)
         rows = [x for x in plan.exported if loop.home[x][0] in plan.stacked and not self._is_joined(x)]
         per_operation = _PER_SHARED_OPERATION if _shares_kernels(plan) else _PER_OPERATION
         saved = len(operations) * (loop.trips - 1) * per_operation
@@ -108,7 +108,7 @@ def _shares_kernels(plan: Plan) -> bool:
     has_constants = any(map(moves, plan.computed)) or not all(isinstance(x, Rows) for x in plan.fed.values())
     if has_constants or not primitives <= _SHAREABLE:
         return False
-    return primitives <= _FUSED or not any(_snowballs(plan, column) for column in plan.carried)
+    return primitives <= _IN_REGISTERS or not any(_snowballs(plan, column) for column in plan.carried)
 
 
 def _snowballs(plan: Plan, carry: Column) -> bool:

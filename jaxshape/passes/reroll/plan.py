@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from jaxshape.analysis.cost import CostModel
+from jaxshape.analysis.cost import SIMPLE, CostModel
 from jaxshape.ir.graph import Graph, Node, constant_p
 from jaxshape.ir.properties import VIEWS, named
 from jaxshape.passes.reroll.fills import Fill, fill_of
@@ -16,10 +16,7 @@ from jaxshape.passes.reroll.labels import Labels
 from jaxshape.passes.reroll.loop import Carry, Column, Loop, Program, is_invariant, operands
 from jaxshape.passes.reroll.windows import Windows, windows_of
 
-CHEAP = VIEWS | named(
-    """abs add and convert_element_type div eq ge gt integer_pow le lt max min mul ne neg not one_minus_square
-    or select_n square sub"""
-)
+CHEAP = VIEWS | SIMPLE | named("div integer_pow one_minus_square")
 _INFLATING = named("broadcast_in_dim iota")  # free inside a fused kernel, and a whole array outside the loop
 _RECOMPUTED_DEPTH = 5
 _MAX_EXCEPTIONS = 3
@@ -140,7 +137,7 @@ class Planner:
         return outside
 
     def _plan_input(self, plan: Plan, column: Column, depth: int) -> None:
-        if column in plan.fed or column in plan.computed or column in plan.invariant:
+        if column in plan.fed or column in plan.computed:
             return
         if windows := windows_of(column, plan.loop.home):
             plan.fed[column] = windows
