@@ -11,6 +11,10 @@ def _last(step):
     return lambda start, xs, *fixed: lax.scan(lambda c, x: (step(c, x, *fixed), None), start, xs)[0]
 
 
+def _plain_scan(spares):
+    return Case(_last(jnp.multiply), "f32[3]", "f32[4, 3]", spares=f"jaxshape.passes.loops.{spares}")
+
+
 def _is_silent(outcome):
     """Nothing came close, so `explain` has nothing to say."""
     return not outcome.context.declined
@@ -153,6 +157,7 @@ def _joining(step, weights="f32[256, 128]", steps=16):
 
 test_split_joined_product = near_misses(
     "split_joined_product",
+    there_is_no_product=_plain_scan("batching.filterfalse"),
     the_length_is_unknown=_joining(lambda h, x, w: jnp.concatenate([x, h]) @ w, steps="n"),
     the_join_is_along_another_axis=_joining(
         lambda h, x, w: (jnp.concatenate([x[None], h[None]]) @ w).max(0), "f32[128, 128]"
@@ -192,6 +197,12 @@ test_contract_after_loop = near_misses(
     products_of_integers_are_slow=_summing(lambda x: jnp.outer(x, x), "i32", "i32[16, 128]"),
     it_is_no_product=_summing(lambda x: x[:, None] - x),
     the_factors_have_no_common_type=_summing(lambda x: _gram(x, x.astype(jnp.float8_e5m2)), xs="f32[16, 2, 128]"),
+)
+
+
+test_stack_factors_of_residuals = near_misses(
+    "stack_factors_of_residuals",
+    there_is_one_scan=_plain_scan("residuals.Editor"),
 )
 
 
@@ -286,6 +297,7 @@ _STACKED = {"fires": 1, "has": {"stack": 1}}
 
 test_pack_carries = near_misses(
     "pack_carries",
+    there_are_few_carries=_plain_scan("packing.forms"),
     each_example_has_a_test=Case(jax.vmap(_relax_until), "f32[3, 8]", "f32[3]"),
     the_carries_may_be_large=_packing(list, "f32[8, n]"),
     columns_are_not_rows=_packing(lambda x: [x[:, i] for i in range(8)], "f32[8, 8]", **_STACKED),

@@ -32,8 +32,12 @@ test_tile_for_cache = near_misses(
     the_limit_decides_the_chunks=_tiling(_kernel, memory_limit="64GiB"),
     a_loop_keeps_its_pages=_tiling(lambda x, y: lax.fori_loop(0, 3, lambda _, x: _kernel(x, y), x)),
     the_rows_may_lie_on_several_devices=_tiling(_kernel, devices=2, fires=0, check=_is_silent),
+    no_value_is_large=_tiling(_kernel, rows=64, spares="jaxshape.memory.tiling.Candidate"),
+    the_large_value_is_fused=_tiling(
+        lambda x, y: jnp.sin(x[:, :1] * y[:, 0])[:, ::64], disable=["narrowing"], spares="jaxshape.memory.tiling.chunk"
+    ),
     the_size_is_unknown=_tiling(_kernel, rows="n"),
-    sorting_takes_the_time=_tiling(lambda x, y: lax.cumsum(x @ y.T, 1) @ y),
+    a_running_sum_takes_the_time=_tiling(lambda x, y: lax.cumsum(x @ y.T, 1) @ y),
     tiles_would_be_computed_twice=_tiling(lambda x, y: ((k := jnp.cos(x @ y.T)) / k.sum(0) / k.sum(1)[:, None]) @ y),
     the_products_take_the_time=_tiling(_kernel, width=1024, fires=0, check=_is_silent),
 )
@@ -42,11 +46,6 @@ test_tile_for_cache = near_misses(
 def test_nothing_is_tiled_that_xla_does_not_store():
     with mock.patch.object(tiling, "compiled_peak", return_value=mock.Mock(likely=0)):
         _tiling(_kernel, declines="by itself").verify(tiling.tile_for_cache)
-
-
-def test_no_tiles_are_tried_if_the_large_value_is_fused():
-    with mock.patch.object(tiling, "chunk", side_effect=AssertionError):
-        _tiling(lambda x, y: jnp.sin(x[:, :1] * y[:, 0])[:, ::64], disable=["narrowing"]).verify(tiling.tile_for_cache)
 
 
 _MATRIX = 48 * 48 * 4  # bytes

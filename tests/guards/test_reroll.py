@@ -43,6 +43,7 @@ def _chain(ms, v):
 
 test_roll_python_loop = near_misses(
     "roll_python_loop",
+    the_program_is_short=Case(jnp.sin, "f32[3]", spares="jaxshape.passes.reroll.rule.as_traced"),
     xla_partitions_it=Case(_recurrence, "f32[4, 4]", "f32[24, 4]", devices=2, declines="partition", **_ALONE),
     large_weights_do_little_work=_layers(1024, count=32, declines="in each call"),
     stacking_slows_a_small_program=_layers(96, count=32, declines="slow the program"),
@@ -109,7 +110,7 @@ def _sliding(cut):
 
 
 def _gelu_layers(w, x):
-    for _ in range(7):
+    for _ in range(8):
         x = jax.nn.gelu(x @ w)
     return x.sum()
 

@@ -87,8 +87,8 @@ def lines(loop: Loop) -> dict[Node, Line]:
             if _fitting(line, length, carry.dtype):
                 found[carry] = line
     for node in loop.nodes:
-        if not node.has_results and node.size == 1 and (line := _line_of(node, found, length)):
-            found[node] = line
+        if not node.has_results and node.size == 1 and (derived := _line_of(node, found, length)):
+            found[node] = derived
     return found
 
 
