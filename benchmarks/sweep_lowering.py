@@ -81,12 +81,16 @@ _sweep("filter", jnp.convolve, "f4096_f3 f4096_f32 f65536_f32 f65536_f33")
 _sweep("blur", jax.scipy.signal.convolve2d, "f64x64_f2x2 f64x64_f15x15 f96x96_f49x49")
 _sweep("fast_filter", jnp.convolve, "f4096_f140 f65536_f140 f65536_f2048", numerics="fast")
 _sweep("fast_blur", jax.scipy.signal.convolve2d, "f128x128_f15x15 f128x128_f21x21", numerics="fast")
+_sweep("moving_sum", lambda x: jnp.convolve(x, jnp.ones(25)), "f4096 f65536")
+_sweep("box_blur", lambda x: jax.scipy.signal.convolve2d(x, jnp.ones((5, 5)) / 25), "f64x64 f512x512")
+_sweep("separable_blur", lambda x, g: jax.scipy.signal.convolve2d(x, jnp.outer(g, g)), "f64x64_f5 f128x128_f63")
 _sweep("max_pool", _pool(lax.max, -np.inf, 2, 2), "f1x32x32x16 f1x128x128x1 f8x64x64x3 h4x32x32x16")
 _sweep("average_pool", _pool(lax.add, 0.0, 8, 8), "f2x32x32x16 f1x256x256x1 f8x8x8x64")
 _sweep("box_filter", _pool(lax.add, 0.0, 31, 1), "f1x32x32x1 f1x128x128x1")
 _sweep("max_pool_gradient", _gradient(_pool(lax.max, -np.inf, 3, 2)), "f1x16x16x1 f2x32x32x16")
 _sweep("average_pool_gradient", _gradient(_pool(lax.add, 0.0, 2, 2)), "f2x32x32x16 f8x64x64x3")
 _sweep("triangle", lambda x: jnp.tri(len(x)) @ x, "f256 f256x3 f256x64 f256x2048")
+_sweep("masked_sum", lambda x: jnp.sum(jnp.tri(x.shape[-1]) * x[..., None, :], -1), "f256 f2048 f8x256")
 
 
 def _pair_energy(x):
@@ -122,6 +126,9 @@ _sweep("int8_product", lambda a, b: a.astype(jnp.int32) @ b.astype(jnp.int32), "
 _sweep("byte_product", lambda a, b: (a & 255) @ (b & 255), "i48x48_i48x48 i256x256_i256x256")
 _sweep("complex_product", jnp.matmul, "c256x256_c256x256 f32x32_c32x32 f512x32_c32x512 c512x512_f512x32")
 _sweep("vector_times_transpose", lambda w, h: h @ w.T, "f64x64_f64 f768x768_f768 f768x768_f1x768")
+_sweep(
+    "transpose_times_thin", lambda a, b: a.T @ b, "f256x512_f256x32 f4096x32_f4096x2 f16x8192_f16x32 f999x999_f999x8"
+)
 _sweep("stencil_chain", _diffuse, "f512 f65536 f256x256")
 _sweep(
     "fast_distances",

@@ -55,6 +55,34 @@ def test_thin_convolution(fun, x, w, tolerance):
     check("convolve_by_shifts", fun, *draw(x, w), tolerance=tolerance)
 
 
+GAUSSIAN = np.exp(-(np.arange(-4, 5) ** 2 + np.arange(-3, 4)[:, None] ** 2) / 4.5)
+
+
+@pytest.mark.parametrize(
+    "fun",
+    [
+        lambda x, g: jax.scipy.signal.convolve2d(x, jnp.outer(g[:5], g) / g[0], "same"),
+        lambda x, g: jax.scipy.signal.convolve2d(x, np.float32(GAUSSIAN / GAUSSIAN.sum())),
+        lambda x, g: jnp.convolve(x.ravel(), jnp.ones(50) / 50),
+        lambda x, g: lax.conv_general_dilated(
+            jnp.stack([x, -x], -1)[None],
+            jnp.broadcast_to(g[:, None, None, None] * g[:2], (7, 9, 1, 2)).swapaxes(0, 1),
+            *((1, 1), [(3, -1), (0, 9)], None, (2, 1), NHWC, 2),
+        ),
+    ],
+)
+def test_separable_kernel(fun):
+    x, g = draw("f32[80, 72]", "f32[7]")
+    check("convolve_by_axes", fun, x.at[40, 9].set(np.nan), g)
+
+
+@pytest.mark.parametrize("entry", [0, GAUSSIAN[0, 0] * 1.001, np.inf])
+def test_nearly_separable_kernel_is_kept(entry):
+    kernel = np.float32(GAUSSIAN)
+    kernel[0, 0] = entry
+    assert "convolve_by_axes" not in fired(lambda x: jax.scipy.signal.convolve2d(x, kernel), *draw("f32[80, 72]"))
+
+
 def test_a_nan_reaches_the_same_results_even_through_a_zero_weight():
     x = draw("f32[80, 80]")[0].at[5, 5].set(np.nan)
     check("convolve_by_shifts", lambda x: jax.scipy.signal.convolve2d(x, 1 - np.eye(3, dtype="float32")), x)
@@ -138,6 +166,10 @@ TRIANGLES = {
     "from the right": lambda x: x.T @ jnp.tri(N, k=-2),
     "transposed": lambda x: jnp.tri(N).T @ x[:, 0],
     "comparison": lambda x: (jnp.arange(N)[:, None] < jnp.arange(N)) @ x,
+    "running mean": lambda x: jnp.tri(N) / jnp.tri(N).sum(1, keepdims=True) @ jnp.stack([x, -x]),
+    "outer product": lambda x: jnp.triu(jnp.outer(x[:, 0], x[::-1, 1])) @ x,
+    "masked sum": lambda x: jnp.where(jnp.arange(N)[:, None] > jnp.arange(N), x[:, 0], 0).sum(1),
+    "weighted sum": lambda x: (jnp.tri(N, N + 5)[:, :, None] * x[:, None] / (2 + x[0] ** 2)).sum(0),
     "stored": lambda x: jnp.einsum("ts,bsc->btc", np.tri(N, dtype="float32"), jnp.stack([x, -x])),
 }
 
@@ -150,3 +182,8 @@ def test_triangle_of_ones(name):
 @pytest.mark.parametrize("matrix", [lambda: jnp.tri(N) - jnp.tri(N, k=-3), lambda: np.tri(N) + np.eye(N)])
 def test_other_triangles_keep_their_values(matrix):
     assert_same_results(lambda x: matrix() @ x, *draw(f"f32[{N}, 3]"))
+
+
+def test_an_empty_row_sums_to_zero_whatever_its_weight():
+    (x,) = draw(f"f32[{N}]")
+    assert_same_results(lambda u, x: jnp.tril(jnp.outer(u, x), -1).sum(1), x.at[0].set(np.inf), x)

@@ -41,6 +41,14 @@ def carried_axes(node: Node) -> dict[int, int] | None:
     return {axis: int(place) for axis, place in enumerate(places) if node.inputs[0].shape[axis] != 1}
 
 
+def product_places(product: Node, side: int) -> dict[int, int]:
+    """Where a product puts the axes of one operand that it does not sum over."""
+    inner, batch = product.dimension_numbers
+    free = [axis for axis in range(product.inputs[side].ndim) if axis not in (*inner[side], *batch[side])]
+    first = product.ndim - len(free) if side else len(batch[side])
+    return {**{axis: at for at, axis in enumerate(batch[side])}, **{axis: first + at for at, axis in enumerate(free)}}
+
+
 def viewed(node: Node) -> tuple[Node, dict[int, int]]:
     """What lies behind any broadcasts and transpositions, and where its axes of a size other than 1 end up."""
     places = {axis: axis for axis, size in enumerate(node.shape) if size != 1}

@@ -3,13 +3,13 @@
 import functools
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxshape.kernels.windows import Window, pad_for, stored, taps
+from jaxshape.kernels.windows import Window, pad_for, pool, stored, taps
 
 _CHEAP_TERMS = 9  # computing so few again in each reader costs less than storing their sum
 
@@ -70,6 +70,24 @@ def by_taps(lhs: Array, rhs: Array, conv: Convolution, unrolled_terms: int) -> A
     first = left_over or rows
     add_band = lambda i, total: total + band_sum(first + i * rows, rows)
     return lax.fori_loop(0, bands - (not left_over), add_band, band_sum(0, first))
+
+
+def by_axes(lhs: Array, rhs: Array, conv: Convolution, scale: Any, profiles: Sequence[Any]) -> Array:
+    """For a depthwise kernel that is `scale` times one profile for each spatial axis. None stands for ones."""
+    _, kernel_spec, spec = conv.numbers
+    x, numbers = _relayout(lhs, conv.numbers.lhs_spec, spec), conv.numbers._replace(lhs_spec=spec)
+    if scale is not None:
+        x *= _relayout(jnp.asarray(scale, x.dtype), kernel_spec, (spec[1], spec[0], *spec[2:]))
+    for axis, profile in enumerate(profiles):
+        x = stored(x) if axis else x
+        alone = tuple(w if other == axis else Window() for other, w in enumerate(conv.windows))
+        if profile is None:
+            x = pool(x, lax.add, 0, _on_axes(alone, spec[2:], x.ndim))
+        else:
+            shape = [n if at in (kernel_spec[0], kernel_spec[2 + axis]) else 1 for at, n in enumerate(rhs.shape)]
+            weights = jnp.broadcast_to(profile, shape).astype(x.dtype)
+            x = by_taps(x, weights, conv._replace(numbers=numbers, windows=alone), alone[axis].size)
+    return x
 
 
 def by_positions(lhs: Array, rhs: Array, conv: Convolution) -> Array:

@@ -7,7 +7,6 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxshape.analysis.sizes import Shape
-from jaxshape.ir.graph import Node
 
 
 def spread(x: Array, places: Mapping[int, int], shape: Shape) -> Array:
@@ -16,14 +15,6 @@ def spread(x: Array, places: Mapping[int, int], shape: Shape) -> Array:
     unplaced = [axis for axis in range(x.ndim) if axis not in places]
     x = lax.squeeze(lax.transpose(x, [*unplaced, *order]), range(len(unplaced)))
     return x if x.shape == tuple(shape) else lax.broadcast_in_dim(x, shape, sorted(places.values()))
-
-
-def product_places(product: Node, side: int) -> dict[int, int]:
-    """Where a product puts the axes of one operand that it does not sum over."""
-    inner, batch = product.dimension_numbers
-    free = [axis for axis in range(product.inputs[side].ndim) if axis not in (*inner[side], *batch[side])]
-    first = product.ndim - len(free) if side else len(batch[side])
-    return {**{axis: at for at, axis in enumerate(batch[side])}, **{axis: first + at for at, axis in enumerate(free)}}
 
 
 def is_scaling(node: Any, side: int) -> bool:

@@ -15,12 +15,12 @@ from jax import Array, lax
 from jaxshape.analysis.axes import passages
 from jaxshape.analysis.cost import Cost, CostModel
 from jaxshape.analysis.sizes import Shape, is_static, known_at_most
-from jaxshape.analysis.structure import varying_axes
+from jaxshape.analysis.structure import product_places, varying_axes
 from jaxshape.ir import compat
 from jaxshape.ir.compat_loops import scan_layout
 from jaxshape.ir.graph import Graph, Node
 from jaxshape.ir.properties import named
-from jaxshape.passes.linalg.arrays import is_scaling, product_places, spread
+from jaxshape.passes.linalg.arrays import is_scaling, spread
 from jaxshape.passes.linalg.costs import product_cost, solve_cost
 from jaxshape.passes.linalg.solves import SOLVES, Solve, read_solve
 from jaxshape.rewrite.context import Context

@@ -12,8 +12,9 @@ from jax.scipy.linalg import solve_triangular
 
 from jaxshape.analysis.crossovers import crossovers_for
 from jaxshape.analysis.sizes import Shape, is_static
+from jaxshape.analysis.structure import product_places
 from jaxshape.passes.linalg import unrolled
-from jaxshape.passes.linalg.arrays import product_places, spread
+from jaxshape.passes.linalg.arrays import spread
 from jaxshape.passes.linalg.solves import SOLVES, read_solve, solve_factored
 from jaxshape.rewrite.rule import rule
 from jaxshape.rewrite.values import Operation, Value

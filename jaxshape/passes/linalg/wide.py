@@ -8,9 +8,9 @@ from jax import lax
 from jax.scipy.linalg import solve_triangular
 
 from jaxshape.analysis.sizes import is_static, known_at_most
-from jaxshape.analysis.structure import varying_axes
+from jaxshape.analysis.structure import product_places, varying_axes
 from jaxshape.ir import compat
-from jaxshape.passes.linalg.arrays import is_scaling, product_places
+from jaxshape.passes.linalg.arrays import is_scaling
 from jaxshape.passes.linalg.costs import product_cost, solve_cost
 from jaxshape.passes.linalg.solves import SOLVES, Solve, read_solve, solve_factored, substitute_transposed
 from jaxshape.rewrite.rule import rule

@@ -15,17 +15,11 @@ _INT8 = Range(-128, 127)
 _EXACT_IN_FLOAT32 = 2**24
 
 
-def _free_axes(product: Value, side: int) -> list[int]:
-    contracted, batch = product.dimension_numbers
-    return [axis for axis in range(product.inputs[side].ndim) if axis not in (*contracted[side], *batch[side])]
-
-
 def _sides(product: Value) -> tuple[int, int, int]:
     """Rows, terms and columns."""
-    left, right = product.inputs
-    axes = (left, _free_axes(product, 0)), (left, product.dimension_numbers[0][0]), (right, _free_axes(product, 1))
-    rows, terms, columns = (math.prod(x.shape[axis] for axis in some) for x, some in axes)
-    return rows, terms, columns
+    inner, batch = (math.prod(product.inputs[0].shape[x] for x in axes) for axes, _ in product.dimension_numbers)
+    rows, columns = (x.size // (inner * batch) for x in product.inputs)
+    return rows, inner, columns
 
 
 def _widened(a: Array, b: Array) -> Array:

@@ -2,11 +2,14 @@
 
 from typing import Any
 
+import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jaxshape.analysis.sizes import is_static
 from jaxshape.rewrite.rule import rule
 from jaxshape.rewrite.values import Value
+from jaxshape.rules.backend import Limits, cpu_lowering
 
 MIN_ELEMENTS = 64 * 64
 
@@ -31,3 +34,24 @@ def multiply_vector_untransposed(product: Value) -> Any:
             numbers = ((1 - axis,), inner[1 - side])[::order], batch
             operands = (matrix.inputs[0], other)[::order]
             return lax.dot_general_p.bind(*operands, **{**product.params, "dimension_numbers": numbers})
+
+
+@cpu_lowering(
+    lax.dot_general_p,
+    numerics="real",
+    stage="last",
+    fires=(lambda a, b: a.T @ b, "f32[512, 256]", "f32[512, 4]"),
+    skips=(lambda a, b: a @ b, "f32[256, 512]", "f32[512, 4]"),
+)
+def multiply_thin_untransposed(product: Value, limits: Limits) -> Any:
+    """AᵀB = (BᵀA)ᵀ. For a thin B this transposes little, and XLA's fast kernel reads A as it lies."""
+    (left, right), (inner, _) = product.inputs, product.dimension_numbers
+    if any(x.ndim != 2 or x.dtype != np.float32 for x in (product, left, right)) or len(inner[0]) != 1:
+        return None
+    (rows, columns), axis = product.shape, inner[0][0]
+    if left.primitive is lax.transpose_p:
+        left, axis = left.inputs[0], left.permutation[axis]
+    is_thin = 1 < columns <= min(limits["thin_product_columns"], rows / 16)
+    if axis == 0 and is_thin and left.size >= limits["thin_product_min_size"]:
+        thin = lax.optimization_barrier(jnp.moveaxis(right, inner[1][0], 1))  # or XLA undoes it
+        return lax.optimization_barrier(lax.dot(thin, left, precision=product.precision)).T

@@ -11,7 +11,7 @@ from jax import Array, lax
 
 from jaxshape.kernels import convolution
 from jaxshape.kernels.convolution import Convolution
-from jaxshape.kernels.keys import has_keys, is_float
+from jaxshape.kernels.keys import has_keys, is_float, widened
 from jaxshape.kernels.windows import Window
 from jaxshape.rewrite.rule import Example
 from jaxshape.rewrite.values import Value
@@ -27,7 +27,7 @@ def _depthwise(x: Array, w: Array) -> Array:
 _kernel_gradient = jax.grad(lambda w, x: jnp.sum(_depthwise(x, w) ** 2))
 
 
-class _Sizes:
+class Sizes:
     def __init__(self, conv: Value) -> None:
         kernel, numbers = conv.inputs[1].shape, conv.dimension_numbers
         self.features, self.depth, *self.extent = (kernel[axis] for axis in numbers.rhs_spec)
@@ -38,30 +38,29 @@ class _Sizes:
         self.is_flat = sum(size > 1 for size in self.extent) <= 1
 
 
-def _lower(conv: Value, method: Callable[..., Array], *options: Any) -> Array:
-    """Narrow floats are summed in float32, as XLA sums them."""
-    geometry = zip(
-        _Sizes(conv).extent, conv.window_strides, conv.rhs_dilation, conv.padding, conv.lhs_dilation, strict=True
-    )
-    windows = tuple(Window(*x) for x in geometry)
+def windows_of(conv: Value) -> tuple[Window, ...]:
+    geometry = Sizes(conv).extent, conv.window_strides, conv.rhs_dilation, conv.padding, conv.lhs_dilation
+    return tuple(map(Window, *geometry))
+
+
+def lower(conv: Value, method: Callable[..., Array], *options: Any) -> Array:
     groups = conv.feature_group_count, conv.batch_group_count
-    described = Convolution(conv.dimension_numbers, windows, *groups, _skips_padding(conv))
-    wide = jnp.promote_types(conv.dtype, np.float32) if is_float(conv.dtype) else conv.dtype
-    return method(*(x.astype(wide) for x in conv.inputs), described, *options).astype(conv.dtype)
+    described = Convolution(conv.dimension_numbers, windows_of(conv), *groups, skips_padding(conv))
+    return method(*(x.astype(widened(conv.dtype)) for x in conv.inputs), described, *options).astype(conv.dtype)
 
 
-def _skips_padding(conv: Value) -> bool:
+def skips_padding(conv: Value) -> bool:
     """XLA's usual kernel multiplies the padding by the weights. Its plain loop and its transposed kernel do not."""
     has_holes, rank = max(conv.lhs_dilation) > 1, conv.ndim - 2
     if not is_float(conv.dtype) or not (has_holes or np.max(conv.padding) > 0):
         return False
-    sizes = _Sizes(conv)
+    sizes = Sizes(conv)
     is_swapped = np.less(sizes.spans, sizes.extent).any()  # then the input slides over the kernel
     is_transposed = conv.feature_group_count == 1 and (is_swapped or (has_holes and rank < 3))
     return is_transposed or conv.dtype == np.float64 or rank > 3
 
 
-def _is_plain(conv: Value) -> bool:
+def is_plain(conv: Value) -> bool:
     """Real numbers, not narrowed on the way in, with at least one axis to slide along."""
     fits = all(has_keys(x.dtype) and jnp.promote_types(x.dtype, conv.dtype) == conv.dtype for x in conv.inputs)
     return fits and conv.dtype != np.bool_ and conv.ndim > 2
@@ -75,8 +74,8 @@ def _is_plain(conv: Value) -> bool:
 )
 def convolve_by_fft(conv: Value, limits: Limits) -> Any:
     """A convolution with a large kernel is a product of spectra."""
-    sizes = _Sizes(conv)
-    if not _is_plain(conv) or not is_float(conv.dtype) or conv.batch_group_count > 1 or conv.ndim > 5:
+    sizes = Sizes(conv)
+    if not is_plain(conv) or not is_float(conv.dtype) or conv.batch_group_count > 1 or conv.ndim > 5:
         return None
     # A transform costs about the same for each element, so the work saved is the taps that an element meets.
     length = max(math.prod(sizes.spans) * math.prod(conv.lhs_dilation), sizes.positions) + sizes.taps
@@ -84,7 +83,7 @@ def convolve_by_fft(conv: Value, limits: Limits) -> Any:
     transforms = sizes.batch * (channels + sizes.features) + sizes.depth * sizes.features
     if conv.size * sizes.depth * sizes.taps >= limits["fft_min_taps"] * length * transforms / 3:
         is_thin = sizes.features // conv.feature_group_count <= 2
-        return _lower(conv, convolution.by_fft) if is_thin else "the channels fill a matrix product already"
+        return lower(conv, convolution.by_fft) if is_thin else "the channels fill a matrix product already"
 
 
 @cpu_lowering(
@@ -95,8 +94,8 @@ def convolve_by_fft(conv: Value, limits: Limits) -> Any:
 )
 def convolve_by_shifts(conv: Value, limits: Limits) -> Any:
     """With few channels in a group, a convolution is a sum of shifted views, each times its weight."""
-    sizes = _Sizes(conv)
-    if not _is_plain(conv) or conv.batch_group_count > 1 or conv.size < limits["window_min_size"]:
+    sizes = Sizes(conv)
+    if not is_plain(conv) or conv.batch_group_count > 1 or conv.size < limits["window_min_size"]:
         return None
     fan_out = sizes.features // conv.feature_group_count
     if sizes.depth == fan_out == 1 and (conv.feature_group_count > 1 or not sizes.is_flat):
@@ -109,7 +108,7 @@ def convolve_by_shifts(conv: Value, limits: Limits) -> Any:
         is_thin = sizes.taps > 1 and sizes.depth <= limits["dense_depth"]
         is_faster = is_thin and sizes.depth * sizes.taps * sizes.features <= limits["dense_weights"]
     if is_faster and sizes.taps <= sizes.positions:
-        return _lower(conv, convolution.by_taps, int(limits["unrolled_terms"]))
+        return lower(conv, convolution.by_taps, int(limits["unrolled_terms"]))
 
 
 @cpu_lowering(
@@ -120,10 +119,10 @@ def convolve_by_shifts(conv: Value, limits: Limits) -> Any:
 )
 def kernel_gradient_by_sums(conv: Value, limits: Limits) -> Any:
     """The gradient of a grouped convolution's kernel is one long sum of products for each tap."""
-    sizes = _Sizes(conv)
+    sizes = Sizes(conv)
     is_gradient = conv.batch_group_count > 1 and sizes.positions <= limits["kernel_gradient_positions"]
-    if not is_gradient or not _is_plain(conv) or conv.inputs[1].size < limits["window_min_size"]:
+    if not is_gradient or not is_plain(conv) or conv.inputs[1].size < limits["window_min_size"]:
         return None
     is_depthwise = sizes.batch == 1 and sizes.features == conv.batch_group_count
     if not is_depthwise or sizes.features >= limits["depthwise_gradient_min_channels"]:
-        return _lower(conv, convolution.by_positions)
+        return lower(conv, convolution.by_positions)

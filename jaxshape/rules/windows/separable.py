@@ -1,0 +1,81 @@
+"""Convolutions whose kernel is a product of one profile for each axis, such as a box or a Gaussian."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxshape.analysis.evaluation import known_array
+from jaxshape.analysis.factors import Factor, factors, product_of
+from jaxshape.kernels import convolution
+from jaxshape.kernels.keys import widened
+from jaxshape.kernels.windows import pool_steps
+from jaxshape.rewrite.values import Value
+from jaxshape.rules.backend import Limits, cpu_lowering
+from jaxshape.rules.windows.convolution import Sizes, is_plain, lower, skips_padding, windows_of
+
+# A kernel's weight for each channel, and its profile along each spatial axis. None stands for ones.
+Profiles = tuple[Any, list[Any]]
+
+_EPSILON = np.finfo(np.float32).eps
+
+
+@cpu_lowering(
+    lax.conv_general_dilated_p,
+    numerics="real",
+    stage="main",
+    fires=(lambda x, g: jax.scipy.signal.convolve2d(x, jnp.outer(g, g)), "f32[128, 128]", "f32[7]"),
+    skips=(jax.scipy.signal.convolve2d, "f32[128, 128]", "f32[7, 7]"),
+)
+def convolve_by_axes(conv: Value, limits: Limits) -> Any:
+    """A kernel that is an outer product takes one pass for each axis. Where it is constant, that is a window's sum."""
+    sizes = Sizes(conv)
+    is_depthwise = sizes.depth == 1 and sizes.features == conv.feature_group_count
+    is_dense = max(*conv.window_strides, *conv.lhs_dilation, conv.batch_group_count, 1) == 1
+    if not (is_plain(conv) and is_depthwise and is_dense) or skips_padding(conv):
+        return None
+    if conv.size < limits["window_min_size"] or not limits["separable_min_taps"] <= sizes.taps <= sizes.positions:
+        return None
+    if found := _by_construction(conv) or _by_value(conv):
+        scale, profiles = found
+        steps = [pool_steps(w) if x is None else w.size for x, w in zip(profiles, windows_of(conv), strict=True)]
+        if 2 * sum(steps) <= sizes.taps and max(steps) <= limits["unrolled_terms"]:
+            return lower(conv, convolution.by_axes, scale, profiles)
+
+
+def _by_construction(conv: Value) -> Profiles | None:
+    kernel, spatial = conv.inputs[1], conv.dimension_numbers.rhs_spec[2:]
+    if kernel.dtype != conv.dtype:  # the product of its factors may have wrapped around
+        return None
+    groups: dict[int | None, list[Factor]] = {axis: [] for axis in (None, *spatial)}
+    for factor in factors(Factor.whole(kernel.node)):
+        axis, *others = factor.axes.intersection(spatial) or [None]
+        if others:
+            return None
+        groups[axis].append(factor)
+    scale, *profiles = (
+        product_of(group, kernel, kernel.ndim, widened(conv.dtype)) if group else None for group in groups.values()
+    )
+    return scale, profiles
+
+
+def _by_value(conv: Value) -> Profiles | None:
+    """A table that is an outer product but for its rounding. The profiles run through its largest entry."""
+    kernel, spatial = conv.inputs[1], conv.dimension_numbers.rhs_spec[2:]
+    table = known_array(kernel.node) if kernel.dtype == np.float32 else None
+    if table is None or not np.isfinite(table).all():
+        return None
+    peak = np.unravel_index(abs(table).argmax(), table.shape)
+    fixed = {axis: slice(peak[axis], peak[axis] + 1) for axis in spatial}
+    through = lambda free: table[*(slice(None) if x == free else fixed.get(x, slice(None)) for x in range(table.ndim))]
+    scale = through(None)
+    if not scale.all():
+        return None
+    profiles: list[Array] = [through(axis) / scale for axis in spatial]
+    error = abs(math.prod(profiles, start=scale.astype(np.float64)) - table)
+    if (error > 64 * _EPSILON * abs(table)).any() or (error.sum(spatial) > _EPSILON * abs(table).sum(spatial)).any():
+        return None
+    return scale, [None if (x == 1).all() else x for x in profiles]
