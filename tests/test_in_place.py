@@ -34,6 +34,12 @@ def _queue(buffer, at):
     return lax.while_loop(lambda c: (c[2] < 9) & (c[1] < len(at)), step, (buffer, 0, 0.0))
 
 
+def _sift(buffer, _):
+    swap = lambda c: (c[0].at[c[1]].set(c[0][2 * c[1]]).at[2 * c[1]].set(c[0][c[1]]), 2 * c[1])
+    is_smaller = lambda c: (c[1] < ROWS // 2) & (c[0][c[1]] < c[0][2 * c[1]] + 2)
+    return lax.while_loop(is_smaller, swap, (buffer[:, 0].at[1].set(-9), 1))
+
+
 def _history_gradient(buffer, _):
     step = lambda t, h: h.at[t].set(jnp.tanh(h[t - 1] - h[t - 2] / 2) / 2)
     return jax.grad(lambda h: jnp.sum(lax.fori_loop(2, ROWS, step, h) ** 2))(buffer)
@@ -65,7 +71,8 @@ def _places():
 
 
 @pytest.mark.parametrize(
-    "program", [_delay_line, _shuffle, _queue, _history_gradient, _batched_while, _batched_append, _one_hot_write]
+    "program",
+    [_delay_line, _shuffle, _queue, _sift, _history_gradient, _batched_while, _batched_append, _one_hot_write],
 )
 def test_no_step_goes_over_the_whole_buffer(program):
     args = *draw(f"f32[{ROWS}, 4]"), _places()

@@ -213,6 +213,17 @@ def test_carries_are_packed_in_both_passes_of_a_gradient():
     assert_same_results(jax.grad(loss), *args)
 
 
+@pytest.mark.parametrize("place", [lambda t: (t + 2,), lambda t: (slice(None), 20 - t)])
+def test_a_readout_into_a_buffer_is_batched(place):
+    def program(w, xs, out):
+        step = lambda t, c: (h := jnp.tanh(c[0] + xs[t]), c[1].at[place(t)].add(h @ w))
+        return lax.fori_loop(0, 20, step, (xs[0], out))
+
+    args = draw("f32[256, 32]", "f32[20, 256]", "f32[32, 32]")
+    assert "dot_general" not in _in_loops(report(program, *args).after)
+    assert_same_results(program, *args)
+
+
 def test_columns_of_a_square_matrix_are_not_packed_as_its_rows():
     step = lambda states, _: ([s + jnp.tanh(s) for s in states], None)
     assert_same_results(lambda x: lax.scan(step, [x[:, i] for i in range(8)], length=2)[0], *draw("f32[8, 8]"))

@@ -119,11 +119,21 @@ def _write_pair(b, i):
     return _write(b, i, jnp.ones(2))
 
 
+def _sift(heap, swap=lambda b, i: b.at[i].set(b[2 * i]).at[2 * i].set(b[i])):
+    return lax.while_loop(lambda c: c[0][c[1]] < c[0][2 * c[1]], lambda c: (swap(*c), 2 * c[1]), (heap, 1))
+
+
+test_carry_result_of_test = near_misses(
+    "carry_result_of_test",
+    only_the_test_reads_beside_the_write=Case(lambda b: _sift(b, lambda b, i: b.at[i].set(b[2 * i])), "f32[1024]"),
+)
+
 test_read_before_writing = near_misses(
     "read_before_writing",
     the_new_buffer_is_read_whole=_exchanging(_write_pair, lambda new, _: new.sum()),
     the_new_buffer_is_stacked=_exchanging(_write_pair, lambda new, _: new),
     the_write_is_a_scatter=_exchanging(lambda b, i: b.at[i + jnp.array([0, 9])].set(1), _read),
+    the_test_would_have_to_make_the_write=Case(_sift, "f32[1024]", disable=["carry_result_of_test"], declines="copied"),
     the_read_is_of_another_size=_exchanging(_write_pair, _read),
     the_read_may_overlap_in_part=_exchanging(_write_pair, lambda new, i: _read(new, i + 1, 2)),
 )
@@ -149,6 +159,18 @@ test_carry_live_rows = near_misses(
     a_row_is_read_anywhere=_by_rows(_shift(lambda b, t: _read(b, t * t))),
     no_row_is_read=_by_rows(_shift(lambda b, t: _read(b, t, 0)), disable=["constants"]),
     a_read_stays_in_one_place=_by_rows(_shift(lambda b, t: _read(b, t - t))),
+)
+
+
+def _filling(row, **options):
+    program = lambda w, out: lax.fori_loop(1, 64, lambda t, out: out.at[t].set(row(w, out, t)), out)
+    return Case(program, "f32[64, 64]", "f32[64, 64]", **options)
+
+
+test_stack_written_rows = near_misses(
+    "stack_written_rows",
+    each_row_waits_for_the_last=_filling(lambda w, out, t: w @ out[t - 1]),
+    the_product_leaves_the_loop=_filling(lambda w, out, t: w @ out[t], fires=1, has={"scan": 0}),
 )
 
 

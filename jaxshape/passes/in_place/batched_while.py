@@ -9,10 +9,9 @@ from jax import lax
 from jaxshape.analysis.axes import sources_of
 from jaxshape.analysis.speculation import is_speculatable
 from jaxshape.analysis.structure import varying_axes
-from jaxshape.ir.export import interpret
-from jaxshape.ir.graph import Node, ancestors
+from jaxshape.ir.graph import Node
 from jaxshape.ir.properties import ELEMENTWISE
-from jaxshape.passes.in_place.windows import writes_between
+from jaxshape.passes.in_place.windows import written_carries
 from jaxshape.passes.loops.loop import Loop, Outputs, on_loop
 from jaxshape.rewrite.rule import rule
 
@@ -55,12 +54,10 @@ def _logging(size: int) -> Any:
 @on_loop
 def mask_finished_examples(loop: Loop) -> Any:
     """The selects of a batched `while` are written out, so that those of buffers can shrink to the written entry."""
-    if not loop.is_batched or not any(writes_between(carry, loop.next[carry]) for carry in loop.carries):
+    if not loop.is_batched or not written_carries(loop):
         return None
     test: Any = loop.test
-    testing = ancestors([test], loop.is_input)
-    passes = lambda values: interpret(testing, values, loop.operation.redo)[test]
-    active = loop.carried(passes({**loop.consts, **loop.init}))
+    active = loop.carried(loop.passes({**loop.consts, **loop.init}))
     select = lambda new, old: lax.select(lax.broadcast_in_dim(active, old.shape, range(test.ndim)), new, old)
 
     # A finished example then computes with a counter that it never reached, which must do no harm.
@@ -78,7 +75,7 @@ def mask_finished_examples(loop: Loop) -> Any:
         else:
             following[carry] = select(following[carry], loop.view(carry))
             loop.advance(carry, following[carry])
-    loop.advance(active, active & passes(following) if lockstep else passes(following))
+    loop.advance(active, active & loop.passes(following) if lockstep else loop.passes(following))
     loop.test = active.any().node
     final, _ = loop.run([holders.get(carry, carry) for carry in loop.used_carries], [])
     return loop.results(Outputs({carry: final[holders.get(carry, carry)] for carry in loop.used_carries}, {}))

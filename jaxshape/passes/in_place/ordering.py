@@ -7,10 +7,10 @@ from jax import lax
 
 from jaxshape.analysis.constants import uniform_value
 from jaxshape.analysis.offsets import nearest_start
-from jaxshape.ir.graph import Node, ancestors
+from jaxshape.ir.graph import Node
 from jaxshape.ir.properties import VIEWS
 from jaxshape.passes.in_place import windows
-from jaxshape.passes.in_place.windows import Window, all_of, is_copied, is_write, read, write, writes_between
+from jaxshape.passes.in_place.windows import Window, all_of, is_copied, is_write, read, write, written_carries
 from jaxshape.passes.loops.loop import LOOPS, Loop, Outputs, on_loop
 from jaxshape.rewrite.rule import rule
 
@@ -76,6 +76,40 @@ def _defer(loop: Loop, carry: Node, writes: list[Node], readers: dict[Node, list
     return loop.results(Outputs(final, stacked))
 
 
+def _copied_carries(loop: Loop) -> dict[Node, list[Node]]:
+    written = written_carries(loop) if loop.has_static_shapes and not loop.is_batched else {}
+    return {carry: writes for carry, writes in written.items() if is_copied(loop, carry, writes)}
+
+
+def _is_tested(loop: Loop, carry: Node) -> bool:
+    return any(carry in node.inputs for node in loop.testing)
+
+
+def _sift(keeps_going: Any) -> Any:
+    swap = lambda b, i: (b.at[i].set(b[2 * i]).at[2 * i].set(b[i]), 2 * i)
+    return lambda b: lax.while_loop(lambda c: (c[1] < len(b) // 2) & keeps_going(*c), lambda c: swap(*c), (b, 1))
+
+
+@rule(
+    lax.while_p,
+    numerics="exact",
+    gain="none",
+    stage="lowering",
+    platforms=["cpu"],
+    fires=(_sift(lambda b, i: b[i] < b[2 * i]), "f32[2048]"),
+    skips=(_sift(lambda _, i: i != 64), "f32[2048]"),
+)
+@on_loop
+def carry_result_of_test(loop: Loop) -> Any:
+    """A test that reads a copied buffer moves to the end of the step before, so that the write can wait."""
+    if any(_is_tested(loop, carry) for carry in _copied_carries(loop)):
+        passed = loop.carried(loop.passes({**loop.consts, **loop.init}))
+        following = {x: loop.view(loop.next.get(x, x)) for x in (*loop.consts, *loop.carries)}
+        loop.advance(passed, loop.passes(following))
+        loop.test = passed.node
+        return loop.rebuilt()
+
+
 def _exchange(order: Any) -> Any:
     return lambda b, at: lax.scan(lambda b, i: (new := b.at[i].set(1), order(b, new)[i + 1]), b, at)
 
@@ -92,16 +126,13 @@ def _exchange(order: Any) -> Any:
 def read_before_writing(loop: Loop) -> Any:
     """Each step makes the write of the step before, and then reads. No read is left to see an overwritten buffer."""
     objection = None
-    for carry in loop.carries if loop.has_static_shapes and not loop.is_batched else ():
-        writes = writes_between(carry, loop.next[carry])
-        if not writes or not is_copied(loop, carry, writes):
-            continue
+    for carry, writes in _copied_carries(loop).items():
         readers = {
             user: writes[: i + 1] for i, new in enumerate(writes) for user in loop.users[new] if user not in writes
         }
-        is_tested = loop.test is not None and any(carry in x.inputs for x in ancestors([loop.test], loop.is_input))
         is_handed_on = sum(node in writes for node in loop.returned) > 1
-        if is_tested or is_handed_on or not all(_can_look_through(x, w) for x in readers for w in readers[x]):
+        can_wait = all(_can_look_through(reader, change) for reader in readers for change in readers[reader])
+        if _is_tested(loop, carry) or is_handed_on or not can_wait:
             objection = "a carried buffer is copied at each step: it is needed both before and after its update"
         else:
             return _defer(loop, carry, writes, readers)
@@ -116,6 +147,12 @@ def _stands_alone(loop: Loop, reader: Node) -> bool:
             return True
         pending += [user for user in loop.users[node] if user.primitive in VIEWS]
     return False
+
+
+def _is_exposed(loop: Loop, reader: Node) -> bool:
+    """Where a write was left over from the last step, no read is trusted: XLA may merge it with a like one."""
+    is_deferred = reader.inputs[0].inputs[1] in loop.init
+    return _stands_alone(loop, reader) or (is_deferred and all(x.primitive is not lax.max_p for x in reader.inputs))
 
 
 def _read_behind_select(reader: Any, axis: int) -> Any:
@@ -147,7 +184,7 @@ def keep_write_out_of_read(loop: Loop) -> Any:
     has_changed = False
     for node in loop.nodes if loop.has_static_shapes else ():
         is_read = node.primitive is lax.dynamic_slice_p and node.inputs[0].primitive is lax.dynamic_update_slice_p
-        if is_read and is_write(node.inputs[0]) and node.inputs[1].dtype.kind == "i" and _stands_alone(loop, node):
+        if is_read and is_write(node.inputs[0]) and node.inputs[1].dtype.kind == "i" and _is_exposed(loop, node):
             moving = [axis for axis, start in enumerate(node.inputs[1:]) if uniform_value(start) is None]
             if moving:
                 loop.replace(node, _read_behind_select(loop.view(node), moving[0]))

@@ -1,15 +1,17 @@
 """A buffer that a scan goes through row by row is a scanned input, a few carried rows and a stacked output."""
 
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxshape.ir.graph import Node
-from jaxshape.passes.in_place.windows import Window, is_copied, writes_between
+from jaxshape.ir.graph import Node, ancestors
+from jaxshape.passes.in_place.windows import Window, is_copied, written_carries
 from jaxshape.passes.loops.counters import Line, lines
 from jaxshape.passes.loops.loop import Loop, Outputs, on_loop
+from jaxshape.passes.loops.pricing import Pricing
 from jaxshape.rewrite.rule import rule
 
 MAX_CARRIED_ROWS = 8
@@ -43,6 +45,16 @@ def _band(loop: Loop, versions: list[Node], known: dict[Node, Line]) -> _Band | 
     band = _Band(*ways.pop(), accesses)
     is_contained = sum(node in versions for node in loop.returned) == 1
     return band if is_contained and not ways and abs(band.slope) == 1 and len(band.rows) <= MAX_CARRIED_ROWS else None
+
+
+def _bands(loop: Loop) -> Iterator[tuple[Node, list[Node], _Band]]:
+    """The buffers of which a scan goes through most rows, each with its writes."""
+    written = written_carries(loop) if loop.is_counted else {}
+    known = lines(loop) if written else {}
+    for carry, writes in written.items():
+        band = _band(loop, [carry, *writes], known)
+        if band and 2 * loop.length >= carry.shape[band.axis]:
+            yield carry, writes, band
 
 
 def _slide(loop: Loop, carry: Node, band: _Band) -> list[Any]:
@@ -94,11 +106,25 @@ def _history(h: Any) -> Any:
 @on_loop
 def carry_live_rows(loop: Loop) -> Any:
     """Of a buffer whose rows are read and written in turn, only the rows that are read again are carried."""
-    if not loop.is_counted:
-        return None
-    chains = {carry: writes for carry in loop.carries if (writes := writes_between(carry, loop.next[carry]))}
-    known = lines(loop) if chains else {}
-    for carry, writes in chains.items():
-        band = _band(loop, [carry, *writes], known)
-        if band and 2 * loop.length >= carry.shape[band.axis] and is_copied(loop, carry, writes):
+    for carry, writes, band in _bands(loop):
+        if is_copied(loop, carry, writes):
+            return _slide(loop, carry, band)
+
+
+def _filling(row: Any) -> Any:
+    return lambda w, out: lax.fori_loop(0, len(out), lambda t, out: out.at[t].set(row(w, out[t])), out)
+
+
+@rule(
+    lax.scan_p,
+    numerics="exact",
+    gain="none",
+    fires=(_filling(jnp.matmul), "f32[64, 64]", "f32[16, 64]"),
+    skips=(_filling(jnp.multiply), "f32[64]", "f32[16, 64]"),
+)
+@on_loop
+def stack_written_rows(loop: Loop) -> Any:
+    """A buffer of which each step reaches one row is a stacked output. The work for it may then leave the loop."""
+    for carry, writes, band in _bands(loop):
+        if len(band.rows) == 1 and any(map(Pricing(loop).is_seed, ancestors(writes, loop.is_input))):
             return _slide(loop, carry, band)

@@ -53,11 +53,12 @@ def _is_unchanged(loop: Loop, carry: Node) -> bool:
 )
 @on_loop
 def drop_unchanged_carries(loop: Loop) -> Any:
-    """A carry that always holds its first value is a constant. One that is merely set to a constant is not."""
+    """A carry that always holds its first value is a constant, and a scanned input that is stacked is itself."""
     unchanged = {carry: loop.init[carry] for carry in loop.carries if _is_unchanged(loop, carry)}
     for carry, value in unchanged.items():
         loop.replace(carry, loop.constant(value))
-    return loop.rebuilt(Outputs(unchanged, {})) if unchanged else None
+    passed = {y: loop.xs[y] for y in loop.used_ys if y in loop.xs}
+    return loop.rebuilt(Outputs(unchanged, passed)) if unchanged or passed else None
 
 
 @rule(

@@ -45,7 +45,8 @@ class Loop:
         used = operation.used
         self.used_carries = [x for x, is_used in zip(self.carries, used, strict=False) if is_used]
         self.used_ys = [y for y, is_used in zip(self.ys, used[len(self.carries) :], strict=True) if is_used]
-        self.nodes = [*body.nodes, *ancestors(self._tests(), lambda node: node in body.uses or self.is_input(node))]
+        self.testing = ancestors(self._tests(), self.is_input)  # the nodes of the test, as it was opened
+        self.nodes = [*body.nodes, *(node for node in self.testing if node not in body.uses)]
 
     def _open_scan(self) -> Graph:
         body, layout = body_graph(self.operation.jaxpr), scan_layout(self.operation.params)
@@ -140,6 +141,10 @@ class Loop:
     def outside(self, nodes: Iterable[Node]) -> dict[Node, Any]:
         """Computes invariant nodes before the loop."""
         return interpret(ancestors(nodes, self.is_input), dict(self.consts), self.operation.redo)
+
+    def passes(self, values: dict[Node, Any]) -> Any:
+        """The test of a `while`, on values of the consts and the carries."""
+        return interpret(self.testing, dict(values), self.operation.redo)[self._tests()[0]]
 
     def rebuilt(self, known: Outputs | None = None) -> list[Any]:
         """The results of the changed loop. It need not give those that are `known`."""
