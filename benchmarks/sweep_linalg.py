@@ -176,3 +176,18 @@ def _tiny_products(count, order, width):
 def _tiny_products_of(dtype, count, order, width):
     factors = normal(count, order, order, scale=9), normal(count, order, width, seed=1, scale=9)
     return Case(jnp.matmul, tuple(x.astype(dtype) for x in factors))
+
+
+@_sweep(*itertools.product((4096, 100_000), (2, 3, 8), (1, 4, 8)))
+def _points_times_matrix(count, order, width):
+    return Case(lambda x, w: x @ w.T + 1, (normal(count, order), normal(width, order)))
+
+
+@_sweep((1, 4096, 4), (1, 65536, 8), (64, 64, 3), (256, 16, 8))
+def _narrow_network(stacks, count, width):
+    def loss(w, x):
+        for _ in range(3):
+            x = jnp.tanh(x @ w)
+        return jnp.sum(x**2)
+
+    return Case(jax.grad(loss), (weights(stacks, width, width), normal(stacks, count, width)))

@@ -52,7 +52,8 @@ _sweep("top_4", lambda x: lax.top_k(x, 4), "i512 i1024x9 i1024x32 h1024x32 f64x8
 _sweep("top_70", lambda x: lax.top_k(x, 70), "f64x256 i64x256 f64x280")
 _sweep("top_40", lambda x: lax.top_k(x, 40), "f64x128 i64x320")
 _sweep("argmax", lambda x: x.argmax(-1), "f256x128 f32768 f1024x1024")
-_sweep("search", lambda t, x: jnp.searchsorted(jnp.sort(t), x), "f2_f4096 f32_f4096 f33_f8192 f33_f32768 f1024_f65536")
+_TABLES = "f2_f4096 f32_f4096 f33_f8192 f33_f16384 f33_f32768 f1024_f65536"
+_sweep("search", lambda t, x: jnp.searchsorted(jnp.sort(t), x), _TABLES)
 _sweep("histogram", lambda x: jnp.histogram(x, 100)[0], "f4096 f65536")
 
 
@@ -113,6 +114,9 @@ _sweep("short_sum", lambda x: jnp.sum(x, -1), "f8192x2 f2048x8 f65536x8 i65536x8
 _sweep("short_any", lambda x: jnp.any(x > 1, -1), "f65536x4")
 _sweep("column_sums", lambda x: x.sum(-2), "f64x16384 f64x16385 f2x20000 f300x20000 f4x20x20000 i64x20000")
 _sweep("column_maxima", lambda x: jnp.tanh(x).max(0), "f64x20000")
+_sweep("block_maxima", lambda x: x.reshape(-1, 2, 16, 2, x.shape[-1]).max((1, 3)), "f512x32x10 f64x32x64 f2048x32x32")
+_sweep("few_rows_any", lambda x: jnp.any(x > 1, -2), "f9x16384 f1024x9x16")
+_sweep("few_rows_softmax", lambda x: jax.nn.softmax(2 * x, -2), "f9x16384 f2048x9x10 f4x262144")
 _sweep("running_sum", lambda x: jnp.cumsum(x, 0), "f16x512 f16x16384 f65x128 f2048x4 f65536x4 i2048x4")
 _sweep("running_maximum", lambda x: lax.cummax(x, 1), "f16x512 f512x16 f16x16384 f16384x16 f1024x1024")
 _sweep("running_row_sum", lambda x: jnp.cumsum(x, 1), "f16x512 f16x16384 f512x1024 f1024x1024 f8x256x64")

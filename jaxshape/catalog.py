@@ -9,7 +9,10 @@ from jaxshape.rewrite.rule import Rule
 _PACKAGES = ("jaxshape.rules", "jaxshape.passes", "jaxshape.memory")
 
 # Names of rules and families that a release had, which `disable=` still takes, with the rules that now do their work.
-RETIRED: dict[str, tuple[str, ...]] = {"invert_tridiagonal": ("invert_by_structure",)}
+RETIRED: dict[str, tuple[str, ...]] = {
+    "invert_tridiagonal": ("invert_by_structure",),
+    "add_few_rows": ("combine_few_rows",),
+}
 
 
 @functools.cache

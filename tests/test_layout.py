@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
-from support import assert_close, draw, fired, largest_value, lowered, report
+from support import assert_close, assert_same_results, draw, fired, largest_value, lowered, primitives, report
 
 import jaxshape
 from jaxshape.catalog import builtin_rules
@@ -150,3 +150,19 @@ def test_stencil_chain():
         return u
 
     check("store_stencil_steps", burgers, *draw("f32[2048]"))
+
+
+@pytest.mark.parametrize("terms", [4, 16])
+def test_thin_product_with_a_transpose_and_its_norms(terms):
+    """With the axes the other way round, jax 0.10.2 gets such sums wrong."""
+    fun = lambda a, b: ((a.T @ b) ** 2).sum(1) + jnp.tanh(jnp.einsum("km,nk->mn", a, b.T + 1)).max(1)
+    args = draw(f"f32[{terms}, 40001]", f"f32[{terms}, 3]")
+    assert fired(fun, *args) & {"multiply_thin_untransposed", "unroll_product"}
+    assert_same_results(fun, *args)
+
+
+def test_few_rows_on_several_axes():
+    fun = lambda x: [reduce(x.reshape(64, 2, 16, 3, 32), (1, 3)) for reduce in (jnp.sum, jnp.min, jnp.any)]
+    (x,) = draw("f32[128, 48, 32]")
+    assert not {"reduce_sum", "reduce_min", "reduce_or"} & set(primitives(report(fun, x).after))
+    assert_same_results(fun, x.at[:2, :3].set(0))

@@ -260,6 +260,12 @@ def test_a_shared_triangular_inverse_spreads_no_nan(is_left):
     assert_close(jaxshape.optimize(fun, strict=True)(*args), fun(*args))
 
 
+@pytest.mark.parametrize("dtype", ["f32", "i32", "c64"])
+@pytest.mark.parametrize(("x", "w"), [("4096, 3", "3, 2"), ("2, 2048, 2", "2, 2, 4"), ("256, 4, 3", "256, 3, 4")])
+def test_tiny_products_are_unrolled(dtype, x, w):
+    assert "dot_general" not in primitives(rewritten(jnp.matmul, *draw(f"{dtype}[{x}]", f"{dtype}[{w}]")))
+
+
 def test_tiny_failures_stay_in_their_own_matrix():
     a = definite(256, 3)
     a[0], a[1, 1, 1], a[2], a[3] = 0, np.nan, [[1, 2, 4], [2, 4, 8], [4, 8, 1]], -np.eye(3)

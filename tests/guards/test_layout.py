@@ -120,9 +120,9 @@ test_reduce_wide_rows = near_misses(
     a_newer_xla_is_as_fast=Case(lambda x: x.max(0), WIDE, calibration=(0, 12)),
 )
 
-test_add_few_rows = near_misses(
-    "add_few_rows",
-    it_sums_two_axes=Case(lambda x: jnp.sin(x).sum((1, 2)), "f32[1024, 3, 3, 64]"),
+test_combine_few_rows = near_misses(
+    "combine_few_rows",
+    it_sums_one_row=Case(lambda x: jnp.sin(x).sum(1), "f32[4096, 1, 64]", disable=["reshapes", "broadcasts"]),
     it_was_measured_for_float32=Case(lambda x: lax.reduce_sum(jnp.sin(x), (1,)), "bf16[1024, 3, 64]"),
     there_is_nothing_to_fuse_with=Case(lambda x: x.sum(1), "f32[1024, 3, 64]"),
     it_is_small=Case(lambda x: jnp.sin(x).sum(1), "f32[16, 3, 64]"),
@@ -206,4 +206,24 @@ test_multiply_vector_untransposed = near_misses(
     the_size_is_unknown=Case(lambda a, v: a.T @ v, "f32[n, 64]", "f32[n]"),
     nothing_is_transposed=Case(jnp.matmul, TALL, "f32[64]"),
     the_transpose_is_small=Case(lambda a, v: a.T @ v, "f32[8, 6]", "f32[8]"),
+)
+
+test_scale_after_sum = near_misses(
+    "scale_after_sum",
+    it_is_small=Case(lambda x, y: (x * (2 * y)).sum(1), *["f32[16, 16]"] * 2),
+    a_narrow_float_is_summed_wider=Case(lambda x, y: lax.reduce_sum(x * (2 * y), (1,)), *["bf16[256, 256]"] * 2),
+    the_terms_are_stored=Case(lambda x, y: (z := x * (2 * y), z.sum(1)), *["f32[256, 256]"] * 2),
+    the_scale_prevents_overflow=Case(lambda x, y: (x * (1e-9 * y)).sum(1), *["f32[256, 256]"] * 2),
+    the_scale_prevents_underflow=Case(lambda x, y: (x * (1e9 * y)).sum(1), *["f32[256, 256]"] * 2),
+    an_array_divides=Case(lambda x, y: (2 * x / y).sum(1), *["f32[256, 256]"] * 2),
+    it_squares_a_product=Case(lambda x: (2 * (y := x @ x) * y).sum(0), "f32[256, 256]", disable=["contractions"]),
+)
+
+test_multiply_thin_untransposed = near_misses(
+    "multiply_thin_untransposed",
+    it_is_small=Case(lambda a, b: a.T @ b, "f32[64, 64]", "f32[64, 4]"),
+    the_other_side_is_wide=Case(lambda a, b: a.T @ b, "f32[512, 1024]", "f32[512, 64]"),
+    both_sides_are_thin=Case(lambda a, b: a.T @ b, "f32[8192, 32]", "f32[8192, 8]"),
+    it_was_measured_for_float32=Case(lambda a, b: a.T @ b, "bf16[512, 256]", "bf16[512, 4]"),
+    it_is_a_stack=Case(lambda a, b: a.mT @ b, "f32[2, 512, 256]", "f32[2, 512, 4]"),
 )

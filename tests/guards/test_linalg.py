@@ -178,7 +178,10 @@ test_unroll_product = near_misses(
     the_count_is_unknown=Case(jnp.matmul, *[_stack(4, "n")] * 2),
     a_narrow_float_is_summed_wider=Case(jnp.matmul, *[_stack(4, dtype="bf16")] * 2),
     the_matrices_are_few=Case(jnp.matmul, *[_stack(4, 8)] * 2),
-    the_result_is_large=Case(jnp.matmul, _stack(32, columns=4), _stack(4)),
+    the_result_is_large=Case(jnp.matmul, _stack(4), _stack(4, columns=32)),
+    integers_meet_a_vector=Case(jnp.matmul, "i32[4096, 3]", "i32[3]", declines="as fast"),
+    the_points_are_few=Case(jnp.matmul, "f32[512, 3]", "f32[3, 3]"),
+    the_points_have_many_images=Case(jnp.matmul, "f32[4096, 3]", "f32[3, 9]"),
     a_newer_xla_has_a_kernel=Case(jnp.matmul, *[_stack(3)] * 2, calibration=(0, 12), declines="fast kernel"),
 )
 

@@ -119,3 +119,22 @@ test_triangle_product_as_running_sum = near_misses(
         lambda x: lax.dot(jnp.tri(N), x.astype("float8_e4m3fn"), preferred_element_type="float8_e4m3fn"), X
     ),
 )
+
+
+def _blur(kernel, x="f32[1, 1, 96, 96]", g="f32[7]", strides=(1, 1), **keywords):
+    convolve = lambda x, g: lax.conv_general_dilated(x, kernel(g)[None, None], strides, "SAME", **keywords)
+    return Case(convolve, x, g, x64="f64" in x)
+
+
+test_convolve_by_axes = near_misses(
+    "convolve_by_axes",
+    it_has_a_stride=_blur(lambda g: jnp.outer(g, g), "f32[1, 1, 256, 256]", strides=(2, 2)),
+    it_is_small=_blur(lambda g: jnp.outer(g, g), "f32[1, 1, 32, 32]"),
+    the_taps_are_few=_blur(lambda g: jnp.outer(g, g), g="f32[4]"),
+    one_axis_holds_all_the_taps=_blur(lambda g: g[None], g="f32[31]"),
+    the_padding_is_skipped=_blur(lambda g: jnp.outer(g, g), "f64[1, 1, 96, 96]", "f64[7]"),
+    the_kernel_is_a_sum=_blur(lambda g: g[:, None] + g),
+    the_weights_wrap=_blur(lambda g: jnp.outer(g, g), "i8[1, 1, 96, 96]", "i8[7]", preferred_element_type="int32"),
+    the_table_is_zero=_blur(lambda _: jnp.asarray(np.zeros((7, 7), "float32"))),
+    it_mixes_channels=Case(lambda x: lax.conv(x, jnp.ones((1, 2, 7, 7)), (1, 1), "SAME"), "f32[1, 2, 96, 96]"),
+)

@@ -13,6 +13,7 @@ from jax.scipy.linalg import solve_triangular
 from jaxshape.analysis.crossovers import crossovers_for
 from jaxshape.analysis.sizes import Shape, is_static
 from jaxshape.analysis.structure import product_places
+from jaxshape.kernels.windows import stored
 from jaxshape.passes.linalg import unrolled
 from jaxshape.passes.linalg.arrays import spread
 from jaxshape.passes.linalg.solves import SOLVES, read_solve, solve_factored
@@ -85,22 +86,21 @@ def unroll_solve(operation: Value | Operation) -> Any:
     skips=(jnp.matmul, "f32[256, 4, 32]", "f32[256, 32, 4]"),
 )
 def unroll_product(product: Value) -> Any:
-    """Many tiny matrix products are a short sum of elementwise products."""
+    """Many tiny matrix products, or many points times one tiny matrix, are a short sum of elementwise products."""
     (inner, batch), operands = product.dimension_numbers, product.inputs
-    if any(x.dtype != product.dtype or not is_static(x.shape) for x in operands):
+    if product.dtype.itemsize < 4 or any(x.dtype != product.dtype or not is_static(x.shape) for x in operands):
         return None
-    if product.dtype.itemsize < 4:
-        return None
-    lengths = [operands[0].shape[axis] for axis in inner[0]]
+    lengths, limits = [operands[0].shape[axis] for axis in inner[0]], crossovers_for("cpu")
     count, terms = math.prod(product.shape[: len(batch[0])]), math.prod(lengths)
-    sides = [x.size // max(count * terms, 1) for x in operands]
-    if count < _PRODUCTS_FROM or not 1 < terms <= _LARGEST_SIDE or max(sides) > _LARGEST_SIDE:
+    rows, columns = (x.size // max(count * terms, 1) for x in operands)
+    is_stack = count >= _PRODUCTS_FROM and max(rows, columns) <= _LARGEST_SIDE
+    is_points = count * rows >= limits["point_product_min_rows"] and columns <= limits["point_product_columns"]
+    if not 1 < terms <= _LARGEST_SIDE or not (is_stack or is_points):
         return None
-    if (
-        product.dtype.kind == "f"
-        and min(sides) > 1
-        and max(terms, *sides) <= crossovers_for("cpu")["native_product_side"]
-    ):
+    if product.dtype.kind in "iu" and min(rows, columns) == 1:
+        return "XLA's own loop multiplies integers by a vector as fast"
+    is_native = min(rows, columns) > 1 and max(rows, terms, columns) <= limits["native_product_side"]
+    if is_native and product.dtype.kind == "f":
         return "this version of XLA has a fast kernel for products of this size"
 
     def factor(side: int, index: tuple[int, ...]) -> Any:
@@ -109,4 +109,5 @@ def unroll_product(product: Value) -> Any:
             x = lax.slice_in_dim(x, at, at + 1, axis=axis)
         return spread(x, product_places(product.node, side), product.shape)
 
-    return functools.reduce(lax.add, (factor(0, index) * factor(1, index) for index in np.ndindex(*lengths)))
+    total = functools.reduce(lax.add, (factor(0, index) * factor(1, index) for index in np.ndindex(*lengths)))
+    return total if is_stack else stored(total)  # points are read many times over, as in all their pairs

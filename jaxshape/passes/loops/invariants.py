@@ -17,7 +17,7 @@ from jaxshape.passes.loops.carries import EARLY_AND_MAIN
 from jaxshape.passes.loops.loop import LOOPS, Loop, on_loop
 from jaxshape.rewrite.rule import rule
 
-MASKING = named("add and convert_element_type eq ge gt le lt mul ne not or select_n sub")
+MASKING = named("add and convert_element_type eq ge gt le lt mul ne neg not or select_n sub")
 _NEED_STORED_OPERANDS = named("dot_general conv_general_dilated triangular_solve custom_linear_solve")
 
 

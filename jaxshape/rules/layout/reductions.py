@@ -8,6 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxshape.analysis.constants import uniform_value
+from jaxshape.analysis.factors import Factor, factors, product_of
 from jaxshape.ir.properties import ELEMENTWISE
 from jaxshape.kernels import reductions
 from jaxshape.kernels.keys import greatest, has_keys, is_float, least
@@ -21,6 +23,7 @@ _RUNNING = {
     lax.cummax_p: (lax.max, least),
     lax.cummin_p: (lax.min, greatest),
 }
+_MAX_SCALE = 16  # a larger factor may be what keeps a product from underflow
 _MAX_PRODUCT_TERMS = 4 * reductions.BLOCK  # a product adds its terms in a row
 
 
@@ -48,20 +51,44 @@ def reduce_wide_rows(reduction: Value, limits: Limits) -> Any:
 
 
 @cpu_lowering(
-    lax.reduce_sum_p,
+    COMBINERS,
     numerics="real",
     fires=(lambda x, y: (x * y).sum(1), "f32[1024, 3, 64]", "f32[1024, 3, 64]"),
     skips=(lambda x, y: (x * y).sum(1), "f32[64, 32, 64]", "f32[64, 32, 64]"),
 )
-def add_few_rows(total: Value, limits: Limits) -> Any:
-    """A sum of a few rows is elementwise work, which fuses with what makes them and with what reads it."""
-    (x,), axes = total.inputs, [axis for axis in total.axes if total.inputs[0].shape[axis] > 1]
-    if len(axes) != 1 or x.dtype != np.float32 or x.primitive not in (*ELEMENTWISE, lax.reshape_p):
+def combine_few_rows(reduction: Value, limits: Limits) -> Any:
+    """A reduction of a few rows is elementwise work, which fuses with what makes them and with what reads it."""
+    (x,), axes = reduction.inputs, [axis for axis in reduction.axes if reduction.inputs[0].shape[axis] > 1]
+    if not axes or x.dtype not in (np.float32, np.bool_) or x.primitive not in (*ELEMENTWISE, lax.reshape_p):
         return None
-    count, width = x.shape[axes[0]], math.prod(x.shape[axes[0] + 1 :])
+    count, width = x.size // reduction.size, math.prod(x.shape[max(axes) + 1 :])
     if count <= limits["few_rows"] < width and x.size >= limits["few_rows_min_size"]:
-        rows = [lax.index_in_dim(x, row, axes[0]) for row in range(count)]
-        return functools.reduce(lax.add, rows).reshape(total.shape)
+        rows = [x]
+        for axis in axes:
+            rows = [lax.index_in_dim(part, row, axis) for part in rows for row in range(x.shape[axis])]
+        return functools.reduce(COMBINERS[reduction.primitive], rows).reshape(reduction.shape)
+
+
+@cpu_lowering(
+    lax.reduce_sum_p,
+    numerics="real",
+    gain="none",
+    stage="last",
+    fires=(lambda x, y: (x * (2 * y)).sum(1), "f32[256, 256]", "f32[256, 256]"),
+    skips=(lambda x, y: (x * (2 + y)).sum(1), "f32[256, 256]", "f32[256, 256]"),
+)
+def scale_after_sum(total: Value, limits: Limits) -> Any:
+    """sum(2 x y) = 2 sum(x y), as gradients of squares have it. XLA would fill an array with the 2 for its kernel."""
+    (x,) = total.inputs
+    if x.dtype != np.float32 or x.size < limits["pairs_min_size"] or x.uses > 1:
+        return None
+    terms = factors(Factor.whole(x.node))
+    arrays = [term for term in terms if not 1 <= abs(uniform_value(term.node) or 0) <= _MAX_SCALE]
+    is_plain = lambda term: term == Factor.whole(term.node) and term.node.shape == x.shape
+    # jax 0.10.2 may miscompile a sum of squares of a matrix product.
+    if len(terms) > len(arrays) == 2 and all(is_plain(y) and y.node.primitive is not lax.dot_general_p for y in arrays):
+        scale = product_of((term for term in terms if term not in arrays), x, 0, x.dtype)
+        return lax.reduce_sum(lax.mul(*(x.view(term.node) for term in arrays)), total.axes) * scale
 
 
 @cpu_lowering(
