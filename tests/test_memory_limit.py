@@ -109,6 +109,14 @@ def test_random_draws_keep_their_values():
     assert_identical(run_within(64 * KIB, fun, key), fun(key))
 
 
+def test_random_draws_keep_their_values_in_a_shard_map():
+    mesh = jax.make_mesh((2,), ("x",), (jax.sharding.AxisType.Auto,))
+    on_shard = lambda keys: jax.random.uniform(keys[0], (401, 300)).max(0)
+    fun = jax.shard_map(on_shard, mesh=mesh, in_specs=jax.P("x"), out_specs=jax.P("x"))
+    keys = jax.random.split(jax.random.key(5))
+    assert_identical(run_within(64 * KIB, fun, keys), jax.jit(fun)(keys))
+
+
 def test_narrow_sums_do_not_lose_later_parts():
     fun = lambda a, b: a @ jnp.cumsum(a[:, None] * b, 1)
     a, b = jnp.ones(4096, jnp.bfloat16), jnp.zeros(1024, jnp.bfloat16).at[0].set(1)

@@ -16,7 +16,7 @@ from jax.extend.random import threefry2x32_p
 from jaxshape.analysis.axes import Passage, body_passages, passage_to, result_index
 from jaxshape.analysis.axes_in_bodies import Cut, inside, wiring
 from jaxshape.analysis.offsets import read_at_offset
-from jaxshape.ir import export
+from jaxshape.ir import compat, export
 from jaxshape.ir.compat_loops import scan_layout, split_while_inputs
 from jaxshape.ir.graph import Graph, Node
 
@@ -98,7 +98,7 @@ def on_part(node: Node, passage: Passage, operands: Sequence[Any], part: Part) -
         counted = part.positions(length).astype(node.dtype)
         return [lax.broadcast_in_dim(counted, _with(node.shape, axis, size), (axis,))]
     if name == "random_bits" and passage.operands == (None,):
-        return [_random_bits(node, operands[0], axis, part)]
+        return [compat.retyped(_random_bits(node, operands[0], axis, part), node.avals[0])]  # as in a `shard_map`
     if name.startswith("scatter") and passage.operands[1:] == (None, None):
         return _scatter_into_rows(node, operands, axis, part)
     if name in ("slice", "dynamic_slice") and passage.operands[0] is None:
