@@ -241,6 +241,13 @@ def test_sharded_programs_are_timed_on_one_device(kind, folder):
     assert was_timed(folder)
 
 
+def test_tuning_inside_a_shard_map_warns():
+    mesh, rows = jax.make_mesh((2,), ("x",), (AxisType.Auto,)), PartitionSpec("x")
+    mapped = jax.shard_map(tuned(chain), mesh=mesh, in_specs=(rows, jax.P(), jax.P()), out_specs=rows)
+    with pytest.warns(jaxshape.OptimizationWarning, match="inside a shard_map"):
+        lowered(jax.jit(mapped), *draw(*ARGUMENTS))
+
+
 def test_lowering_for_a_device_that_is_not_here_warns():
     with pytest.warns(jaxshape.OptimizationWarning, match="not here"):
         lowered(tuned(chain), *draw(*ARGUMENTS), platform="tpu")

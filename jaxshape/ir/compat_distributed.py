@@ -15,6 +15,11 @@ def on_one_device(device: Any) -> Iterator[None]:
         yield
 
 
+def is_on_a_shard() -> bool:
+    """Whether this is the body of a `shard_map`, whose values and collectives need the other devices."""
+    return bool(core.get_axis_env().axis_sizes)
+
+
 def lookup(key: str) -> str | None:
     """What some process has proposed under this key."""
     client = distributed.global_state.client

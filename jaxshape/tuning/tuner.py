@@ -67,6 +67,8 @@ class Tuner:
     def _obstacle(self) -> str | None:
         if self._device is None:
             return "it is being lowered for a device that is not here"
+        if compat_distributed.is_on_a_shard():
+            return "it runs inside a shard_map. Optimize the function around that instead"
         avals = [node.aval for node in body_graph(self._jaxpr).inputs]
         if not all(type(size) is int for aval in avals for size in getattr(aval, "shape", ())):
             return "its sizes are symbolic"
