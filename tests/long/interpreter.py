@@ -9,6 +9,7 @@ import numpy as np
 from jax.extend.core import Literal
 from numpy_primitives import PRIMITIVES
 from numpy_random import keys_of, words_of
+from support import primitives
 
 from jaxshape.ir import compat
 from jaxshape.ir.compat_loops import scan_layout, split_while_inputs
@@ -72,12 +73,14 @@ class Interpreter:
             return self(self._rewrite(params["call_jaxpr"], params["options"]), *operands)
         if callee := params[_CALLS[name]] if name in _CALLS else compat.plain_callee(eqn.primitive, params):
             return self(callee, *operands)
-        if control := getattr(self, f"_run_{name}", None):
-            return control(operands, params)
+        if (control := getattr(self, f"_run_{name}", None)) and (
+            results := control(operands, params)
+        ) is not NotImplemented:
+            return results
         left_to_jax[name] += 1
-        results = compat.bind(
-            eqn.primitive, [_to_jax(x, v.aval) for x, v in zip(operands, eqn.invars, strict=True)], params
-        )
+        bind = lambda *xs: compat.bind(eqn.primitive, xs, params)
+        bind = jax.jit(bind) if name == "shard_map" else bind  # op by op, that compiles each operation of its body
+        results = bind(*(_to_jax(x, v.aval) for x, v in zip(operands, eqn.invars, strict=True)))
         return jax.tree.map(_from_jax, results)
 
     def _run_scan(self, operands, params):
@@ -104,7 +107,9 @@ class Interpreter:
         return self(params["branches"][int(np.clip(operands[0], 0, len(params["branches"]) - 1))], *operands[1:])
 
     def _run_shard_map(self, operands, params):
-        """Over one mesh axis, with no collectives."""
+        """Over one mesh axis."""
+        if any(name.startswith("psum") for name in primitives(params["jaxpr"])):
+            return NotImplemented
         devices = params["mesh"].size
         parts = [
             np.split(x, devices) if any(spec) else [x] * devices

@@ -287,6 +287,7 @@ _ELEMENTWISE = {
     ),
     "sign": lambda x: np.where(x == 0, x, np.sign(x)),
     "select_n": _select,
+    "reshard": np.asarray,
     "lt_to": lambda a, b: _rank(a) < _rank(b),
     "le_to": lambda a, b: _rank(a) <= _rank(b),
     "shift_left": _shift("u", np.left_shift),

@@ -22,7 +22,7 @@ DERIVATIVES = ("grad", "checkpoint", "jvp", "hessian")
 _ROWS = {"vmap": 3, "scan": 3, "shard_map": 2}
 # With their weights, by whether XLA compiles the program.
 _TRANSFORMATIONS = {
-    False: {"plain": 72, "grad": 8, "checkpoint": 1, "jvp": 4, "hessian": 2, "vmap": 12, "scan": 6},
+    False: {"plain": 72, "grad": 8, "checkpoint": 1, "jvp": 4, "hessian": 2, "vmap": 12, "scan": 6, "shard_map": 4},
     True: {"plain": 60, "grad": 10, "checkpoint": 4, "jvp": 4, "hessian": 2, "vmap": 12, "scan": 6, "shard_map": 8},
 }
 _OPTIONS = {
@@ -104,6 +104,7 @@ class Trial:
         numerics = _weighted(rng, {"exact": 1, "real": 3, "fast": 1})
         transformation, options = _weighted(rng, _TRANSFORMATIONS[is_compiled]), _weighted(rng, _OPTIONS[is_compiled])
         is_inside = transformation == "plain" or rng.random() < 0.6
+        is_inside |= transformation == "shard_map" and not is_compiled  # the interpreter enters no mesh
         if options in ("shapes", "buckets"):  # the size of the batch is symbolic
             transformation, is_inside = "vmap", True
         has_extremes = numerics != "fast" and transformation not in DERIVATIVES and rng.random() < 0.4
