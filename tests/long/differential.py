@@ -104,10 +104,7 @@ class Case:
 
     def is_ill_conditioned(self, want):
         """Whether rounding moves the original itself by a good share of the tolerance."""
-        args, rng = self.args, np.random.default_rng(0)
-        if any(eqn.primitive.name == "lu" for eqn in self.equations):  # a singular matrix may give a pivot of 0 by luck
-            args = [x * rng.normal(1, 1e-9, x.shape) if x.dtype.kind in "fc" else x for x in args]
-        return self.difference(want, Interpreter(is_wide=True)(self.jaxpr, *args), self.tolerance / 16)
+        return self.difference(want, Interpreter(is_wide=True)(self.jaxpr, *self.args), self.tolerance / 16)
 
 
 def _taking_close_calls(trial):
