@@ -131,7 +131,9 @@ _sweep("byte_product", lambda a, b: (a & 255) @ (b & 255), "i48x48_i48x48 i256x2
 _sweep("complex_product", jnp.matmul, "c256x256_c256x256 f32x32_c32x32 f512x32_c32x512 c512x512_f512x32")
 _sweep("vector_times_transpose", lambda w, h: h @ w.T, "f64x64_f64 f768x768_f768 f768x768_f1x768")
 _sweep(
-    "transpose_times_thin", lambda a, b: a.T @ b, "f256x512_f256x32 f4096x32_f4096x2 f16x8192_f16x32 f999x999_f999x8"
+    "transpose_times_thin",
+    lambda a, b: a.T @ b,
+    "f256x512_f256x32 f4096x32_f4096x2 f16x8192_f16x32 f16x8192_f16x2 f128x1024_f128x32 f999x999_f999x8",
 )
 _sweep("stencil_chain", _diffuse, "f512 f65536 f256x256")
 _sweep(

@@ -152,7 +152,7 @@ def test_stencil_chain():
     check("store_stencil_steps", burgers, *draw("f32[2048]"))
 
 
-@pytest.mark.parametrize("terms", [4, 16])
+@pytest.mark.parametrize("terms", [4, 24])
 def test_thin_product_with_a_transpose_and_its_norms(terms):
     """With the axes the other way round, jax 0.10.2 gets such sums wrong."""
     fun = lambda a, b: ((a.T @ b) ** 2).sum(1) + jnp.tanh(jnp.einsum("km,nk->mn", a, b.T + 1)).max(1)

@@ -261,7 +261,7 @@ def test_a_shared_triangular_inverse_spreads_no_nan(is_left):
 
 
 @pytest.mark.parametrize("dtype", ["f32", "i32", "c64"])
-@pytest.mark.parametrize(("x", "w"), [("4096, 3", "3, 2"), ("2, 2048, 2", "2, 2, 4"), ("256, 4, 3", "256, 3, 4")])
+@pytest.mark.parametrize(("x", "w"), [("4096, 4", "4, 2"), ("2, 2048, 5", "2, 5, 3"), ("256, 3, 4", "256, 4, 3")])
 def test_tiny_products_are_unrolled(dtype, x, w):
     assert "dot_general" not in primitives(rewritten(jnp.matmul, *draw(f"{dtype}[{x}]", f"{dtype}[{w}]")))
 

@@ -223,6 +223,7 @@ test_multiply_thin_untransposed = near_misses(
     "multiply_thin_untransposed",
     it_is_small=Case(lambda a, b: a.T @ b, "f32[64, 64]", "f32[64, 4]"),
     the_other_side_is_wide=Case(lambda a, b: a.T @ b, "f32[512, 1024]", "f32[512, 64]"),
+    the_result_is_as_large=Case(lambda a, b: a.T @ b, "f32[16, 8192]", "f32[16, 32]"),
     both_sides_are_thin=Case(lambda a, b: a.T @ b, "f32[8192, 32]", "f32[8192, 8]"),
     it_was_measured_for_float32=Case(lambda a, b: a.T @ b, "bf16[512, 256]", "bf16[512, 4]"),
     it_is_a_stack=Case(lambda a, b: a.mT @ b, "f32[2, 512, 256]", "f32[2, 512, 4]"),

@@ -161,6 +161,7 @@ def _stack(order, count=256, columns=None, dtype="f32"):
 
 test_unroll_lu = near_misses(
     "unroll_lu",
+    a_newer_xla_runs_it_slowly=Case(lax.linalg.lu, _stack(6, 16384), calibration=(0, 12)),
     the_matrices_are_not_square=Case(lax.linalg.lu, _stack(3, columns=2)),
     pivots_of_complex_numbers_differ=Case(lax.linalg.lu, _stack(3, dtype="c64")),
 )
@@ -180,6 +181,7 @@ test_unroll_product = near_misses(
     the_matrices_are_few=Case(jnp.matmul, *[_stack(4, 8)] * 2),
     the_result_is_large=Case(jnp.matmul, _stack(4), _stack(4, columns=32)),
     integers_meet_a_vector=Case(jnp.matmul, "i32[4096, 3]", "i32[3]", declines="as fast"),
+    long_points_meet_a_vector=Case(jnp.matmul, "f32[4096, 8]", "f32[8]"),
     the_points_are_few=Case(jnp.matmul, "f32[512, 3]", "f32[3, 3]"),
     the_points_have_many_images=Case(jnp.matmul, "f32[4096, 3]", "f32[3, 9]"),
     a_newer_xla_has_a_kernel=Case(jnp.matmul, *[_stack(3)] * 2, calibration=(0, 12), declines="fast kernel"),
@@ -205,6 +207,7 @@ test_invert_for_wide_solve = near_misses(
 
 test_substitute_from_right = near_misses(
     "substitute_from_right",
+    a_newer_xla_gains_nothing_at_this_order=Case(solve, "f32[16, 16]", "f32[16, 512]", calibration=(0, 12)),
     the_solver_is_unknown=Case(_iterated, A, WIDE),
     the_width_is_unknown=Case(solve_triangular, A, "f32[64, n]"),
     it_was_measured_for_real_numbers=Case(solve_triangular, "c64[64, 64]", "c64[64, 1024]"),

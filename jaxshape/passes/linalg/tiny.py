@@ -45,7 +45,7 @@ def unroll_lu(operation: Operation) -> Any:
     """Many tiny LU factorizations are elementwise code, with the same partial pivoting."""
     (matrix,) = operation.inputs
     *batch, rows, columns = matrix.shape
-    if rows == columns and _pays(_LU, batch, rows, matrix.dtype):
+    if rows == columns and _pays(_LU, batch, rows, matrix.dtype) and rows <= crossovers_for("cpu")["unrolled_lu_order"]:
         return unrolled.lu(matrix)
 
 
@@ -94,13 +94,13 @@ def unroll_product(product: Value) -> Any:
     count, terms = math.prod(product.shape[: len(batch[0])]), math.prod(lengths)
     rows, columns = (x.size // max(count * terms, 1) for x in operands)
     is_stack = count >= _PRODUCTS_FROM and max(rows, columns) <= _LARGEST_SIDE
-    is_points = count * rows >= limits["point_product_min_rows"] and columns <= limits["point_product_columns"]
+    is_narrow = terms / 4 <= columns <= limits["point_product_columns"]
+    is_points = is_narrow and count * rows >= limits["point_product_min_rows"]
     if not 1 < terms <= _LARGEST_SIDE or not (is_stack or is_points):
         return None
     if product.dtype.kind in "iu" and min(rows, columns) == 1:
         return "XLA's own loop multiplies integers by a vector as fast"
-    is_native = min(rows, columns) > 1 and max(rows, terms, columns) <= limits["native_product_side"]
-    if is_native and product.dtype.kind == "f":
+    if min(rows, columns) > 1 and terms <= limits["native_product_terms"] and product.dtype.kind != "c":
         return "this version of XLA has a fast kernel for products of this size"
 
     def factor(side: int, index: tuple[int, ...]) -> Any:
@@ -110,4 +110,7 @@ def unroll_product(product: Value) -> Any:
         return spread(x, product_places(product.node, side), product.shape)
 
     total = functools.reduce(lax.add, (factor(0, index) * factor(1, index) for index in np.ndindex(*lengths)))
-    return total if is_stack else stored(total)  # points are read many times over, as in all their pairs
+    if is_stack:
+        return total
+    # Points may be read many times over, as in all their pairs.
+    return lax.optimization_barrier(total) if limits["keeps_barriers"] else stored(total)

@@ -7,6 +7,7 @@ import numpy as np
 from jax import lax
 from jax.scipy.linalg import solve_triangular
 
+from jaxshape.analysis.crossovers import crossovers_for
 from jaxshape.analysis.sizes import is_static, known_at_most
 from jaxshape.analysis.structure import product_places, varying_axes
 from jaxshape.ir import compat
@@ -105,6 +106,8 @@ def substitute_from_right(operation: Value | Operation) -> Any:
         return None
     if solve.width < max(_WIDE, solve.order // 4) or solve.width * solve.order**2 < _WIDE_WORK:
         return None
+    if solve.order < (limits := crossovers_for("cpu"))["wide_solve_min_order"]:
+        return None
     if len(solve.factors) == 3:
         _, lu, rows = solve.factors
         solver = lambda b: solve_factored(lu, rows, b, solve.is_transposed, substitute=substitute_transposed)
@@ -112,6 +115,7 @@ def substitute_from_right(operation: Value | Operation) -> Any:
         solver = lambda b: substitute_transposed(solve.matrix, b, solve.triangle, solve.is_transposed)
     else:
         return None
-    # XLA would merge the last transposition into a product, and run that in a slower kernel.
-    result = solve.by(lambda b: lax.optimization_barrier(solver(b)))
+    # An XLA that drops barriers early would merge the last transposition into a product, and run that slowly.
+    # One that keeps them would carry the transposition out.
+    result = solve.by(solver if limits["keeps_barriers"] else lambda b: lax.optimization_barrier(solver(b)))
     return result if solve.triangle else [result]

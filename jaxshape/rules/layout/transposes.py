@@ -51,7 +51,7 @@ def multiply_thin_untransposed(product: Value, limits: Limits) -> Any:
     (rows, columns), axis = product.shape, inner[0][0]
     if left.primitive is lax.transpose_p:
         left, axis = left.inputs[0], left.permutation[axis]
-    is_thin = 1 < columns <= min(limits["thin_product_columns"], rows / 16)
+    is_thin = 1 < columns <= min(limits["thin_product_columns"], rows / 16, right.size / columns / 8)
     if axis == 0 and is_thin and left.size >= limits["thin_product_min_size"]:
         thin = lax.optimization_barrier(jnp.moveaxis(right, inner[1][0], 1))  # or XLA undoes it
         return lax.optimization_barrier(lax.dot(thin, left, precision=product.precision)).T
