@@ -10,6 +10,7 @@ from jax.scipy.stats import multivariate_normal
 from support import assert_close, assert_lowers_as_jit, draw, equations, fired, largest_value, primitives, report
 
 import jaxshape
+from jaxshape.analysis.crossovers import crossovers_for
 
 N = 48
 
@@ -109,6 +110,11 @@ def test_complex_inverse_is_conjugated_only_where_written():
 )
 def test_inverse_stays_where_it_pays(fun):
     assert "solve_for_inverse" not in fired(fun, regular(N), normal(N, 1000))
+
+
+def test_wide_inverse_reaches_its_product_untransposed():
+    after = report(lambda a, b: inv(a) @ b, regular(128), normal(128, 512)).after
+    assert primitives(after)["optimization_barrier"] == crossovers_for("cpu")["slow_transposed_products"]
 
 
 def test_custom_solver_is_left_alone():

@@ -1,7 +1,7 @@
 """The sizes at which one way to lower an operation overtakes another, by backend and JAX version.
 
 They are steps in XLA's behaviour, such as a change of kernel, which the rates of `cost.py` cannot
-express. `benchmarks/sweep_lowering.py` has points on both sides of each.
+express. The sweeps in `benchmarks/` have points on both sides of each. A few are switches, with the values 0 and 1.
 """
 
 import functools

@@ -10,6 +10,7 @@ from jax.scipy.linalg import solve_triangular
 
 from jaxshape.analysis.constants import uniform_value
 from jaxshape.analysis.structure import envelope
+from jaxshape.ir.builder import body_graph
 from jaxshape.passes.linalg.arrays import diagonal, diagonal_matrix, not_a_number
 from jaxshape.passes.linalg.solves import Solve, read_solve, read_substitution
 from jaxshape.passes.linalg.systems import Blocks, Dense, Diagonal, Tridiagonal, system_of
@@ -53,7 +54,8 @@ def invert_by_structure(operation: Operation) -> Any:
 def open_cholesky_solve(operation: Operation) -> Any:
     """A solve by Cholesky factors is its two substitutions, which the other rules read."""
     solver, lengths = operation.jaxprs.solve, operation.const_lengths
-    if [eqn.params.get("name") for eqn in solver.eqns] == ["_cho_solve"]:
+    steps = [x for x in body_graph(solver).nodes if x.primitive is lax.linalg.triangular_solve_p]
+    if len(steps) == 2 and steps[0].lower == steps[1].lower and not read_solve(operation):
         operands = operation.inputs[lengths.matvec + lengths.vecmat :]
         return operation.inline(solver, operands[: lengths.solve] + operands[lengths.solve + lengths.transpose_solve :])
 

@@ -111,11 +111,10 @@ def substitute_from_right(operation: Value | Operation) -> Any:
     if len(solve.factors) == 3:
         _, lu, rows = solve.factors
         solver = lambda b: solve_factored(lu, rows, b, solve.is_transposed, substitute=substitute_transposed)
-    elif solve.triangle and operation.params["left_side"]:
-        solver = lambda b: substitute_transposed(solve.matrix, b, solve.triangle, solve.is_transposed)
+    elif (triangle := solve.triangle) and operation.params["left_side"]:
+        solver = lambda b: substitute_transposed(solve.matrix, b, triangle, solve.is_transposed)
     else:
         return None
-    # An XLA that drops barriers early would merge the last transposition into a product, and run that slowly.
-    # One that keeps them would carry the transposition out.
-    result = solve.by(solver if limits["keeps_barriers"] else lambda b: lax.optimization_barrier(solver(b)))
+    is_kept = limits["slow_transposed_products"]  # or XLA merges the last transposition into a product
+    result = solve.by(lambda b: lax.optimization_barrier(solver(b)) if is_kept else solver(b))
     return result if solve.triangle else [result]

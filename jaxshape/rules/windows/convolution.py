@@ -55,7 +55,7 @@ def skips_padding(conv: Value) -> bool:
     if not is_float(conv.dtype) or not (has_holes or np.max(conv.padding) > 0):
         return False
     sizes = Sizes(conv)
-    is_swapped = np.less(sizes.spans, sizes.extent).any()  # then the input slides over the kernel
+    is_swapped = any(np.less(sizes.spans, sizes.extent))  # then the input slides over the kernel
     is_transposed = conv.feature_group_count == 1 and (is_swapped or (has_holes and rank < 3))
     return is_transposed or conv.dtype == np.float64 or rank > 3
 
