@@ -123,6 +123,29 @@ def test_an_empty_segment_stays_zero_beside_an_infinite_weight():
     assert_close(jaxshape.optimize(sums, strict=True)(*args), sums(*args))
 
 
+def test_a_scaling_goes_to_the_smaller_matrix():
+    found = report(lambda a, v, k: (a[:, :, None] * (v[:, None] * k)[:, None]).sum(0), *draw(f"f32[{N}, 32]", V, M))
+    assert largest_value(found.after) == 32 * N
+
+
+def test_centering_from_both_sides_transposes_nothing():
+    found = report(lambda k: (jnp.eye(N) - 1 / N) @ k @ (jnp.eye(N) - 1 / N), *draw(M))
+    assert primitives(found.after).keys().isdisjoint(["transpose", "dot_general"])
+
+
+def test_a_graph_laplacian_is_never_built():
+    fun, args = lambda a, x: (jnp.diag(a.sum(1)) - a) @ x, draw(M, TALL)
+    assert largest_value(report(fun, *args).after) == 4 * N
+    assert_close(jaxshape.optimize(fun, strict=True)(*args), fun(*args))
+
+
+@pytest.mark.parametrize("offset", [-N // 2, -1, 3, N - 1])
+def test_a_shifted_identity_is_a_shift(offset):
+    fun, args = lambda a: jnp.eye(N + 2, N, offset) @ a @ jnp.eye(N, N - 5, offset), draw(M)
+    assert primitives(report(fun, *args).after)["dot_general"] == 0
+    assert_close(jaxshape.optimize(fun, strict=True)(*args), fun(*args))
+
+
 def test_per_example_gradients_are_never_built():
     args = draw(M, M)
     assert largest_value(report(_clipped_gradients, *args).after) == N**2

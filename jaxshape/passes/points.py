@@ -68,8 +68,8 @@ def pick_diagonal_for_trace(total: Value) -> Any:
     (masked,) = total.inputs
     if masked.primitive is lax.select_n_p and len(masked.inputs) == 3 and uniform_value(masked.inputs[1]) == 0:
         mask, _, x = masked.inputs
-        axes = sorted(identity_axes(mask) or ())
-        if axes and set(axes) == set(total.axes) and x.primitive in ELEMENTWISE and x.uses == masked.uses == 1:
+        axes = sorted(total.axes)
+        if identity_axes(mask) == set(axes) and x.primitive in ELEMENTWISE and x.uses == masked.uses == 1:
             places = lax.iota(np.int32, x.shape[axes[0]])
             return lax.reduce_sum(jnp.moveaxis(x, axes, (0, 1)).at[places, places].get(mode="promise_in_bounds"), (0,))
 

@@ -8,7 +8,7 @@ from typing import Any
 from jaxshape.analysis.constants import uniform_value
 from jaxshape.analysis.sizes import is_static
 from jaxshape.ir.graph import Node
-from jaxshape.passes.contractions.terms import Derived, Factor, Selector, Sum, Term
+from jaxshape.passes.contractions.terms import Derived, Factor, Selector, Sum, Term, may_cancel
 
 _MAX_LOSS = 4  # (|a| + |b|) / |a + b|, for two numbers that meet
 
@@ -33,7 +33,7 @@ def is_rounded(term: Term) -> bool:
         return any(is_rounded(inner) for x in arrays if type(x.source) is Sum for inner in x.source.terms)
     # Copies of one rounded value are no excuse: x - mean is exact, and a variance does not feel the mean's error.
     varying = {index for source, indices in term.factors if not _is_lookup(source) for index in indices}
-    return len(arrays) > 1 and not is_dense(term) and varying >= set(term.out)
+    return (len(arrays) > 1 or may_cancel(term)) and not is_dense(term) and varying >= set(term.out)
 
 
 def _is_lookup(source: object) -> bool:
@@ -42,8 +42,6 @@ def _is_lookup(source: object) -> bool:
 
 def are_apart(terms: Sequence[Term], signs: Sequence[int]) -> bool:
     """Whether the terms are patterns that meet in few places, and cannot cancel there: eye - 1 / n, not 1 - eye."""
-    if not all(is_compressed(x) or _is_sparse(x) for x in terms) or not any(map(_is_sparse, terms)):
-        return False
     for (a, x), (b, y) in itertools.combinations(_addends(terms, signs), 2):
         are_diagonal = _is_diagonal(a) and _is_diagonal(b) and not _are_crossed(a, b)
         must_meet = are_diagonal or not (_is_sparse(a) and _is_sparse(b))

@@ -15,7 +15,7 @@ _ENTRYWISE = named("mul div square integer_pow")
 
 
 def gains_as_one_product(graph: Graph, context: Context) -> bool:
-    if lax.dot_general_p not in graph.primitives or max(map(_products_in_a_row, graph.nodes)) < _LONG:
+    if max(map(_products_in_a_row, graph.nodes)) < _LONG:
         return False
     reordered, model = reordered_on_trial(graph, context), context.model
     return reordered is not None and _GAIN * model.of_graph(reordered).seconds < model.of_graph(graph).seconds

@@ -9,9 +9,9 @@ import numpy as np
 from jax import lax
 
 from jaxshape.analysis.constants import uniform_value
-from jaxshape.analysis.sizes import known_nonempty, same_count, same_shape
+from jaxshape.analysis.sizes import known_nonempty, same_shape
 from jaxshape.ir import compat
-from jaxshape.ir.graph import Node, constant_p
+from jaxshape.ir.graph import Node
 from jaxshape.passes.contractions import blocks, selections
 from jaxshape.passes.contractions.terms import Derived, Draft, Sum, Term, aligned, constant, highest, is_widening
 
@@ -20,16 +20,16 @@ _FLOATS = ("bfloat16", "float16", "float32", "float64", "complex64", "complex128
 
 def define(node: Node) -> Term | None:
     """None if the operation is no sum, product, view or selection."""
-    read = _DEFINITIONS.get(node.primitive.name)
-    if read is None or not all(_is_supported(x.aval) for x in (node, *node.inputs)):
+    if not is_definable(node) or not all(_is_supported(x.aval) for x in (node, *node.inputs)):
         return None
+    read = _DEFINITIONS[node.primitive.name]
     if node.dtype == bool and read not in (_view, _broadcast, _transpose, selections.comparison, selections.reversal):
         return None
     return read(node, Draft(node.dtype))
 
 
 def is_definable(node: Node) -> bool:
-    return node.primitive.name in _DEFINITIONS
+    return node.primitive.name in _DEFINITIONS and node.is_pure  # an unknown primitive may have any name
 
 
 def _is_supported(aval: Any) -> bool:
@@ -46,8 +46,6 @@ def _view(node: Node, draft: Draft) -> Term | None:
     operand = node.inputs[0]
     if node.params.get("dimensions") is not None and node.primitive is lax.reshape_p:
         return _permuted(node, draft, node.dimensions)
-    if not same_count(operand.shape, node.shape):
-        return None
     draft.add(operand, axes := draft.axes(operand.shape))
     return draft.term(axes)
 
@@ -146,20 +144,19 @@ def _sum(node: Node, draft: Draft) -> Term:
 def _select(node: Node, draft: Draft) -> Term | None:
     """`where(mask, x, 0)`. It is a product only if the mask marks places, which `regions` checks."""
     mask, *cases = node.inputs
-    if mask.dtype == bool and len(cases) == 2 and uniform_value(cases[0]) == 0 and uniform_value(mask) is None:
+    if mask.dtype == bool and len(cases) == 2 and uniform_value(cases[0]) == 0:
         return _product(node, draft, mask, cases[1])
 
 
 def _constant(node: Node, draft: Draft) -> Term | None:
     """A matrix that was made outside the function: copies of one number, or a diagonal."""
-    if node.primitive is not constant_p or node.ndim != 2 or min(node.shape) < 2:
+    if node.ndim != 2:
         return None
-    value = np.asarray(node.value)
-    if np.all(value[0] == value[0, 0]) and np.all(value == value[0, 0]):
+    value = np.asarray(node.value)  # read by rows, since the first row of most matrices settles it
+    if all(np.all(row == value[0, 0]) for row in value):
         draft.add(constant(value[0, 0], node.dtype), ())
         return draft.term(draft.axes(node.shape))
-    is_square = node.shape[0] == node.shape[1]
-    if is_square and not value[0, 1:].any() and np.count_nonzero(value) == np.count_nonzero(value.diagonal()):
+    if node.shape[0] == node.shape[1] and not any(np.delete(row, at).any() for at, row in enumerate(value)):
         axes = draft.axes(node.shape[:1])
         if np.any(value.diagonal() != 1):
             draft.add(constant(value.diagonal(), node.dtype), axes)

@@ -6,7 +6,9 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import lax
 
+from jaxshape.analysis.progressions import progression
 from jaxshape.analysis.sizes import is_static
+from jaxshape.analysis.structure import identity_axes
 from jaxshape.ir.builder import Builder, body_graph
 from jaxshape.ir.compat_loops import scan_layout
 from jaxshape.ir.export import interpret
@@ -91,13 +93,7 @@ def _making(matrix: Node) -> list[Node]:
 
 def _is_pattern(node: Node) -> bool:
     """A small `eye` is a factor of a Kronecker product only as long as it is known for one."""
-    for _ in range(6):
-        if node.primitive is lax.iota_p:
-            return True
-        if not node.inputs or not is_definable(node) or node.primitive is lax.dot_general_p:
-            return False
-        node = node.inputs[0]
-    return False
+    return node.ndim > 1 and bool(identity_axes(node) or progression(node))
 
 
 def _reformed(loop: Node, graph: Graph, context: Context) -> _Reformed | None:

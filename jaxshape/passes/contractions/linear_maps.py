@@ -142,12 +142,12 @@ def _step(node: Node, axes: _Axes, length: int) -> _Step | None:
     if node.primitive not in _TOGETHER and node.primitive not in _ALONE:
         return None
     passages = [found for axis in (axes.summed, *axes.batch) if (found := passage_to(node, axis))]
-    if len(passages) <= len(axes.batch) or any(x.reduction for x in passages) or extent(node, passages[0]) % length:
+    if len(passages) <= len(axes.batch) or extent(node, passages[0]) % length:
         return None
     pairs = enumerate(zip(node.inputs, passages[0].operands, strict=True))
     changing = [place for place, (x, axis) in pairs if axis is not None and not _is_copies(x, axis)]
     places = changing[:1] if node.primitive in _ALONE else range(len(node.inputs))[_TOGETHER[node.primitive]]
-    if not changing or not set(changing) <= set(places) or node.params.get("fill_value") not in (None, 0):
+    if not changing or not set(changing) <= set(places):
         return None
     if node.primitive is lax.gather_p and node.mode == lax.GatherScatterMode.FILL_OR_DROP and node.fill_value != 0:
         return None

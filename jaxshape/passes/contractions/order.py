@@ -2,7 +2,7 @@
 
 import functools
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import opt_einsum
 
@@ -28,7 +28,8 @@ def best_order(factors: Sequence[Indices], out: Indices, sizes: Mapping[int, flo
 def _search(inputs: tuple[frozenset[int], ...], output: frozenset[int], sizes: tuple[int, ...]) -> Path:
     links = sum(count * (count - 1) // 2 for count in Counter(index for x in inputs for index in x).values())
     if len(inputs) <= _EXHAUSTIVE:
-        search = opt_einsum.paths.optimal
+        # Not `paths.optimal`, which misprices a pair that it has met before with an index kept for a third factor.
+        search: Callable[..., Path] = opt_einsum.paths.DynamicProgramming(search_outer=True)
     elif len(inputs) <= _ANY_NETWORK or (len(inputs) <= _SPARSE_NETWORK and links <= 1.5 * len(inputs)):
         search = opt_einsum.paths.dynamic_programming
     else:

@@ -98,7 +98,7 @@ class Planner:
             while len(group) > 1:
                 kept = _needed(group[:2], [*group[2:], *factors], term.out)
                 if not is_pair and any(type(x.source) is Sum for x in group[:2]):
-                    product = self._cheapest(_part(term, group[:2], kept))
+                    product = self._cheapest(_part(term, group[:2], _as_they_lie(group[:2], kept)))
                 else:
                     product = steps.product(self._tensor(steps, group[0]), self._tensor(steps, group[1]), kept)
                 group[:2] = [Factor(product, product.indices)]
@@ -206,10 +206,11 @@ class Planner:
         far = {_whole(x) for x in others if not positions & set(x.indices)}
         is_safe = selector.source.covers <= set(map(_whole, near)) - far
         is_safe |= not jnp.issubdtype(term.dtype, jnp.inexact)
+        layout = distinct(*(selector.indices if index == selector.indices[-1] else [index] for index in term.out))
         can_mask = set(selector.indices) - positions <= set(term.out)
         for group in [near, others] if (is_safe or can_mask) and 0 < len(near) < len(others) else [others]:
             rest = [x for x in others if not any(x is y for y in group)]
-            product = self._cheapest(_part(term, group, _needed(group, [selector, *rest], term.out)))
+            product = self._cheapest(_part(term, group, _needed(group, [selector, *rest], layout)))
             kept = _needed([Factor(product, product.indices), selector], rest, term.out)
             placed = steps.placed(product, selector.source, selector.indices, kept)
             gone = _local(term, [*group, selector], placed, kept)
@@ -239,6 +240,13 @@ def _needed(group: Sequence[Factor], others: Sequence[Factor], out: Indices) -> 
     needed = [index for index in distinct(out, *(x.indices for x in others)) if index in inside]
     partners = [x.indices for x in others if set(x.indices) == set(needed)]  # multiplied elementwise, so laid out alike
     return distinct(*partners, needed)
+
+
+def _as_they_lie(pair: Sequence[Factor], kept: Indices) -> Indices:
+    """The layout in which a sum that holds an identity leaves the other factor: its new indices where the old were."""
+    array, total = sorted(pair, key=lambda x: type(x.source) is Sum)
+    new = [index for index in total.indices if index not in array.indices]
+    return tuple(x for x in distinct(*([x] if x in kept else new for x in array.indices), new) if x in kept)
 
 
 def _local(term: Term, group: Sequence[Factor], product: Tensor, kept: Indices = ()) -> list[int]:

@@ -104,12 +104,9 @@ class Regions:
         return masked and self._with_operands(node, masked)
 
     def _conjugate(self, node: Node, term: Term) -> Term | None:
-        """Factor by factor. That of a shared value too, if it sums nothing, as in u rho u* with a Kronecker product."""
-        operand = node.inputs[0]
-        inner = self.terms.get(operand)
-        if inner is None or is_dense(inner) or (inner.summed and not self._may_absorb(node, operand)):
-            return None
-        return substitute(term, 0, conjugated(inner))
+        """Factor by factor. That of a shared value too, as in u rho u* with a Kronecker product."""
+        inner = self.terms.get(node.inputs[0])
+        return inner and substitute(term, 0, conjugated(inner))
 
     def _merged_sum(self, node: Node, term: Term, total: Sum) -> Term | None:
         """None if the sum is best left as it is, since no product could gain by going into it."""
@@ -179,7 +176,7 @@ def _factored(total: Sum, dtype: Any) -> Term | None:
         rest.remove(factor)
     used = {index for rest in rests for x in rest for index in x.indices}
     out = tuple(index for index in dict.fromkeys(first.out) if index in used)
-    if len(out) == len(first.out) or (not common and len(set(first.out)) == len(first.out)):
+    if len(out) == len(first.out):
         return None
     inner = tuple(
         replace(term, sizes={x: term.sizes[x] for x in (*out, *term.summed)}, factors=tuple(rest), out=out)

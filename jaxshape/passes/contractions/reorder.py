@@ -12,6 +12,7 @@ from jax import lax
 from jaxshape.analysis.cost import CLEAR_GAIN, Cost, CostModel, is_fused
 from jaxshape.ir.graph import Graph, Node, ancestors
 from jaxshape.ir.origin import Origin
+from jaxshape.ir.properties import VIEWS
 from jaxshape.measure.measurement import format_seconds
 from jaxshape.passes.contractions.planner import Planner
 from jaxshape.passes.contractions.regions import Regions, is_outer_product
@@ -184,11 +185,13 @@ class _Reordering:
 
 
 def _is_structural(model: CostModel, old: Sequence[Node], new: Sequence[Node], read: Collection[Node]) -> bool:
-    """Whether fewer terms are summed, or an expansion is gone. A fused operation more or less is lost in the noise."""
+    """Whether fewer terms are summed, or a large array is gone. A fused operation more or less is lost in noise."""
     largest = functools.partial(_largest, model)
     if largest(old) >= 2 * max(largest(new), largest(read)):
         return True
-    if largest(node for node in old if not is_fused(node)) >= 2 * largest(new):
+    multiplied = {x for node in old if node.primitive is lax.dot_general_p for x in node.inputs}
+    stored = [node for node in old if not is_fused(node) or (node in multiplied and node.primitive not in VIEWS)]
+    if largest(stored) >= 2 * largest(new):
         return True
     before, after = (sum(_summands(model, node) for node in nodes) for nodes in (old, new))
     return after < (1 - CLEAR_GAIN) * before

@@ -1,6 +1,7 @@
 """Slices, gathers, scatters and one-hot comparisons, as products with selectors."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -36,6 +37,8 @@ def _one_hot(node: Node, draft: Draft, places: Node, counter: Node) -> Term | No
     else:
         start, step, count = run.start, sum(run.steps), node.shape[run.axis]
         selector = _lookup((), lambda _: start + step * lax.iota(np.int32, count), length, may_miss=True)
+        if step == 1 and is_static((count, length)) and -count < start < length:
+            selector = replace(selector, stride=1, start=start)  # a shifted identity
     axes = draft.axes(node.shape)
     draft.add(selector, [*(axes[at] for at in varying), axes[axis]])
     return draft.term(axes)

@@ -11,7 +11,7 @@ import numpy as np
 from jax import lax
 
 from jaxshape.analysis.cost import Cost, CostModel
-from jaxshape.analysis.sizes import Size, size_as
+from jaxshape.analysis.sizes import Size, is_static, size_as
 from jaxshape.passes.contractions.terms import Indices, Selector, View
 
 
@@ -223,6 +223,9 @@ class Steps:
     def _sliced(self, value: Any, axis: int, selector: Selector, count: Size, indices: Indices) -> Any:
         if selector.stride == -1:
             part = lax.rev(value, [axis])
+        elif selector.may_miss:
+            start = selector.start or 0
+            part = _padded_along(value, axis, -start, start + count - value.shape[axis])
         elif selector.start is None:
             part = lax.dynamic_slice_in_dim(value, selector.places(self.view)[0], count, axis)
         else:
@@ -267,7 +270,7 @@ class Steps:
             value = self._spread(value, x.indices, before) if positions else value[None]
             if stride == -1:
                 return lax.rev(value, [out.index(target)])
-            return lax.pad(value, self.dtype.type(0), [widths if index == target else (0, 0, 0) for index in out])
+            return _padded_along(value, out.index(target), *widths)
 
         return self._fused(out, compute, f"pad({x.text})", x)
 
@@ -281,6 +284,15 @@ class Steps:
 
         masked = self._fused(out, compute, f"where({x.text})", x)
         return replace(masked, cost=masked.cost + self.model.kernel(self.count(out), 0, kernels=0))
+
+
+def _padded_along(value: Any, axis: int, before: Size, after: Size, between: int = 0) -> Any:
+    """With zeros. A negative width crops by a slice, since some versions of XLA misread a negative pad."""
+    cut = [-width if is_static(width) and width < 0 else 0 for width in (before, after)]
+    if any(cut):
+        value = lax.slice_in_dim(value, cut[0], value.shape[axis] - cut[1], axis=axis)
+    widths = [(before + cut[0], after + cut[1], between) if at == axis else (0, 0, 0) for at in range(value.ndim)]
+    return lax.pad(value, value.dtype.type(0), widths)
 
 
 def _later(compute: Callable[..., Any], operands: Sequence[Tensor]) -> Callable[[], Any]:

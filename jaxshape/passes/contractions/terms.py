@@ -128,7 +128,7 @@ class Term:
 
 def opened(term: Term, node: Node, inner: Term, is_lossy_allowed: bool) -> Term | None:
     """`term` with `inner` wherever `node` stands in it, or None if that cannot be."""
-    if not is_lossy_allowed and is_squared(term, node) and _may_cancel(inner):
+    if not is_lossy_allowed and is_squared(term, node) and may_cancel(inner):
         return None
     result: Term | None = term
     for place in reversed(range(len(term.factors))):  # from the back, since places after a substitution move
@@ -159,7 +159,7 @@ def unsummed_leaves(term: Term) -> Iterator[Node]:
             yield from itertools.chain(*map(unsummed_leaves, factor.source.terms))
 
 
-def _may_cancel(term: Term) -> bool:
+def may_cancel(term: Term) -> bool:
     """|a v|^2 as v (a' a) v would square the loss in such a sum. |a a'|^2 as |a' a|^2 loses nothing."""
     sources = [x.source for x in term.factors if x.indices]
     is_gram = len(sources) == 2 and sources[0] is sources[1] and is_squared(term, sources[0])

@@ -1,17 +1,24 @@
-"""Transposes that XLA's CPU backend carries out, though the product after them could read the matrix as it lies."""
+"""Transposes that XLA's CPU backend carries out, though the work around them could read the arrays as they lie."""
 
+import itertools
+from collections import Counter
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxshape.analysis.parts import bind
 from jaxshape.analysis.sizes import is_static
+from jaxshape.ir.graph import Node, ancestors
+from jaxshape.ir.properties import ELEMENTWISE, is_broadcast
 from jaxshape.rewrite.rule import rule
 from jaxshape.rewrite.values import Value
 from jaxshape.rules.backend import Limits, cpu_lowering
 
 MIN_ELEMENTS = 64 * 64
+_MIN_ENTRIES = 128 * 128
+_MAX_REGION = 64  # operations, so that a long chain is not searched from each of its readers
 
 
 @rule(
@@ -55,3 +62,42 @@ def multiply_thin_untransposed(product: Value, limits: Limits) -> Any:
     if axis == 0 and is_thin and left.size >= limits["thin_product_min_size"]:
         thin = lax.optimization_barrier(jnp.moveaxis(right, inner[1][0], 1))  # or XLA undoes it
         return lax.optimization_barrier(lax.dot(thin, left, precision=product.precision)).T
+
+
+@rule(
+    lax.transpose_p,
+    lax.reduce_sum_p,
+    platforms=["cpu"],
+    fires=(lambda a, v: jnp.where(v > 0, a.T, v).T * a, "f32[160, 128]", "f32[160]"),
+    skips=(lambda a, b: (a.T * b).T, "f32[160, 128]", "f32[128, 160]"),
+)
+def cancel_transposes_around_entries(reader: Value) -> Any:
+    """f(aᵀ, bᵀ)ᵀ = f(a, b), where f works entry by entry, and a sum needs no transposes either.
+
+    Jacobians and `vmap` leave many such.
+    """
+    (end,) = reader.node.inputs
+    region = _entrywise_region(end) if is_static(end.shape) and end.size >= _MIN_ENTRIES else []
+    reads = Counter([end, *(operand for node in region for operand in node.inputs)])
+    leaves = [x for x in reads if x not in region]
+    orders = {x.params.get("permutation") for x in leaves if x.shape == end.shape and not is_broadcast(x)}
+    if not region or len(orders) != 1 or None in orders or any(reader.view(x).uses != reads[x] for x in region):
+        return None
+    (permutation,) = orders
+    back = np.argsort(permutation).tolist()
+    if reader.primitive is lax.transpose_p and list(reader.permutation) != back:
+        return None
+    values = {x: reader.view(x).transpose(back if x.ndim else ()) for x in leaves}
+    for node in region:
+        (values[node],) = bind(node, [values[x] for x in node.inputs])
+    if reader.primitive is lax.transpose_p:
+        return values[end]
+    kept = [source for axis, source in enumerate(permutation) if axis not in reader.axes]
+    total = lax.reduce_sum(values[end], sorted(set(permutation).difference(kept)))
+    return total.transpose([sorted(kept).index(source) for source in kept])
+
+
+def _entrywise_region(end: Node) -> list[Node]:
+    seen = itertools.count()
+    is_outside = lambda x: x.primitive not in ELEMENTWISE or x.shape != end.shape or next(seen) > _MAX_REGION
+    return ancestors([end], is_outside)
