@@ -1,5 +1,6 @@
 """What is known of primitives, whatever their operands."""
 
+import functools
 from collections.abc import Iterator, Mapping
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -72,10 +73,17 @@ def has_ordinary_params(primitive: Primitive, params: Mapping[str, Any]) -> bool
     """Whether the parameters ask for nothing beyond what rules take the primitive to mean."""
     if primitive is lax.dot_general_p and not isinstance(params["precision"], tuple | None):
         return False  # an algorithm of its own
+    if _owners().get(primitive.name, primitive) is not primitive:
+        return False  # another library's, which tables by name would take for JAX's
     if primitive.name not in KNOWN_PARAMS and primitive not in compat.pure_primitives():
         return True  # no built-in rule reads it, and a user's rule for it knows its parameters
     unknown = params.keys() - KNOWN_PARAMS.get(primitive.name, frozenset())
     return all(name in RESTRICTING_PARAMS and params[name] is None for name in unknown)
+
+
+@functools.cache
+def _owners() -> dict[str, Primitive]:
+    return {primitive.name: primitive for primitive in (*compat.pure_primitives(), lax.copy_p)}
 
 
 def is_broadcast(x: Any) -> bool:

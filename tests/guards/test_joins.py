@@ -23,7 +23,7 @@ test_flatten_joins = near_misses(
     "flatten_joins",
     nothing_is_nested=Case(_join, V, V, idle=True),
     the_inner_join_is_needed_anyway=Case(lambda x, y: (inner := _join(x, y), _join(inner, x)), V, V),
-    a_very_wide_join_compiles_slowly=Case(lambda x, y: _join(_join(*[x] * 64), y), V, V),
+    a_very_wide_join_compiles_slowly=Case(lambda x, y: _join(_join(*[x, y] * 32), y), V, V),
 )
 
 test_cancel_slice_of_join = near_misses(
@@ -65,4 +65,9 @@ test_cancel_stack_and_unstack = near_misses(
     "cancel_stack_and_unstack",
     it_is_a_stack_of_stacks=Case(lambda x, y: jnp.stack([jnp.stack([x, y]), jnp.stack([y, x])]), V, V),
     the_layers_change_places=Case(lambda x: jnp.stack(jnp.unstack(x)[::-1]), M),
+)
+
+test_broadcast_for_join_of_copies = near_misses(
+    "broadcast_for_join_of_copies",
+    there_is_one_copy=Case(lambda x: lax.concatenate_p.bind(x, dimension=0), V, disable="drop_empty_operands"),
 )

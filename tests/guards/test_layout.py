@@ -228,3 +228,14 @@ test_multiply_thin_untransposed = near_misses(
     it_was_measured_for_float32=Case(lambda a, b: a.T @ b, "bf16[512, 256]", "bf16[512, 4]"),
     it_is_a_stack=Case(lambda a, b: a.mT @ b, "f32[2, 512, 256]", "f32[2, 512, 4]"),
 )
+
+_A, _B = "f32[160, 128]", "f32[128, 160]"
+
+test_cancel_transposes_around_entries = near_misses(
+    "cancel_transposes_around_entries",
+    nothing_lies_between=Case(lambda a: a.T.sum(0), _A),
+    nothing_is_transposed=Case(lambda a: jnp.exp(a).sum(0), _A),
+    the_operands_lie_differently=Case(lambda a, b: (a.T * b).sum(0), _A, _B),
+    a_value_between_is_needed_anyway=Case(lambda a: (e := jnp.exp(a.T), e.T), _A),
+    the_second_does_not_undo_the_first=Case(lambda a: jnp.exp(a.mT).swapaxes(0, 1), "f32[32, 32, 32]"),
+)

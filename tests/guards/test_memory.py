@@ -38,7 +38,9 @@ test_tile_for_cache = near_misses(
     ),
     the_size_is_unknown=_tiling(_kernel, rows="n"),
     a_running_sum_takes_the_time=_tiling(lambda x, y: lax.cumsum(x @ y.T, 1) @ y),
-    tiles_would_be_computed_twice=_tiling(lambda x, y: ((k := jnp.cos(x @ y.T)) / k.sum(0) / k.sum(1)[:, None]) @ y),
+    tiles_would_be_computed_twice=_tiling(
+        lambda x, y: ((k := jnp.cos(x @ y.T)) / k.sum(0) / k.sum(1)[:, None]) @ y, disable="contractions"
+    ),
     the_products_take_the_time=_tiling(_kernel, width=1024, fires=0, check=_is_silent),
 )
 

@@ -31,6 +31,13 @@ def product_with_blocks(draw):
     return draw.unshared(matrix @ draw.array((n, n), dtype))
 
 
+def entrywise_between_transposes(draw):
+    shape, order = draw.choice([((130, 127), (1, 0)), ((20, 30, 29), (2, 0, 1)), ((20, 30, 29), (0, 2, 1))])
+    x, y = (draw.array(shape).transpose(order) for _ in range(2))
+    z = jnp.where(draw.array(x.shape[-1:]) > 0, x * draw.array((x.shape[-2], 1)), y) + 1
+    return draw.unshared(draw.choice([z.transpose(np.argsort(order)), z.sum(draw.choice([0, -1, (0, 1)]))]))
+
+
 def segment_sum_of_product(draw):
     n, k, segments = draw.size((40, 64)), draw.size(_SIZES), draw.size((1, 3, 9))
     x, w = draw.array((n, k)), draw.array((k, draw.size(_SIZES)))

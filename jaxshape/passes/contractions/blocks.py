@@ -82,7 +82,7 @@ def _known_block(node: Node) -> _Block | None:
     if not is_scatter and node.primitive is not lax.dynamic_update_slice_p:
         return None
     part, indices = (node.inputs[2], node.inputs[1:2]) if is_scatter else (node.inputs[1], node.inputs[2:])
-    known = [known_value(x) for x in indices]
+    known: list[Any] = [known_value(x) for x in indices]
     if any(x is None for x in known) or not is_static((*node.shape, *part.shape)):
         return None
     starts, shape = [start for x in known for start in np.ravel(x).tolist()], part.shape

@@ -29,7 +29,7 @@ def define(node: Node) -> Term | None:
 
 
 def is_definable(node: Node) -> bool:
-    return node.primitive.name in _DEFINITIONS and node.is_pure  # an unknown primitive may have any name
+    return node.primitive.name in _DEFINITIONS
 
 
 def _is_supported(aval: Any) -> bool:

@@ -189,8 +189,8 @@ def _table_axes(
     positions = [index for axis, index in enumerate(picked) if axis not in indexing.windows]
     axes = {axis: positions[at] for axis, at in zip(indexing.table_batch, indexing.indices_batch, strict=True)}
     along = [axis for axis in range(table.ndim) if axis not in (*indexing.collapsed, *axes)]
-    for axis, at in zip(along, indexing.windows, strict=True):
-        axes[axis] = index = picked[at]
+    for axis, place in zip(along, indexing.windows, strict=True):
+        axes[axis] = index = picked[place]
         wanted = 1 if axis in indexing.chosen else table.shape[axis]
         if not known_equal(1 if index is None else draft.sizes[index], wanted):
             return None

@@ -94,7 +94,7 @@ def _gated(spread: Any) -> Any:
 
 @graph_rule(
     numerics="exact",
-    stage="early",
+    stage=("early", "main"),
     fires=(_gated(jnp.diag), "f32[3, 64]", "f32[64]"),
     skips=(_gated(lambda x: x), "f32[3, 64, 64]", "f32[64]"),
 )

@@ -80,7 +80,8 @@ def cancel_transposes_around_entries(reader: Value) -> Any:
     region = _entrywise_region(end) if is_static(end.shape) and end.size >= _MIN_ENTRIES else []
     reads = Counter([end, *(operand for node in region for operand in node.inputs)])
     leaves = [x for x in reads if x not in region]
-    orders = {x.params.get("permutation") for x in leaves if x.shape == end.shape and not is_broadcast(x)}
+    whole = [x for x in leaves if x.shape == end.shape and not is_broadcast(x)]
+    orders: set[Any] = {x.params.get("permutation") for x in whole}
     if not region or len(orders) != 1 or None in orders or any(reader.view(x).uses != reads[x] for x in region):
         return None
     (permutation,) = orders
