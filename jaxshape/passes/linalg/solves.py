@@ -119,10 +119,10 @@ def _read_lu_solve(params: Mapping[str, Any]) -> tuple[bool, int, tuple[int, ...
     if lengths.matvec != 1 or len(jaxprs.solve.out_avals) != 1 or len(jaxprs.solve.eqns) != 1:
         return None
     call, axes = jaxprs.solve.eqns[0].params, _product_axes(body_graph(jaxprs.matvec))
-    if call.get("name") == _jaxshape_definite_solve.__name__:
+    if call.get("name") == "_jaxshape_definite_solve":
         return axes and (False, *axes)
     is_from_jax = call.get("name") == "_lu_solve" and compat.is_defined_by_jax(call["jaxpr"])
-    if not (is_from_jax or call.get("name") == _jaxshape_lu_solve.__name__) or lengths.solve != 2:
+    if not (is_from_jax or call.get("name") == "_jaxshape_lu_solve") or lengths.solve != 2:
         return None
     solver = body_graph(jaxprs.solve)
     steps = [node for node in solver.nodes if node.primitive is lax.linalg.triangular_solve_p]
