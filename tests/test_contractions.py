@@ -146,6 +146,15 @@ def test_a_shifted_identity_is_a_shift(offset):
     assert_close(jaxshape.optimize(fun, strict=True)(*args), fun(*args))
 
 
+def test_indices_that_are_joined_row_by_row_are_not_taken_for_columns():
+    def picked(a, b):
+        pairs = jnp.concatenate([lax.broadcasted_iota(np.int32, (N, 2), 0), jnp.ones((N, 2), np.int32)])
+        return lax.gather(a @ b, pairs, lax.GatherDimensionNumbers((), (0, 1), (0, 1)), (1, 1))
+
+    args = draw(f"f32[{2 * N}, {N}]", M)
+    assert_close(jaxshape.optimize(picked, strict=True)(*args), picked(*args))
+
+
 def test_per_example_gradients_are_never_built():
     args = draw(M, M)
     assert largest_value(report(_clipped_gradients, *args).after) == N**2

@@ -25,9 +25,8 @@ class Progression(NamedTuple):
 
     def bounds(self, shape: Shape) -> tuple[int, int]:
         reach = [(step, step * (size - 1)) for step, size in zip(self.steps, shape, strict=True)]
-        return self.start + sum(x for step, x in reach if step < 0), self.start + sum(
-            x for step, x in reach if step > 0
-        )
+        down, up = (sum(x for step, x in reach if sign * step > 0) for sign in (-1, 1))
+        return self.start + down, self.start + up
 
 
 @analysis
@@ -46,7 +45,7 @@ def progression(node: Node) -> Progression | None:
 
 def run_of(indices: Node, column: int, length: Size) -> tuple[int, int, int | None] | None:
     """The start, stride and axis of a column of indices that rises evenly and stays within `length`."""
-    if indices.primitive is lax.concatenate_p and len(indices.inputs) == indices.shape[-1]:
+    if indices.primitive is lax.concatenate_p and all(x.shape == (*indices.shape[:-1], 1) for x in indices.inputs):
         indices, column = indices.inputs[column], 0
     if (whole := progression(indices)) is None:
         return None
@@ -72,7 +71,7 @@ def _find(node: Node) -> Progression | None:
         return Progression(int(values[0]), (int(gaps[0]),) * node.ndim) if np.all(gaps == gaps[0]) else None
     if primitive is lax.select_n_p:
         return progression(node.inputs[1]) if _is_never_negative_test(node.inputs[0]) else None
-    if primitive in (lax.neg_p, lax.rev_p, lax.slice_p, lax.reshape_p, lax.squeeze_p):
+    if primitive in (lax.neg_p, lax.rev_p, lax.slice_p, lax.reshape_p, lax.squeeze_p, lax.transpose_p):
         whole = progression(node.inputs[0])
         return _rearranged(node, whole) if whole and is_static((*node.shape, *node.inputs[0].shape)) else None
     if primitive not in (lax.add_p, lax.sub_p, lax.mul_p, lax.convert_element_type_p, lax.broadcast_in_dim_p):
@@ -102,6 +101,8 @@ def _rearranged(node: Node, whole: Progression) -> Progression | None:
     if node.primitive is lax.rev_p:
         start += sum(steps[axis] * (shape[axis] - 1) for axis in node.dimensions)
         return Progression(start, tuple(-x if axis in node.dimensions else x for axis, x in enumerate(steps)))
+    if node.primitive is lax.transpose_p:
+        return Progression(start, tuple(steps[axis] for axis in node.permutation))
     if node.primitive is lax.slice_p:
         start += sum(map(operator.mul, steps, node.start_indices))
         strides = map(int, node.strides or (1,) * node.ndim)

@@ -4,6 +4,7 @@ A matrix is the last two axes of an array. Nothing is assumed of an argument's v
 """
 
 import functools
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -13,13 +14,13 @@ from jax import lax
 from jaxshape.analysis.cached import analysis
 from jaxshape.analysis.constants import uniform_value
 from jaxshape.analysis.envelope import Envelope
+from jaxshape.analysis.progressions import progression
 from jaxshape.analysis.sizes import is_static, known_equal
 from jaxshape.ir import compat
 from jaxshape.ir.graph import Node, constant_p
 from jaxshape.ir.properties import ELEMENTWISE, named
 
 _LARGEST_CONSTANT = 2**24  # elements that are worth reading
-_LARGEST_OFFSET = 2**24  # far from wrapping around
 _KEEPS_ZERO = named("abs conj convert_element_type imag neg real sqrt square")
 _REARRANGES = named("slice pad concatenate")
 # The signs of `left - right` at which each comparison holds.
@@ -73,26 +74,11 @@ def varying_axes(node: Node) -> frozenset[int]:
 
 
 @dataclass(frozen=True)
-class _Ramp:
-    """The integers `offset + sum(slope * index[axis])`."""
+class _Mask:
+    """One where the sign of `offset + sum(slope * index[axis])` is among `signs`, and zero elsewhere."""
 
     slopes: dict[int, int]
-    offset: int = 0
-
-    def moved(self, places: dict[int, int]) -> "_Ramp":
-        return _Ramp({places[axis]: slope for axis, slope in self.slopes.items()}, self.offset)
-
-    def plus(self, other: "_Ramp", sign: int) -> "_Ramp":
-        axes = {*self.slopes, *other.slopes}
-        slopes = {axis: self.slopes.get(axis, 0) + sign * other.slopes.get(axis, 0) for axis in axes}
-        return _Ramp({axis: slope for axis, slope in slopes.items() if slope}, self.offset + sign * other.offset)
-
-
-@dataclass(frozen=True)
-class _Mask:
-    """One where the sign of `ramp` is among `signs`, and zero elsewhere."""
-
-    ramp: _Ramp
+    offset: int
     signs: frozenset[int]
 
     def opposite(self) -> "_Mask":
@@ -100,35 +86,21 @@ class _Mask:
 
 
 @analysis
-def _ramp(node: Node) -> _Ramp | None:
-    if not is_numeric(node) or node.dtype not in (np.int32, np.int64):
-        return None
-    ramp = None
-    if (value := uniform_value(node)) is not None:
-        ramp = _Ramp({}, int(value))
-    elif node.primitive is lax.iota_p:
-        ramp = _Ramp(dict.fromkeys(varying_axes(node), 1))
-    elif (carried := carried_axes(node)) is not None and (operand := _ramp(node.inputs[0])):
-        ramp = operand.moved(carried)
-    elif node.primitive in (lax.add_p, lax.sub_p):
-        left, right = map(_ramp, node.inputs)
-        ramp = left and right and left.plus(right, 1 if node.primitive is lax.add_p else -1)
-    is_small = ramp and abs(ramp.offset) < _LARGEST_OFFSET and set(ramp.slopes.values()) <= {-1, 1}
-    return ramp if is_small else None
-
-
-@analysis
 def _mask(node: Node) -> _Mask | None:
     if node.primitive.name in _SIGNS:
-        left, right = map(_ramp, node.inputs)
-        return _Mask(left.plus(right, -1), frozenset(_SIGNS[node.primitive.name])) if left and right else None
+        left, right = map(progression, node.inputs)
+        if left is None or right is None:
+            return None
+        steps = enumerate(itertools.zip_longest(left.steps, right.steps, fillvalue=0))
+        slopes = {axis: a - b for axis, (a, b) in steps if a != b}
+        return _Mask(slopes, left.start - right.start, frozenset(_SIGNS[node.primitive.name]))
     if node.primitive is lax.convert_element_type_p:
         return _mask(node.inputs[0])
     if (carried := carried_axes(node)) is not None and (mask := _mask(node.inputs[0])):
-        return replace(mask, ramp=mask.ramp.moved(carried))
+        return replace(mask, slopes={carried[axis]: slope for axis, slope in mask.slopes.items()})
     if (values := _constant_matrix(node)) is not None and values.ndim == 2 and len(values) > 1:
         is_eye = values.shape[1] == len(values) == np.count_nonzero(values) and (values.diagonal() == 1).all()
-        return _Mask(_Ramp({0: 1, 1: -1}), frozenset([0])) if is_eye else None
+        return _Mask({0: 1, 1: -1}, 0, frozenset([0])) if is_eye else None
     return None
 
 
@@ -140,8 +112,8 @@ def _constant_matrix(node: Node) -> np.ndarray | None:
 def identity_axes(node: Node) -> frozenset[int] | None:
     """The two axes along which the array is an identity matrix, whatever the other indices are."""
     mask = _mask(node)
-    if mask and mask.signs == {0} and not mask.ramp.offset and sorted(mask.ramp.slopes.values()) == [-1, 1]:
-        return frozenset(mask.ramp.slopes) if known_equal(*(node.shape[x] for x in mask.ramp.slopes)) else None
+    if mask and mask.signs == {0} and not mask.offset and sorted(mask.slopes.values()) == [-1, 1]:
+        return frozenset(mask.slopes) if known_equal(*(node.shape[x] for x in mask.slopes)) else None
     return None
 
 
@@ -207,11 +179,11 @@ def _operand_envelope(node: Node, operand: Node) -> Envelope | None:
 
 def _mask_envelope(mask: _Mask, node: Node) -> Envelope | None:
     row, column = node.ndim - 2, node.ndim - 1
-    sign = mask.ramp.slopes.get(column, 0)
-    if sign not in (-1, 1) or mask.ramp.slopes != {row: -sign, column: sign}:
+    sign = mask.slopes.get(column, 0)
+    if sign not in (-1, 1) or mask.slopes != {row: -sign, column: sign}:
         return None
-    # The ramp is zero on one diagonal. Each of its signs is that diagonal, or all to one side of it.
-    middle, sides, far = -sign * mask.ramp.offset, {sign * x for x in mask.signs}, sum(node.shape[-2:])
+    # The sum is zero on one diagonal. Each of its signs is that diagonal, or all to one side of it.
+    middle, sides, far = -sign * mask.offset, {sign * x for x in mask.signs}, sum(node.shape[-2:])
     lowest = -far if -1 in sides else middle + min(sides)
     highest = far if 1 in sides else middle + max(sides)
     return Envelope.band(lowest, highest, *node.shape[-2:])

@@ -11,6 +11,7 @@ from jax import lax
 from jaxshape.analysis.constants import uniform_value
 from jaxshape.analysis.progressions import progression, run_of
 from jaxshape.analysis.sizes import Size, is_static, known_equal
+from jaxshape.analysis.structure import varying_axes
 from jaxshape.ir.graph import Node
 from jaxshape.passes.contractions.terms import Axis, Derived, Draft, Selector, Sum, Term, View
 
@@ -23,7 +24,8 @@ def comparison(node: Node, draft: Draft) -> Term | None:
 
 
 def _one_hot(node: Node, draft: Draft, places: Node, counter: Node) -> Term | None:
-    counted, run, varying = progression(counter), progression(places), _varying_axes(places)
+    counted, run = progression(counter), progression(places)
+    varying = [axis for axis, step in enumerate(run.steps) if step] if run else sorted(varying_axes(places))
     if counted is None or counted.start or (axis := counted.axis) is None or sum(counted.steps) != 1 or axis in varying:
         return None
     length = node.shape[axis]
@@ -42,15 +44,6 @@ def _one_hot(node: Node, draft: Draft, places: Node, counter: Node) -> Term | No
     axes = draft.axes(node.shape)
     draft.add(selector, [*(axes[at] for at in varying), axes[axis]])
     return draft.term(axes)
-
-
-def _varying_axes(node: Node) -> list[int]:
-    if (counted := progression(node)) is not None:
-        return [axis for axis, step in enumerate(counted.steps) if step]
-    if node.primitive is lax.broadcast_in_dim_p:
-        pairs = zip(node.broadcast_dimensions, node.inputs[0].shape, strict=True)
-        return sorted(int(axis) for axis, size in pairs if not known_equal(size, 1))
-    return [axis for axis, size in enumerate(node.shape) if not known_equal(size, 1)]
 
 
 def _clamp(index: Any, last: Size) -> Any:
