@@ -1,8 +1,9 @@
 """Every public function of JAX that takes arrays, through `optimize(strict=True)`, with its gradient.
 
-python tests/long/breadth.py [PATTERN ...]
+python tests/long/breadth.py [--buckets] [PATTERN ...]
 """
 
+import argparse
 import fnmatch
 import inspect
 import sys
@@ -52,11 +53,11 @@ def _traces(fun, *args):
         return False
 
 
-def find_call(name, function):
+def find_call(name, function, with_gradient=True):
     for adapted, arguments in calls_of(name, function):
         call = Call(name, adapted, arguments)
         if _traces(call.results, call.arrays):
-            call.has_gradient = _traces(call.gradient, call.arrays)
+            call.has_gradient = with_gradient and _traces(call.gradient, call.arrays)
             return call
 
 
@@ -89,11 +90,44 @@ def faults(calls):
     return []
 
 
-def main(*patterns):
+def check_in_a_bucket(call):
+    """With each axis of size 4 symbolic, and padded to 7."""
+    spec = [", ".join("n" if size == 4 else "_" for size in x.shape) for x in call.arrays]
+    if "n" not in "".join(spec):
+        return "without such an axis"
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", jaxshape.OptimizationWarning)
+        got = jaxshape.optimize(call.results, shapes=(spec,), buckets={"n": (7,)})(call.arrays)
+    assert_agree(got, jax.jit(call.results)(call.arrays))
+    causes = [str(x.message) for x in caught if x.category is jaxshape.OptimizationWarning]
+    assert all("for each size" in cause for cause in causes), causes
+    return "compiled for each size" if causes else "padded"
+
+
+def in_buckets(functions):
+    counts = Counter()
+    for name, function in functions.items():
+        try:
+            if call := find_call(name, function, with_gradient=False):
+                counts[check_in_a_bucket(call)] += 1
+        except Exception as error:
+            counts["faults"] += 1
+            print(f"FAULT {name}: {frame.summary(error)}", flush=True)
+    print(dict(counts))
+    return bool(counts["faults"])
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("patterns", nargs="*", default=["*"], help="of names, such as 'numpy.linalg.*'")
+    parser.add_argument("--buckets", action="store_true", help="on padded arrays, without gradients")
+    flags = parser.parse_args()
     warnings.simplefilter("ignore")  # of deprecated functions, and of the arguments that are tried
     frame.run_tidied_graphs_too()
-    is_wanted = lambda name: not patterns or any(fnmatch.fnmatch(name, pattern) for pattern in patterns)
+    is_wanted = lambda name: any(fnmatch.fnmatch(name, pattern) for pattern in flags.patterns)
     functions = {name: x for name, x in public_functions().items() if is_wanted(name)}
+    if flags.buckets:
+        return in_buckets(functions)
     counts, batch, missing = Counter(), [], []
     for place, (name, function) in enumerate(functions.items(), 1):
         if call := find_call(name, function):
@@ -114,4 +148,4 @@ def main(*patterns):
 
 
 if __name__ == "__main__":
-    sys.exit(main(*sys.argv[1:]))
+    sys.exit(main())

@@ -227,7 +227,7 @@ def _run_briefly(trial):
         raise _OutOfTime
 
     signal.signal(signal.SIGPROF, stop)
-    signal.setitimer(signal.ITIMER_PROF, _MAX_SECONDS)
+    signal.setitimer(signal.ITIMER_PROF, _MAX_SECONDS, 1)
     try:
         return run(trial)
     except _OutOfTime:
