@@ -155,6 +155,25 @@ test_weighing_plans = near_misses(
 )
 
 
+def _rotation(i):
+    return jnp.eye(N).at[i, i + 1].set(2)
+
+
+test_update_rows_for_rotation = near_misses(
+    "update_rows_for_rotation",
+    its_rows_are_a_batch=Case(lambda a, i: jnp.einsum("ij,ij->i", _rotation(i), a), M, "i32[]"),
+    both_axes_are_summed=Case(lambda a, i: jnp.tensordot(_rotation(i), a), M, "i32[]"),
+    the_types_differ=Case(lambda a, i: _rotation(i) @ a, f"i32[{N}, {N}]", "i32[]"),
+    it_is_no_identity=Case(lambda a, i: a.at[i, i].set(2) @ a, M, "i32[]"),
+    many_entries_are_set=Case(lambda a, i: _rotation(i) @ a, M, I),
+    places_are_clipped=Case(lambda a, i: jnp.eye(N).at[i, i].set(2, mode="clip") @ a, M, "i32[]"),
+    a_row_is_set=Case(lambda a, i: jnp.eye(N).at[i].set(2) @ a, M, "i32[]"),
+    booleans_do_not_add=Case(
+        lambda a, i: jnp.eye(N, dtype=bool).at[i, i].set(False) @ a, f"bool[{N}, {N}]", "i32[]"
+    ),
+)
+
+
 def _recurrence(w, xs):
     x = xs[0]
     for i in range(40):

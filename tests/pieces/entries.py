@@ -31,6 +31,15 @@ def product_with_blocks(draw):
     return draw.unshared(matrix @ draw.array((n, n), dtype))
 
 
+def product_with_rotation(draw):
+    n, dtype = draw.size((16, 24, 33)), draw.dtype(("float32", "bfloat16", "complex64", "int8"))
+    places, matrix = _places(draw, 3, 3) * draw.choice([1, 1, n // 3]), jnp.eye(n, dtype=dtype)
+    for _ in range(draw.choice([1, 2, 4])):
+        matrix = matrix.at[draw.choice(places), draw.choice(places)].set(draw.array((), dtype))
+    matrix, x = draw.choice([matrix, matrix.T]), draw.array(draw.choice([(n,), (n, n), (2, n, n)]), dtype)
+    return draw.unshared(draw.choice([lambda: matrix @ x, lambda: x @ matrix])())
+
+
 def entrywise_between_transposes(draw):
     shape, order = draw.choice([((130, 127), (1, 0)), ((20, 30, 29), (2, 0, 1)), ((20, 30, 29), (0, 2, 1))])
     x, y = (draw.array(shape).transpose(order) for _ in range(2))

@@ -8,4 +8,5 @@ planner.py, steps.py            the cheapest way to evaluate a term, from the st
 reorder.py                      the rule: which shared values to give up, and which plans to take
 linear_maps.py                  a second rule, for linear work that no term can hold
 in_loops.py                     a third, for products that were multiplied out for a loop
+rotations.py                    a fourth, for an identity with a few entries set at any places
 """
