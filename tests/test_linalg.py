@@ -328,3 +328,12 @@ def test_symbolic_sizes():
     (n,) = jax.export.symbolic_shape("n")
     a, v = jax.ShapeDtypeStruct((n, n), np.float32), jax.ShapeDtypeStruct((n,), np.float32)
     assert "solve_for_inverse" in fired(lambda a, v: inv(a) @ v + slogdet(jnp.diag(v))[1], a, v)
+
+
+def test_a_structured_solve_without_right_hand_sides():
+    def fun(a, b, c):
+        product = jnp.kron(a * jnp.eye(7), b[::-1])
+        return solve(product.T, c), slogdet(product)
+
+    args = regular(7), regular(8), normal(56, 0)
+    assert_close(jaxshape.optimize(fun, strict=True, disable=["constants"])(*args), jax.jit(fun)(*args))

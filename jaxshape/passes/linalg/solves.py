@@ -126,7 +126,7 @@ def _read_lu_solve(params: Mapping[str, Any]) -> tuple[bool, int, tuple[int, ...
         return None
     solver = body_graph(jaxprs.solve)
     steps = [node for node in solver.nodes if node.primitive is lax.linalg.triangular_solve_p]
-    if any(x.conjugate_a or x.inputs[0] is not solver.inputs[0] for x in steps):
+    if not steps or any(x.conjugate_a or x.inputs[0] is not solver.inputs[0] for x in steps):  # none if it is empty
         return None
     return axes and (steps[0].transpose_a, *axes)
 
