@@ -38,6 +38,7 @@ from jaxshape.analysis.cost import model_for
 from jaxshape.api.options import parse
 from jaxshape.catalog import builtin_rules
 from jaxshape.ir.compat_calls import default_machine
+from jaxshape.ir.compat_traced import _expanded
 from jaxshape.rewrite.errors import OptimizationError, Refusal
 
 _MAX_SECONDS = 3  # for one program
@@ -104,6 +105,8 @@ class Case:
 
     def is_ill_conditioned(self, want):
         """Whether rounding moves the original itself by a good share of the tolerance."""
+        if any(x.primitive.name == "lu" for x in self.equations) and _is_finite(self.args) and not _is_finite(want):
+            return True  # a singular matrix
         return self.difference(want, Interpreter(is_wide=True)(self.jaxpr, *self.args), self.tolerance / 16)
 
 
@@ -119,7 +122,7 @@ def _taking_close_calls(trial):
 
 def _rewrite(jaxpr, options):
     with mock.patch("jaxshape.memory.limit.compiled_peak", lambda *_: None):  # the estimate stands, as for a GPU
-        frame.outcomes.append(pipeline.rewrite(jaxpr, options, default_machine()))
+        frame.outcomes.append(pipeline.rewrite(_expanded(jaxpr), options, default_machine()))
     return frame.outcomes[-1].rewritten
 
 
