@@ -69,6 +69,9 @@ def cases(table):
             inv(a)[v.argmax()],
             jax.lax.dynamic_slice(inv(-a), (v.argmax(), N), (2, 5)),
         ),
+        "column of each": lambda a, v, m: jax.vmap(lambda a, v: inv(a)[:, v.argsort()[:2]])(
+            jnp.stack([a, a.T]), m.T[:2]
+        ),
         "sums": lambda a, v, m: (inv(a).sum(0), inv(-a).sum(), solve(a, jnp.sin(a)).mean(1)),
         "weighted sums": lambda a, v, m: (jnp.sum(inv(a) * v, 1), jnp.sum(v[:, None] * inv(jnp.stack([a, a.T])), 1)),
         "block diagonal": lambda a, v, m: inv(block_diag(a, a.T + m @ m.T / N)) @ jnp.tile(v, 2),
@@ -337,3 +340,14 @@ def test_a_structured_solve_without_right_hand_sides():
 
     args = regular(7), regular(8), normal(56, 0)
     assert_close(jaxshape.optimize(fun, strict=True, disable=["constants"])(*args), jax.jit(fun)(*args))
+
+
+@cases(
+    {
+        "filled with a number": lambda a, i: jnp.take(inv(a), i + N, 1, fill_value=7),
+        "one entry of each row": lambda a, i: jnp.take_along_axis(inv(a), jnp.tile(i, N // 2)[:, None], 1),
+        "weights along both axes": lambda a, i: jnp.sum(inv(a) * a, 1),
+    }
+)
+def test_reading_that_mixes_the_solved_axis_keeps_the_inverse(fun):
+    assert "solve_for_inverse" not in fired(fun, regular(N), np.arange(2))

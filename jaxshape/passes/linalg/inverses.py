@@ -167,8 +167,8 @@ def _move(use: _Use, solve: Solve) -> _Move | None:
     if reader.primitive is lax.dot_general_p:
         return _product_move(use, ends, batch_axes)
     if reader.primitive is lax.gather_p:
-        windows = [x for x in passages(reader) if x.operands[1] is None and not x.reduction]
-        whole: Any = {x.operands[0]: x.results[0] for x in windows}
+        kept_whole = [x for x in passages(reader) if x.operands[1] is None or x.operands[0] in batch_axes]
+        whole: Any = {x.operands[0]: x.results[0] for x in kept_whole if not x.reduction}
         end = next((end for end in ends if whole.keys() >= {end, *batch_axes}), None)
         if end is None or (reader.mode == lax.GatherScatterMode.FILL_OR_DROP and not np.isnan(reader.fill_value)):
             return None
