@@ -64,7 +64,7 @@ test_cancel_slice_of_stack = near_misses(
 test_cancel_stack_and_unstack = near_misses(
     "cancel_stack_and_unstack",
     it_is_a_stack_of_stacks=Case(lambda x, y: jnp.stack([jnp.stack([x, y]), jnp.stack([y, x])]), V, V),
-    the_layers_change_places=Case(lambda x: jnp.stack(jnp.unstack(x)[::-1]), M),
+    the_layers_change_places=Case(lambda x: jnp.stack(jnp.unstack(x)[::-1]), M, disable=["join_rows_at_once"]),
 )
 
 test_broadcast_for_join_of_copies = near_misses(

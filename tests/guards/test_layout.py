@@ -84,7 +84,7 @@ test_column_sums_from_row_sums = near_misses(
     a_reciprocal_depends_on_the_sign_of_zero=_by_two_coordinates(lambda dx, dy: jnp.tanh((dx * dy) ** -1)),
     a_sum_of_squares_has_one_zero=Case(lambda x: ((d := _gaps(x)) / (d * d + 1)).sum(0), POINTS, fires=1),
     the_points_themselves_have_one_zero=Case(
-        lambda x: jnp.tanh(1 / ((x := (x[:, None] - x[::-1]).sum(1))[:, None] * x)).sum(0), POINTS, fires=1
+        lambda x: jnp.tanh(1 / ((x := jnp.tanh(_gaps(x)).sum(1))[:, None] * x)).sum(0), POINTS, fires=1
     ),
 )
 
@@ -226,6 +226,9 @@ test_multiply_thin_untransposed = near_misses(
     the_result_is_as_large=Case(lambda a, b: a.T @ b, "f32[16, 8192]", "f32[16, 32]"),
     both_sides_are_thin=Case(lambda a, b: a.T @ b, "f32[8192, 32]", "f32[8192, 8]"),
     it_was_measured_for_float32=Case(lambda a, b: a.T @ b, "bf16[512, 256]", "bf16[512, 4]"),
+    it_sums_no_axis=Case(
+        lambda a, b: lax.dot_general(a, b, (((), ()), ((0, 1), (0, 1)))), SQUARE, SQUARE, disable=["contractions"]
+    ),
     it_is_a_stack=Case(lambda a, b: a.mT @ b, "f32[2, 512, 256]", "f32[2, 512, 4]"),
 )
 

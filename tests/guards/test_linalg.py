@@ -69,6 +69,13 @@ test_solve_for_inverse = near_misses(
     one_axis_of_the_inverse_is_a_batch=Case(
         lambda a, b: _contract(inv(a), b, ((1,), (1,)), ((0,), (0,))), A, A, disable=["contractions"]
     ),
+    single_entries_are_picked=Case(lambda a, i: inv(a)[i, i], A, "i32[2]"),
+    a_missing_column_is_filled=Case(
+        lambda a, b, i: solve(a, b).at[:, i].get(mode="fill", fill_value=1), A, WIDE, "i32[2]"
+    ),
+    the_weights_vary_along_the_solved_axis=Case(
+        lambda a, b: (solve(a, b) * b).sum(1), A, WIDE, disable=["contractions"]
+    ),
     the_inverse_is_a_divisor=Case(lambda a, s, v: (s / inv(a)) @ v, A, "f32[]", V),
 )
 
@@ -111,10 +118,18 @@ test_solve_by_structure = near_misses(
     "solve_by_structure",
     the_solver_is_unknown=Case(lambda a, b: _iterated(jnp.tril(a), b), A, V),
     the_inverse_of_a_band_may_yet_become_a_solve=Case(lambda d: inv(_band(d)), "f32[128]"),
+    one_block_is_nearly_all=Case(
+        lambda a, b, v: solve(jax.scipy.linalg.block_diag(a, b), v), "f32[4, 4]", "f32[124, 124]", "f32[128]"
+    ),
     the_transposed_matrix_has_no_factors=Case(lambda a, v: solve(a.T, v), A, V),
     the_transposition_mixes_the_stack=Case(
         lambda a, b: (solve(a, b), solve(a.swapaxes(0, 1), b)), "f32[4, 4, 4]", "f32[4, 4, 1]"
     ),
+)
+
+test_open_cholesky_solve = near_misses(
+    "open_cholesky_solve",
+    the_other_rules_read_it_as_it_is=Case(lambda x, v: solve(x.T @ x, v), LARGE, "f32[512]"),
 )
 
 test_invert_by_structure = near_misses(

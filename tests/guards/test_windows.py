@@ -114,6 +114,16 @@ test_triangle_product_as_running_sum = near_misses(
     a_stored_matrix_without_zeros_is_not_read=Case(
         lambda x: jnp.asarray(np.ones((N, N), "float32")) @ x, X, spares="numpy.tri"
     ),
+    the_weights_wrap_before_the_product=Case(
+        lambda u, x: lax.dot(jnp.tril(jnp.outer(u, u)), x, preferred_element_type="int32"), "i8[512]", "i32[512, 4]"
+    ),
+    the_mask_is_copies_of_one_row=_times(lambda a: jnp.where(np.tri(1, N, dtype=bool), a, 0), X, "f32[512, 512]"),
+    the_triangle_is_upside_down=_times(lambda: jnp.flip(jnp.tri(N), 0)),
+    the_triangle_is_small=_times(lambda: jnp.tri(64), "f32[64, 4]"),
+    the_sum_is_along_a_third_axis=Case(
+        lambda v: (jnp.tri(N)[..., None] * v).sum(2), "f32[512]", disable=["contractions"]
+    ),
+    the_triangle_divides=Case(lambda v: (v / jnp.tri(N)).sum(1), "f32[512]"),
     the_mask_is_unknown=_times(lambda mask: jnp.where(mask, 1.0, 0.0), X, "bool[512, 512]"),
     a_float_of_8_bits_has_no_wider_type=Case(
         lambda x: lax.dot(jnp.tri(N), x.astype("float8_e4m3fn"), preferred_element_type="float8_e4m3fn"), X
@@ -121,9 +131,22 @@ test_triangle_product_as_running_sum = near_misses(
 )
 
 
-def _blur(kernel, x="f32[1, 1, 96, 96]", g="f32[7]", strides=(1, 1), **keywords):
-    convolve = lambda x, g: lax.conv_general_dilated(x, kernel(g)[None, None], strides, "SAME", **keywords)
-    return Case(convolve, x, g, x64="f64" in x)
+def _blur(kernel, x="f32[1, 1, 96, 96]", g="f32[7]", strides=(1, 1), padding="SAME", fires=0, **keywords):
+    convolve = lambda x, g: lax.conv_general_dilated(x, kernel(g)[None, None], strides, padding, **keywords)
+    return Case(convolve, x, g, x64="f64" in x, fires=fires)
+
+
+def _table(*, rest=1.0, corner=1.0):
+    """Ones in the first row and column, which are the profiles."""
+    table = np.ones((7, 7), "float32")
+    table[1:, 1:], table[-1, -1] = rest, corner
+    return _blur(lambda _: jnp.asarray(table))
+
+
+def _with_a_wrong_tail(_):
+    table = np.outer(*[np.float32(0.1) ** np.arange(7)] * 2).astype("float32")
+    table[-1, -1] *= 2
+    return jnp.asarray(table)
 
 
 test_convolve_by_axes = near_misses(
@@ -136,5 +159,15 @@ test_convolve_by_axes = near_misses(
     the_kernel_is_a_sum=_blur(lambda g: g[:, None] + g),
     the_weights_wrap=_blur(lambda g: jnp.outer(g, g), "i8[1, 1, 96, 96]", "i8[7]", preferred_element_type="int32"),
     the_table_is_zero=_blur(lambda _: jnp.asarray(np.zeros((7, 7), "float32"))),
+    the_table_has_a_nan=_table(corner=np.nan),
+    small_errors_add_up=_table(rest=1 - 2e-6),
+    a_tiny_weight_is_far_off=_blur(_with_a_wrong_tail),
+    a_profile_is_too_long_to_unroll=_blur(lambda g: jnp.outer(g, g), g="f32[65]"),
+    there_is_no_padding_to_skip=_blur(
+        lambda g: jnp.outer(g, g), "f64[1, 1, 96, 96]", "f64[7]", padding="VALID", fires=1
+    ),
+    integers_have_no_infinite_weight=_blur(
+        lambda _: jnp.ones((3,) * 4, "int32"), "i32[1, 1, 8, 8, 8, 8]", strides=(1,) * 4, fires=1
+    ),
     it_mixes_channels=Case(lambda x: lax.conv(x, jnp.ones((1, 2, 7, 7)), (1, 1), "SAME"), "f32[1, 2, 96, 96]"),
 )

@@ -78,7 +78,7 @@ def _triangle(node: Node) -> Triangle | None:
 def triangle_product_as_running_sum(total: Value, limits: Limits) -> Any:
     """`tril(ones) @ x` is `cumsum(x)`: from either side, for either triangle and any diagonal, with weights on its
     rows and columns, and written as a masked sum."""
-    if not has_keys(total.dtype) or total.dtype == np.bool_ or not all(_fits(x, total) for x in total.inputs):
+    if not has_keys(total.dtype) or not all(_fits(x, total) for x in total.inputs):
         return None
     for terms, length in _terms(total):
         masks = [x for x in terms if _triangle(x.node) or x.node.dtype == np.bool_]
