@@ -34,6 +34,7 @@ class Outcome:
     before: Graph
     after: Graph
     context: Context
+    failure: str = ""  # why the rules were given up, if they were
 
     @functools.cached_property
     def rewritten(self) -> ClosedJaxpr:
@@ -50,6 +51,10 @@ def rewrite(
     jaxpr: ClosedJaxpr, options: Options, machine: Machine, stages: tuple[Stage, ...] = STAGES, may_time: bool = True
 ) -> Outcome:
     """Under `tune`, without `may_time`, a choice that is not stored yet is left to the cost model."""
+    if is_too_large(jaxpr):
+        cause = f"it has {operation_count(jaxpr)} operations, and the limit is {MAX_OPERATIONS}"
+        unmet = "" if options.memory_limit is None else ". Its memory_limit is not enforced"
+        return _as_written(jaxpr, from_jaxpr(jaxpr), options, machine, OptimizationError(cause + unmet))
     if not options.tune or stages != STAGES:
         return _rewrite(jaxpr, options, machine, stages, Choice())
 
@@ -83,7 +88,7 @@ def _rewrite(
         forms.append(Outcome(jaxpr, outcome.before, outcome.before, new_context(options, machine)))
     with compat.standard_tracing(x64=_has_wide_types(outcome.before)):
         chosen, after = enforce([Form(x.after, x.runnable, x.context) for x in forms])
-    return Outcome(jaxpr, outcome.before, after, chosen.context)
+    return replace(outcome, after=after, context=chosen.context)
 
 
 def _partitioned_rewrites(outcome: Outcome) -> list[Rewrite]:
@@ -110,22 +115,24 @@ def _objection_on_devices(outcome: Outcome) -> str | None:
 
 
 def _apply_rules(jaxpr: ClosedJaxpr, context: Context, machine: Machine, stages: tuple[Stage, ...]) -> Outcome:
-    """After a failure, the outcome is the original program and a warning, or under `strict` an error."""
-    options, before = context.options, from_jaxpr(jaxpr)
+    before = from_jaxpr(jaxpr)
     if context.layout:
         mark_split_axes(before.inputs, context.layout.arguments)
     try:
-        if is_too_large(jaxpr):
-            raise OptimizationError(f"it has {operation_count(jaxpr)} operations, and the limit is {MAX_OPERATIONS}")
         return Outcome(jaxpr, before, run_stages(before, context, stages), context)
     except Refusal:
         raise
     except Exception as error:
-        if options.strict:
-            raise
-        cause = str(error) if isinstance(error, OptimizationError) else f"{type(error).__name__}: {error}"
-        warn_once(options, f"jaxshape runs the function as written, because {cause}")
-        return Outcome(jaxpr, before, before, new_context(options, machine))
+        return _as_written(jaxpr, before, context.options, machine, error)
+
+
+def _as_written(jaxpr: ClosedJaxpr, graph: Graph, options: Options, machine: Machine, error: Exception) -> Outcome:
+    """After a failure, the outcome is the original program and a warning, or under `strict` the error."""
+    if options.strict:
+        raise error
+    cause = str(error) if isinstance(error, OptimizationError) else f"{type(error).__name__}: {error}"
+    warn_once(options, f"jaxshape runs the function as written, because {cause}")
+    return Outcome(jaxpr, graph, graph, new_context(options, machine), cause)
 
 
 def run_stages(graph: Graph, context: Context, stages: tuple[Stage, ...] = STAGES) -> Graph:

@@ -127,6 +127,7 @@ def test_explain_says_why_a_gain_was_given_up():
     found = report(_chain, *args)
     assert not found.rewrites
     assert "the devices would exchange" in found.declined[0].reason
+    assert "counts whole" in repr(found) and "counts whole" in repr(found.plan)
     assert_lowers_as_jit(_chain, *args)
 
 

@@ -4,6 +4,7 @@ import html
 import re
 import shutil
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import jax.numpy as jnp
@@ -57,6 +58,38 @@ def test_only_what_changed_is_marked_inside_loops_too():
         r"<mark>│ .*? = (\w+)", jaxshape.explain(loop, f32(200, 200), f32(200, 200), f32(200))._repr_html_()
     )
     assert "dot_general" in marked and "tanh" not in marked
+
+
+def test_one_letter_never_stands_for_two_values():
+    def update(k, h, p):
+        q = (jnp.eye(96) - k @ h) @ p  # is rewritten to another difference of the same type
+        return q, jnp.trace(q @ q.T)
+
+    text = words(jaxshape.explain(update, f32(96, 8), f32(8, 96), f32(96, 96)))
+    assert text.count("reorder_contractions") == 2 and "A: f32[96,96]" not in text
+
+
+def test_a_saving_inside_a_scan_counts_for_each_step():
+    def saving(steps):
+        loop = lambda a, v: lax.scan(lambda v, _: (jnp.tanh(a * v) @ a @ v, None), v, length=steps)[0]
+        return max(x.saving for x in jaxshape.explain(loop, f32(200, 200), f32(200)).rewrites)
+
+    assert saving(1000) == pytest.approx(10 * saving(100)) and saving(100) > 0
+
+
+def test_threads_draw_the_same_page_and_leave_the_settings_of_matplotlib():
+    settings = pytest.importorskip("matplotlib").rcParams
+    plan, usual = jaxshape.plan(jnp.exp, f32(3)), settings["font.size"]
+    with ThreadPoolExecutor(4) as pool:
+        assert len(set(pool.map(lambda _: plan._repr_html_(), range(6)))) == 1
+    assert settings["font.size"] == usual
+
+
+def test_tidying_alone_is_drawn_only_in_a_small_program(monkeypatch):
+    report = jaxshape.explain(lambda x: jnp.exp(x.T.T), f32(3, 4))
+    assert "After 1 operation" in words(report)
+    monkeypatch.setattr("jaxshape.report.html.pages._LARGE", 2)
+    assert "As written 3 operations" in words(report)
 
 
 def test_refusals_and_advice():

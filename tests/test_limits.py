@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 from jax import lax
-from support import count_calls, draw
+from support import assert_close, count_calls, draw
 
 import jaxshape
 from jaxshape import pipeline
@@ -76,13 +76,37 @@ def test_endless_rules_are_stopped_early(rules):
         _work(lambda x: jnp.sin(x) + jnp.sin(2 * x), X, rules=rules, most=3_000_000)
 
 
-def test_a_graph_past_the_limit_is_not_imported(monkeypatch):
+def _doubled():
     """Each call uses the one before twice, so that 40 small jaxprs stand for 2**40 operations."""
     fun = jnp.sin
     for _ in range(40):
         fun = jax.jit(lambda x, inner=fun: inner(inner(x)))
+    return fun
+
+
+@pytest.mark.parametrize("options", [{}, {"tune": True}, {"memory_limit": 2**20}], ids=str)
+def test_a_graph_past_the_limit_is_not_imported(options):
     with pytest.raises(OptimizationError, match="operations, and the limit is"):
-        _work(fun, X, most=100_000)
+        _work(_doubled(), X, most=100_000, **options)
+
+
+def test_no_option_or_report_reads_a_graph_past_the_limit():
+    def use():
+        with pytest.warns(jaxshape.OptimizationWarning, match="memory_limit is not enforced"):
+            report = jaxshape.explain(jaxshape.optimize(_doubled(), tune=True, memory_limit="1MiB"), X)
+        for shown in filter(None, [repr(report), report._repr_html_()]):
+            assert "runs as written, because it has" in shown and "nothing to gain" not in shown
+        with pytest.raises(ValueError, match="cannot be planned"):
+            _ = report.plan
+
+    count_calls(use, 5_000_000, TooMuchWork)
+
+
+def test_a_stepwise_function_past_the_limit_runs_fused(monkeypatch):
+    monkeypatch.setattr("jaxshape.ir.builder.MAX_OPERATIONS", 1)
+    monkeypatch.setattr("jaxshape.api.stepwise.split", None)
+    with pytest.warns(jaxshape.OptimizationWarning, match="operations, and the limit is"):
+        assert_close(jaxshape.optimize(lambda x: -jnp.sin(x), mode="stepwise")(X), -jnp.sin(X))
 
 
 def test_nesting_up_to_the_limit_is_rewritten():

@@ -44,6 +44,7 @@ def test_mistakes_are_refused_before_the_cell_runs(shell):
     for line, cell, complaint in [
         ("", "ran = 1", "ends in a call"),
         ("--fast", "ran = 1\nabs(1)", "no flag --fast"),
+        ("numerics=fast", "ran = 1\nabs(1)", "Quote text"),
         ("numerics fast", "ran = 1\nabs(1)", "flags and then keywords"),
     ]:
         with pytest.raises(UsageError, match=complaint):
@@ -51,6 +52,12 @@ def test_mistakes_are_refused_before_the_cell_runs(shell):
     with pytest.raises(TypeError, match="Did you mean 'numerics'"):
         shell.run_cell_magic("jaxshape", "numeric='fast'", "ran = 1\nabs(1)")
     assert "ran" not in shell.user_ns
+
+
+@pytest.mark.parametrize("cell", ["print(jnp.sin(1.0))", "jnp.sin(1.0).sum()"])
+def test_a_call_around_the_one_that_was_meant_is_refused(shell, cell):
+    with pytest.raises(UsageError, match="would compare only"):
+        shell.run_cell_magic("jaxshape", "", cell)
 
 
 def test_the_options_of_the_line_reach_inside_a_library_function(shell, capsys):

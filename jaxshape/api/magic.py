@@ -5,6 +5,8 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import jax
+
 from jaxshape.api.compare import compare
 from jaxshape.api.explain import explain
 from jaxshape.api.libraries import through_libraries
@@ -48,6 +50,9 @@ def _run(shell: Any, line: str, cell: str) -> Any:
     execute(ast.Module(statements[:-1], []))
     collect = ast.parse("lambda *args, **kwargs: (args, kwargs)", mode="eval").body
     (fun, *args), kwargs = execute(ast.Expression(ast.Call(collect, [call.func, *call.args], call.keywords)))
+    if fun is print or isinstance(getattr(fun, "__self__", None), jax.Array):
+        outer = "print" if fun is print else "a method of an array"
+        raise _usage(f"would compare only {outer}, which is the cell's last call. End the cell in f(x, y) alone.")
     if "--explain" in flags:
         display(_with_options(explain, options)(fun, *args, **kwargs))
     comparison = _with_options(compare, options)(fun, *args, **kwargs)
@@ -87,7 +92,10 @@ def _settings(line: str, namespace: dict[str, Any]) -> tuple[list[str], dict[str
         raise _usage(
             f'takes flags and then keywords, as in --explain numerics="fast", tune=True. Got: {line}'
         ) from None
-    options = eval(keywords, namespace)
+    try:
+        options = eval(keywords, namespace)
+    except NameError as error:
+        raise _usage(f'reads its keywords as Python: {error}. Quote text, as in numerics="fast".') from None
     parse(options)  # refuses a bad option before the cell runs
     return flags, options
 

@@ -8,6 +8,7 @@ import jax
 from jaxshape import pipeline
 from jaxshape.api.wrapper import Wrapper, flat_arguments
 from jaxshape.ir import compat
+from jaxshape.ir.builder import is_too_large
 from jaxshape.ir.compat_calls import Machine
 from jaxshape.ir.compat_traced import Boundary, boundary
 from jaxshape.memory.planner import place
@@ -31,6 +32,8 @@ class Stepwise(Wrapper):
             return self.jitted(*args, **kwargs)
         traced = self.jitted.trace(*args, **kwargs)  # JAX caches it, by the types of the arguments
         leaves, edge = flat_arguments(self.jitted, args, kwargs), boundary(traced)
+        if is_too_large(edge.jaxpr):
+            return self.jitted(*args, **kwargs)  # which warns of that
         placed = [x.sharding for x in leaves if isinstance(x, jax.Array) and x.committed]
         if len({frozenset(sharding.device_set) for sharding in placed}) > 1 or not _agree(leaves, edge):
             traced.lower()  # raises JAX's own error, before anything is donated

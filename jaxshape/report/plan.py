@@ -11,6 +11,7 @@ from jaxshape.memory.donation import Owner
 from jaxshape.memory.program import Alias
 from jaxshape.report.display import Displayed
 from jaxshape.report.staged import Staged, Stager
+from jaxshape.report.text import PARTITIONED
 from jaxshape.runtime.inspection import StepRecord, records
 from jaxshape.runtime.kernels import Kernels
 from jaxshape.runtime.stepwise import Executable, Run
@@ -89,6 +90,8 @@ class Plan(Displayed):
         if (donation := self._staged.donation).arguments:
             given, peak = map(format_bytes, (donation.nbytes, donation.peak_bytes))
             lines.append(f"  {donation.keywords} would give {given} to the results, for a peak of {peak}")
+        if self._staged.outcome.context.devices > 1:
+            lines.append(f"  {PARTITIONED}")
         return "\n".join(lines)
 
     def _markup(self) -> str:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from jaxshape.ir.builder import is_too_large
 from jaxshape.ir.compat_traced import Boundary
 from jaxshape.memory.donation import Donation, Owner, worth_donating
 from jaxshape.memory.planner import peak_bytes, place
@@ -22,6 +23,8 @@ class Staged:
 
     @functools.cached_property
     def steps(self) -> Steps:
+        if is_too_large(self.outcome.original):
+            raise ValueError(f"The function cannot be planned, because {self.outcome.failure}. Plan a part of it.")
         return split(self.outcome.after, self.boundary.names, self.boundary.donated)
 
     @functools.cached_property

@@ -24,6 +24,7 @@ class Rewrite:
     detail: str = ""
     is_tidying: bool = field(default=False, repr=False)  # XLA does as much by itself
     is_local: bool = field(default=False, repr=False)  # it is in code for one device
+    runs: float = field(default=1, repr=False)  # in each call of the function
 
     @property
     def source(self) -> Source:
@@ -31,8 +32,8 @@ class Rewrite:
 
     @property
     def saving(self) -> float:
-        """In seconds, for each time that the operation runs."""
-        return self.before.seconds - self.after.seconds
+        """In seconds, for each call of the function."""
+        return self.runs * (self.before.seconds - self.after.seconds)
 
 
 @dataclass(frozen=True)
@@ -67,15 +68,20 @@ class Context:
         return self.devices > math.prod(x["mesh"].shape[name] for x in maps for name in manual_axes(x))
 
     @property
+    def runs(self) -> float:
+        """How often each call of the function runs the graph at hand. A loop of unknown length counts once."""
+        return self.model.count(node.params.get("length", 1) for node in self.enclosing)
+
+    @property
     def gains(self) -> list[Rewrite]:
         """The rewrites that do more than tidy up."""
         return [rewrite for rewrite in self.rewrites if not rewrite.is_tidying]
 
     def record(self, origin: Origin, before: Cost | None = None, after: Cost | None = None, detail: str = "") -> None:
         rule, costs = self.rule, (before or Cost(), after or Cost())
-        is_local = not self.is_partitioned
+        facts = rule.gain == "none", not self.is_partitioned, self.runs
         self.declined.pop((rule.name, origin), None)
-        self.rewrites.append(Rewrite(rule.name, rule.family, origin, *costs, detail, rule.gain == "none", is_local))
+        self.rewrites.append(Rewrite(rule.name, rule.family, origin, *costs, detail, *facts))
 
     def decline(self, origin: Origin, reason: str) -> None:
         self.declined[self.rule.name, origin] = Declined(self.rule.name, origin, reason)

@@ -45,8 +45,7 @@ class Ledger:
         return found or self._slowest()
 
     def _objection(self, balance: Balance) -> str | None:
-        context = self._context
-        runs = math.prod(context.model.count([x.params.get("length", 1)]) for x in context.enclosing)
+        context, runs = self._context, self._context.runs
         room = min(_MAX_STACKED_BYTES, (context.options.memory_limit or math.inf) / 8)
         if context.is_partitioned:
             return "XLA might partition a loop over the devices in another way"

@@ -18,8 +18,9 @@ def memory_chart(profiles: Mapping[str, Sequence[int]], shared: Sequence[int]) -
     largest = max(max(map(abs, profile), default=0) for profile in profiles.values())
     unit = 1024 ** min(max(largest.bit_length() - 1, 0) // 10, 3)
     colours = [COLOURS["faint"], COLOURS["ours"]][-len(profiles) :]
-    with drawing(11.5, 2.3) as figure:
-        panels = figure.subplots(1, len(profiles), sharey=True, squeeze=False, gridspec_kw={"wspace": 0.06})[0]
+    with drawing(10, 2.6) as figure:
+        margins = {"left": 0.075, "right": 0.98, "bottom": 0.17, "top": 0.88, "wspace": 0.06}
+        panels = figure.subplots(1, len(profiles), sharey=True, squeeze=False, gridspec_kw=margins)[0]
         for axes, (title, profile), colour in zip(panels, profiles.items(), colours, strict=True):
             heights = np.array(profile or [0]) / unit
             starts = np.arange(0, len(heights), -(-len(heights) // _MOST_POINTS))
@@ -28,17 +29,17 @@ def memory_chart(profiles: Mapping[str, Sequence[int]], shared: Sequence[int]) -
             tops = np.repeat(np.maximum.reduceat(heights, starts), 2)
             axes.fill_between(edges, tops, color=colour, alpha=0.2, linewidth=0).sticky_edges.y.append(0)
             axes.plot(edges, tops, color=colour, linewidth=1.3)
-            axes.set_title(f"{title}: peak {format_bytes(max([0, *profile]))}", loc="left", fontsize=10)
+            axes.set_title(f"{title}: peak {format_bytes(max([0, *profile]))}", loc="left", fontsize=10, y=1)
             axes.set(xlabel="step", xlim=(0.5, edges[-1]), frame_on=False, axisbelow=True)
             axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, min_n_ticks=1))
             axes.tick_params(length=0)
             axes.grid(axis="y")
         if marks := list(shared[:: -(-len(shared) // 120) or 1]):
-            size = 4.5 if len(marks) < 30 else 2.5
-            axes.plot(np.add(marks, 1), heights[marks], "o", color=COLOURS["good"], ms=size, label="in place")
+            x, y, size = np.add(marks, 1), heights[marks], 4.5 if len(marks) < 30 else 2.5
+            axes.plot(x, y, "o", color=COLOURS["good"], ms=size, label="in place", clip_on=False)
             axes.legend(loc="lower right", bbox_to_anchor=(1, 1), borderaxespad=0, handletextpad=0)
         panels[0].set_ylabel(f"{format_bytes(unit).split()[1]} beyond the arguments")
-        return as_svg(figure)
+        return as_svg(figure, is_cropped=False)
 
 
 def comparison_chart(sides: Sequence[Measurement], error: float) -> str:

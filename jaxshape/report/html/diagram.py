@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import pygraphviz
 
-from jaxshape.report.html.listing import Line, short
+from jaxshape.report.html.listing import Line, clipped, short
 
 _MOST_BOXES = 40
 _STRETCHES = 12  # the boxes of a graph whose changes alone are too many to draw
@@ -96,14 +96,10 @@ def _label(group: Sequence[Line]) -> tuple[str, str]:
     first = group[0]
     if len(group) == 1:
         title = first.results[0] if first.is_input else " in ".join((first.operation, *first.inside[-1:]))
-        return _clipped(title, 32), _clipped(first.type)
+        return clipped(title, 32), clipped(first.type, 26)
     if first.is_input:
-        return f"{len(group)} arguments", _clipped(", ".join(line.results[0] for line in group))
+        return f"{len(group)} arguments", clipped(", ".join(line.results[0] for line in group), 26)
     changed = [line for line in group if line.changed]
     places = Counter(short(line.node.origin.source) for line in changed or group)
     where = ", ".join(place for place, _ in places.most_common(2))
-    return f"{len(group)} operations, {len(changed) or 'none'} changed", _clipped(where, 44)
-
-
-def _clipped(text: str, length: int = 26) -> str:
-    return text if len(text) <= length else text[: length - 1] + "…"
+    return f"{len(group)} operations, {len(changed) or 'none'} changed", clipped(where, 44)

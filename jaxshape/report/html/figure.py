@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import threading
 import warnings
 from collections.abc import Iterator
 
@@ -24,23 +25,24 @@ _STYLE = {
     "legend.frameon": False,
     **dict.fromkeys(("text.color", "axes.labelcolor", "xtick.color", "ytick.color"), COLOURS["text"]),
 }
+_SETTINGS_IN_USE = threading.Lock()  # Matplotlib has one set of them for all threads
 
 
 @contextlib.contextmanager
 def drawing(width: float, height: float) -> Iterator[Figure]:
     """A figure of that many inches, on which the user's own Matplotlib settings have no say."""
-    with matplotlib.rc_context(), warnings.catch_warnings():
+    with _SETTINGS_IN_USE, matplotlib.rc_context(), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")  # the browser draws the text
         matplotlib.rcdefaults()
         matplotlib.rcParams.update(_STYLE)  # type: ignore[arg-type]
         yield Figure(figsize=(width, height))
 
 
-def as_svg(figure: Figure) -> str:
-    """Call this inside `drawing`."""
-    buffer = io.StringIO()
+def as_svg(figure: Figure, is_cropped: bool = True) -> str:
+    """Call this inside `drawing`. To be cropped to what it holds, a figure is drawn twice."""
+    buffer, box = io.StringIO(), "tight" if is_cropped else None
     metadata = dict.fromkeys(("Creator", "Date", "Format", "Type"))
-    figure.savefig(buffer, format="svg", transparent=True, bbox_inches="tight", metadata=metadata)
+    figure.savefig(buffer, format="svg", transparent=True, bbox_inches=box, metadata=metadata)
     head, _, rest = buffer.getvalue().partition("<svg")[2].partition("<style")
     # Matplotlib's style sheet would apply to the whole page.
     svg = f'<svg stroke-linejoin="round"{head}{rest.partition("</style>")[2]}'

@@ -1,6 +1,7 @@
 """Two graphs as lines of text, each marked where it has something that the other has not."""
 
 import functools
+import itertools
 import os
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -10,7 +11,7 @@ import numpy as np
 
 from jaxshape.ir.builder import body_graph
 from jaxshape.ir.compat import Aval
-from jaxshape.ir.graph import Graph, Node, constant_p, result_p
+from jaxshape.ir.graph import Graph, Node, constant_p, input_p, result_p
 from jaxshape.ir.origin import Source
 from jaxshape.ir.properties import bodies
 
@@ -40,11 +41,8 @@ class Line:
 
     @property
     def text(self) -> str:
-        results = ", ".join(self.results)
-        if self.is_input:
-            return f"{results}: {self.type}"
-        assigned = f"{results}: {self.type} = " if results else ""
-        return f"{'│ ' * len(self.inside)}{assigned}{self.operation}({', '.join(self.arguments)})"
+        assigned = f"{', '.join(self.results)}: {self.type} = " if self.results else ""
+        return clipped(f"{'│ ' * len(self.inside)}{assigned}{self.operation}({', '.join(self.arguments)})", 160)
 
 
 @dataclass
@@ -75,7 +73,11 @@ class Listing:
 
 class Diff:
     def __init__(self, before: Graph, after: Graph, names: Sequence[str]) -> None:
-        self.before, self.after = _listed(before, names), _listed(after, names)
+        self.before = self.after = _listed(before, names)
+        if after is before:
+            self.twins = {line.node: line.node for line in self.before.lines}
+            return
+        self.after = _listed(after, names)
         self.twins = dict(zip(after.inputs, before.inputs, strict=True))  # for each unchanged node, its old self
         old, new = self.before.operations, self.after.operations
         # A node that a rewrite has only moved keeps its origin, except in a body, which is imported anew.
@@ -99,6 +101,35 @@ class Diff:
                 self.twins[line.node] = candidates[-1].node
                 paired.update((line, candidates.pop()))
         return tuple([line for line in lines if line not in paired] for lines in (old, new))
+
+    @functools.cached_property
+    def equals(self) -> dict[Node, Node]:
+        """The twins that have the same value too: what a line of code hands on, and what is made alike of equals."""
+        handed_on = {x for listing in (self.before, self.after) for nodes in listing.handed_on.values() for x in nodes}
+        equals = {line.node: self.twins[line.node] for line in self.after.inputs}
+
+        def is_equal(new: Node, old: Node) -> bool:
+            is_given = new.primitive is old.primitive and new.primitive in (input_p, constant_p)
+            return is_given or equals.get(new.producer) is old.producer
+
+        for new in (line.node for line in self.after.operations if not line.changed):
+            old = self.twins[new]
+            if {new, old} <= handed_on or all(map(is_equal, new.inputs, old.inputs)):
+                equals[new] = old
+        return equals
+
+
+def passages(lines: Sequence[Line]) -> Iterator[tuple[bool, str, str, str]]:
+    """Neighbours from one place, and all changed or none: whether they are, the place, the first line and the rest."""
+    shown = ""
+    for (changed, place), run in itertools.groupby(lines, lambda x: (x.changed, short(x.node.origin.source))):
+        first, *rest = (line.text for line in run)
+        yield changed, "" if place == shown else place, first, "\n".join(rest)
+        shown = place
+
+
+def clipped(text: str, length: int) -> str:
+    return text if len(text) <= length else text[: length - 1] + "…"
 
 
 def type_of(node: Node) -> str:

@@ -1,5 +1,6 @@
 """What a line of code computes, before and after, as formulas."""
 
+import functools
 import itertools
 import re
 from collections import Counter
@@ -30,10 +31,16 @@ class Change(NamedTuple):
 class Formulas:
     def __init__(self, diff: Diff) -> None:
         self._diff = diff
-        # A rewrite's nodes take their origin from another, so only the original shows calls: at their ends.
-        ends = {_call_around(line.node): line.node for line in diff.before.operations}
-        self._calls = {node: call for call, node in ends.items() if call}
-        self._unchanged = {node: node for node in diff.twins.values()}
+
+    @functools.cached_property
+    def _calls(self) -> dict[Node, Origin]:
+        """A rewrite's nodes take their origin from another, so only the original shows calls: at their ends."""
+        ends = {_call_around(line.node): line.node for line in self._diff.before.operations}
+        return {node: call for call, node in ends.items() if call}
+
+    @functools.cached_property
+    def _unchanged(self) -> dict[Node, Node]:
+        return {node: node for node in self._diff.equals.values()}
 
     def at(self, source: Source) -> Change | None:
         """None unless both sides give values of the same types from the same values, and are short."""
@@ -43,7 +50,7 @@ class Formulas:
         diff, letters = self._diff, dict[Node, Markup]()
         before = _Writer(source, diff.before, self._unchanged, letters, self._calls).write(old)
         known = len(letters)
-        after = _Writer(source, diff.after, diff.twins, letters, {}).write(new)
+        after = _Writer(source, diff.after, diff.equals, letters, {}).write(new)
         if len(letters) > known or not before or not after:
             return None
         gone, come = (

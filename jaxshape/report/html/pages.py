@@ -10,7 +10,9 @@ import jinja2
 from markupsafe import Markup
 
 from jaxshape import pipeline
+from jaxshape.ir.builder import is_too_large
 from jaxshape.ir.compat_calls import default_machine
+from jaxshape.ir.properties import operation_count
 from jaxshape.measure.measurement import format_bytes, format_number, format_seconds
 from jaxshape.memory import planner
 from jaxshape.memory.liveness import UnknownSizeError
@@ -19,16 +21,16 @@ from jaxshape.report.comparison import Comparison
 from jaxshape.report.html import charts
 from jaxshape.report.html.diagram import diagram
 from jaxshape.report.html.document import fragment
-from jaxshape.report.html.listing import Diff, heading, short
+from jaxshape.report.html.listing import Diff, heading, passages, short
 from jaxshape.report.html.maths import Formulas
 from jaxshape.report.html.memory import MemoryView
 from jaxshape.report.html.source import excerpts
 from jaxshape.report.staged import Staged
-from jaxshape.report.text import counted
+from jaxshape.report.text import PARTITIONED, counted
 from jaxshape.rewrite.context import Rewrite
 from jaxshape.rewrite.rule import LEVELS
 
-_MOST_TO_RETRY = 1000  # operations; each other level of numerics takes as long as the report itself
+_LARGE = 1000  # operations, past which a page leaves out what takes long and tells little
 
 
 class Offer(NamedTuple):
@@ -41,13 +43,18 @@ class Offer(NamedTuple):
 
 def explain_page(name: str, staged: Staged) -> str:
     outcome, context = staged.outcome, staged.outcome.context
+    if is_too_large(outcome.original):
+        return _render("unread.html", name=name, failure=outcome.failure)
     gains = context.gains
-    diff = Diff(outcome.before, outcome.after, staged.boundary.names)
+    is_large = operation_count(outcome.original) > _LARGE
+    is_as_written = outcome.after is outcome.before or (is_large and not gains)
+    graphs = [outcome.before] if is_as_written else [outcome.before, outcome.after]
+    diff = Diff(graphs[0], graphs[-1], staged.boundary.names)
     declined = list(context.declined.values())
     shown, unshown = excerpts(gains, declined, Formulas(diff))
-    can_retry = len(diff.before.lines) <= _MOST_TO_RETRY and context.options.memory_limit is None
+    can_retry = not (is_large or outcome.failure) and context.options.memory_limit is None
     try:
-        memory = _memory(staged, with_original=outcome.after is not outcome.before)
+        memory = _memory(staged, with_original=not is_as_written)
     except UnknownSizeError:
         memory = {}
     return _render(
@@ -55,14 +62,15 @@ def explain_page(name: str, staged: Staged) -> str:
         name=name,
         platform=context.model.platform,
         numerics=context.options.numerics,
-        seconds=[context.model.of_graph(graph).seconds for graph in (outcome.before, outcome.after)],
+        seconds=[context.model.of_graph(graph).seconds for graph in (graphs if gains else graphs[:1])],
         gains=gains,
+        failure=outcome.failure,
         tidied=Counter(rewrite.rule for rewrite in context.rewrites if rewrite.is_tidying),
         declined=declined,
         excerpts=shown,
         unshown=unshown,
         offers=list(_offers(outcome)) if can_retry else None,
-        sides=_sides(diff, is_same=outcome.after is outcome.before),
+        sides=_sides(diff),
         **memory,
     )
 
@@ -84,7 +92,8 @@ def comparison_page(comparison: Comparison, verdict: str) -> str:
     return _render("compare.html", comparison=comparison, verdict=verdict, chart=Markup(chart), families=families)
 
 
-def _sides(diff: Diff, is_same: bool) -> list[dict[str, Any]]:
+def _sides(diff: Diff) -> list[dict[str, Any]]:
+    is_same = diff.after is diff.before
     listings = {"As written": diff.before} if is_same else {"Before": diff.before, "After": diff.after}
     return [{"title": title, "listing": x, "diagram": diagram(x.lines)} for title, x in listings.items()]
 
@@ -101,6 +110,7 @@ def _memory(staged: Staged, with_original: bool) -> dict[str, Any]:
         "peaks": [x.peak_bytes for x in views.values()],
         "memory_chart": Markup(chart),
         "donation": staged.donation,
+        "caveat": PARTITIONED if staged.outcome.context.devices > 1 else "",
     }
 
 
@@ -124,7 +134,7 @@ def _templates() -> jinja2.Environment:
         loader=jinja2.PackageLoader(__package__), autoescape=True, trim_blocks=True, lstrip_blocks=True
     )
     templates.filters |= {"bytes": format_bytes, "seconds": format_seconds, "number": format_number, "short": short}
-    templates.filters |= {"heading": heading, "counted": counted}
+    templates.filters |= {"heading": heading, "counted": counted, "passages": passages}
     return templates
 
 
