@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
-from support import assert_close, lowered, primitives
+from support import assert_close, draw, lowered, primitives
 
 import jaxshape
 
@@ -190,6 +190,17 @@ def test_transform_runs_without_a_jit_too():
     assert_close(transformed(X), jnp.sinh(X) + 2 * jnp.exp(X))
     with pytest.raises(ValueError, match="Use optimize"):
         jaxshape.transform(hyperbolic, check=True)
+
+
+def test_both_passes_of_an_outer_gradient_keep_the_name_of_the_function(monkeypatch):
+    def loss(a, v):
+        return jnp.tanh(a @ a @ v).sum()
+
+    names = []
+    listener = lambda outcome: names.append(outcome.original.jaxpr.debug_info.func_name)
+    monkeypatch.setattr("jaxshape.api.transform.listeners", [listener])
+    jax.jit(jax.grad(jaxshape.optimize(loss), (0, 1))).lower(*draw("f32[128, 128]", "f32[128]"))
+    assert [name.rpartition(".")[2] for name in names] == ["loss", "loss"]
 
 
 def test_explain_gives_source_lines_and_reasons():

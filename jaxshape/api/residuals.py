@@ -63,7 +63,8 @@ def recut(split: Split, constants: list[Any], options: Options) -> Split:
 
     places = {node: len(constants) + place for place, node in enumerate(inputs)}
     stored = [node for node in kept if node not in places]
-    forward = to_jaxpr(builder.graph(inputs, [*results, *stored]))
+    name = linear.__qualname__ = linear.__name__ = split.forward.jaxpr.debug_info.func_name  # for reports
+    forward = to_jaxpr(builder.graph(inputs, [*results, *stored]), name)
     jaxpr, _ = compat.trace(linear, [*(node.aval for node in kept), *split.linear.in_avals[len(residuals) :]])
     return Split(forward, jaxpr, len(stored), [places.get(node) for node in kept])
 

@@ -219,6 +219,7 @@ def _transposed(closed: ClosedJaxpr, tree: Any, avals: Any, kinds: Any) -> tuple
         trees.append(tree_out)
         return results
 
+    backward.__qualname__ = backward.__name__ = closed.jaxpr.debug_info.func_name  # for reports
     return compat.trace(backward, avals)[0], trees[0]
 
 
