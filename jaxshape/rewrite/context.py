@@ -79,9 +79,9 @@ class Context:
 
     def record(self, origin: Origin, before: Cost | None = None, after: Cost | None = None, detail: str = "") -> None:
         rule, costs = self.rule, (before or Cost(), after or Cost())
-        facts = rule.gain == "none", not self.is_partitioned, self.runs
+        marks = rule.gain == "none", not self.is_partitioned
         self.declined.pop((rule.name, origin), None)
-        self.rewrites.append(Rewrite(rule.name, rule.family, origin, *costs, detail, *facts))
+        self.rewrites.append(Rewrite(rule.name, rule.family, origin, *costs, detail, *marks, runs=self.runs))
 
     def decline(self, origin: Origin, reason: str) -> None:
         self.declined[self.rule.name, origin] = Declined(self.rule.name, origin, reason)
