@@ -192,3 +192,10 @@ def test_transfers_count_once_for_each_trip():
     body = lambda x: lax.fori_loop(0, 5, lambda _, x: jnp.sin(x) + lax.psum(x, "data"), x)
     mapped = jax.jit(jax.shard_map(body, mesh=mesh, in_specs=ROWS, out_specs=ROWS))
     assert transferred_bytes(mapped.lower(*_placed(mesh, ("f32[8, 3]", ROWS))).compile().as_text()) == 5 * 3 * 4
+
+
+def test_an_argsort_in_a_shard_map_stays_well_typed():
+    fun = jax.shard_map(lambda x: jnp.argsort(x)[:, :1], mesh=_mesh(2), in_specs=ROWS, out_specs=ROWS)
+    (x,) = draw("f32[8, 256]")
+    retraced = jax.jit(jax.extend.core.jaxpr_as_fun(report(fun, x).after))
+    assert_close(retraced(x), [x.argmin(1, keepdims=True)])

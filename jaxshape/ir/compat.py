@@ -159,6 +159,11 @@ def is_placed(aval: Aval) -> bool:
     return any(spec.partitions) or any([spec.unreduced, spec.reduced, aval.mat.unreduced, aval.mat.reduced])
 
 
+def is_mistyped(primitive: Primitive, avals: Sequence[Aval]) -> bool:
+    """In 0.10 the indices of an `argsort` pass for the same on all devices. No replacement could have that type."""
+    return primitive.name == "sort" and len({aval.mat.varying for aval in avals}) > 1
+
+
 def retyped(value: Any, aval: Aval) -> Any:
     """`value` with the weak type of `aval`, and varying over the same manual mesh axes."""
     have = jax.typeof(value)
