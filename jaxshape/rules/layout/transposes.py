@@ -88,7 +88,8 @@ def cancel_transposes_around_entries(reader: Value) -> Any:
     back = np.argsort(permutation).tolist()
     if reader.primitive is lax.transpose_p and list(reader.permutation) != back:
         return None
-    values = {x: reader.view(x).transpose(back if x.ndim else ()) for x in leaves}
+    values = {x: reader.view(x).transpose(back if x.ndim else ()) for x in leaves if x not in whole}
+    values |= {x: reader.view(x.inputs[0]) for x in whole}
     for node in region:
         (values[node],) = bind(node, [values[x] for x in node.inputs])
     if reader.primitive is lax.transpose_p:
