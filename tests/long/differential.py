@@ -105,8 +105,9 @@ class Case:
 
     def is_ill_conditioned(self, want):
         """Whether rounding moves the original itself by a good share of the tolerance."""
-        if any(x.primitive.name == "lu" for x in self.equations) and _is_finite(self.args) and not _is_finite(want):
-            return True  # a singular matrix
+        is_factored = any(eqn.primitive.name in ("lu", "cholesky") for eqn in self.equations)
+        if is_factored and _is_finite(self.args) and not _is_finite(want):
+            return True  # a singular or infinite matrix
         return self.difference(want, Interpreter(is_wide=True)(self.jaxpr, *self.args), self.tolerance / 16)
 
 
