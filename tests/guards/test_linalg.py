@@ -254,6 +254,12 @@ OWN = np.ones((64, 1024), "float32")
 # Every rule reads a solve in the same way.
 test_read_solve = near_misses(
     "invert_for_wide_solve",
+    an_empty_solver_has_no_steps=Case(
+        lambda a, b: (slogdet(both := jnp.kron(a * jnp.eye(8), a)), solve(both.T, b)),
+        "f32[8, 8]",
+        "f32[64, 0]",
+        disable=["constants"],
+    ),
     the_plain_spelling_is_read=_own_solve(fires=1),
     the_user_has_a_solver_of_that_name=_own_solve(solver=_named("_lu_solve", _in_another_convention)),
     the_solver_takes_pivots=_own_solve(solver=lambda lu, pivots, x: jax.scipy.linalg.lu_solve((lu, pivots), x)),
