@@ -199,3 +199,11 @@ def test_an_argsort_in_a_shard_map_stays_well_typed():
     (x,) = draw("f32[8, 256]")
     retraced = jax.jit(jax.extend.core.jaxpr_as_fun(report(fun, x).after))
     assert_close(retraced(x), [x.argmin(1, keepdims=True)])
+
+
+def test_a_partial_sort_in_a_shard_map_compiles():
+    fun = jax.shard_map(lambda x: jnp.sort(x)[:, 1], mesh=_mesh(2), in_specs=ROWS, out_specs=ROWS)
+    (x,) = draw("f32[8, 256]")
+    compiled = jaxshape.optimize(fun, strict=True).lower(x).compile()
+    assert "TopK" in compiled.as_text()
+    assert_close(compiled(x), jax.jit(fun)(x))

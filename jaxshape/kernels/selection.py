@@ -19,7 +19,8 @@ def largest_first(key: Array, count: int) -> Array:
     so the barrier keeps later slices from merging with that one.
     """
     rows = float_in_order(key).reshape(-1, key.shape[-1])
-    _, indices = lax.optimization_barrier(tuple(lax.top_k(rows, count)))
+    # In their own order, XLA would hand the barrier the tuple itself, on which its compiler aborts in a `shard_map`.
+    indices, _ = lax.optimization_barrier(tuple(lax.top_k(rows, count))[::-1])
     return indices.reshape(*key.shape[:-1], count)
 
 
