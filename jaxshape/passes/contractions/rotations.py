@@ -85,7 +85,8 @@ def _applied(entries: Sequence[_Entry], x: Any, axis: int) -> Any:
         is_free = ((row != other.row) | (column != other.column) for other in entries[:at])
         counts.append(functools.reduce(jnp.logical_and, is_free, (column >= 0) & (column < x.shape[axis])))
     for row in {id(entry.row): entry.row for entry in entries}.values():
-        total, keeps_one = 0, True
+        total: Any = 0
+        keeps_one: Any = True
         for entry, is_counted in zip(entries, counts, strict=True):
             is_here = is_counted & (entry.row == row)
             total += jnp.where(is_here, entry.value.astype(wide) * line(entry.column), 0)
