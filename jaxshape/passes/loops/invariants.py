@@ -73,7 +73,7 @@ _POWER_ARGUMENTS = "f32[3, 3]", "f32[3]", "i32[]"
     gain="none",
     stage=EARLY_AND_MAIN,
     fires=(_power(jnp.tanh), *_POWER_ARGUMENTS),
-    skips=(_power(lambda a: jax.pure_callback(jnp.tanh, a, a)), *_POWER_ARGUMENTS),
+    skips=(_power(lambda a: jax.pure_callback(jnp.flip, a, a)), *_POWER_ARGUMENTS),
 )
 @on_loop
 def hoist_invariant_work(loop: Loop) -> Any:
