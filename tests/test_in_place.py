@@ -148,3 +148,9 @@ def test_an_example_that_waits_for_the_others_goes_on():
         return lax.while_loop(is_last, lambda c: (c[0] + 1, c[1].at[c[0]].set(1)), (start, jnp.zeros(ROWS)))[0]
 
     assert jaxshape.optimize(jax.vmap(run, axis_name="examples"), strict=True)(np.array([0, 2])).tolist() == [4, 4]
+
+
+def test_an_entry_that_is_broadcast_is_added_to_every_row():
+    entry = lambda rows, i: jnp.zeros((rows, ROWS)).at[0, i].add(1)
+    program = lambda b, at: lax.scan(lambda b, i: (b + (entry(1, i) + entry(4, i)), None), b, at)[0]
+    assert jaxshape.optimize(program, strict=True)(jnp.zeros((4, ROWS)), np.arange(3)).sum(1).tolist() == [6, 3, 3, 3]

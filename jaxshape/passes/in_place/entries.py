@@ -89,9 +89,14 @@ def write_marked_row(x: Value) -> Any:
         return lax.dynamic_update_slice_in_dim(buffer, update, index, axis, allow_negative_indices=False)
 
 
+def _is_plain_sum(x: Any) -> bool:
+    """An entry of a term that the sum broadcasts would stand for many."""
+    return x.primitive is lax.add_p and x.inputs[0].shape == x.inputs[1].shape
+
+
 def _sparse_terms(x: Any, depth: int = 8) -> list[Any]:
     """The writes into zeros that `x` is the sum of. None at all if it has other terms."""
-    if x.primitive is lax.add_p and depth:
+    if _is_plain_sum(x) and depth:
         left, right = (_sparse_terms(term, depth - 1) for term in x.inputs)
         return left + right if left and right else []
     is_additive = x.primitive in (lax.dynamic_update_slice_p, lax.scatter_add_p)
@@ -111,7 +116,7 @@ def _row_gradient(rows: Any) -> Any:
 )
 def add_written_entry(x: Value) -> Any:
     """To add zeros with an entry written, as the derivative of a read does, is to add to that entry."""
-    if not is_in_loop(x) or x.inputs[0].shape != x.inputs[1].shape:
+    if not is_in_loop(x) or not _is_plain_sum(x):
         return None
     left, right = map(_sparse_terms, x.inputs)
     if bool(left) == bool(right):
