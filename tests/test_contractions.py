@@ -22,6 +22,10 @@ def flops(jaxpr):
     return model_for("cpu").of_graph(from_jaxpr(jaxpr)).flops
 
 
+def _hot(places, scales=None):
+    return jax.nn.one_hot(places, len(places)) * (1 if scales is None else scales[:, None])
+
+
 def _network(activation):
     return lambda w, x: (lambda h: h + activation(h @ w / 9))(activation(x @ w / 9))
 
@@ -55,6 +59,14 @@ QUADRATIC = {
         V,
     ),
     "tridiagonal": (lambda v, a: (jnp.diag(v) + jnp.diag(v[1:], 1) + jnp.diag(v[1:], -1)) @ a, V, M),
+    "differences": (lambda a: jnp.diff(jnp.eye(N + 2), 2)[1:-1] @ a, M),
+    "periodic differences": (lambda a: (jnp.roll(jnp.eye(N), 1, 1) - jnp.eye(N)) @ a, M),
+    "bands from outside": (lambda a: np.diff(np.diag(np.arange(N + 2.0)), 2).astype(np.float32) @ a, M),
+    "time step": (lambda v, a: (jnp.eye(N) - v[0] * (jnp.eye(N, k=1) - 2 * jnp.eye(N))) @ a, V, M),
+    "shifted bands": (lambda v, a: (jnp.diag(v[1:], 1) - jnp.diag(v) + v[0] * jnp.eye(N)) @ a, V, M),
+    "incidence": (lambda i, j, a: (_hot(i - 1) - _hot(j)) @ a, I, I, M),
+    "a lookup and two bands": (lambda i, v, a: (_hot(i, v) - (jnp.eye(N) + jnp.eye(N, k=1))) @ a, I, V, M),
+    "a column": (lambda k, v, a: (jnp.eye(N) - jnp.outer(v, jax.nn.one_hot(k, N))) @ a, "i32[]", V, M),
     "eye": (lambda a: 2 * jnp.eye(N) @ a, M),
     "eye from outside": (lambda a: a @ np.eye(N, dtype=np.float32), M),
     "centering": (lambda a: (jnp.eye(N) - 1 / N) @ a, M),
@@ -97,6 +109,7 @@ QUADRATIC = {
     "segment sum": (lambda a, b, i: jax.ops.segment_sum(a @ b, i - 1, 4), M, M, I),
     "polynomial": (lambda a, v: (jnp.eye(N) + a + a @ a / 2 + a @ a @ a / 6) @ v, M, V),
     "diagonal of a function": (lambda a, b: jnp.diag(jnp.tanh(a @ b / N) + jnp.eye(N)), M, M),
+    "einsum's diagonal": (lambda a, b: jnp.einsum("ibi->bi", jnp.exp(a @ b / N)[:, None]), M, M),
     "trace of a real part": (lambda a: jnp.trace((a @ a).real), f"c64[{N}, {N}]"),
     "pairs of a function": (lambda a, b, i, j: jnp.tanh(a @ b / N).at[i * 20, j - 4].get(mode="fill"), M, M, I, I),
     "labels of a function": (lambda a, b, i: jnp.take_along_axis(jnp.sin(a @ b / N), 20 * i[:, None], 1), M, M, I),
@@ -208,6 +221,30 @@ def test_no_cancellation_is_added():
     covariance = lambda r, x: (lambda d: (r[:, None] * d).T @ d)(x - r @ x / r.sum())
     assert _relative_error(covariance, abs(v), 1e3 + a) < 4
     assert _relative_error(lambda x: (x - x.mean(0)).T @ (x - x.mean(0)), 1e3 + a) < 4
+
+
+@pytest.mark.parametrize(
+    "matrix",
+    [
+        lambda u, v, i, j: _hot(i, u) - _hot(j, v),
+        lambda u, v, i, j: (_hot(i) - _hot(j.at[0].add(1))).T * (1e4 * (jnp.arange(len(u)) > 0) + 1),
+        lambda u, v, i, j: _hot(i - 1, u) - _hot(j[::-1], u) - _hot(j - 1, v),
+        lambda u, v, i, j: jnp.diag(u) - _hot(jnp.arange(len(u)) + i - j, v),
+        lambda u, v, i, j: (jnp.diag(u) + jnp.eye(len(u), k=1) / 1e4) - jnp.diag(v),
+    ],
+)
+def test_entries_that_meet_are_added_before_they_multiply(matrix):
+    u, a, i = draw("f32[512]", "f32[512, 16]", "i32[512]")
+    fun, args = lambda a, *xs: matrix(*xs) @ a, (a, u, u + a[:, 0] / 1e4, i, i)
+    assert primitives(report(fun, *args).after)["dot_general"] == 0
+    assert_close(jaxshape.optimize(fun, strict=True)(*args), fun(*args), 1e-5)
+
+
+def test_a_block_in_an_identity_makes_no_nan_of_an_infinity():
+    p, v = draw("f32[16, 16]", M)
+    fun, args = lambda p, v: jnp.eye(N).at[8:24, 8:24].set(p) @ v, (p, v.at[9, 0].set(np.inf))
+    assert "reorder_contractions" in fired(fun, *args)
+    assert_close(jaxshape.optimize(fun, strict=True)(*args)[8:24], fun(*args)[8:24])
 
 
 @pytest.mark.parametrize(

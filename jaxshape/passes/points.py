@@ -15,7 +15,7 @@ from jaxshape.analysis.axes import passage_to
 from jaxshape.analysis.constants import uniform_value
 from jaxshape.analysis.parts import bind
 from jaxshape.analysis.progressions import run_of
-from jaxshape.analysis.sizes import is_static
+from jaxshape.analysis.sizes import is_static, known_at_most
 from jaxshape.analysis.structure import identity_axes
 from jaxshape.ir.graph import Graph, Node, ancestors
 from jaxshape.ir.properties import ELEMENTWISE, REDUCTIONS, named
@@ -27,6 +27,7 @@ from jaxshape.rewrite.values import Value
 _ENTRY_BY_ENTRY = ELEMENTWISE | REDUCTIONS | named("broadcast_in_dim transpose iota")
 _SPARSE = 8  # times fewer entries, since each costs a gather from every operand
 _MIN_ENTRIES = 4096
+_MIN_DIAGONAL = 16  # a mask reads a smaller matrix faster than a gather picks from it
 
 Picks = tuple[int | None, ...]  # for each axis of a value, the axis of the gathered table whose places it takes
 Region = dict[Node, list[Picks]]  # last operation first
@@ -64,14 +65,19 @@ def compute_used_entries(graph: Graph, context: Context) -> Graph | None:
     skips=(jnp.trace, "f32[64, 64]"),
 )
 def pick_diagonal_for_trace(total: Value) -> Any:
-    """trace(f(x)) = sum(diagonal(f(x))). JAX writes a trace with a mask, under which all of f(x) is computed."""
+    """trace(f(x)) = sum(diagonal(f(x))). JAX writes it, and einsum's diagonal, with a mask over all of f(x)."""
     (masked,) = total.inputs
-    if masked.primitive is lax.select_n_p and len(masked.inputs) == 3 and uniform_value(masked.inputs[1]) == 0:
-        mask, _, x = masked.inputs
-        axes = sorted(total.axes)
-        if identity_axes(mask) == set(axes) and x.primitive in ELEMENTWISE and x.uses == masked.uses == 1:
-            places = lax.iota(np.int32, x.shape[axes[0]])
-            return lax.reduce_sum(jnp.moveaxis(x, axes, (0, 1)).at[places, places].get(mode="promise_in_bounds"), (0,))
+    if masked.primitive is not lax.select_n_p or len(masked.inputs) != 3 or uniform_value(masked.inputs[1]) != 0:
+        return None
+    mask, _, x = masked.inputs
+    axes = sorted(identity_axes(mask) or ())
+    is_summed = not set(axes).isdisjoint(total.axes) and known_at_most(_MIN_DIAGONAL, x.shape[axes[0]])
+    if is_summed and x.primitive in ELEMENTWISE and x.uses == masked.uses == 1:
+        places = lax.iota(np.int32, x.shape[axes[0]])
+        diagonal = jnp.moveaxis(x, axes, (0, 1)).at[places, places].get(mode="promise_in_bounds")
+        kept, gone = sorted(axes, key=total.axes.__contains__)
+        summed = [axis - (axis > gone) for axis in total.axes if axis != gone]
+        return lax.reduce_sum(jnp.moveaxis(diagonal, 0, kept - (kept > gone)), summed)
 
 
 def _picked_axes(gather: Node) -> list[int]:

@@ -42,6 +42,10 @@ def _spoiled(matrix):
     return lambda: jnp.asarray(matrix)
 
 
+def _bidiagonal(v):
+    return jnp.diag(v) + jnp.diag(v[1:], 1)
+
+
 def _unplanned(function, *types, **options):
     return Case(function, *types, spares="jaxshape.passes.contractions.planner.Planner.plan", **options)
 
@@ -85,8 +89,7 @@ test_reading_operations = near_misses(
     a_mask_is_data=_between(lambda x, v: jnp.where(jnp.broadcast_to(v > 0, x.shape), x, 0), V),
     a_mask_is_an_argument=_between(lambda x, m: jnp.where(m, x, 0), f"bool[{N}]"),
     a_constant_is_nearly_uniform=_times(_spoiled(np.ones((N, N)))),
-    a_constant_is_nearly_diagonal=_times(_spoiled(np.eye(N))),
-    a_constant_is_not_square=_undefined(lambda: jnp.asarray(np.eye(N + 1, N, dtype=np.float32))),
+    a_constant_has_many_diagonals=_times(_spoiled(np.tri(N, k=5) - np.tri(N, k=-5))),
 )
 
 test_merging_terms = near_misses(
@@ -138,6 +141,16 @@ test_merging_terms = near_misses(
     dense_terms_may_cancel=Case(lambda a, b: (jnp.eye(N) + a) @ b, M, M),
     vectors_may_cancel=Case(lambda u, v, a: (u[:, None] - v) @ a, V, V, M),
     patterns_cancel_where_they_meet=_times(lambda: 1 - jnp.eye(N)),
+    a_complex_square_would_square_the_loss=Case(lambda u: jnp.vdot(u @ u.T, u @ u.T), f"c64[{N}, 4]"),
+    two_bands_lie_on_one_diagonal=_times(lambda u, v: jnp.diag(u[1:], 1) - jnp.diag(v[1:], -1).T, V, V),
+    bands_meet_beside_the_main_diagonal=_times(lambda u, v: _bidiagonal(u) - _bidiagonal(v), V, V),
+    blocks_lie_on_one_place=_times(lambda p, q: jnp.pad(p, 48) - jnp.pad(q, 48), "f32[32, 32]", "f32[32, 32]"),
+    a_block_meets_the_identity=_times(lambda p: jnp.eye(N).at[:32, :32].set(p) - jnp.eye(N), "f32[32, 32]"),
+    a_lookup_hides_nans=_times(lambda i, v: jnp.eye(N) - jnp.where(i[:, None] == _counting(), v[:, None], 0), I, V),
+    lookups_run_along_different_axes=_times(lambda i: jax.nn.one_hot(i, N) - jax.nn.one_hot(i, N).T, I),
+    a_lookup_meets_a_kronecker_product=_times(
+        lambda i, u: jnp.kron(jnp.eye(N // 4), u[:4]) - jax.nn.one_hot(i, N), I, TALL
+    ),
 )
 
 test_weighing_plans = near_misses(

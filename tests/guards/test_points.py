@@ -29,6 +29,7 @@ test_pick_diagonal_for_trace = near_misses(
     nothing_is_computed=Case(jnp.trace, M),
     the_rest_is_not_zero=Case(lambda a: jnp.where(EYE(), jnp.exp(a), 1).sum(), M),
     the_mask_is_no_identity=Case(lambda a: jnp.tril(jnp.exp(a)).sum(), M),
-    one_axis_is_kept=Case(lambda a: jnp.where(EYE(), jnp.exp(a), 0).sum(0), M),
+    both_axes_are_kept=Case(lambda a: jnp.where(EYE(), jnp.exp(a), 0).sum(0), "f32[4, 128, 128]"),
+    the_matrices_are_small=Case(lambda a: jnp.trace(a * a, axis1=1, axis2=2), "f32[999, 8, 8]"),
     all_entries_are_needed_anyway=Case(lambda a: (e := jnp.exp(a), jnp.trace(e)), M),
 )

@@ -1,4 +1,4 @@
-"""Arrays that are put together from blocks: pads, joins, and blocks set in zeros or in an identity.
+"""Arrays that are put together from parts: pads, joins, banded constants, and blocks set in zeros or in an identity.
 
 Each is a sum of parts among zeros. They do not overlap, so nothing can cancel.
 """
@@ -18,6 +18,7 @@ from jaxshape.passes.contractions.selections import scatter_at_own_places, windo
 from jaxshape.passes.contractions.terms import Draft, Sum, Term, constant
 
 _MAX_BLOCKS = 12
+_MAX_BANDS = 9
 
 
 class _Block(NamedTuple):
@@ -69,7 +70,7 @@ def update(node: Node, draft: Draft) -> Term | None:
     if blocks and uniform_value(base) == 0:
         return _together(terms, node, draft)
     if blocks and base.ndim == 2 and identity_axes(base):
-        return _together([_rest_of_identity(base, blocks), *terms], node, draft)
+        return _together([*_rest_of_identity(base, blocks), *terms], node, draft)
     if node.primitive is lax.scatter_p:
         return scatter_at_own_places(node, draft)
     table, part, *starts = node.inputs
@@ -95,12 +96,39 @@ def _known_block(node: Node) -> _Block | None:
     return block if min(starts, default=0) >= 0 and np.all(block.stops <= node.shape) else None
 
 
-def _rest_of_identity(identity: Node, blocks: Sequence[_Block]) -> Term:
-    ones, draft = np.ones(identity.shape[0]), Draft(identity.dtype)
+def _rest_of_identity(identity: Node, blocks: Sequence[_Block]) -> list[Term]:
+    is_left = np.ones(identity.shape[0], bool)
     for block in blocks:
-        ones[max(block.starts) : min(block.stops)] = 0
-    draft.add(constant(ones, identity.dtype), axis := draft.axes(ones.shape))
-    return draft.term(axis * 2)
+        is_left[max(block.starts) : min(block.stops)] = False
+    runs = np.flatnonzero(np.diff(is_left, prepend=False, append=False)).reshape(-1, 2).tolist()
+    return [_band(identity, (start, start), np.ones(stop - start)) for start, stop in runs]
+
+
+def constant_matrix(node: Node, draft: Draft) -> Term | None:
+    """One that was made outside the function: copies of one number, or a few diagonals."""
+    if node.ndim != 2:
+        return None
+    value = np.asarray(node.value)  # read by rows, since the first row of most matrices settles it
+    if all(np.all(row == value[0, 0]) for row in value):
+        draft.add(constant(value[0, 0], node.dtype), ())
+        return draft.term(draft.axes(node.shape))
+    offsets: set[int] = set()
+    for at, row in enumerate(value):
+        offsets.update((np.flatnonzero(row) - at).tolist())
+        if len(offsets) > min(_MAX_BANDS, max(node.shape) / 2):
+            return None
+    bands = [_band(node, (max(-k, 0), max(k, 0)), value.diagonal(k)) for k in sorted(offsets)]
+    return _together(bands, node, draft)
+
+
+def _band(matrix: Node, corner: tuple[int, int], values: np.ndarray) -> Term:
+    draft = Draft(matrix.dtype)
+    position = draft.index(len(values))
+    if np.any(values != values[0]):
+        draft.add(constant(values, matrix.dtype), [position])
+    elif values[0] != 1:
+        draft.add(constant(values[0], matrix.dtype), ())
+    return draft.term([window(draft, position, *each) for each in zip(matrix.shape, corner, strict=True)])
 
 
 def _together(terms: Sequence[Term], whole: Node, draft: Draft) -> Term | None:

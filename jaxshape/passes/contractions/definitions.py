@@ -148,21 +148,6 @@ def _select(node: Node, draft: Draft) -> Term | None:
         return _product(node, draft, mask, cases[1])
 
 
-def _constant(node: Node, draft: Draft) -> Term | None:
-    """A matrix that was made outside the function: copies of one number, or a diagonal."""
-    if node.ndim != 2:
-        return None
-    value = np.asarray(node.value)  # read by rows, since the first row of most matrices settles it
-    if all(np.all(row == value[0, 0]) for row in value):
-        draft.add(constant(value[0, 0], node.dtype), ())
-        return draft.term(draft.axes(node.shape))
-    if node.shape[0] == node.shape[1] and not any(np.delete(row, at).any() for at, row in enumerate(value)):
-        axes = draft.axes(node.shape[:1])
-        if np.any(value.diagonal() != 1):
-            draft.add(constant(value.diagonal(), node.dtype), axes)
-        return draft.term(axes * 2)
-
-
 _DEFINITIONS: dict[str, Callable[[Node, Draft], Term | None]] = {
     "reshape": _view,
     "squeeze": _view,
@@ -182,7 +167,7 @@ _DEFINITIONS: dict[str, Callable[[Node, Draft], Term | None]] = {
     "sub": _sum,
     "neg": _sum,
     "select_n": _select,
-    "constant": _constant,
+    "constant": blocks.constant_matrix,
     "eq": selections.comparison,
     "slice": selections.static_slice,
     "dynamic_slice": selections.dynamic_slice,

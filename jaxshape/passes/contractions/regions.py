@@ -13,14 +13,17 @@ from jaxshape.ir.graph import Graph, Node
 from jaxshape.ir.properties import named
 from jaxshape.passes.contractions.cancellation import are_apart, is_compressed, is_dense, is_rounded
 from jaxshape.passes.contractions.definitions import define, is_definable, keeps_values
+from jaxshape.passes.contractions.separation import separated
 from jaxshape.passes.contractions.terms import (
     Factor,
     Selector,
     Sum,
     Term,
+    addends,
     conjugated,
     covering,
     is_squared,
+    may_cancel,
     opened,
     renamed,
     substitute,
@@ -104,28 +107,34 @@ class Regions:
         return masked and self._with_operands(node, masked)
 
     def _conjugate(self, node: Node, term: Term) -> Term | None:
-        """Factor by factor. That of a shared value too, as in u rho u* with a Kronecker product."""
+        """Factor by factor. That of a shared value too if it sums nothing, or k* k would become a Gram matrix."""
         inner = self.terms.get(node.inputs[0])
-        return inner and substitute(term, 0, conjugated(inner))
+        if inner is None or (inner.has_sums and not self._may_absorb(node, node.inputs[0])):
+            return None
+        return substitute(term, 0, conjugated(inner))
 
     def _merged_sum(self, node: Node, term: Term, total: Sum) -> Term | None:
         """None if the sum is best left as it is, since no product could gain by going into it."""
         terms = tuple(self._with_operands(node, addend) for addend in total.terms)
         if (factored := _factored(replace(total, terms=terms), node.dtype)) is not None:
             return factored if factored.weight <= _MERGED_AT_ONCE else None
-        # A shared operand is judged by what it is made of, since it may yet be opened.
-        known = [self._unshared(addend) for addend in terms]
+        distributable = self._distributable(node, replace(total, terms=terms))
+        merged = distributable and replace(term, factors=(Factor(distributable, term.factors[0].indices),))
+        return merged if merged and merged.weight <= _MERGED_AT_ONCE else None
+
+    def _distributable(self, node: Node, total: Sum) -> Sum | None:
         if total.is_distributable:  # its parts do not overlap
-            is_distributable = not self._is_dense_join(node)
-        elif self._is_fast or not jnp.issubdtype(node.dtype, jnp.inexact):
-            is_distributable = any(is_compressed(x) or is_rounded(x) for x in known)
-        else:
-            # Two readings of one product cancel with their errors, as in k - diag(diag(k)).
-            read = [self._products_read(x) for x in terms]
-            is_rounded_apart = any(map(is_rounded, known)) and not set.intersection(*read)
-            is_distributable = is_rounded_apart or are_apart(known, total.signs)
-        merged = replace(term, factors=(Factor(Sum(terms, total.signs, True), term.factors[0].indices),))
-        return merged if is_distributable and merged.weight <= _MERGED_AT_ONCE else None
+            return None if self._is_dense_join(node) else total
+        # A shared operand is judged by what it is made of, since it may yet be opened.
+        known, as_it_is = [self._unshared(x) for x in total.terms], replace(total, is_distributable=True)
+        if self._is_fast or not jnp.issubdtype(node.dtype, jnp.inexact):
+            return as_it_is if any(is_compressed(x) or is_rounded(x) for x in known) else None
+        # Two readings of one product cancel with their errors, as in k - diag(diag(k)).
+        if any(map(is_rounded, known)) and not set.intersection(*map(self._products_read, total.terms)):
+            return as_it_is
+        if are_apart(*map(addends, known, total.signs)):
+            return as_it_is
+        return separated(*map(addends, total.terms, total.signs))
 
     def _products_read(self, term: Term) -> set[Node]:
         """Those whose entries reach the result with their rounding errors, also by way of a few other terms."""
@@ -141,7 +150,7 @@ class Regions:
 
     def _unshared(self, term: Term) -> Term:
         leaves = list(term.leaves())
-        is_shared = term.is_view and len(leaves) == 1 and leaves[0] in self.terms
+        is_shared = (term.is_view or not may_cancel(term)) and len(leaves) == 1 and leaves[0] in self.terms
         return (is_shared and self.opened(term, leaves[0], self.terms[leaves[0]])) or term
 
 

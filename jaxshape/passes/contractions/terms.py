@@ -199,6 +199,28 @@ def substitute(term: Term, place: int, inner: Term) -> Term | None:
     return Term(sizes, tuple(factors), table.resolve(term.out), term.dtype, precision)
 
 
+class Addend(NamedTuple):
+    term: Term
+    sign: int
+
+
+def addends(term: Term, sign: int) -> list[Addend]:
+    """The terms that it is the sum of, once the sums that allow it are multiplied out."""
+    for place, (source, _) in enumerate(term.factors):
+        if type(source) is Sum and source.is_distributable:
+            parts = [substitute(term, place, inner) for inner in source.terms]
+            if None not in parts and sum(type(x.source) is Sum for x in term.factors) == 1:
+                signed = zip(filter(None, parts), source.signs, strict=True)
+                return [addend for part, inner in signed for addend in addends(part, sign * inner)]
+    return [Addend(term, sign)]
+
+
+def divided_like(term: Term, other: Term) -> Term:
+    """With its result's indices split wherever those of `other` are, if that can be."""
+    sizes = {axis: other.sizes[index] for axis, index in enumerate(other.out)}
+    return substitute(Term(sizes, (Factor(None, tuple(sizes)),), tuple(sizes), term.dtype), 0, term) or term
+
+
 def renamed(term: Term, names: Mapping[int, int]) -> Term:
     """With these names for some indices, and fresh ones for the rest."""
     fresh = itertools.count(max(names.values(), default=0) + 1)

@@ -18,6 +18,7 @@ from jaxshape.rules.backend import Limits, cpu_lowering
 
 MIN_ELEMENTS = 64 * 64
 _MIN_ENTRIES = 128 * 128
+_MIN_COLUMNS = 16  # XLA sums down fewer at half the speed
 _MAX_REGION = 64  # operations, so that a long chain is not searched from each of its readers
 
 
@@ -87,6 +88,9 @@ def cancel_transposes_around_entries(reader: Value) -> Any:
     (permutation,) = orders
     back = np.argsort(permutation).tolist()
     if reader.primitive is lax.transpose_p and list(reader.permutation) != back:
+        return None
+    minor = back[-1]
+    if reader.primitive is lax.reduce_sum_p and minor not in reader.axes and end.shape[minor] < _MIN_COLUMNS:
         return None
     values = {x: reader.view(x).transpose(back if x.ndim else ()) for x in leaves if x not in whole}
     values |= {x: reader.view(x.inputs[0]) for x in whole}
