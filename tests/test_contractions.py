@@ -109,7 +109,7 @@ QUADRATIC = {
     "segment sum": (lambda a, b, i: jax.ops.segment_sum(a @ b, i - 1, 4), M, M, I),
     "polynomial": (lambda a, v: (jnp.eye(N) + a + a @ a / 2 + a @ a @ a / 6) @ v, M, V),
     "diagonal of a function": (lambda a, b: jnp.diag(jnp.tanh(a @ b / N) + jnp.eye(N)), M, M),
-    "einsum's diagonal": (lambda a, b: jnp.einsum("ibi->bi", jnp.exp(a @ b / N)[:, None]), M, M),
+    "einsum's diagonal": (lambda a, b: jnp.einsum("ibi->bi", jnp.exp((a @ b)[:, None] / N)), M, M),
     "trace of a real part": (lambda a: jnp.trace((a @ a).real), f"c64[{N}, {N}]"),
     "pairs of a function": (lambda a, b, i, j: jnp.tanh(a @ b / N).at[i * 20, j - 4].get(mode="fill"), M, M, I, I),
     "labels of a function": (lambda a, b, i: jnp.take_along_axis(jnp.sin(a @ b / N), 20 * i[:, None], 1), M, M, I),
