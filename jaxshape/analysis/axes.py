@@ -114,9 +114,8 @@ def _random_bits(node: Node) -> Iterator[Passage]:
 @_passes("broadcast_in_dim")
 def _broadcast(node: Node) -> Iterator[Passage]:
     shape, targets = node.inputs[0].shape, node.broadcast_dimensions
-    if list(targets) == sorted(targets):
-        sources = {int(to): axis for axis, to in enumerate(targets) if shape[axis] == node.shape[to]}
-        yield from (Passage((sources.get(axis),), (axis,)) for axis in range(node.ndim))
+    sources = {int(to): axis for axis, to in enumerate(targets) if shape[axis] == node.shape[to]}
+    return (Passage((sources.get(axis),), (axis,)) for axis in range(node.ndim))
 
 
 @_passes("transpose")

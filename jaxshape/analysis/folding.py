@@ -16,9 +16,7 @@ MAX_ELEMENTS = 1024  # a larger constant costs more to compile and to load than 
 
 
 def _broadcast(node: Node, x: Any) -> Any:
-    axes = list(node.broadcast_dimensions)
-    if axes == sorted(axes):
-        return np.expand_dims(x, tuple(axis for axis in range(node.ndim) if axis not in axes))
+    return np.expand_dims(x, tuple(axis for axis in range(node.ndim) if axis not in node.broadcast_dimensions))
 
 
 def _iota(node: Node) -> Any:

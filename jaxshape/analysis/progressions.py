@@ -82,10 +82,8 @@ def _find(node: Node) -> Progression | None:
     if primitive is lax.convert_element_type_p:
         return operands[0]
     if primitive is lax.broadcast_in_dim_p:
-        targets = list(node.broadcast_dimensions)
-        moved = dict(zip(targets, operands[0].steps, strict=True))
-        steps = tuple(moved.get(axis, 0) for axis in range(node.ndim))
-        return Progression(operands[0].start, steps) if targets == sorted(targets) else None
+        moved = dict(zip(node.broadcast_dimensions, operands[0].steps, strict=True))
+        return Progression(operands[0].start, tuple(moved.get(axis, 0) for axis in range(node.ndim)))
     a, b = (np.array([x.start, *(x.steps or flat)], object) for x in operands)
     if primitive is lax.mul_p and a[1:].any() and b[1:].any():
         return None

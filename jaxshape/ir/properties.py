@@ -73,6 +73,8 @@ def has_ordinary_params(primitive: Primitive, params: Mapping[str, Any]) -> bool
     """Whether the parameters ask for nothing beyond what rules take the primitive to mean."""
     if primitive is lax.dot_general_p and not isinstance(params["precision"], tuple | None):
         return False  # an algorithm of its own
+    if primitive is lax.broadcast_in_dim_p and sorted(axes := list(params["broadcast_dimensions"])) != axes:
+        return False  # it permutes axes too, on which JAX's evaluation and its lowering disagree
     if _owners().get(primitive.name, primitive) is not primitive:
         return False  # another library's, which tables by name would take for JAX's
     if primitive.name not in KNOWN_PARAMS and primitive not in compat.pure_primitives():
@@ -87,8 +89,5 @@ def _owners() -> dict[str, Primitive]:
 
 
 def is_broadcast(x: Any) -> bool:
-    """JAX's evaluation and its lowering disagree on a broadcast that permutes axes, so that one is left alone."""
-    if x.primitive is not lax.broadcast_in_dim_p:
-        return False
-    axes = list(x.params["broadcast_dimensions"])
-    return axes == sorted(axes)
+    """Its operand's axes keep their order: one that permutes them is an opaque node."""
+    return x.primitive is lax.broadcast_in_dim_p

@@ -43,8 +43,6 @@ def _essence(x: Value) -> Any:
 def merge_broadcasts(outer: Value) -> Any:
     """A broadcast of a broadcast is one. It is none only if each axis maps to itself, at provably the same size."""
     (inner,) = outer.inputs
-    if not is_broadcast(outer):
-        return None
     if same_shape(inner.shape, outer.shape):
         return inner
     if is_broadcast(inner):
