@@ -1,6 +1,6 @@
 """Makes nodes, so that equal values are one node, and imports jaxprs."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -47,9 +47,9 @@ class Builder:
             return known
         return self.add(Node(constant_p, (), {"value": value}, aval, self._nowhere, signature=signature))
 
-    def add(self, node: Node, inputs: tuple[Node, ...] | None = None) -> Node:
+    def add(self, node: Node, inputs: Iterable[Node] | None = None) -> Node:
         """`node`, or its like on other `inputs` of the same types, or the equal node that is here already."""
-        if inputs is not None and inputs != node.inputs:
+        if inputs is not None and (inputs := tuple(inputs)) != node.inputs:
             node = Node(node.primitive, inputs, node.params, node.aval, node.origin, node.effects, node.signature)
         if node.signature is not None:
             key = (node.signature, node.inputs)

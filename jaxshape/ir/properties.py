@@ -37,6 +37,16 @@ UPDATES = SCATTERS | {lax.dynamic_update_slice_p}
 # What the scatters that do not simply overwrite make of the old value and the update, by name.
 COMBINERS = {f"scatter-{name}": getattr(lax, name) for name in ("add", "sub", "mul", "min", "max")}
 
+# The parameters that hold code which runs as it stands. Other bodies, such as a sort's comparator, are left alone.
+BODIES = {
+    "scan": ("jaxpr",),
+    "while": ("cond_jaxpr", "body_jaxpr"),
+    "cond": ("branches",),
+    "jit": ("jaxpr",),
+    "remat2": ("jaxpr",),
+    "shard_map": ("jaxpr",),
+}
+
 _counts: WeakKeyDictionary[Any, int] = WeakKeyDictionary()
 _purity: WeakKeyDictionary[Any, bool] = WeakKeyDictionary()
 

@@ -6,7 +6,7 @@ from typing import Any
 from jaxshape.analysis.axes import passages
 from jaxshape.ir.builder import Builder, body_graph
 from jaxshape.ir.compat_loops import scan_layout, scan_layout_params, split_while_inputs
-from jaxshape.ir.export import to_jaxpr
+from jaxshape.ir.export import interpret, to_jaxpr
 from jaxshape.ir.graph import Graph, Node, ancestors
 from jaxshape.memory.footprint import nbytes
 from jaxshape.rewrite.context import Context
@@ -98,7 +98,6 @@ def _absorb(jaxpr: Any, leading: Sequence[Node], work: list[Node]) -> tuple[list
     values = {x: builder.input(x.aval) for x in outer}
     rest = [builder.input(x.aval) for x in body_graph(jaxpr).inputs[len(leading) :]]
     inputs = [*values.values(), *rest]
-    for node in needed:
-        values[node] = builder.add(node, tuple(values[x] for x in node.inputs))
+    interpret(needed, values, builder.add)
     outputs = builder.inline(jaxpr, [*(values[x] for x in leading), *rest])
     return outer, to_jaxpr(builder.graph(inputs, outputs))

@@ -1,12 +1,13 @@
 """Looks for the fastest form of a graph whose estimated peak is within a budget."""
 
+import functools
 from collections.abc import Iterator
 from typing import Any
 
-from jaxshape.ir import compat
 from jaxshape.ir.builder import body_graph
 from jaxshape.ir.export import to_body
 from jaxshape.ir.graph import Node
+from jaxshape.ir.properties import BODIES
 from jaxshape.memory.bodies import open_calls, sink_invariants
 from jaxshape.memory.candidate import Candidate, Note, best_of
 from jaxshape.memory.chunking.chunk import chunk, thresholds
@@ -14,7 +15,6 @@ from jaxshape.memory.footprint import body_inputs, scratch
 from jaxshape.memory.recompute import recomputed
 from jaxshape.rewrite.context import Context
 from jaxshape.rewrite.editor import Editor
-from jaxshape.rewrite.engine import BODIES
 
 MAX_DEPTH = 8  # loops inside loops, the function's own included
 _RECOMPUTATIONS = 3  # each cuts the segments of the one before
@@ -78,8 +78,6 @@ def _fit_bodies(candidate: Candidate, budget: int, context: Context, depth: int)
     notes: list[Note] = []
 
     def fitted(node: Node, body: Any) -> Any:
-        if isinstance(body, tuple):
-            return tuple(fitted(node, branch) for branch in body)
         graph = body_graph(body)
         owned, counted = body_inputs(node, graph)
         inner = fit(Candidate(graph, owned, context.model), budget - around[node] + counted, context, depth + 1)
@@ -87,11 +85,7 @@ def _fit_bodies(candidate: Candidate, budget: int, context: Context, depth: int)
         return body if inner.graph is graph else to_body(inner.graph, node.primitive)
 
     for node in candidate.graph.nodes:
-        new = editor.copy(node)
+        editor.copy(node)
         if node.primitive.name in BODIES and around[node] + scratch(node) > budget:
-            with compat.inside(node.primitive, node.params):
-                bodies = {name: fitted(node, node.params[name]) for name in BODIES[node.primitive.name]}
-            if any(body != node.params[name] for name, body in bodies.items()):
-                changed = editor.builder.with_params(new, {**node.params, **bodies})
-                editor.commit(node, editor.weigh(new, editor.builder.results(changed)))
+            editor.change_bodies(node, functools.partial(fitted, node))
     return candidate.then(editor.finish(), *notes) if notes else candidate

@@ -10,6 +10,7 @@ from jaxshape.ir import compat
 from jaxshape.ir.builder import Builder
 from jaxshape.ir.graph import Graph, Node, ancestors, result_p
 from jaxshape.ir.origin import Origin
+from jaxshape.ir.properties import BODIES
 from jaxshape.rewrite.context import Context
 from jaxshape.rewrite.values import GraphTrace
 
@@ -66,7 +67,7 @@ class Editor:
         if old.primitive is result_p and type(results := self._new[old.inputs[0]]) is list:
             new = results[old.index]
         else:
-            new = self.builder.add(old, tuple([self._new[operand] for operand in old.inputs]))
+            new = self.builder.add(old, [self._new[operand] for operand in old.inputs])
         self._stand_for(old, new)
         return new
 
@@ -140,6 +141,18 @@ class Editor:
             self.builder.drop(change.replaced)
         self.assign(old, change.results)
 
+    def change_bodies(self, old: Node, change: Callable[[Any], Any]) -> bool:
+        """Gives the loop, branch or call that was copied last `change(body)` for each body. Says if any differs."""
+        new = self._new[old]
+        changed = lambda held: tuple(map(change, held)) if isinstance(held, tuple) else change(held)
+        with compat.inside(new.primitive, new.params):
+            bodies = {name: changed(new.params[name]) for name in BODIES[new.primitive.name]}
+        if all(body == new.params[name] for name, body in bodies.items()):
+            return False
+        node = self.builder.with_params(new, {**new.params, **bodies})
+        self.commit(old, self.weigh(new, self.builder.results(node)))
+        return True
+
     def replaced(self, chosen: Container[Node], replacement: Callable[[Node, Any], Any]) -> Graph:
         """The graph with `replacement(old, view of its copy)`, which is traced, for each chosen node."""
         for old in self.graph.nodes:
@@ -158,7 +171,7 @@ class Editor:
                 self.copy(old)
                 continue
             for node in ancestors([sketches[old]], lambda node: node in self.graph.uses or node in made):
-                made[node] = self.builder.add(node, tuple(map(new, node.inputs)))
+                made[node] = self.builder.add(node, map(new, node.inputs))
             self._stand_for(old, new(sketches[old]))
         return self.finish()
 

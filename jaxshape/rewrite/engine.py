@@ -5,11 +5,11 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from jaxshape.ir import compat
 from jaxshape.ir.builder import body_graph
 from jaxshape.ir.compat import Primitive
 from jaxshape.ir.export import to_body
 from jaxshape.ir.graph import Graph, Node
+from jaxshape.ir.properties import BODIES
 from jaxshape.measure.measurement import format_seconds
 from jaxshape.rewrite.context import Context
 from jaxshape.rewrite.editor import Change, Editor
@@ -23,15 +23,6 @@ MAX_USER_REWRITES = 4  # for each node of a graph, beyond the first `_FEW`
 _SMALL = 20_000
 _FEW = 1000
 
-# The parameters that hold code which runs as it stands. Other bodies, such as a sort's comparator, are left alone.
-BODIES = {
-    "scan": ("jaxpr",),
-    "while": ("cond_jaxpr", "body_jaxpr"),
-    "cond": ("branches",),
-    "jit": ("jaxpr",),
-    "remat2": ("jaxpr",),
-    "shard_map": ("jaxpr",),
-}
 
 
 class Engine:
@@ -106,8 +97,13 @@ class Engine:
 
     def _rewrite_holder(self, editor: Editor, old: Node, rules: Sequence[Rule]) -> bool:
         """The rules for a loop, branch or call wait until its bodies have settled."""
-        new = editor.copy(old)
-        if self._rewrite_bodies(editor, old, new):
+        new, outside = editor.copy(old), self.context.enclosing
+        if len(outside) >= MAX_NESTING:
+            raise OptimizationError(f"loops and branches are nested more than {MAX_NESTING} deep")
+        self.context.enclosing = (*outside, new)
+        has_changed = editor.change_bodies(old, self._rewrite_body)
+        self.context.enclosing = outside
+        if has_changed:
             return True
         with editor.tracing(new.origin):
             return self._rewrite_node(editor, old, new, rules)
@@ -159,23 +155,7 @@ class Engine:
         self.context.record(node.origin, before, after)
         return True
 
-    def _rewrite_bodies(self, editor: Editor, old: Node, new: Node) -> bool:
-        outside = self.context.enclosing
-        if len(outside) >= MAX_NESTING:
-            raise OptimizationError(f"loops and branches are nested more than {MAX_NESTING} deep")
-        self.context.enclosing = (*outside, new)
-        with compat.inside(new.primitive, new.params):
-            bodies = {name: self._rewrite_body(new.params[name]) for name in BODIES[new.primitive.name]}
-        self.context.enclosing = outside
-        if all(body == new.params[name] for name, body in bodies.items()):
-            return False
-        node = editor.builder.with_params(new, {**new.params, **bodies})
-        editor.commit(old, editor.weigh(new, editor.builder.results(node)))
-        return True
-
     def _rewrite_body(self, body: Any) -> Any:
-        if isinstance(body, tuple):
-            return tuple(map(self._rewrite_body, body))
         if body not in self._bodies:
             graph = self.run(original := body_graph(body))
             self._bodies[body] = body if graph is original else to_body(graph, self.context.enclosing[-1].primitive)

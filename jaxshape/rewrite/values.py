@@ -69,7 +69,7 @@ class View:
 
     def redo(self, node: Node, operands: Sequence[Any]) -> Any:
         """The operation of a node from another graph, on operands of the same types. It keeps its source line."""
-        return self.view(self._trace.editor.builder.add(node, tuple(operand.node for operand in operands)))
+        return self.view(self._trace.editor.builder.add(node, [operand.node for operand in operands]))
 
     def node_of(self, value: Any) -> Node:
         """The node of anything that `jax.numpy` returned, which may be a plain constant."""

@@ -28,8 +28,7 @@ def _branch(graph: Graph, inputs: Sequence[Node], outputs: Sequence[Node]) -> An
     """The jaxpr of a part of a branch. `inputs` may stand for nodes in it, or be foreign to it."""
     builder = Builder()
     given = [builder.input(node.aval) for node in inputs]
-    copy = lambda node, operands: builder.add(node, tuple(operands))
-    made = interpret(Graph.of(inputs, graph.nodes, outputs).nodes, dict(zip(inputs, given, strict=True)), copy)
+    made = interpret(Graph.of(inputs, graph.nodes, outputs).nodes, dict(zip(inputs, given, strict=True)), builder.add)
     part = builder.graph(given, [made[node] for node in outputs])
     return remember_body(to_jaxpr(part, "branch"), part)
 

@@ -60,8 +60,7 @@ class Loop:
         self.consts = dict(zip([*condition.inputs[: len(tested)], *body.inputs], [*tested, *read], strict=False))
         self.init, self.xs = dict(zip(body.inputs[len(read) :], init, strict=True)), {}
         builder, inputs = Builder(), [*condition.inputs[: len(tested)], *self.init]
-        copy = lambda node, operands: builder.add(node, tuple(operands))
-        copies = interpret(condition.nodes, dict(zip(condition.inputs, inputs, strict=True)), copy)
+        copies = interpret(condition.nodes, dict(zip(condition.inputs, inputs, strict=True)), builder.add)
         self.test = copies[condition.outputs[0]]
         return body
 
@@ -210,7 +209,7 @@ class Loop:
             if node in self._replaced:
                 made[node] = made[self._replaced[node]]
             elif node not in made:
-                made[node] = builder.add(node, tuple(made[operand] for operand in node.inputs))
+                made[node] = builder.add(node, [made[operand] for operand in node.inputs])
         graph = builder.graph([*by_value.values(), *map(made.__getitem__, inputs)], [made[node] for node in outputs])
         return remember_body(to_jaxpr(graph, "body"), graph), [self.view(node) for node in by_value]
 
