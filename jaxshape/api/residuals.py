@@ -17,6 +17,7 @@ from jaxshape.ir.builder import Builder, from_jaxpr, is_too_large
 from jaxshape.ir.compat import ClosedJaxpr
 from jaxshape.ir.compat_calls import Split, default_machine
 from jaxshape.ir.compat_devices import has_automatic_axes
+from jaxshape.ir.compat_loops import branch_platforms
 from jaxshape.ir.export import evaluate, to_jaxpr
 from jaxshape.ir.graph import Graph, Node, ancestors, constant_p
 from jaxshape.ir.origin import Origin
@@ -107,7 +108,7 @@ def _structure(graph: Graph) -> set[Node]:
     found: set[Node] = set()
     for node in graph.nodes:
         is_grown = node.primitive in _CHEAP and all(x in found or known_less(x.size, node.size) for x in node.inputs)
-        if is_grown or (node.is_pure and node.params.get("branches_platforms")):
+        if is_grown or (node.is_pure and branch_platforms(node.params)):
             found.add(node)
     return found
 

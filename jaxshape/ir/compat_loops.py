@@ -1,4 +1,4 @@
-"""The parameters of `scan`, `while` and `cond`, read and written alike on every version of JAX."""
+"""The parameters of `scan`, `while`, `cond` and `custom_linear_solve`, read and written alike on every JAX."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
@@ -59,6 +59,20 @@ def split_while_inputs(params: Mapping[str, Any], values: Sequence[T]) -> tuple[
     first_body = params["cond_nconsts"]
     first_carry = first_body + params["body_nconsts"]
     return list(values[:first_body]), list(values[first_body:first_carry]), list(values[first_carry:])
+
+
+def carried_operands(primitive: Any, params: Mapping[str, Any], values: Sequence[T]) -> list[T]:
+    """Those from which the carry of a loop starts. Any other operation has none."""
+    if primitive.name == "scan":
+        return scan_layout(params).split_inputs(values)[1]
+    return split_while_inputs(params, values)[2] if primitive.name == "while" else []
+
+
+def solver_operands(params: Mapping[str, Any], values: Sequence[T]) -> list[T]:
+    """Those of a `custom_linear_solve` that its `jaxprs.solve` takes."""
+    counts = params["const_lengths"]
+    first = counts.matvec + counts.vecmat
+    return [*values[first : first + counts.solve], *values[sum(counts) :]]
 
 
 def branch_platforms(params: Mapping[str, Any]) -> tuple[tuple[str, ...] | None, ...] | None:

@@ -1,7 +1,7 @@
 """What is known of primitives, whatever their operands."""
 
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -101,3 +101,10 @@ def _owners() -> dict[str, Primitive]:
 def is_broadcast(x: Any) -> bool:
     """Its operand's axes keep their order: one that permutes them is an opaque node."""
     return x.primitive is lax.broadcast_in_dim_p
+
+
+def scattered_window(numbers: Any, rank: int, updates: Sequence[Any]) -> list[Any]:
+    """The shape of what one index of a scatter writes, from its dimension numbers and the shape of its updates."""
+    spanned = iter(numbers.update_window_dims)
+    unit = {*numbers.inserted_window_dims, *numbers.operand_batching_dims}
+    return [1 if axis in unit else updates[next(spanned)] for axis in range(rank)]

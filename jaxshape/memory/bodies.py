@@ -5,7 +5,7 @@ from typing import Any
 
 from jaxshape.analysis.axes import passages
 from jaxshape.ir.builder import Builder, body_graph
-from jaxshape.ir.compat_loops import scan_layout, scan_layout_params, split_while_inputs
+from jaxshape.ir.compat_loops import scan_layout, scan_layout_params, solver_operands, split_while_inputs
 from jaxshape.ir.export import interpret, to_jaxpr
 from jaxshape.ir.graph import Graph, Node, ancestors
 from jaxshape.memory.footprint import nbytes
@@ -31,9 +31,7 @@ def _called(node: Node) -> tuple[Any, Sequence[Node]] | None:
     if node.primitive.name == "remat2" and not node.effects:
         return node.jaxpr, node.inputs
     if node.primitive.name == "custom_linear_solve":
-        sizes = node.const_lengths
-        first = sizes.matvec + sizes.vecmat
-        return node.jaxprs.solve, (*node.inputs[first : first + sizes.solve], *node.inputs[sum(sizes) :])
+        return node.jaxprs.solve, solver_operands(node.params, node.inputs)
     return None
 
 

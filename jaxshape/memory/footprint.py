@@ -9,7 +9,7 @@ from jaxshape.analysis.cached import analysis
 from jaxshape.analysis.cost import FUSED, REPEATED
 from jaxshape.ir import compat
 from jaxshape.ir.builder import body_graph
-from jaxshape.ir.compat_loops import scan_layout, split_while_inputs
+from jaxshape.ir.compat_loops import carried_operands, scan_layout
 from jaxshape.ir.graph import Graph, Node, constant_p, result_p
 from jaxshape.ir.properties import ELEMENTWISE, UPDATES, bodies, named
 
@@ -106,14 +106,7 @@ def _overwritten(node: Node, dying: list[Node]) -> int:
     """The bytes of dying operands that the results take over."""
     if node.primitive in ELEMENTWISE or node.primitive in UPDATES:
         return nbytes(node) if any(nbytes(buffer) == nbytes(node) for buffer in dying) else 0
-    return sum(nbytes(operand) for operand in set(_carried(node)) if operand in dying)
-
-
-def _carried(node: Node) -> list[Node]:
-    primitive, params = node.operation
-    if primitive.name == "scan":
-        return scan_layout(params).split_inputs(node.inputs)[1]
-    return split_while_inputs(params, node.inputs)[2] if primitive.name == "while" else []
+    return sum(map(nbytes, set(carried_operands(*node.operation, node.inputs)).intersection(dying)))
 
 
 def body_inputs(node: Node, body: Graph) -> tuple[list[Node], int]:

@@ -11,7 +11,7 @@ from jax import lax
 from jaxshape.ir import compat
 from jaxshape.ir.builder import body_graph
 from jaxshape.ir.compat import Aval
-from jaxshape.ir.compat_loops import scan_layout, split_while_inputs
+from jaxshape.ir.compat_loops import carried_operands
 from jaxshape.ir.graph import Graph, Node, ancestors, constant_p, result_p
 from jaxshape.ir.properties import ELEMENTWISE, REDUCTIONS, UPDATES, bodies, named
 from jaxshape.memory.liveness import bytes_of, elements_of
@@ -113,12 +113,9 @@ class _Cutter:
             pairs = [(0, base) for base in sorted(bases, key=lambda base: base.dtype != node.dtype)]
         elif primitive in UPDATES:
             pairs = [(0, bases[0])] if bases.count(bases[0]) == 1 else []
-        elif primitive is lax.scan_p or primitive is lax.while_p:
-            is_scan = primitive is lax.scan_p
-            carry = scan_layout(params).split_inputs(bases)[1] if is_scan else split_while_inputs(params, bases)[2]
-            pairs = [(index, base) for index, base in enumerate(carry) if bases.count(base) == 1]
         else:
-            pairs = []
+            carry = carried_operands(primitive, params, bases)
+            pairs = [(index, base) for index, base in enumerate(carry) if bases.count(base) == 1]
         return (pair for pair in pairs if _is_laid_out_alike(node.avals[pair[0]], pair[1].aval))
 
 

@@ -8,6 +8,7 @@ from jax import lax
 
 from jaxshape.ir import compat
 from jaxshape.ir.compat_calls import optimized_p
+from jaxshape.ir.compat_loops import branch_platforms
 from jaxshape.rewrite.options import Options
 from jaxshape.rewrite.rule import rule
 from jaxshape.rewrite.values import Operation
@@ -43,7 +44,7 @@ def absorb_inner_optimize(call: Operation) -> Any:
 )
 def choose_platform_branch(cond: Operation) -> Any:
     """Of `lax.platform_dependent`, only the branch for this platform runs."""
-    choices, platform = cond.params.get("branches_platforms"), cond.context.model.platform
+    choices, platform = branch_platforms(cond.params), cond.context.model.platform
     if choices and platform != "any":
         for branch, platforms in zip(cond.branches, choices, strict=True):
             if platforms is None or platform in platforms:

@@ -12,7 +12,7 @@ from jaxshape.analysis.axes import result_index
 from jaxshape.analysis.parts import Part, on_part
 from jaxshape.ir import compat
 from jaxshape.ir.builder import body_graph
-from jaxshape.ir.compat_loops import scan_layout
+from jaxshape.ir.compat_loops import carried_operands, scan_layout
 from jaxshape.ir.export import evaluate
 from jaxshape.ir.graph import Graph, Node
 from jaxshape.memory.chunking import folds
@@ -87,7 +87,7 @@ class _Runner:
     def _start(self, step: Step) -> folds.State:
         node, passage = step
         if passage.reduction == "scan":
-            carry = scan_layout(node.params).split_inputs(node.inputs)[1]
+            carry = carried_operands(*node.operation, node.inputs)
             return [_like(self.editor.value(x), aval) for x, aval in zip(carry, node.avals, strict=False)]
         return folds.start(node, passage, self.editor.value)
 

@@ -5,7 +5,7 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from jaxshape.analysis.cost import FUSED, CostModel
-from jaxshape.ir.compat_loops import scan_layout
+from jaxshape.ir.compat_loops import carried_operands
 from jaxshape.ir.graph import Node
 from jaxshape.memory.chunking import folds
 from jaxshape.memory.chunking.regions import Loop
@@ -93,7 +93,7 @@ def _divisors(number: int) -> list[int]:
 
 def _carries(loop: Loop) -> list[Node]:
     scans = [node for node, passage in loop.steps if passage.reduction == "scan"]
-    return [carry for node in scans for carry in scan_layout(node.params).split_inputs(node.inputs)[1]]
+    return [carry for node in scans for carry in carried_operands(*node.operation, node.inputs)]
 
 
 def _part_bytes(loop: Loop) -> tuple[int, int]:

@@ -8,8 +8,7 @@ import numpy as np
 from jax import lax
 
 from jaxshape.analysis.sizes import is_static
-from jaxshape.ir.properties import COMBINERS, SCATTERS, is_broadcast
-from jaxshape.passes.in_place import windows
+from jaxshape.ir.properties import COMBINERS, SCATTERS, is_broadcast, scattered_window
 from jaxshape.passes.in_place.windows import all_of, read, stepping, write
 from jaxshape.passes.loops.loop import is_in_loop
 from jaxshape.rewrite.rule import rule
@@ -77,7 +76,7 @@ def write_single_window(x: Value) -> Any:
         return None
     (buffer, _, updates), numbers = x.inputs, x.dimension_numbers
     batching = dict(zip(numbers.scatter_indices_batching_dims, numbers.operand_batching_dims, strict=True))
-    sizes = windows.scattered_window(numbers, buffer.ndim, updates.shape)
+    sizes = scattered_window(numbers, buffer.ndim, updates.shape)
     if window := _one_window(x, numbers.scatter_dims_to_operand_dims, batching, sizes):
         order = _buffer_order(numbers.update_window_dims, numbers.inserted_window_dims, batching, updates.ndim)
         old, new = read(buffer, window[0], sizes), updates.transpose(np.argsort(order)).reshape(sizes)

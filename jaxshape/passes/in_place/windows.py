@@ -12,7 +12,7 @@ from jax import lax
 from jaxshape.analysis.cost import REPEATED
 from jaxshape.analysis.sizes import is_static
 from jaxshape.ir.graph import Node, ancestors
-from jaxshape.ir.properties import UPDATES, named
+from jaxshape.ir.properties import UPDATES, named, scattered_window
 from jaxshape.passes.loops.loop import Loop
 
 _REPEATED = REPEATED | named("ceil clamp cos floor integer_pow round sign sin")
@@ -67,13 +67,6 @@ def scatter_dropping(like: Any, buffer: Any, indices: Any, updates: Any) -> Any:
     """The scatter `like`, on other operands. It writes nothing where an index is -1."""
     relaxed = {"mode": lax.GatherScatterMode.FILL_OR_DROP, "indices_are_sorted": False, "unique_indices": False}
     return like.primitive.bind(buffer, indices, updates, **{**like.params, **relaxed})
-
-
-def scattered_window(numbers: Any, rank: int, updates: Sequence[int]) -> list[int]:
-    """The shape of what one index writes."""
-    spanned = iter(numbers.update_window_dims)
-    unit = {*numbers.inserted_window_dims, *numbers.operand_batching_dims}
-    return [1 if axis in unit else updates[next(spanned)] for axis in range(rank)]
 
 
 class Window(NamedTuple):

@@ -5,6 +5,7 @@ from typing import Any
 
 from jax import lax
 
+from jaxshape.analysis.sizes import is_static
 from jaxshape.ir import compat
 from jaxshape.ir.builder import body_graph
 from jaxshape.ir.compat_loops import may_be_in_loop
@@ -51,7 +52,7 @@ class Labels:
             parts = aval if type(aval) is tuple else (aval,)
             strong = tuple(x.update(weak_type=False) if compat.is_array(x) else x for x in parts)
             self._known[aval] = self._number(("type", strong))
-            if any(compat.is_array(x) and (compat.is_placed(x) or _is_symbolic(x)) for x in parts):
+            if any(compat.is_array(x) and (compat.is_placed(x) or not is_static(x.shape)) for x in parts):
                 self._unrollable.add(self._known[aval])
         return self._known[aval]
 
@@ -77,7 +78,3 @@ class Labels:
             inputs, outputs = [self._type(x.aval) for x in graph.inputs], map(place.get, graph.outputs)
             self._known[jaxpr] = self._number((tuple(inputs), tuple(steps), tuple(outputs)))
         return self._known[jaxpr]
-
-
-def _is_symbolic(aval: Any) -> bool:
-    return not all(type(size) is int for size in aval.shape)

@@ -33,10 +33,7 @@ def call_with_custom_derivative(site: Site) -> Any:
 
 @padded("custom_linear_solve")
 def linear_solve(site: Site) -> Any:
-    counts = site["const_lengths"]
-    first = counts.matvec + counts.vecmat
-    operands = site.operands[first : first + counts.solve] + site.operands[sum(counts) :]
-    return site.padding.run(site["jaxprs"].solve, operands)
+    return site.padding.run(site["jaxprs"].solve, compat_loops.solver_operands(site.eqn.params, site.operands))
 
 
 @padded("cond")

@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxshape.analysis.sizes import Shape, known_equal
+from jaxshape.ir.properties import scattered_window
 from jaxshape.runtime.padding.interpreter import Site, padded, positions, select_along, take_along
 
 _DROP = lax.GatherScatterMode.FILL_OR_DROP
@@ -45,9 +46,7 @@ def scatter(site: Site) -> Any:
     """An update from the padding gets an index out of bounds, which drops it."""
     (x, indices, updates), numbers = site.operands, site["dimension_numbers"]
     axes = numbers.scatter_dims_to_operand_dims
-    narrow = {*numbers.inserted_window_dims, *numbers.operand_batching_dims}
-    widths = iter(site.shape(2)[axis] for axis in numbers.update_window_dims)
-    window = [1 if axis in narrow else next(widths) for axis in range(x.ndim)]
+    window = scattered_window(numbers, x.ndim, site.shape(2))
     if x.size == 0 or updates.size == 0:
         return x
     indices, in_bounds = _clamped_vectors(site, indices, axes, window)
