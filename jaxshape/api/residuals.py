@@ -22,7 +22,7 @@ from jaxshape.ir.export import evaluate, to_jaxpr
 from jaxshape.ir.graph import Graph, Node, ancestors, constant_p
 from jaxshape.ir.origin import Origin
 from jaxshape.ir.properties import VIEWS, named
-from jaxshape.memory.footprint import nbytes
+from jaxshape.memory.sizes import nbytes
 from jaxshape.rewrite.errors import OptimizationError
 from jaxshape.rewrite.options import Options
 

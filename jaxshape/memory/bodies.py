@@ -8,7 +8,7 @@ from jaxshape.ir.builder import Builder, body_graph
 from jaxshape.ir.compat_loops import scan_layout, scan_layout_params, solver_operands, split_while_inputs
 from jaxshape.ir.export import interpret, to_jaxpr
 from jaxshape.ir.graph import Graph, Node, ancestors
-from jaxshape.memory.footprint import nbytes
+from jaxshape.memory.sizes import nbytes
 from jaxshape.rewrite.context import Context
 from jaxshape.rewrite.editor import Editor
 

@@ -1,17 +1,15 @@
 """An estimate of the memory that a graph takes as one XLA program, quick enough to guide a search."""
 
-import math
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
-from typing import Any
 
 from jaxshape.analysis.cached import analysis
 from jaxshape.analysis.cost import FUSED, REPEATED
-from jaxshape.ir import compat
 from jaxshape.ir.builder import body_graph
 from jaxshape.ir.compat_loops import carried_operands, scan_layout
 from jaxshape.ir.graph import Graph, Node, constant_p, result_p
 from jaxshape.ir.properties import ELEMENTWISE, UPDATES, bodies, named
+from jaxshape.memory.sizes import nbytes
 
 _ALIASES = named("reshape squeeze random_wrap random_unwrap")
 _THREEFRY_WORDS = 4  # arrays of 32-bit words that the hash keeps while it runs
@@ -30,19 +28,6 @@ class Footprint:
     def outer_peak(self) -> int:
         """The peak if loops and branches needed nothing inside."""
         return max((held + (0 if has_bodies(node) else scratch(node)) for node, held in self.around.items()), default=0)
-
-
-@analysis
-def nbytes(node: Node) -> int:
-    """On one device."""
-    return sum(map(_aval_bytes, node.avals))
-
-
-def _aval_bytes(aval: Any) -> int:
-    if not compat.is_array(aval):
-        return 0
-    shape = aval.sharding.shard_shape(aval.shape) if compat.is_placed(aval) else aval.shape
-    return int(math.prod(shape)) * aval.dtype.itemsize
 
 
 def has_bodies(node: Node) -> bool:

@@ -14,9 +14,10 @@ from jaxshape.ir.origin import Origin
 from jaxshape.ir.properties import named
 from jaxshape.measure.measurement import format_bytes
 from jaxshape.memory.candidate import Candidate
-from jaxshape.memory.footprint import largest_at_peak, nbytes
+from jaxshape.memory.footprint import largest_at_peak
 from jaxshape.memory.planner import peak_bytes, place
 from jaxshape.memory.search import fit
+from jaxshape.memory.sizes import nbytes
 from jaxshape.memory.steps import split
 from jaxshape.rewrite.context import Context, Rewrite
 from jaxshape.rewrite.errors import Refusal

@@ -5,7 +5,6 @@ import itertools
 from collections import Counter, defaultdict
 from collections.abc import Container, Iterable, Iterator, Sequence
 
-from jaxshape.memory.liveness import deaths
 from jaxshape.memory.program import Action, Alias, Placement, Program, Step
 
 
@@ -71,7 +70,14 @@ def _aliases(program: Program, step: Step, dying: Container[str]) -> Iterator[Al
 
 
 def _dying(program: Program, steps: Sequence[Step]) -> list[list[str]]:
-    return deaths([(*step.operands, *step.results) for step in steps], kept=_external(program))
+    """For each step, the values that no later one needs."""
+    last = {name: index for index, step in enumerate(steps) for name in (*step.operands, *step.results)}
+    dying: list[list[str]] = [[] for _ in steps]
+    external = _external(program)
+    for name, index in last.items():
+        if name not in external:
+            dying[index].append(name)
+    return dying
 
 
 def _external(program: Program) -> set[str]:

@@ -17,7 +17,7 @@ from jax import Array
 from jaxshape.ir import compat
 from jaxshape.ir.graph import Graph, Node, ancestors, constant_p
 from jaxshape.memory.candidate import Candidate, Note
-from jaxshape.memory.footprint import nbytes
+from jaxshape.memory.sizes import nbytes
 from jaxshape.rewrite.context import Context
 from jaxshape.rewrite.editor import Editor
 

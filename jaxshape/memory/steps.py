@@ -14,9 +14,9 @@ from jaxshape.ir.compat import Aval
 from jaxshape.ir.compat_loops import carried_operands
 from jaxshape.ir.graph import Graph, Node, ancestors, constant_p, result_p
 from jaxshape.ir.properties import ELEMENTWISE, REDUCTIONS, UPDATES, bodies, named
-from jaxshape.memory.liveness import bytes_of, elements_of
 from jaxshape.memory.planner import peak_bytes, place
 from jaxshape.memory.program import Program, Role, Step, Value
+from jaxshape.memory.sizes import bytes_of, elements_of
 from jaxshape.memory.workspace import workspace_bytes
 
 _REGROUPINGS = named("broadcast_in_dim reshape squeeze")

@@ -12,7 +12,7 @@ from jaxshape.ir.properties import REDUCTIONS, named
 from jaxshape.memory.candidate import Candidate
 from jaxshape.memory.chunking.chunk import chunk, thresholds
 from jaxshape.memory.chunking.sizing import caches
-from jaxshape.memory.footprint import nbytes
+from jaxshape.memory.sizes import nbytes
 from jaxshape.rewrite.context import Context
 from jaxshape.rewrite.rule import graph_rule
 

@@ -1,4 +1,4 @@
-"""Replays a placement on a model of memory. It uses neither liveness nor anything of the planner."""
+"""Replays a placement on a model of memory. It shares no logic with the planner."""
 
 from jaxshape.memory.program import Action, Alias, Placement, Program, Step
 

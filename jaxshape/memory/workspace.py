@@ -5,7 +5,7 @@ from collections.abc import Container, Sequence
 from jax import lax
 
 from jaxshape.ir.graph import Node
-from jaxshape.memory.liveness import bytes_of
+from jaxshape.memory.sizes import bytes_of
 
 Axes = Sequence[int]
 

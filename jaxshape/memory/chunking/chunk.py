@@ -8,7 +8,7 @@ from jaxshape.memory.candidate import Candidate, Note, best_of
 from jaxshape.memory.chunking.emit import emit
 from jaxshape.memory.chunking.regions import Loop, schedule
 from jaxshape.memory.chunking.sizing import Sizing, best_rows
-from jaxshape.memory.footprint import nbytes
+from jaxshape.memory.sizes import nbytes
 from jaxshape.rewrite.context import Context
 
 _CORRECTIONS = 3

@@ -18,7 +18,7 @@ from jaxshape.analysis.partitioning import cuts_split_axis
 from jaxshape.ir.graph import Graph, Node, ancestors, result_p
 from jaxshape.ir.properties import named
 from jaxshape.memory.chunking import folds
-from jaxshape.memory.footprint import nbytes
+from jaxshape.memory.sizes import nbytes
 
 _MAX_REPEATS = 2  # times the operations of the graph that its loops may hold in all, beyond the first `_FEW`
 _FEW = 1500

@@ -9,7 +9,8 @@ from jaxshape.ir.compat_loops import carried_operands
 from jaxshape.ir.graph import Node
 from jaxshape.memory.chunking import folds
 from jaxshape.memory.chunking.regions import Loop
-from jaxshape.memory.footprint import nbytes, scratch
+from jaxshape.memory.footprint import scratch
+from jaxshape.memory.sizes import nbytes
 
 
 class Caches(NamedTuple):

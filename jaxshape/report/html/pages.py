@@ -15,7 +15,7 @@ from jaxshape.ir.compat_calls import default_machine
 from jaxshape.ir.properties import operation_count
 from jaxshape.measure.measurement import format_bytes, format_number, format_seconds
 from jaxshape.memory import planner
-from jaxshape.memory.liveness import UnknownSizeError
+from jaxshape.memory.sizes import UnknownSizeError
 from jaxshape.memory.steps import split
 from jaxshape.report.comparison import Comparison
 from jaxshape.report.html import charts

@@ -1,29 +1,22 @@
-"""When each value dies, and how many bytes it holds until then."""
+"""How many elements and bytes a value holds."""
 
 import math
-from collections.abc import Container, Hashable, Iterable, Sequence
-from typing import TypeVar
 
 import jax
 
+from jaxshape.analysis.cached import analysis
 from jaxshape.ir import compat
 from jaxshape.ir.compat import Aval
-
-V = TypeVar("V", bound=Hashable)
+from jaxshape.ir.graph import Node
 
 
 class UnknownSizeError(ValueError):
     """A size is symbolic."""
 
 
-def deaths(touched: Sequence[Iterable[V]], kept: Container[V]) -> list[list[V]]:
-    """For each step, given what each reads and writes, the values that no later step needs."""
-    last = {value: index for index, values in enumerate(touched) for value in values}
-    dying: list[list[V]] = [[] for _ in touched]
-    for value, index in last.items():
-        if value not in kept:
-            dying[index].append(value)
-    return dying
+@analysis
+def nbytes(node: Node) -> int:
+    return sum(map(bytes_of, node.avals))
 
 
 def bytes_of(aval: Aval) -> int:
