@@ -12,6 +12,7 @@ import jax.numpy as jnp
 
 from jaxshape.ir import compat
 from jaxshape.ir.builder import body_graph
+from jaxshape.ir.compat_sizes import evaluate_size, size_variables
 from jaxshape.ir.graph import Graph, Node, constant_p, input_p, result_p
 from jaxshape.ir.properties import ELEMENTWISE, REDUCTIONS, SCATTERS, VIEWS, bodies, named
 
@@ -66,8 +67,8 @@ class CostModel:
         return math.prod([float(size) if type(size) is int else self._guess(size) for size in shape])
 
     def _guess(self, size: Any) -> float:
-        values = {name: self.sizes.get(name, _LARGE) for name in compat.size_variables(size)}
-        return float(max(compat.evaluate_size(size, values), 0))
+        values = {name: self.sizes.get(name, _LARGE) for name in size_variables(size)}
+        return float(max(evaluate_size(size, values), 0))
 
     def bytes_of(self, node: Node) -> float:
         return sum([self.count(x.shape) * x.dtype.itemsize for x in node.avals if compat.is_array(x)])
@@ -129,7 +130,7 @@ class CostModel:
         """The models in which one unknown size is small, or all but one are."""
         avals = (aval for node in nodes for x in (node, *node.inputs) for aval in x.avals if compat.is_array(aval))
         sizes = {size for aval in avals for size in aval.shape if type(size) is not int}
-        names = sorted(set().union(*map(compat.size_variables, sizes)))
+        names = sorted(set().union(*map(size_variables, sizes)))
         choices = {
             small for name in names for small in (frozenset([name]), frozenset(names) - {name}, frozenset(names))
         }

@@ -11,7 +11,7 @@ from jax import export
 from jaxshape.analysis.sizes import Shape, Size, known_less, known_unequal
 from jaxshape.api.options import as_tuple
 from jaxshape.ir import compat
-from jaxshape.ir.compat import evaluate_size, size_variables
+from jaxshape.ir.compat_sizes import evaluate_size, size_variables
 
 
 class Signature(NamedTuple):

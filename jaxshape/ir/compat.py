@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import importlib
-import operator
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -165,9 +164,9 @@ def is_mistyped(primitive: Primitive, avals: Sequence[Aval]) -> bool:
 
 
 def retyped(value: Any, aval: Aval) -> Any:
-    """`value` with the weak type of `aval`, and varying over the same manual mesh axes."""
+    """`value` with the dtype and the weak type of `aval`, and varying over the same manual mesh axes."""
     have = jax.typeof(value)
-    if have.weak_type != aval.weak_type:
+    if (have.dtype, have.weak_type) != (aval.dtype, aval.weak_type):
         value = jax.lax.convert_element_type_p.bind(
             value, new_dtype=aval.dtype, weak_type=aval.weak_type, sharding=None
         )
@@ -203,21 +202,11 @@ def plain_callee(primitive: Primitive, params: Mapping[str, Any]) -> Any:
     return params[key]
 
 
-_PURE_MODULES = (
-    *(
-        "ad_util",
-        "prng",
-        "random.prng",
-        "random",
-        "random.core",
-        "random.threefry2x32",
-        "lax.lax",
-        "lax.slicing",
-    ),
-    *("lax.linalg", "lax.convolution", "lax.special", "lax.fft", "lax.windowed_reductions", "lax.ann"),
-    *("lax.control_flow.loops", "lax.control_flow.conditionals", "lax.control_flow.solves"),
-    "export.shape_poly",
-)
+_PURE_MODULES = """
+    ad_util export.shape_poly prng random random.core random.prng random.threefry2x32
+    lax.ann lax.convolution lax.fft lax.lax lax.linalg lax.slicing lax.special lax.windowed_reductions
+    lax.control_flow.conditionals lax.control_flow.loops lax.control_flow.solves
+"""
 _IMPURE = {"rng_uniform", "optimization_barrier", "create_token", "after_all", "dce_sink", "copy"}
 
 
@@ -225,7 +214,7 @@ _IMPURE = {"rng_uniform", "optimization_barrier", "create_token", "after_all", "
 def pure_primitives() -> frozenset[Primitive]:
     """JAX's own primitives whose results depend on their operands alone, if their bodies' do."""
     found = {core.pvary_p}
-    for name in _PURE_MODULES:
+    for name in _PURE_MODULES.split():
         with contextlib.suppress(ModuleNotFoundError):  # modules move between versions
             members = vars(importlib.import_module(f"jax._src.{name}")).values()
             found |= {member for member in members if isinstance(member, Primitive)}
@@ -260,41 +249,6 @@ def standard_tracing(x64: bool) -> Iterator[None]:
         core.eval_context(),
     ):
         yield
-
-
-def size_variables(size: Any) -> set[str]:
-    """The names of the variables in a size."""
-    return size._get_vars() if jax.export.is_symbolic_dim(size) else set()
-
-
-def evaluate_size(size: Any, values: Mapping[str, Any]) -> Any:
-    """A size with integers, other symbolic sizes or traced scalars in place of its variables.
-
-    JAX's own evaluation works in 32 bits, which the element count of an `(n, n)` array can exceed.
-    """
-    if not jax.export.is_symbolic_dim(size):
-        return size
-    terms = []
-    for term, coefficient in size._sorted_terms:
-        factors = [_evaluate_factor(f, values) for f, power in term._factors for _ in range(power)]
-        if coefficient != 1 or not factors:
-            factors.append(int(coefficient))
-        terms.append(functools.reduce(operator.mul, factors))
-    return functools.reduce(operator.add, terms)
-
-
-def _evaluate_factor(factor: Any, values: Mapping[str, Any]) -> Any:
-    if factor.var is not None:
-        return values[factor.var]
-    a, b = (evaluate_size(operand, values) for operand in factor.operands)
-    traced = isinstance(a, jax.Array) or isinstance(b, jax.Array)
-    operations: dict[str, Any] = {
-        "floordiv": operator.floordiv,
-        "mod": operator.mod,
-        "max": jax.numpy.maximum if traced else core.max_dim,
-        "min": jax.numpy.minimum if traced else core.min_dim,
-    }
-    return operations[factor.operation](a, b)
 
 
 def typed_constant(value: Any, aval: Aval) -> Any:

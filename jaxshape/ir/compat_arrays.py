@@ -1,4 +1,4 @@
-"""What remapping needs of JAX's arrays, and their public interface lacks."""
+"""What runners need of the buffers of JAX's arrays, and their public interface lacks."""
 
 from typing import Any
 
@@ -20,3 +20,20 @@ def release(array: Any) -> None:
     array._replace_with(hollow)
     vars(array).pop("addressable_shards", None)  # this cache would keep the buffers alive
     array.delete()
+
+
+def with_weak_type(array: jax.Array) -> jax.Array:
+    """The same buffers, weakly typed. Every public way to say so compiles once for each shape."""
+    concrete: Any = array
+    aval = concrete.aval.update(weak_type=True)
+    return type(concrete)(aval, array.sharding, concrete._arrays, committed=array.committed)
+
+
+def buffers(array: Any) -> list[tuple[int, int]]:
+    """The address and the size of each of an array's buffers in this process. Anything else has none."""
+    if not isinstance(array, jax.Array) or isinstance(array, jax.Ref):
+        return []
+    if jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key):
+        array = array._base_array  # type: ignore[attr-defined]
+    # Not `addressable_shards`, whose cache would keep a donated array from being reused.
+    return [(shard.unsafe_buffer_pointer(), shard.nbytes) for shard in array._arrays if shard.size]

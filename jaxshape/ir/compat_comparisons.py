@@ -13,7 +13,7 @@ from typing import Any
 from jax._src import core
 from jax._src.export import shape_poly
 
-from jaxshape.ir.compat import evaluate_size, size_variables
+from jaxshape.ir.compat_sizes import evaluate_size, size_variables
 from jaxshape.ir.specialize import symbolic_sizes
 
 _Size: Any = shape_poly._DimExpr

@@ -1,23 +1,59 @@
-"""The private parts of JAX that tracing once for many sizes needs."""
+"""The private parts of JAX that symbolic sizes need, and tracing once for many of them."""
 
+import functools
+import operator
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
 import numpy as np
 from jax._src import core, hijax, util
-from jax._src.lax import lax
 from jax.extend.core import unsafe_am_i_under_a_jit_DO_NOT_USE
 
-from jaxshape.ir.compat import evaluate_size
+from jaxshape.ir.compat import retyped
 
 # An operation as an object that holds its own types, as `searchsorted` and `ldexp` are since 0.12.
 HighLevelPrimitive: Any = getattr(hijax, "HiPrim", None) or vars(hijax)["VJPHiPrimitive"]
 
 
+def size_variables(size: Any) -> set[str]:
+    """The names of the variables in a size."""
+    return size._get_vars() if jax.export.is_symbolic_dim(size) else set()
+
+
+def evaluate_size(size: Any, values: Mapping[str, Any]) -> Any:
+    """A size with integers, other symbolic sizes or traced scalars in place of its variables.
+
+    JAX's own evaluation works in 32 bits, which the element count of an `(n, n)` array can exceed.
+    """
+    if not jax.export.is_symbolic_dim(size):
+        return size
+    terms = []
+    for term, coefficient in size._sorted_terms:
+        factors = [_evaluate_factor(f, values) for f, power in term._factors for _ in range(power)]
+        if coefficient != 1 or not factors:
+            factors.append(int(coefficient))
+        terms.append(functools.reduce(operator.mul, factors))
+    return functools.reduce(operator.add, terms)
+
+
+def _evaluate_factor(factor: Any, values: Mapping[str, Any]) -> Any:
+    if factor.var is not None:
+        return values[factor.var]
+    a, b = (evaluate_size(operand, values) for operand in factor.operands)
+    traced = isinstance(a, jax.Array) or isinstance(b, jax.Array)
+    operations: dict[str, Any] = {
+        "floordiv": operator.floordiv,
+        "mod": operator.mod,
+        "max": jax.numpy.maximum if traced else core.max_dim,
+        "min": jax.numpy.minimum if traced else core.min_dim,
+    }
+    return operations[factor.operation](a, b)
+
+
 def size_as_value(size: Any) -> Any:
     """A size as the weakly typed scalar that the primitive `dim_as_value` gives."""
-    return typed_as(size, core.dim_value_aval())
+    return retyped(size, core.dim_value_aval())
 
 
 def overflows(size: Any, values: Mapping[str, int]) -> bool:
@@ -29,14 +65,6 @@ def overflows(size: Any, values: Mapping[str, int]) -> bool:
     except (FloatingPointError, OverflowError):
         return True
     return False
-
-
-def typed_as(x: Any, aval: Any) -> Any:
-    """`x` with the dtype of `aval`, and weakly typed if that is."""
-    given = jax.typeof(x)
-    if (given.dtype, given.weak_type) == (aval.dtype, aval.weak_type):
-        return x
-    return lax._convert_element_type(x, aval.dtype, aval.weak_type)
 
 
 def holder_of_functions(eqn: Any) -> str | None:
@@ -53,10 +81,3 @@ def cached_as_traces_are(fun: Callable[..., Any]) -> Any:
 def is_staging() -> bool:
     """Whether operations are being recorded for a later compilation, as under `jit` or in a `scan`."""
     return unsafe_am_i_under_a_jit_DO_NOT_USE()
-
-
-def with_weak_type(array: jax.Array) -> jax.Array:
-    """The same buffers, weakly typed. Every public way to say so compiles once for each shape."""
-    concrete: Any = array
-    aval = concrete.aval.update(weak_type=True)
-    return type(concrete)(aval, array.sharding, concrete._arrays, committed=array.committed)

@@ -65,13 +65,3 @@ def argument_keywords(fun: Any) -> dict[str, Any]:
         return {}
     names = "static_argnums", "static_argnames", "donate_argnums", "donate_argnames"
     return {name: given for name in names if (given := getattr(fun._jit_info, name))}
-
-
-def buffers(array: Any) -> list[tuple[int, int]]:
-    """The address and the size of each of an array's buffers in this process. Anything else has none."""
-    if not isinstance(array, jax.Array) or isinstance(array, jax.Ref):
-        return []
-    if jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key):
-        array = array._base_array  # type: ignore[attr-defined]
-    # Not `addressable_shards`, whose cache would keep a donated array from being reused.
-    return [(shard.unsafe_buffer_pointer(), shard.nbytes) for shard in array._arrays if shard.size]

@@ -46,7 +46,7 @@ def run_at(program: Program, values: Values, args: Sequence[Any]) -> list[Any]:
 def run_equation_at(values: Values, eqn: JaxprEqn, operands: Sequence[Any]) -> list[Any]:
     name = eqn.primitive.name
     if name == "dim_as_value":
-        return [compat_sizes.size_as_value(compat.evaluate_size(eqn.params["dim"], values))]
+        return [compat_sizes.size_as_value(compat_sizes.evaluate_size(eqn.params["dim"], values))]
     if name in _CUSTOM_DERIVATIVES and is_symbolic(eqn):
         return _CUSTOM_DERIVATIVES[name](eqn, values, operands)
     with compat.inside(eqn.primitive, eqn.params):
@@ -66,7 +66,7 @@ def substitute(item: Any, values: Values) -> Any:
     if not is_symbolic(item):
         return item
     if export.is_symbolic_dim(item):
-        return compat.evaluate_size(item, values)
+        return compat_sizes.evaluate_size(item, values)
     if isinstance(item, ShapedArray | jax.ShapeDtypeStruct):
         return item.update(shape=substitute(item.shape, values))
     if isinstance(item, ClosedJaxpr | Jaxpr):

@@ -15,8 +15,9 @@ import jax.numpy as jnp
 from jax.extend.core import ClosedJaxpr, Primitive, jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir
 
-from jaxshape.ir import compat, specialize
+from jaxshape.ir import specialize
 from jaxshape.ir.compat_comparisons import Assumptions
+from jaxshape.ir.compat_sizes import evaluate_size, size_variables
 from jaxshape.runtime.padding import MaskedProgram, UnmaskableError, host
 
 Values = tuple[tuple[str, int], ...]
@@ -86,7 +87,7 @@ class BucketedProgram:
         capacities, padded = {**values, **buckets}, list(args)
         form.check(values, capacities)
         for i, aval in enumerate(self.jaxpr.in_avals):
-            if axes := [a for a, size in enumerate(aval.shape) if compat.size_variables(size) & buckets.keys()]:
+            if axes := [a for a, size in enumerate(aval.shape) if size_variables(size) & buckets.keys()]:
                 host.check_placement(args[i], axes)
                 padded[i] = host.pad(args[i], _shape_at(aval, capacities))
         compiled = self._compile((form, *capacities.items()), functools.partial(form.run, capacities))
@@ -104,7 +105,7 @@ class _NotSymbolicError(Exception):
 
 
 def _shape_at(aval: Any, values: Mapping[str, int]) -> tuple[int, ...]:
-    return tuple(compat.evaluate_size(size, values) for size in aval.shape)
+    return tuple(evaluate_size(size, values) for size in aval.shape)
 
 
 bucketed_p = Primitive("jaxshape_bucketed")

@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 
-from jaxshape.ir.compat_traced import buffers
+from jaxshape.ir.compat_arrays import buffers
 from jaxshape.measure.measurement import format_bytes, format_seconds
 from jaxshape.runtime.stepwise import Run
 

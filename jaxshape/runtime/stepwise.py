@@ -9,8 +9,8 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxshape.ir import compat
-from jaxshape.ir.compat_arrays import release
-from jaxshape.ir.compat_traced import Boundary, buffers
+from jaxshape.ir.compat_arrays import buffers, release
+from jaxshape.ir.compat_traced import Boundary
 from jaxshape.memory.program import Action, Placement
 from jaxshape.memory.steps import Steps
 from jaxshape.memory.validator import validate

@@ -37,10 +37,6 @@ def emit(graph: Graph, items: Sequence[Node | Loop], rows: Mapping[Loop, int], c
     return editor.finish()
 
 
-def _like(value: Array, aval: Any) -> Array:
-    return compat.retyped(value.astype(aval.dtype) if value.dtype != aval.dtype else value, aval)
-
-
 class _Runner:
     """Traces one loop. Its carry holds what it stores, the state of each fold, and the checkpoints of scans."""
 
@@ -78,7 +74,7 @@ class _Runner:
             final = dict(zip(self.folded, states, strict=True))
             for value, step in self.stored.items():
                 result = results[value] if value in results else final[step][result_index(value)]
-                self.editor.replace(value, _like(result, value.aval))
+                self.editor.replace(value, compat.retyped(result, value.aval))
 
     def _blank(self, value: Node) -> Array:
         with self.editor.tracing(value.origin):
@@ -88,7 +84,7 @@ class _Runner:
         node, passage = step
         if passage.reduction == "scan":
             carry = carried_operands(*node.operation, node.inputs)
-            return [_like(self.editor.value(x), aval) for x, aval in zip(carry, node.avals, strict=False)]
+            return [compat.retyped(self.editor.value(x), aval) for x, aval in zip(carry, node.avals, strict=False)]
         return folds.start(node, passage, self.editor.value)
 
     def _slots(self, scan: Node) -> list[Array]:
@@ -126,7 +122,7 @@ class _Runner:
             for array, (value, axis) in pairs
         ]
         new = written, list(states.values()), list(slots.values())
-        return jax.tree.map(lambda x, old: _like(x, jax.typeof(old)), new, carry)
+        return jax.tree.map(lambda x, old: compat.retyped(x, jax.typeof(old)), new, carry)
 
     def _scan(
         self, step: Step, states: dict[Step, folds.State], operands: list[Array], trip: Any, count: int

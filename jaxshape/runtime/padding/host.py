@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxshape.ir import compat_sizes
+from jaxshape.ir.compat_arrays import with_weak_type
 from jaxshape.runtime.padding.interpreter import UnmaskableError
 
 
@@ -44,7 +44,7 @@ def _through_host(x: Any, change: Callable[[np.ndarray], np.ndarray]) -> Any:
         return jax.random.wrap_key_data(data, impl=jax.random.key_impl(x))
     values = change(np.asarray(x))
     result = jax.device_put(values, _sharding_for(x.sharding, values.shape) if x.committed else None)
-    return compat_sizes.with_weak_type(result) if x.weak_type else result
+    return with_weak_type(result) if x.weak_type else result
 
 
 def _sharding_for(sharding: Any, shape: tuple[int, ...]) -> Any:

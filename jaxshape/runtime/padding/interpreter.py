@@ -11,6 +11,7 @@ from jax.extend.core import JaxprEqn, Var
 
 from jaxshape.analysis.sizes import Shape, Size
 from jaxshape.ir import compat, specialize
+from jaxshape.ir.compat_sizes import evaluate_size, size_variables
 from jaxshape.runtime.padding.softmax import Softmaxes
 
 
@@ -33,7 +34,7 @@ class Padding:
 
     def varies(self, size: Size) -> bool:
         """Whether a size differs among the calls that share a bucket."""
-        return not self._padded.isdisjoint(compat.size_variables(size))
+        return not self._padded.isdisjoint(size_variables(size))
 
     def capacity(self, sizes: Any) -> Any:
         """A size, a shape or any other parameter, as it is with every bucket full."""
@@ -41,7 +42,7 @@ class Padding:
 
     def extent(self, size: Size) -> Any:
         """The true value of a size: traced if it varies, and an integer otherwise."""
-        return compat.evaluate_size(size, self._extents)
+        return evaluate_size(size, self._extents)
 
     def mask(self, x: Any, shape: Shape, axes: Iterable[int], fill: Any) -> Array:
         """`x`, whose true shape is `shape`, with `fill` in the padding along `axes`."""

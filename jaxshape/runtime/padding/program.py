@@ -9,7 +9,8 @@ import jax.numpy as jnp
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 
 from jaxshape.analysis.sizes import is_static, same_count
-from jaxshape.ir import compat, compat_sizes, specialize
+from jaxshape.ir import compat, specialize
+from jaxshape.ir.compat_sizes import evaluate_size
 from jaxshape.runtime.padding.interpreter import Padding, UnmaskableError
 
 
@@ -29,11 +30,11 @@ class MaskedProgram:
         if self._obstacle is not None:
             raise UnmaskableError(self._obstacle)
         for size in self._sizes:
-            if compat.evaluate_size(size, values) > compat.evaluate_size(size, capacities):
+            if evaluate_size(size, values) > evaluate_size(size, capacities):
                 raise UnmaskableError(f"an array has the size {size}, which is smaller when the bucket is full")
         for source, target in self._unproven:
             surplus = math.prod(source) - math.prod(target)
-            if any(compat.evaluate_size(surplus, sizes) for sizes in (values, capacities)):
+            if any(evaluate_size(surplus, sizes) for sizes in (values, capacities)):
                 raise UnmaskableError(f"a reshape from {source} to {target} does not fit every size in the bucket")
 
     def run(self, capacities: Mapping[str, int], *args: Any) -> list[Any]:
@@ -53,4 +54,4 @@ def _cleaned(padding: Padding, x: Any, aval: Any) -> Any:
     """With zeros in its padding, where `jax_debug_nans` and `check` would see the NaNs."""
     if not jnp.issubdtype(aval.dtype, jnp.number) and aval.dtype != bool:
         return x
-    return compat_sizes.typed_as(padding.mask(x, aval.shape, range(aval.ndim), 0), aval)
+    return compat.retyped(padding.mask(x, aval.shape, range(aval.ndim), 0), aval)
