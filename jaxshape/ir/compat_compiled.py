@@ -1,6 +1,5 @@
 """The memory that XLA's compiled form of a jaxpr takes, with what its library kernels allocate unseen."""
 
-import math
 import os
 import re
 from collections import Counter
@@ -11,8 +10,8 @@ from jax._src import core
 from jaxshape.ir.compat import VERSION, ClosedJaxpr, is_array
 from jaxshape.ir.compat_calls import default_machine
 from jaxshape.ir.compat_devices import Layout, lower_alone
+from jaxshape.measure.hlo import array_bytes, assigned_bytes, computations
 
-_COMPUTATION = re.compile(r"^(?:ENTRY )?%(\S+) \(.*\{\n((?:  .*\n)*)\}", re.MULTILINE)
 _LIBRARY_CALL = re.compile(r"kind=kCustom, calls=%([\w.-]+)")
 _INSTRUCTION = re.compile(r"^  (ROOT )?%(\S+) = [a-z]+(\d*)\w*\[([\d,]*)\]\S* ([\w-]+)\(([^)]*)\)", re.MULTILINE)
 _PRODUCTS = ("dot", "convolution")
@@ -50,9 +49,8 @@ def compiled_peak(jaxpr: ClosedJaxpr, platform: str, layout: Layout | None = Non
     if not (is_alone or layout) or (platform,) != default_machine().platforms or core.nonempty_axis_env():
         return None
     compiled = lower_alone(jaxpr, layout).compile()
-    if (sizes := compiled.memory_analysis()) is None:
+    if (assigned := assigned_bytes(compiled)) is None:
         return None
-    assigned = sizes.temp_size_in_bytes + sizes.output_size_in_bytes - sizes.alias_size_in_bytes
     return Peak(assigned, _library_bytes(compiled.as_text() or "") if platform == "cpu" else 0)
 
 
@@ -60,7 +58,7 @@ def _library_bytes(hlo: str) -> int:
     """On CPU, XLA hands products and whole regions to libraries, whose buffers are in no analysis."""
     regions = set(_LIBRARY_CALL.findall(hlo))
     sizes = [0, 0]
-    for name, text in _COMPUTATION.findall(hlo):
+    for _, name, text in computations(hlo):
         found = _instructions(text)
         packed = [_packed_bytes(x, found) for x in found.values() if x.opcode in _PRODUCTS]
         sizes += [_inner_bytes(found) + max(packed, default=0)] if name in regions else packed
@@ -72,7 +70,7 @@ def _instructions(text: str) -> dict[str, Instruction]:
     return {
         name: Instruction(
             opcode == "parameter" or bool(root),
-            math.prod(map(int, filter(None, shape.split(",")))) * max(int(bits or 8) // 8, 1),
+            array_bytes(bits, shape),
             int(shape.partition(",")[0] or 0),
             opcode,
             re.findall(r"%([\w.-]+)", operands),

@@ -11,6 +11,7 @@ from pathlib import Path
 import jax
 
 from jaxshape.measure.call import Call
+from jaxshape.measure.hlo import assigned_bytes
 
 _CLEAR_REFS = Path("/proc/self/clear_refs")
 _M_MMAP_THRESHOLD = -3  # from glibc's malloc.h
@@ -50,9 +51,7 @@ def resident_bytes(call: Call) -> int:
 def planned_bytes(call: Call) -> int | None:
     """The buffers that XLA assigns to a jitted function, where the backend tells."""
     lowered = call.function.lower(*call.args, **call.kwargs)  # type: ignore[attr-defined]
-    if (sizes := lowered.compile().memory_analysis()) is None:
-        return None
-    return sizes.temp_size_in_bytes + sizes.output_size_in_bytes - sizes.alias_size_in_bytes
+    return assigned_bytes(lowered.compile())
 
 
 def _status_bytes(field: str) -> int:

@@ -1,10 +1,10 @@
 """The bytes that a compiled program moves between devices, read from its HLO."""
 
 import functools
-import math
 import re
 
-_COMPUTATION = re.compile(r"^(ENTRY )?%(\S+) \(.*\{\n((?:  .*\n)*)\}", re.MULTILINE)
+from jaxshape.measure.hlo import array_bytes, computations
+
 _COLLECTIVE = re.compile(
     r" = (.*?) (?:all-reduce|all-gather|(?:ragged-)?all-to-all|reduce-scatter|collective-permute|collective-broadcast)"
     r"(?:-done)?\("
@@ -20,8 +20,8 @@ _UNKNOWN_TRIPS = 1000  # so that a transfer which moves into such a loop never l
 
 def transferred_bytes(hlo: str) -> int:
     """The results of all collectives on one device, each as often as the loops around it run."""
-    computations = _COMPUTATION.findall(hlo)
-    lines = {name: text.splitlines() for _, name, text in computations}
+    found = computations(hlo)
+    lines = {name: text.splitlines() for _, name, text in found}
 
     @functools.cache
     def in_computation(name: str) -> int:
@@ -29,7 +29,7 @@ def transferred_bytes(hlo: str) -> int:
 
     def in_instruction(line: str) -> int:
         if collective := _COLLECTIVE.search(line):
-            return sum(_nbytes(*array) for array in _ARRAY.findall(collective[1]))
+            return sum(array_bytes(*array) for array in _ARRAY.findall(collective[1]))
         if re.search(r" async-(?:update|done)\(", line):
             return 0  # counted at its start
         callees = re.findall(r"%([\w.-]+)", " ".join(_CALLEES.findall(line)))
@@ -37,9 +37,5 @@ def transferred_bytes(hlo: str) -> int:
         trips = int(known[1]) if known else _UNKNOWN_TRIPS if " while(" in line else 1
         return trips * sum(map(in_computation, callees))
 
-    (entry,) = (name for is_entry, name, _ in computations if is_entry)
+    (entry,) = (name for is_entry, name, _ in found if is_entry)
     return in_computation(entry)
-
-
-def _nbytes(bits: str, shape: str) -> int:
-    return math.prod(map(int, filter(None, shape.split(",")))) * max(int(bits or 8) // 8, 1)
