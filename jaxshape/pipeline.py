@@ -46,49 +46,78 @@ class Outcome:
         return self.rewritten if self.context.gains else self.original
 
 
+@dataclass(frozen=True)
+class _Task:
+    """What all attempts at one program have in common."""
+
+    jaxpr: ClosedJaxpr
+    graph: Graph
+    options: Options
+    machine: Machine
+    stages: tuple[Stage, ...]
+
+    def as_written(self, failure: str = "") -> Outcome:
+        return Outcome(self.jaxpr, self.graph, self.graph, new_context(self.options, self.machine), failure)
+
+
 @collecting_rarely()
 def rewrite(
     jaxpr: ClosedJaxpr, options: Options, machine: Machine, stages: tuple[Stage, ...] = STAGES, may_time: bool = True
 ) -> Outcome:
     """Under `tune`, without `may_time`, a choice that is not stored yet is left to the cost model."""
+    task = _Task(jaxpr, from_jaxpr(jaxpr), options, machine, stages)
     if is_too_large(jaxpr):
         cause = f"it has {operation_count(jaxpr)} operations, and the limit is {MAX_OPERATIONS}"
         unmet = "" if options.memory_limit is None else ". Its memory_limit is not enforced"
-        return _as_written(jaxpr, from_jaxpr(jaxpr), options, machine, OptimizationError(cause + unmet))
+        return _give_up(task, OptimizationError(cause + unmet))
     if not options.tune or stages != STAGES:
-        return _rewrite(jaxpr, options, machine, stages, Choice())
+        return _rewrite(task, Choice())
 
     def build(choice: Choice) -> Candidate:
-        outcome = _rewrite(
-            jaxpr, options if choice == Choice() else replace(options, strict=True), machine, stages, choice
-        )
+        outcome = _rewrite(task if choice == Choice() else replace(task, options=replace(options, strict=True)), choice)
         return Candidate(outcome.runnable, outcome.context)
 
     tuner = Tuner(jaxpr, options, machine, functools.partial(warn_once, options))
-    return _rewrite(jaxpr, options, machine, stages, tuner.settle(build) if may_time else tuner.known())
+    return _rewrite(task, tuner.settle(build) if may_time else tuner.known())
 
 
-def _rewrite(
-    jaxpr: ClosedJaxpr, options: Options, machine: Machine, stages: tuple[Stage, ...], choice: Choice
-) -> Outcome:
-    def attempt(is_confined: bool) -> Outcome:
-        context = replace(new_context(options, machine), is_confined=is_confined)
-        if options.tune:
-            choice.impose(context)
-        return _apply_rules(jaxpr, context, machine, () if choice.as_written else stages)
-
-    outcome = attempt(is_confined=False)
+def _rewrite(task: _Task, choice: Choice) -> Outcome:
+    outcome = _attempt(task, choice, is_confined=False)
     if reason := _objection_on_devices(outcome):
-        refused, outcome = _partitioned_rewrites(outcome), attempt(is_confined=True)
+        refused, outcome = _partitioned_rewrites(outcome), _attempt(task, choice, is_confined=True)
         outcome.context.declined.update({(x.rule, x.origin): Declined(x.rule, x.origin, reason) for x in refused})
-    if options.memory_limit is None or "last" not in stages:
+    if task.options.memory_limit is None or "last" not in task.stages:
         return outcome
     forms = [outcome]
-    if outcome.runnable is not jaxpr:  # rules may have traded memory for time
-        forms.append(Outcome(jaxpr, outcome.before, outcome.before, new_context(options, machine)))
-    with compat.standard_tracing(x64=_has_wide_types(outcome.before)):
+    if outcome.runnable is not task.jaxpr:  # rules may have traded memory for time
+        forms.append(task.as_written())
+    with compat.standard_tracing(x64=_has_wide_types(task.graph)):
         chosen, after = enforce([Form(x.after, x.runnable, x.context) for x in forms])
     return replace(outcome, after=after, context=chosen.context)
+
+
+def _attempt(task: _Task, choice: Choice, is_confined: bool) -> Outcome:
+    context = replace(new_context(task.options, task.machine), is_confined=is_confined)
+    if task.options.tune:
+        choice.impose(context)
+    if context.layout:
+        mark_split_axes(task.graph.inputs, context.layout.arguments)
+    try:
+        after = run_stages(task.graph, context, () if choice.as_written else task.stages)
+    except Refusal:
+        raise
+    except Exception as error:
+        return _give_up(task, error)
+    return Outcome(task.jaxpr, task.graph, after, context)
+
+
+def _give_up(task: _Task, error: Exception) -> Outcome:
+    """After a failure, the outcome is the original program and a warning, or under `strict` the error."""
+    if task.options.strict:
+        raise error
+    cause = str(error) if isinstance(error, OptimizationError) else f"{type(error).__name__}: {error}"
+    warn_once(task.options, f"jaxshape runs the function as written, because {cause}")
+    return task.as_written(cause)
 
 
 def _partitioned_rewrites(outcome: Outcome) -> list[Rewrite]:
@@ -112,27 +141,6 @@ def _objection_on_devices(outcome: Outcome) -> str | None:
         warn_once(context.options, f"jaxshape leaves as written what XLA partitions, because {cause}")
         return cause
     return objection(before, after, [aval.ndim for aval in avals])
-
-
-def _apply_rules(jaxpr: ClosedJaxpr, context: Context, machine: Machine, stages: tuple[Stage, ...]) -> Outcome:
-    before = from_jaxpr(jaxpr)
-    if context.layout:
-        mark_split_axes(before.inputs, context.layout.arguments)
-    try:
-        return Outcome(jaxpr, before, run_stages(before, context, stages), context)
-    except Refusal:
-        raise
-    except Exception as error:
-        return _as_written(jaxpr, before, context.options, machine, error)
-
-
-def _as_written(jaxpr: ClosedJaxpr, graph: Graph, options: Options, machine: Machine, error: Exception) -> Outcome:
-    """After a failure, the outcome is the original program and a warning, or under `strict` the error."""
-    if options.strict:
-        raise error
-    cause = str(error) if isinstance(error, OptimizationError) else f"{type(error).__name__}: {error}"
-    warn_once(options, f"jaxshape runs the function as written, because {cause}")
-    return Outcome(jaxpr, graph, graph, new_context(options, machine), cause)
 
 
 def run_stages(graph: Graph, context: Context, stages: tuple[Stage, ...] = STAGES) -> Graph:
