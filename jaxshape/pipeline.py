@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import jax
 
 from jaxshape.analysis.cost import model_for
-from jaxshape.analysis.partitioning import mark_split_axes, objection, partition
+from jaxshape.analysis.partitioning import Partitioned, mark_split_axes, objection, partition
 from jaxshape.catalog import builtin_rules
 from jaxshape.ir import compat
 from jaxshape.ir.builder import MAX_OPERATIONS, from_jaxpr, is_too_large
@@ -44,6 +44,14 @@ class Outcome:
     def runnable(self) -> ClosedJaxpr:
         """Tidying alone gains nothing, and then the program stays exactly as `jax.jit` would have it."""
         return self.rewritten if self.context.gains else self.original
+
+    @functools.cached_property
+    def partitioned(self) -> list[Partitioned]:
+        """What XLA makes of the original on several devices, and then of the program that runs, if that is another."""
+        layout, model = self.context.layout, self.context.model
+        assert layout is not None
+        forms = [(self.original, self.before), *([(self.rewritten, self.after)] if self.context.gains else [])]
+        return [partition(jaxpr, layout, model.of_graph(graph).seconds) for jaxpr, graph in forms]
 
 
 @dataclass(frozen=True)
@@ -131,9 +139,8 @@ def _objection_on_devices(outcome: Outcome) -> str | None:
         return None
     if context.layout is None:
         return "it is not known how the arguments lie on the devices, as in a function that is a part of another jit"
-    forms = (outcome.original, outcome.before), (outcome.rewritten, outcome.after)
     try:
-        before, after = (partition(x, context.layout, context.model.of_graph(graph).seconds) for x, graph in forms)
+        before, after = outcome.partitioned
     except Exception as error:
         if context.options.strict:
             raise

@@ -1,5 +1,7 @@
 """On 8 devices, a program gives the results and the shardings of `jax.jit`, and moves no more between them."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import pytest
@@ -9,6 +11,7 @@ from jax.sharding import PartitionSpec as P
 from support import assert_close, assert_lowers_as_jit, draw, report
 
 import jaxshape
+from jaxshape.measure.measurement import format_bytes
 from jaxshape.measure.transfers import transferred_bytes
 
 ROWS, COLUMNS, WHOLE = P("data"), P(None, "model"), P()
@@ -129,6 +132,23 @@ def test_explain_says_why_a_gain_was_given_up():
     assert "the devices would exchange" in found.declined[0].reason
     assert "counts whole" in repr(found) and "counts whole" in repr(found.plan)
     assert_lowers_as_jit(_chain, *args)
+
+
+def test_reports_tell_what_falls_to_one_device():
+    fun = lambda a, b: jnp.tanh(a @ b)
+    rows = jax.ShapeDtypeStruct((1024, 256), "float32", sharding=NamedSharding(_mesh(), ROWS))
+    types = [rows, *draw("f32[256, 256]")]
+    found = report(fun, *types)
+    sizes = jax.jit(fun).lower(*types).compile().memory_analysis()
+    assert sizes.output_size_in_bytes == 2**20 // 8 <= found.plan.peak_bytes // 8
+    peak = format_bytes(sizes.output_size_in_bytes + sizes.temp_size_in_bytes)
+    assert all(re.search(f"On one of the 8: .* peak of {peak}", repr(x)) for x in (found, found.plan))
+    assert "On one of" not in repr(report(fun, *draw("f32[8, 8]", "f32[8, 8]")))
+
+
+def test_a_report_says_if_the_share_of_a_device_is_not_known():
+    rows = jax.ShapeDtypeStruct(jax.export.symbolic_shape("8*n"), "float32", sharding=NamedSharding(_mesh(), ROWS))
+    assert "The share of a device is not known" in repr(report(jnp.sin, rows))
 
 
 def test_a_part_of_a_partitioned_program_is_left_as_written():

@@ -12,6 +12,7 @@ from jaxshape.analysis.cached import analysis
 from jaxshape.ir.compat import ClosedJaxpr
 from jaxshape.ir.compat_devices import Layout, Placement, lower_alone
 from jaxshape.ir.graph import Node, input_p
+from jaxshape.measure.hlo import assigned_bytes
 from jaxshape.measure.measurement import format_bytes
 from jaxshape.measure.transfers import transferred_bytes
 
@@ -23,6 +24,7 @@ class Partitioned(NamedTuple):
     transferred: int
     shardings: list[Any]  # of the results
     seconds: float  # estimated, for one device
+    peak_bytes: int | None  # on one device, where the backend tells
 
 
 def partition(jaxpr: ClosedJaxpr, layout: Layout, seconds: float) -> Partitioned:
@@ -31,7 +33,8 @@ def partition(jaxpr: ClosedJaxpr, layout: Layout, seconds: float) -> Partitioned
     compiled = lowered.compile(_NO_TUNING)
     whole, part = ((stage.cost_analysis() or {}).get("flops", 0) for stage in (lowered, compiled))
     share = min(part / whole, 1) if whole > 0 and part > 0 else 1
-    return Partitioned(transferred_bytes(compiled.as_text()), compiled.output_shardings, seconds * share)
+    moved = transferred_bytes(compiled.as_text())
+    return Partitioned(moved, compiled.output_shardings, seconds * share, assigned_bytes(compiled))
 
 
 def objection(before: Partitioned, after: Partitioned, ranks: Sequence[int]) -> str | None:

@@ -11,7 +11,6 @@ from jaxshape.memory.donation import Owner
 from jaxshape.memory.program import Alias
 from jaxshape.report.display import Displayed
 from jaxshape.report.staged import Staged, Stager
-from jaxshape.report.text import PARTITIONED
 from jaxshape.runtime.inspection import StepRecord, records
 from jaxshape.runtime.kernels import Kernels
 from jaxshape.runtime.stepwise import Executable, Run
@@ -23,6 +22,7 @@ class Plan(Displayed):
     """Which buffer each value lives in, for one set of shapes.
 
     Bytes are those of one device, beyond the arguments and with the results included.
+    An array on automatic mesh axes counts whole, since its type does not say how XLA will split it.
     """
 
     def __init__(self, name: str, staged: Staged, stage: Stager) -> None:
@@ -90,8 +90,8 @@ class Plan(Displayed):
         if (donation := self._staged.donation).arguments:
             given, peak = map(format_bytes, (donation.nbytes, donation.peak_bytes))
             lines.append(f"  {donation.keywords} would give {given} to the results, for a peak of {peak}")
-        if self._staged.outcome.context.devices > 1:
-            lines.append(f"  {PARTITIONED}")
+        if share := self._staged.on_one_device:
+            lines.append(f"  {share}")
         return "\n".join(lines)
 
     def _markup(self) -> str:

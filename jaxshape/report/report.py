@@ -9,7 +9,7 @@ from jaxshape.measure.measurement import format_seconds
 from jaxshape.report.display import Displayed
 from jaxshape.report.plan import Plan
 from jaxshape.report.staged import Staged, Stager
-from jaxshape.report.text import PARTITIONED, counted, described, section
+from jaxshape.report.text import counted, described, section
 from jaxshape.rewrite.context import Declined, Rewrite
 
 
@@ -59,8 +59,8 @@ class Report(Displayed):
             yield f"{heading}: nothing to gain, so it compiles as under jax.jit"
         else:
             yield f"{heading}: it runs as written, because {outcome.failure}"
-        if outcome.context.devices > 1:
-            yield PARTITIONED
+        if share := self._staged.on_one_device:
+            yield share
         yield from section("Rewritten", Counter((x.source, _with_saving(x)) for x in gains))
         yield from section("Tidied", Counter((x.source, x.rule) for x in self.rewrites if x.is_tidying))
         yield from section("Declined", Counter((x.source, f"{x.rule}: {x.reason}") for x in self.declined))

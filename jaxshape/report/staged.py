@@ -7,12 +7,16 @@ from typing import Any
 
 from jaxshape.ir.builder import is_too_large
 from jaxshape.ir.compat_traced import Boundary
+from jaxshape.ir.specialize import headline
+from jaxshape.measure.measurement import format_bytes, format_seconds
 from jaxshape.memory.donation import Donation, Owner, worth_donating
 from jaxshape.memory.planner import peak_bytes, place
 from jaxshape.memory.program import Placement
 from jaxshape.memory.steps import Steps, split
 from jaxshape.memory.validator import validate
 from jaxshape.pipeline import Outcome
+
+_WHOLE = "What XLA spreads over the devices by itself counts whole here."
 
 
 @dataclass(frozen=True)
@@ -36,6 +40,22 @@ class Staged:
     @functools.cached_property
     def donation(self) -> Donation:
         return worth_donating(self.steps.program, self.owners, peak_bytes(self.placement))
+
+    @functools.cached_property
+    def on_one_device(self) -> str:
+        """On several devices, what falls to each. Only XLA knows that, so it compiles the program on trial."""
+        context = self.outcome.context
+        if context.devices == 1:
+            return ""
+        if context.layout is None or self.outcome.failure:
+            return f"{_WHOLE} Each device may take a share of it."
+        try:
+            forms = self.outcome.partitioned
+        except Exception as error:  # such as for a symbolic size. The rest of the report still holds
+            return f"{_WHOLE} The share of a device is not known, since a trial compilation failed: {headline(error)}."
+        seconds = " -> ".join(format_seconds(x.seconds) for x in forms)
+        peaks = " -> ".join("unknown" if x.peak_bytes is None else format_bytes(x.peak_bytes) for x in forms)
+        return f"{_WHOLE} On one of the {context.devices}: an estimated {seconds}, with a peak of {peaks} when fused."
 
 
 Stager = Callable[..., tuple[Staged, list[Any]]]  # from arguments, to their program and their leaves

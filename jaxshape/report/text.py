@@ -9,8 +9,6 @@ from jaxshape.rewrite.context import Rewrite
 
 Notes = Mapping[tuple[Source, str], int]  # how often each thing was said of a line
 
-PARTITIONED = "What XLA spreads over the devices by itself counts whole here. Each device may take a share of it."
-
 
 def section(title: str, notes: Notes) -> Iterator[str]:
     """The notes under their source lines, in the order of those. Without notes there is no section."""

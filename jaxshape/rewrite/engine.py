@@ -24,7 +24,6 @@ _SMALL = 20_000
 _FEW = 1000
 
 
-
 class Engine:
     def __init__(self, rules: Sequence[Rule], context: Context) -> None:
         self.context = context

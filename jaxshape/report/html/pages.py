@@ -26,7 +26,7 @@ from jaxshape.report.html.maths import Formulas
 from jaxshape.report.html.memory import MemoryView
 from jaxshape.report.html.source import excerpts
 from jaxshape.report.staged import Staged
-from jaxshape.report.text import PARTITIONED, counted
+from jaxshape.report.text import counted
 from jaxshape.rewrite.context import Rewrite
 from jaxshape.rewrite.rule import LEVELS
 
@@ -110,7 +110,7 @@ def _memory(staged: Staged, with_original: bool) -> dict[str, Any]:
         "peaks": [x.peak_bytes for x in views.values()],
         "memory_chart": Markup(chart),
         "donation": staged.donation,
-        "caveat": PARTITIONED if staged.outcome.context.devices > 1 else "",
+        "caveat": staged.on_one_device,
     }
 
 
