@@ -11,6 +11,8 @@ from jax.sharding import PartitionSpec as P
 from support import assert_close, assert_lowers_as_jit, draw, report
 
 import jaxshape
+from jaxshape.analysis.cost import model_for
+from jaxshape.ir.builder import from_jaxpr
 from jaxshape.measure.measurement import format_bytes
 from jaxshape.measure.transfers import transferred_bytes
 
@@ -144,6 +146,15 @@ def test_reports_tell_what_falls_to_one_device():
     peak = format_bytes(sizes.output_size_in_bytes + sizes.temp_size_in_bytes)
     assert all(re.search(f"On one of the 8: .* peak of {peak}", repr(x)) for x in (found, found.plan))
     assert "On one of" not in repr(report(fun, *draw("f32[8, 8]", "f32[8, 8]")))
+
+
+def test_a_product_on_explicit_axes_costs_what_it_does_on_automatic_ones():
+    def estimate(kind):
+        found = report(jnp.matmul, *_placed(_mesh(kind=kind), *CHAIN[:2]))
+        return model_for("cpu").of_graph(from_jaxpr(found.before))
+
+    assert estimate(AxisType.Explicit) == estimate(AxisType.Auto)
+    assert estimate(AxisType.Explicit).flops == 2 * 256**3
 
 
 def test_a_report_says_if_the_share_of_a_device_is_not_known():

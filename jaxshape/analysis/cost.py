@@ -13,8 +13,8 @@ import jax.numpy as jnp
 from jaxshape.ir import compat
 from jaxshape.ir.builder import body_graph
 from jaxshape.ir.compat_sizes import evaluate_size, size_variables
-from jaxshape.ir.graph import Graph, Node, constant_p, input_p, result_p
-from jaxshape.ir.properties import ELEMENTWISE, REDUCTIONS, SCATTERS, VIEWS, bodies, named
+from jaxshape.ir.graph import Graph, Node, constant_p, input_p, opaque_p, result_p
+from jaxshape.ir.properties import ELEMENTWISE, REDUCTIONS, SCATTERS, VIEWS, bodies, has_ordinary_params, named
 
 RATES_FILE = Path(__file__).with_name("rates.json")  # written by `bench/calibrate.py`
 _RATES_FORMAT = 1
@@ -174,6 +174,9 @@ def _cost(model: CostModel, node: Node) -> Cost:
     primitive = node.primitive
     if primitive in (input_p, constant_p, result_p):
         return Cost()
+    if primitive is opaque_p and node.operation[0] in compat.pure_primitives() and has_ordinary_params(*node.operation):
+        primitive, params = node.operation  # a product on explicit mesh axes is still a product
+        return _cost(model, Node(primitive, node.inputs, params, node.aval, node.origin))
     if primitive in _MOVES:
         return model.kernel(0, min(_read(model, node), model.bytes_of(node)), kernels=0)
     if primitive in ELEMENTWISE:
