@@ -1,10 +1,13 @@
 """What may leave a loop or a branch, and what does."""
 
+import itertools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import export, lax
+from jax.experimental import io_callback
 from support import (
     assert_identical,
     assert_lowers_as_jit,
@@ -300,3 +303,30 @@ def test_both_passes_of_a_short_convolutional_scan_are_unrolled():
     args = draw("f32[2, 3, 3, 16, 16]", "f32[1, 16, 16, 16]")
     assert not {"scan", "dynamic_update_slice"} & set(primitives(report(jax.grad(loss), *args).after))
     assert_same_results(jax.grad(loss), *args)
+
+
+def _in_a_single_step(impure):
+    once = jax.jit(lambda: lax.scan(lambda _, __: (impure(), None), jnp.float32(0), length=1)[0])
+    return lambda x, ws: jnp.stack([once() for _ in ws])
+
+
+def _in_a_known_branch(impure):
+    once = jax.jit(lambda: lax.cond(True, impure, lambda: jnp.float32(0)))
+    return lambda x, ws: jnp.stack([once() for _ in ws])
+
+
+def _beside_a_convolution(impure):
+    convolve = lambda x, w: lax.conv_general_dilated(x, w, (1, 1), "SAME", dimension_numbers=("NCHW", "HWIO", "NCHW"))
+    return lambda x, ws: lax.scan(lambda x, w: (convolve(x, w), impure()), x, ws)[::-1]
+
+
+@pytest.mark.parametrize("program", [_in_a_single_step, _in_a_known_branch, _beside_a_convolution])
+@pytest.mark.parametrize("has_effect", [False, True])
+def test_each_copy_of_a_body_has_its_own_impure_values(program, has_effect):
+    counter = itertools.count()
+    count = lambda: io_callback(lambda: np.float32(next(counter)), jax.ShapeDtypeStruct((), "float32"), ordered=True)
+    fun = program(count if has_effect else lambda: lax.rng_uniform(np.float32(0), np.float32(1), ()))
+    args = draw("f32[1, 16, 16, 16]", "f32[3, 3, 3, 16, 16]")
+    after = report(fun, *args).after
+    assert "scan" not in primitives(after)
+    assert len(set(jax.jit(jax.extend.core.jaxpr_as_fun(after))(*args)[0].tolist())) == 3

@@ -28,6 +28,7 @@ class Builder:
         self.nodes: list[Node] = []
         self.history: list[Node] = []  # also has a node each time that it was asked for again
         self._interned: dict[Hashable, Node] = {}
+        self._impure: set[Node] = set()
         self._dropped: set[Node] = set()
         self._nowhere = Origin.unknown()
 
@@ -48,10 +49,16 @@ class Builder:
         return self.add(Node(constant_p, (), {"value": value}, aval, self._nowhere, signature=signature))
 
     def add(self, node: Node, inputs: Iterable[Node] | None = None) -> Node:
-        """`node`, or its like on other `inputs` of the same types, or the equal node that is here already."""
-        if inputs is not None and (inputs := tuple(inputs)) != node.inputs:
+        """`node`, or its like on other `inputs` of the same types, or the equal node that is here already.
+
+        Each run of an impure operation is a node of its own, even on the same inputs, as in two copies of one body.
+        """
+        inputs = node.inputs if inputs is None else tuple(inputs)
+        if inputs != node.inputs or node in self._impure:
             node = Node(node.primitive, inputs, node.params, node.aval, node.origin, node.effects, node.signature)
-        if node.signature is not None:
+        if node.signature is None:
+            self._impure.add(node)
+        else:
             key = (node.signature, node.inputs)
             if known := self._interned.get(key):
                 self.history.append(known)
