@@ -65,6 +65,12 @@ def test_an_operand_that_may_be_empty_stays():
     assert primitives(after(lambda x, y: lax.concatenate([x, y], 0), (a - 1,), (a,))) == {"concatenate": 1}
 
 
+def test_a_split_that_merges_with_an_earlier_one_keeps_its_own_piece():
+    fun = lambda x: lax.split(lax.split(x, (0, 0, 0), 1)[2], (0, 0, 0), 1)[0]
+    rewritten = after(fun, (a, 0))
+    assert "split" not in primitives(rewritten) and rewritten.out_avals[0].shape == (a, 0)
+
+
 def test_nested_joins_flatten():
     (eqn,) = after(lambda x, y: jnp.concatenate([jnp.concatenate([x, y]), jnp.concatenate([y, x])]), (a,), (b,)).eqns
     assert len(eqn.invars) == 4

@@ -73,7 +73,8 @@ class Editor:
 
     def _stand_for(self, old: Node, new: Node) -> None:
         self._new[old] = new
-        self._old.setdefault(new, old)
+        if old.has_results or new not in self._old:  # of merged operations, each has its own results in use
+            self._old[new] = old
         self.uses[new] = self.uses.get(new, 0) + self.graph.uses[old]
 
     @contextlib.contextmanager
