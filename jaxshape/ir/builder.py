@@ -100,7 +100,7 @@ class Builder:
 
     def inline(self, jaxpr: Any, inputs: Sequence[Node], caller: Origin | None = None, name: str = "") -> list[Node]:
         """The outputs of `jaxpr` on these inputs."""
-        closed = compat.close(jaxpr)
+        closed = compat.close(jaxpr) if self._keeps_derivatives else compat.expanded(compat.close(jaxpr))
         body = closed.jaxpr
         in_library = caller is not None and compat.is_defined_by_jax(closed)
         values = {v: self.constant(value, v.aval) for v, value in zip(body.constvars, closed.consts, strict=True)}

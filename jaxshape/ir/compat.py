@@ -49,6 +49,16 @@ def close(jaxpr: Any) -> ClosedJaxpr:
     return _Closed(pe.convert_constvars_jaxpr(jaxpr) if jaxpr.constvars else jaxpr, ())
 
 
+def expanded(jaxpr: ClosedJaxpr) -> ClosedJaxpr:
+    """JAX expands its high-level operations, such as `searchsorted` in 0.12, before it lowers a program.
+
+    It leaves those in the bodies of a `custom_linear_solve` until it lowers that.
+    """
+    if not jaxpr.jaxpr.is_high or any(aval.is_high for aval in (*jaxpr.in_avals, *jaxpr.out_avals)):
+        return jaxpr
+    return pe.lower_jaxpr2(jaxpr)
+
+
 def takes_closed_bodies(primitive: Primitive) -> bool:
     """Whether its bodies may hold the values of constants. Since 0.11 the type of a body no longer tells."""
     return primitive.name not in ("remat2", "shard_map")

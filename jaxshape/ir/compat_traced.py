@@ -5,10 +5,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
-from jax._src.interpreters import partial_eval as pe
 from jax._src.sharding_impls import UnspecifiedValue
 
-from jaxshape.ir.compat import ClosedJaxpr, Tracer
+from jaxshape.ir.compat import ClosedJaxpr, Tracer, expanded
 from jaxshape.ir.compat_calls import Machine, machine_for
 
 
@@ -45,14 +44,8 @@ def boundary(traced: Any) -> Boundary:
     ins, outs = ([*map(_specified, params[side])] for side in ("in_shardings", "out_shardings"))
     options = dict(params["compiler_options_kvs"])
     return Boundary(
-        _expanded(jaxpr), list(traced._consts), list(names), list(params["donated_invars"]), ins, outs, options
+        expanded(jaxpr), list(traced._consts), list(names), list(params["donated_invars"]), ins, outs, options
     )
-
-
-def _expanded(jaxpr: ClosedJaxpr) -> ClosedJaxpr:
-    """JAX expands its high-level operations, such as `searchsorted` in 0.12, before it lowers a program."""
-    has_plain_edge = not any(aval.is_high for aval in (*jaxpr.in_avals, *jaxpr.out_avals))
-    return pe.lower_jaxpr2(jaxpr) if jaxpr.jaxpr.is_high and has_plain_edge else jaxpr
 
 
 def _specified(sharding: Any) -> Any:

@@ -37,8 +37,8 @@ from jaxshape import pipeline
 from jaxshape.analysis.cost import model_for
 from jaxshape.api.options import parse
 from jaxshape.catalog import builtin_rules
+from jaxshape.ir.compat import expanded
 from jaxshape.ir.compat_calls import default_machine
-from jaxshape.ir.compat_traced import _expanded
 from jaxshape.rewrite.errors import OptimizationError, Refusal
 
 _MAX_SECONDS = 3  # for one program
@@ -123,7 +123,7 @@ def _taking_close_calls(trial):
 
 def _rewrite(jaxpr, options):
     with mock.patch("jaxshape.memory.limit.compiled_peak", lambda *_: None):  # the estimate stands, as for a GPU
-        frame.outcomes.append(pipeline.rewrite(_expanded(jaxpr), options, default_machine()))
+        frame.outcomes.append(pipeline.rewrite(expanded(jaxpr), options, default_machine()))
     return frame.outcomes[-1].rewritten
 
 
