@@ -23,7 +23,8 @@ def flops(jaxpr):
 
 
 def _hot(places, scales=None):
-    return jax.nn.one_hot(places, len(places)) * (1 if scales is None else scales[:, None])
+    hot = jax.nn.one_hot(places, len(places))
+    return hot if scales is None else hot * scales[:, None]
 
 
 def _network(activation):
@@ -107,9 +108,11 @@ QUADRATIC = {
     "rotation": (lambda v, a: a @ jnp.eye(N).at[1, 1].set(v[0]).at[1, 5].set(v[1]).at[5, 1].set(-v[1]), V, M),
     "rows among zeros": (lambda w, a, i: lax.dynamic_update_slice(jnp.zeros((N, N)), w, (i, 0)) @ a, WIDE, M, "i32[]"),
     "segment sum": (lambda a, b, i: jax.ops.segment_sum(a @ b, i - 1, 4), M, M, I),
+    "segment sum with a bias": (lambda a, b, v, i: jax.ops.segment_sum(a @ b + v, i - 1, 4), M, M, V, I),
     "polynomial": (lambda a, v: (jnp.eye(N) + a + a @ a / 2 + a @ a @ a / 6) @ v, M, V),
     "diagonal of a function": (lambda a, b: jnp.diag(jnp.tanh(a @ b / N) + jnp.eye(N)), M, M),
     "einsum's diagonal": (lambda a, b: jnp.einsum("ibi->bi", jnp.exp((a @ b)[:, None] / N)), M, M),
+    "one-hot times a function": (lambda a, b, i: (jnp.tanh(a @ b / N) * _hot(i * 20 - 1)).sum(1), M, M, I),
     "trace of a real part": (lambda a: jnp.trace((a @ a).real), f"c64[{N}, {N}]"),
     "pairs of a function": (lambda a, b, i, j: jnp.tanh(a @ b / N).at[i * 20, j - 4].get(mode="fill"), M, M, I, I),
     "labels of a function": (lambda a, b, i: jnp.take_along_axis(jnp.sin(a @ b / N), 20 * i[:, None], 1), M, M, I),
@@ -125,6 +128,18 @@ def test_cubic_work_becomes_quadratic(name):
     found = report(fun, *args)
     assert flops(found.before) >= N**3
     assert flops(found.after) <= 40 * N**2
+    assert_close(jaxshape.optimize(fun, strict=True)(*args), jax.jit(fun)(*args))
+
+
+@pytest.mark.parametrize("transformed", [lambda f: f, lambda f: jax.grad(f, (0, 1))])
+@pytest.mark.parametrize("activation", [jnp.tanh, jax.nn.relu])
+def test_scores_are_computed_for_their_pairs_alone(transformed, activation):
+    def loss(u, v, i, j):
+        scores = activation(u @ v.T)
+        return jnp.sum(scores[i - 4, j * 99] ** 2)
+
+    fun, args = transformed(loss), draw("f32[512, 8]", "f32[512, 8]", I, I)
+    assert largest_value(report(fun, *args).after) <= 512 * 8
     assert_close(jaxshape.optimize(fun, strict=True)(*args), jax.jit(fun)(*args))
 
 

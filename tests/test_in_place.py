@@ -45,6 +45,19 @@ def _history_gradient(buffer, _):
     return jax.grad(lambda h: jnp.sum(lax.fori_loop(2, ROWS, step, h) ** 2))(buffer)
 
 
+def _temporal_differences(buffer, at):
+    def step(q, i):
+        hot = jnp.outer(jax.nn.one_hot(i - 3, ROWS), jax.nn.one_hot(i % 3, q.shape[1]))
+        return q + (1 - q[i].max()) / 2 * hot - jnp.outer(jnp.eye(ROWS)[i], jnp.arange(8)) / 4, None
+
+    return lax.scan(step, jnp.tile(buffer, 2), at)[0]
+
+
+def _descent(buffer, at):
+    loss = lambda table, i: jnp.sum(jnp.tanh(table[i]) * table[i[0]])
+    return lax.scan(lambda b, i: (b - jax.grad(loss)(b, i) / 8, None), buffer, jnp.stack([at, at // 2], 1))[0]
+
+
 def _batched_while(buffer, at):
     def run(stop, log):
         step = lambda c: (c[0] + 1, c[1].at[c[0]].set(c[1][c[0] - 1] + 1))
@@ -80,6 +93,14 @@ def test_no_step_goes_over_the_whole_buffer(program):
     assert _whole_buffer_operations(theirs)
     assert not _whole_buffer_operations(ours)
     assert_close(ours(*args), theirs(*args), 1e-6)
+
+
+@pytest.mark.parametrize("program", [_temporal_differences, _descent])
+def test_a_sparse_step_changes_its_entries_alone(program):
+    args = *draw(f"f32[{ROWS}, 4]"), _places()
+    ours = jaxshape.optimize(program, strict=True).lower(*args).compile()
+    assert not re.search(rf"\[{ROWS},\d+\]\S* (copy|add|subtract)\(", ours.as_text().rpartition("ENTRY")[0])
+    assert_close(ours(*args), jax.jit(program)(*args), 1e-5)
 
 
 def test_a_loop_that_does_not_run_leaves_its_buffer_alone():

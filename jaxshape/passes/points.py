@@ -1,9 +1,8 @@
 """Computes only the entries that a gather picks along several axes at once, such as a diagonal."""
 
-import heapq
 import math
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -14,9 +13,9 @@ from jax import lax
 from jaxshape.analysis.axes import passage_to
 from jaxshape.analysis.constants import uniform_value
 from jaxshape.analysis.parts import bind
-from jaxshape.analysis.progressions import run_of
-from jaxshape.analysis.sizes import is_static, known_at_most
-from jaxshape.analysis.structure import identity_axes
+from jaxshape.analysis.progressions import progression, run_of
+from jaxshape.analysis.sizes import is_static
+from jaxshape.analysis.structure import carried_axes, varying_axes
 from jaxshape.ir.graph import Graph, Node, ancestors
 from jaxshape.ir.properties import ELEMENTWISE, REDUCTIONS, named
 from jaxshape.rewrite.context import Context
@@ -27,7 +26,9 @@ from jaxshape.rewrite.values import Value
 _ENTRY_BY_ENTRY = ELEMENTWISE | REDUCTIONS | named("broadcast_in_dim transpose iota")
 _SPARSE = 8  # times fewer entries, since each costs a gather from every operand
 _MIN_ENTRIES = 4096
-_MIN_DIAGONAL = 16  # a mask reads a smaller matrix faster than a gather picks from it
+_MAX_READINGS = 8  # of one value, each of which repeats its operation
+_MIN_MASKED = 16  # a mask reads a shorter axis faster than a gather picks from it
+_WORTHWHILE = 0.05  # of the graph's time
 
 Picks = tuple[int | None, ...]  # for each axis of a value, the axis of the gathered table whose places it takes
 Region = dict[Node, list[Picks]]  # last operation first
@@ -41,20 +42,24 @@ Region = dict[Node, list[Picks]]  # last operation first
 )
 def compute_used_entries(graph: Graph, context: Context) -> Graph | None:
     """f(x, y)[i, j] = f(x[i, j], y[i, j]), for as far back as the work is entry by entry and has no other reader."""
-    gathers = [node for node in graph.nodes if node.primitive is lax.gather_p and _picks_few_entries(node)]
-    places = {node: place for place, node in enumerate(graph.nodes)} if gathers else {}
     sketch, replacements = Editor(Graph((), (), ()), context), {}
-    for gather in gathers:
-        region = _region(gather, graph, places)
-        if all(node.primitive in (lax.broadcast_in_dim_p, lax.transpose_p) for node in region):
+    groups = _groups(_regions(graph))
+    least = _WORTHWHILE * context.model.of_graph(graph).seconds if groups else 0
+    for regions in groups:
+        work = list(dict.fromkeys(node for region in regions.values() for node in region))
+        if all(node.primitive in (lax.broadcast_in_dim_p, lax.transpose_p) for node in work):
             continue
-        with sketch.tracing(gather.origin):
-            result = sketch.typed(_entries(gather, region, sketch), gather.aval)
-        old, new = [gather, *region], ancestors([result], lambda node: node in graph.uses)
-        if context.model.prefers(old, new, ([gather], [result])):
-            detail = f"{len(region)} operations compute {gather.size} of {gather.inputs[0].size} entries"
-            context.record(gather.origin, context.model.total(old), context.model.total(new), detail)
-            replacements[gather] = result
+        results = {}
+        for gather, region in regions.items():
+            with sketch.tracing(gather.origin):
+                results[gather] = sketch.typed(_entries(gather, region, sketch), gather.aval)
+        old, new = [*regions, *work], ancestors(results.values(), lambda node: node in graph.uses)
+        before, after = context.model.total(old), context.model.total(new)
+        is_worthwhile = before.seconds - after.seconds >= least
+        if is_worthwhile and context.model.prefers(old, new, (list(results), list(results.values()))):
+            detail = f"{len(work)} operations compute {sum(x.size for x in regions)} of {gather.inputs[0].size} entries"
+            context.record(gather.origin, before, after, detail)
+            replacements.update(results)
     return Editor(graph, context).spliced(replacements) if replacements else None
 
 
@@ -65,19 +70,44 @@ def compute_used_entries(graph: Graph, context: Context) -> Graph | None:
     skips=(jnp.trace, "f32[64, 64]"),
 )
 def pick_diagonal_for_trace(total: Value) -> Any:
-    """trace(f(x)) = sum(diagonal(f(x))). JAX writes it, and einsum's diagonal, with a mask over all of f(x)."""
+    """sum(f(x) one_hot(i)) = sum(f(x)[i]). JAX writes a trace so too. Under a mask, all of f(x) is computed."""
     (masked,) = total.inputs
-    if masked.primitive is not lax.select_n_p or len(masked.inputs) != 3 or uniform_value(masked.inputs[1]) != 0:
-        return None
-    mask, _, x = masked.inputs
-    axes = sorted(identity_axes(mask) or ())
-    is_summed = not set(axes).isdisjoint(total.axes) and known_at_most(_MIN_DIAGONAL, x.shape[axes[0]])
-    if is_summed and x.primitive in ELEMENTWISE and x.uses == masked.uses == 1:
-        places = lax.iota(np.int32, x.shape[axes[0]])
-        diagonal = jnp.moveaxis(x, axes, (0, 1)).at[places, places].get(mode="promise_in_bounds")
-        kept, gone = sorted(axes, key=total.axes.__contains__)
-        summed = [axis - (axis > gone) for axis in total.axes if axis != gone]
-        return lax.reduce_sum(jnp.moveaxis(diagonal, 0, kept - (kept > gone)), summed)
+    if masked.primitive is lax.select_n_p and len(masked.inputs) == 3 and uniform_value(masked.inputs[1]) == 0:
+        pairs = [masked.inputs[::2]]
+    else:
+        pairs = [masked.inputs, masked.inputs[::-1]] if masked.primitive is lax.mul_p else []
+    for mask, x in pairs:
+        is_work = x.primitive in ELEMENTWISE and x.uses == masked.uses == 1 and x.shape == masked.shape
+        for axis, listed, views in _marked_places(mask) if is_work and is_static(x.shape) and x.size else ():
+            if axis in total.axes and mask.shape[axis] >= _MIN_MASKED:
+                places = jnp.broadcast_to(listed.astype(np.int32), views[0].shape)
+                for view in views[1:]:
+                    (places,) = bind(view.node, [places])
+                rows = sorted(varying_axes(mask.node) - {axis})
+                return lax.reduce_sum(_along(x, axis, rows, places), total.axes)
+
+
+def _marked_places(mask: Value) -> Iterator[tuple[int, Value, list[Value]]]:
+    """Each axis along which a mask is `places == arange(n)`, with those places, and the test and its views."""
+    if mask.primitive is lax.convert_element_type_p:
+        yield from _marked_places(mask.inputs[0])
+    elif (carried := carried_axes(mask.node)) is not None:
+        yield from ((carried[axis], places, [*views, mask]) for axis, places, views in _marked_places(mask.inputs[0]))
+    elif mask.primitive is lax.eq_p and mask.inputs[0].dtype in (np.int32, np.uint32):
+        for counter, places in (mask.inputs, mask.inputs[::-1]):
+            counted = progression(counter.node)
+            axis = counted.axis if counted and not counted.start and sum(counted.steps) == 1 else None
+            if axis is not None and axis not in varying_axes(places.node):
+                yield axis, places, [mask]
+
+
+def _along(x: Any, axis: int, rows: Sequence[int], places: Any) -> Any:
+    """The places change along the axes `rows` alone. One that is out of range gives zero."""
+    listed = lax.slice(places, [0] * x.ndim, [size if at in rows else 1 for at, size in enumerate(x.shape)])
+    whole = tuple(at for at in range(x.ndim) if at not in rows)
+    numbers = lax.GatherDimensionNumbers(whole, (), (axis,), tuple(rows), tuple(range(len(rows))))
+    sizes = [1 if at in (axis, *rows) else size for at, size in enumerate(x.shape)]
+    return lax.gather(x, lax.squeeze(listed, whole)[..., None], numbers, sizes, mode="fill", fill_value=0)
 
 
 def _picked_axes(gather: Node) -> list[int]:
@@ -96,27 +126,34 @@ def _table_picks(gather: Node) -> Picks:
     return tuple(axis if axis in _picked_axes(gather) else None for axis in range(gather.inputs[0].ndim))
 
 
-def _region(gather: Node, graph: Graph, places: Mapping[Node, int]) -> Region:
-    region: Region = {}
-    asked: dict[Node, dict[Picks, None]] = defaultdict(dict)
-    reads: dict[Node, int] = defaultdict(int)
-    pending: list[int] = []
+def _regions(graph: Graph) -> dict[Node, Region]:
+    """For each gather, the work behind it that nothing but such gathers needs."""
+    regions: dict[Node, Region] = {}
+    asked: dict[Node, dict[tuple[Node, Picks], None]] = defaultdict(dict)
+    reads: Counter[Node] = Counter()
+    for node in reversed(graph.nodes if lax.gather_p in graph.primitives else ()):
+        is_private = node in asked and reads[node] == graph.uses[node] and len(asked[node]) <= _MAX_READINGS
+        if node.primitive is lax.gather_p and _picks_few_entries(node):
+            asked[node.inputs[0]][node, _table_picks(node)] = None
+            reads[node.inputs[0]] += 1
+        elif is_private and node.primitive in _ENTRY_BY_ENTRY and all(_passes(node, x) for _, x in asked[node]):
+            reads.update(node.inputs)
+            for gather, picks in asked[node]:
+                regions.setdefault(gather, {}).setdefault(node, []).append(picks)
+                for operand, needed in _operands(node, picks):
+                    asked[operand][gather, needed] = None
+    return regions
 
-    def ask(node: Node, picks: Sequence[Picks]) -> None:
-        if node in places and not reads[node]:
-            heapq.heappush(pending, -places[node])
-        asked[node].update(dict.fromkeys(picks))
-        reads[node] += 1
 
-    ask(gather.inputs[0], [_table_picks(gather)])
-    while pending:
-        node = graph.nodes[-heapq.heappop(pending)]
-        is_private = reads[node] == graph.uses[node]
-        if is_private and node.primitive in _ENTRY_BY_ENTRY and all(_passes(node, x) for x in asked[node]):
-            region[node] = list(asked[node])
-            for operand, *picks in zip(node.inputs, *(_passed(node, x) for x in region[node]), strict=True):
-                ask(operand, picks)
-    return region
+def _groups(regions: dict[Node, Region]) -> list[dict[Node, Region]]:
+    """Regions that overlap are taken or left as one."""
+    groups: dict[Node, dict[Node, Region]] = {}
+    for gather, region in regions.items():
+        joined = {gather: region}
+        for other in {id(groups[node]): groups[node] for node in region if node in groups}.values():
+            joined.update(other)
+        groups.update((node, joined) for member in joined.values() for node in member)
+    return list({id(group): group for group in groups.values()}.values())
 
 
 def _passes(node: Node, picks: Picks) -> bool:

@@ -109,6 +109,36 @@ test_add_written_entry = near_misses(
         lambda b, i: b + (_one_at(i, (1024, 1)) + _one_at(i, (1024, 2))), "f32[1024, 2]"
     ),
     both_terms_are_sparse=_stepping(lambda b, i: b * (_one_at(i) + _one_at(i + 1))),
+    the_buffer_is_subtracted=_stepping(lambda b, i: _one_at(i) - b),
+    a_mask_fuses_with_other_work=_stepping(lambda b, i: jnp.sin(b) + jax.nn.one_hot(i, 1024)),
+    the_buffer_is_small=_stepping(lambda b, i: b + jax.nn.one_hot(i, 64), "f32[64]"),
+    the_rest_is_not_zero=_stepping(lambda b, i: b + jnp.where(jnp.arange(1024) == i, b, 1)),
+    the_zeros_divide=_stepping(lambda b, i: b + 1 / jax.nn.one_hot(i, 1024)),
+    integer_zeros_are_divided=_stepping(lambda b, i: b + lax.div(jax.nn.one_hot(i, 1024, dtype=int), b), "i32[1024]"),
+    a_reshape_splits_the_marked_axis=_stepping(
+        lambda b, i: b + jax.nn.one_hot(i, 1024).reshape(512, 2), "f32[512, 2]"
+    ),
+    the_size_is_unknown=_stepping(lambda b, i: b + jax.nn.one_hot(i, b.shape[0]), "f32[n]"),
+    narrow_steps_would_be_rounded_away=_stepping(lambda b, i: b + _scattered(i, b.dtype), "bf16[1024]", "i32[4, 9]"),
+    the_table_is_small=Case(lambda b, i: b - _scattered(i), "f32[1024]", "i32[4]"),
+)
+
+
+def _scattered(i, dtype=np.float32):
+    return jnp.zeros(1024, dtype).at[i].add(1)
+
+
+test_multiply_before_scatter = near_misses(
+    "multiply_before_scatter",
+    many_entries_are_set=Case(lambda y, i: _scattered(i) * y, "f32[1024]", "i32[128]"),
+    the_type_is_narrow=Case(lambda y, i: _scattered(i, y.dtype) * y, "f16[1024]", "i32[4]"),
+    it_is_needed_anyway=Case(lambda y, i: (_scattered(i) * y, _scattered(i)), "f32[1024]", "i32[4]"),
+    it_is_squared=Case(lambda i: _scattered(i) * _scattered(i), "i32[4]"),
+    it_divides=Case(lambda y, i: y / _scattered(i), "f32[1024]", "i32[4]"),
+    integers_round=Case(lambda y, i: lax.div(_scattered(i, int), y), "i32[1024]", "i32[4]"),
+    the_places_differ=Case(lambda i: _scattered(i) + _scattered(i + 1), "i32[4]"),
+    it_chooses=Case(lambda y, i: lax.select_n(_scattered(i, int), jnp.zeros_like(y), y), "i32[1024]", "i32[4]"),
+    a_window_is_fused_outside_a_loop=Case(lambda i: 2 * _one_at(i), "i32[]"),
 )
 
 

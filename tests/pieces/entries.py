@@ -40,6 +40,41 @@ def product_with_rotation(draw):
     return draw.unshared(draw.choice([lambda: matrix @ x, lambda: x @ matrix])())
 
 
+def product_with_sparse_sum(draw):
+    n, dtype = draw.size((24, 33, 48)), draw.dtype(("float32", "complex64"))
+    hot = lambda shape: jax.nn.one_hot(_places(draw, shape, draw.choice([2, n])), n, dtype=dtype)
+    offset = lambda: draw.choice([0, 0, 1, -1, 2])
+    kinds = [
+        lambda: jnp.eye(n, k=offset(), dtype=dtype),
+        lambda: (lambda k: jnp.diag(draw.array((n - abs(k),), dtype), k))(offset()),
+        lambda: jnp.roll(jnp.eye(n, dtype=dtype), offset(), 0),
+        lambda: jnp.asarray(np.diff(np.diag(np.arange(n + 1)))[1:], dtype),
+        lambda: hot(n),
+        lambda: hot(n).T,
+        lambda: jnp.outer(draw.array((n,), dtype), hot(())),
+    ]
+    scaled = lambda x: x * draw.choice([1, 2, draw.array((), dtype), draw.array((n, 1), dtype)])
+    matrix = scaled(draw.choice(kinds)())
+    for _ in range(draw.choice([1, 1, 2, 3])):
+        matrix = draw.choice([jnp.add, jnp.subtract])(*[matrix, scaled(draw.choice(kinds)())][:: draw.choice([1, -1])])
+    return draw.unshared(draw.choice([matrix, matrix.T]) @ draw.array((n, 4 * n), dtype))
+
+
+def sparse_steps(draw):
+    n, k, dtype = 64 + draw.size(), draw.size((16, 17)), draw.dtype(("float32", "int32"))
+    row, scale = draw.array((k,), dtype), draw.array(draw.choice([(), (k,), (n, 1)]), dtype)
+    kinds = [
+        lambda i: jnp.outer(jax.nn.one_hot(i[0], n, dtype=dtype), row),
+        lambda i: jnp.outer(jnp.eye(n, dtype=dtype)[i[0]], jax.nn.one_hot(i[1], k, dtype=dtype)),
+        lambda i: jnp.where(jnp.arange(n)[:, None] == i[1], row, 0),
+        lambda i: jnp.zeros((n, k), dtype).at[i].add(row),
+        lambda i: lax.dynamic_update_slice(jnp.zeros((n, k), dtype), row[None, 1:], i),
+    ]
+    first, second, combine = draw.choice(kinds), draw.choice(kinds), draw.choice([jnp.add, jnp.subtract])
+    step = lambda b, i: (combine(b, combine(first(i) * b[1, 1], -second(i[::-1]) * scale)), None)
+    return lax.scan(step, draw.array((n, k), dtype), _places(draw, (3, 2), draw.choice([3, n])))[0]
+
+
 def entrywise_between_transposes(draw):
     shape, order = draw.choice([((130, 127), (1, 0)), ((20, 30, 29), (2, 0, 1)), ((20, 30, 29), (0, 2, 1))])
     x, y = (draw.array(shape).transpose(order) for _ in range(2))
@@ -69,6 +104,8 @@ def entries_of_a_function(draw):
     mode = draw.choice(["fill", "clip"])
     picks = [
         jnp.trace,
+        lambda m: (m * jax.nn.one_hot(_places(draw, n, n), n, dtype=m.dtype, axis=draw.choice([0, 1]))).sum(1),
+        lambda m: m[_places(draw, 4, n), 1] + m[_places(draw, 4, n), _places(draw, 4, n)],
         lambda m: jnp.diagonal(m, draw.choice([0, 0, 3, -1])),
         lambda m: m.at[_places(draw, (3, 1), n), _places(draw, 4, n)].get(mode=mode),
         lambda m: jax.vmap(lambda row, i: row.at[i].get(mode=mode))(m, _places(draw, n, n)),

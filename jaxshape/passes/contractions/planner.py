@@ -208,7 +208,7 @@ class Planner:
         is_safe |= not jnp.issubdtype(term.dtype, jnp.inexact)
         layout = distinct(*(selector.indices if index == selector.indices[-1] else [index] for index in term.out))
         can_mask = set(selector.indices) - positions <= set(term.out)
-        for group in [near, others] if (is_safe or can_mask) and 0 < len(near) < len(others) else [others]:
+        for group in [near, others] if (is_safe or can_mask) and positions and len(near) < len(others) else [others]:
             rest = [x for x in others if not any(x is y for y in group)]
             product = self._cheapest(_part(term, group, _needed(group, [selector, *rest], layout)))
             kept = _needed([Factor(product, product.indices), selector], rest, term.out)

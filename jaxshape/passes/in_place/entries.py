@@ -1,19 +1,16 @@
 """In a loop, work on a whole buffer shrinks to the entries that change."""
 
-import itertools
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxshape.analysis.constants import uniform_value
 from jaxshape.analysis.sizes import is_static
 from jaxshape.analysis.structure import viewed
 from jaxshape.ir.graph import input_p
 from jaxshape.passes.in_place import windows
-from jaxshape.passes.in_place.windows import is_write, read, stepping, write
+from jaxshape.passes.in_place.windows import read, stepping, write
 from jaxshape.passes.loops.loop import is_in_loop
 from jaxshape.rewrite.rule import rule
 from jaxshape.rewrite.values import Value
@@ -56,18 +53,6 @@ def select_written_entry(x: Value) -> Any:
             return old
 
 
-def _marked_row(mask: Value) -> tuple[int, Value] | None:
-    """The axis and the index, if a mask is `arange(n) == index` along one axis."""
-    test, places = viewed(mask.node)
-    if test.primitive is not lax.eq_p:
-        return None
-    for (positions, spanned), (index, _) in itertools.permutations(map(viewed, test.inputs)):
-        is_range = positions.primitive is lax.iota_p and positions.dimension in spanned
-        if is_range and index.size == 1 and index.dtype in (np.int32, np.int64):
-            return places[spanned[positions.dimension]], mask.view(index).reshape(())
-    return None
-
-
 @rule(
     lax.select_n_p,
     numerics="exact",
@@ -79,53 +64,11 @@ def write_marked_row(x: Value) -> Any:
     mask, *cases = x.inputs
     if len(cases) != 2 or cases[0].primitive is not input_p or not is_in_loop(x) or not is_static(x.shape):
         return None
-    if not (row := _marked_row(mask)):
+    if not (row := windows.marked_row(mask.node)):
         return None
-    (buffer, new), (axis, index) = cases, row
+    (buffer, new), axis, index = cases, row[0], x.view(row[1]).reshape(())
     is_large = x.size * x.dtype.itemsize >= 4 * windows.MIN_BUFFER_BYTES and x.shape[axis] >= 4 * windows.MIN_WINDOWS
     if is_large and buffer.uses == 1:
         old, new = (lax.dynamic_slice_in_dim(y, index, 1, axis, allow_negative_indices=False) for y in (buffer, new))
         update = jnp.where((index >= 0) & (index < x.shape[axis]), new, old)
         return lax.dynamic_update_slice_in_dim(buffer, update, index, axis, allow_negative_indices=False)
-
-
-def _is_plain_sum(x: Any) -> bool:
-    """An entry of a term that the sum broadcasts would stand for many."""
-    return x.primitive is lax.add_p and x.inputs[0].shape == x.inputs[1].shape
-
-
-def _sparse_terms(x: Any, depth: int = 8) -> list[Any]:
-    """The writes into zeros that `x` is the sum of. None at all if it has other terms."""
-    if _is_plain_sum(x) and depth:
-        left, right = (_sparse_terms(term, depth - 1) for term in x.inputs)
-        return left + right if left and right else []
-    is_additive = x.primitive in (lax.dynamic_update_slice_p, lax.scatter_add_p)
-    return [x] if is_additive and is_write(x) and uniform_value(x.inputs[0]) == 0 else []
-
-
-def _row_gradient(rows: Any) -> Any:
-    total = lambda table, at: lax.scan(lambda s, i: (jnp.sin(s + rows(table, i)), None), table[0], at)[0].sum()
-    return jax.grad(total)
-
-
-@rule(
-    lax.add_p,
-    stage=("first", "main"),
-    fires=(_row_gradient(lambda table, i: table[i]), "f32[64, 8]", "i32[4]"),
-    skips=(_row_gradient(lambda table, i: table.sum(0)), "f32[64, 8]", "i32[4]"),
-)
-def add_written_entry(x: Value) -> Any:
-    """To add zeros with an entry written, as the derivative of a read does, is to add to that entry."""
-    if not is_in_loop(x) or not _is_plain_sum(x):
-        return None
-    left, right = map(_sparse_terms, x.inputs)
-    if bool(left) == bool(right):
-        return None
-    total = x.inputs[bool(left)]
-    for term in left or right:
-        if term.primitive is lax.scatter_add_p:
-            total = lax.scatter_add_p.bind(total, *term.inputs[1:], **term.params)
-        else:
-            _, update, *starts = term.inputs
-            total = write(total, read(total, starts, update.shape) + update, starts)
-    return total

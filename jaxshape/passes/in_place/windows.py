@@ -1,6 +1,7 @@
 """Reads and writes of a part of a buffer."""
 
 import functools
+import itertools
 import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -11,6 +12,7 @@ from jax import lax
 
 from jaxshape.analysis.cost import REPEATED
 from jaxshape.analysis.sizes import is_static
+from jaxshape.analysis.structure import viewed
 from jaxshape.ir.graph import Node, ancestors
 from jaxshape.ir.properties import UPDATES, named, scattered_window
 from jaxshape.passes.loops.loop import Loop
@@ -30,6 +32,12 @@ def write(buffer: Any, update: Any, starts: Sequence[Any]) -> Any:
 
 def update_of(node: Any) -> Any:
     return node.inputs[1 if node.primitive is lax.dynamic_update_slice_p else 2]
+
+
+def with_update(node: Any, update: Any) -> list[Any]:
+    """The operands of a write, with another update."""
+    at = 1 if node.primitive is lax.dynamic_update_slice_p else 2
+    return [*node.inputs[:at], update, *node.inputs[at + 1 :]]
 
 
 def is_write(node: Any) -> bool:
@@ -67,6 +75,27 @@ def scatter_dropping(like: Any, buffer: Any, indices: Any, updates: Any) -> Any:
     """The scatter `like`, on other operands. It writes nothing where an index is -1."""
     relaxed = {"mode": lax.GatherScatterMode.FILL_OR_DROP, "indices_are_sorted": False, "unique_indices": False}
     return like.primitive.bind(buffer, indices, updates, **{**like.params, **relaxed})
+
+
+def read_like(change: Any, x: Any) -> Any:
+    """The entries of `x` that the update of a write goes to. For one that is dropped, any entry."""
+    x, update = jnp.broadcast_to(x, change.shape), update_of(change)
+    if change.primitive is lax.dynamic_update_slice_p:
+        return read(x, change.inputs[2:], update.shape)
+    sizes = scattered_window(change.dimension_numbers, x.ndim, update.shape)
+    return lax.gather(x, change.inputs[1], lax.GatherDimensionNumbers(*change.dimension_numbers), sizes, mode="clip")
+
+
+def marked_row(mask: Node) -> tuple[int, Node] | None:
+    """The axis and the index, if a mask is `arange(n) == index` along one axis."""
+    test, places = viewed(mask)
+    if test.primitive is not lax.eq_p:
+        return None
+    for (positions, spanned), (index, _) in itertools.permutations(map(viewed, test.inputs)):
+        is_range = positions.primitive is lax.iota_p and positions.dimension in spanned
+        if is_range and index.size == 1 and index.dtype in (np.int32, np.int64):
+            return places[spanned[positions.dimension]], index
+    return None
 
 
 class Window(NamedTuple):
