@@ -330,3 +330,14 @@ def test_each_copy_of_a_body_has_its_own_impure_values(program, has_effect):
     after = report(fun, *args).after
     assert "scan" not in primitives(after)
     assert len(set(jax.jit(jax.extend.core.jaxpr_as_fun(after))(*args)[0].tolist())) == 3
+
+
+def test_a_draw_that_leaves_a_loop_keeps_its_settings():
+    def step(x, i):
+        with jax.threefry_partitionable(False):
+            noise = jax.random.uniform(jax.random.fold_in(jax.random.key(0), i), (8,))
+        return jnp.tanh(x + noise), x
+
+    fun = lambda x: lax.scan(step, x, jnp.arange(200))[1]
+    assert "batch_before_loop" in fired(fun, jnp.zeros(8))
+    assert_same_results(fun, jnp.zeros(8))

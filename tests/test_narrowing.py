@@ -65,3 +65,17 @@ def test_a_sum_over_the_rows_still_sees_them_all():
     fun = lambda x, w: layers(jax.nn.softmax(x @ w, 0), w)[-1]
     assert max(product_rows(fun, X, W)) == 256
     assert_same_results(fun, X, W)
+
+
+def test_a_draw_with_the_older_threefry_is_made_whole():
+    def last_rows(key):
+        with jax.threefry_partitionable(False):
+            return jax.random.uniform(key, (512, 64))[-2:]
+
+    assert_same_results(last_rows, jax.random.key(0))
+
+
+@pytest.mark.parametrize("derive", [lambda key, _: jax.random.split(key), jax.random.fold_in])
+def test_keys_that_draw_together_are_derived_whole(derive):
+    keys = jax.random.split(jax.random.key(0, impl="unsafe_rbg"), 2**16)
+    assert_same_results(lambda keys: jax.random.key_data(jax.vmap(derive)(keys, jnp.arange(2**16)))[-2:], keys)

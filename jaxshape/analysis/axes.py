@@ -18,7 +18,7 @@ from jaxshape.analysis.sizes import is_static
 from jaxshape.ir.compat import Aval, is_array
 from jaxshape.ir.compat_loops import scan_layout
 from jaxshape.ir.graph import Node
-from jaxshape.ir.properties import ELEMENTWISE, REDUCTIONS
+from jaxshape.ir.properties import ELEMENTWISE, REDUCTIONS, has_only_threefry_keys
 
 
 class Passage(NamedTuple):
@@ -29,6 +29,7 @@ class Passage(NamedTuple):
 
 Rule: TypeAlias = Callable[[Node], Iterator[Passage]]
 _RULES: dict[str, Rule] = {}
+_GENERATING = ("random_bits", "random_split", "random_fold_in")
 
 
 @analysis
@@ -41,6 +42,8 @@ def passages(node: Node) -> list[Passage]:
 
 
 def _is_divisible(node: Node) -> bool:
+    if node.primitive.name in _GENERATING and not has_only_threefry_keys(node):
+        return False
     return node.is_pure and all(is_array(x) and is_static(x.shape) for x in _avals(node))
 
 
@@ -104,10 +107,10 @@ def _iota(node: Node) -> Iterator[Passage]:
 def _random_bits(node: Node) -> Iterator[Passage]:
     """Partitionable Threefry hashes the position of each element, so any part of a draw can be made alone."""
     (keys,) = node.inputs
-    if str(keys.dtype) != "key<fry>":
-        return
     yield from _in_place(node, range(keys.ndim))
-    if jax.config.jax_threefry_partitionable and node.params.get("num_streams", 1) == 1:  # type: ignore[attr-defined]
+    with node.origin.context.manager:  # a function may choose the setting for one draw
+        is_partitionable = jax.config.jax_threefry_partitionable  # type: ignore[attr-defined]
+    if is_partitionable and node.params.get("num_streams", 1) == 1:
         yield from _in_place(node, range(keys.ndim, node.avals[0].ndim), arrays=0)
 
 

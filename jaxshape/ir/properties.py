@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 from weakref import WeakKeyDictionary
 
+import jax
 from jax import lax
 
 from jaxshape.ir import compat
@@ -108,3 +109,9 @@ def scattered_window(numbers: Any, rank: int, updates: Sequence[Any]) -> list[An
     spanned = iter(numbers.update_window_dims)
     unit = {*numbers.inserted_window_dims, *numbers.operand_batching_dims}
     return [1 if axis in unit else updates[next(spanned)] for axis in range(rank)]
+
+
+def has_only_threefry_keys(node: Any) -> bool:
+    """Only then does each key of an array act by itself. Other generators may draw for all from the first."""
+    dtypes = (aval.dtype for x in (node, *node.inputs) for aval in x.avals)
+    return all(str(dtype) == "key<fry>" for dtype in dtypes if jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key))

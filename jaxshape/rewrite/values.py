@@ -1,5 +1,6 @@
 """What a rule sees of a node: an array to compute with in `jax.numpy`, which also shows how it was made."""
 
+import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -142,7 +143,10 @@ class GraphTrace(compat.Trace):
         return self.view(self.node_of(value))
 
     def process_primitive(self, primitive: Primitive, operands: Sequence[Any], params: Any, /) -> Any:
-        nodes = self.editor.builder.apply(primitive, [self.node_of(x) for x in operands], params, self.origin)
+        origin, context = self.origin, compat.equation_context()
+        if context is not origin.context:  # an operation that is redone keeps the settings that it was traced under
+            origin = dataclasses.replace(origin, context=context)
+        nodes = self.editor.builder.apply(primitive, [self.node_of(x) for x in operands], params, origin)
         if primitive is lax.convert_element_type_p and not nodes[0].ndim and uniform_value(nodes[0]) is not None:
             return self.view(self.editor.builder.constant(uniform_value(nodes[0]), nodes[0].aval))  # a literal
         return [self.view(node) for node in nodes] if primitive.multiple_results else self.view(nodes[0])

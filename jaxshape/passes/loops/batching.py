@@ -12,7 +12,7 @@ from jaxshape.analysis.cost import FUSED
 from jaxshape.analysis.speculation import is_speculatable
 from jaxshape.ir.export import bind, interpret
 from jaxshape.ir.graph import Node, ancestors, constant_p, result_p
-from jaxshape.ir.properties import ELEMENTWISE, REDUCTIONS, VIEWS, named
+from jaxshape.ir.properties import ELEMENTWISE, REDUCTIONS, VIEWS, has_only_threefry_keys, named
 from jaxshape.passes.loops.counters import lines
 from jaxshape.passes.loops.loop import Loop, Outputs, on_loop
 from jaxshape.passes.loops.pricing import RANDOM, Pricing
@@ -30,10 +30,7 @@ _BATCHABLE = (
 
 
 def _is_batchable(node: Node) -> bool:
-    """Of the generators, only Threefry draws the same numbers under `vmap`."""
-    dtypes = [aval.dtype for x in (node, *node.inputs) for aval in x.avals]
-    keys = [dtype for dtype in dtypes if jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key)]
-    return node.primitive in _BATCHABLE and is_speculatable(node) and all(str(key) == "key<fry>" for key in keys)
+    return node.primitive in _BATCHABLE and is_speculatable(node) and has_only_threefry_keys(node)
 
 
 def _at_all_steps(loop: Loop, stacked: dict[Node, Any], wanted: Sequence[Node]) -> dict[Node, Any]:
