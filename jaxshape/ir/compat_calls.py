@@ -58,8 +58,7 @@ class Call(Primitive):
     def def_body(self, body: Callable[..., ClosedJaxpr]) -> None:
         """`body(machine, call_jaxpr, **params)` gives the jaxpr that runs in place of the call."""
         self.def_impl(functools.partial(_run, body))
-        extra: dict[str, Any] = {"shard_map_collective_rule": lambda *_, **__: None} if _takes_collective_rule() else {}
-        mlir.register_lowering(self, functools.partial(_lower, body), cacheable=False, **extra)
+        _register_lowering(self, functools.partial(_lower, body), cacheable=False)
 
     def def_split(self, adjust: Callable[..., Split]) -> None:
         """`adjust(split, constants, **params)` may move work between the two halves of a reverse-mode derivative."""
@@ -72,8 +71,23 @@ class Call(Primitive):
             return core.jaxpr_as_fun(params["call_jaxpr"])(*args)
 
 
-def _takes_collective_rule() -> bool:
-    return "shard_map_collective_rule" in mlir.register_lowering.__code__.co_varnames
+def _register_lowering(primitive: Primitive, lower: Callable[..., Any], **settings: Any) -> None:
+    if "shard_map_collective_rule" in mlir.register_lowering.__code__.co_varnames:
+        settings["shard_map_collective_rule"] = lambda *_, **__: None
+    mlir.register_lowering(primitive, lower, **settings)
+
+
+_tie_p = Primitive("tie")
+_tie_p.def_abstract_eval(lambda value, *_: value)
+_register_lowering(_tie_p, lambda _, value, *__: [value])
+
+
+def tied(value: Any, *arguments: Any) -> Any:
+    """`value`, for which `jax.jit` keeps these arguments, with their devices and donations. XLA sees nothing of it.
+
+    `keep_unused` does that too, but since 0.11 a cache of JAX then holds on to the program after its function is gone.
+    """
+    return _tie_p.bind(value, *jax.tree.leaves(arguments))
 
 
 def _run(body: Callable[..., ClosedJaxpr], *operands: Any, **params: Any) -> list[Any]:

@@ -6,6 +6,7 @@ from typing import Any
 
 from jax import jit, lax
 
+from jaxshape.ir.compat_calls import tied
 from jaxshape.ir.export import evaluate
 from jaxshape.ir.graph import Graph
 
@@ -22,7 +23,7 @@ class Kernels:
     """
 
     def __init__(self, compiler_options: Mapping[str, Any]) -> None:
-        self._jit = functools.partial(jit, keep_unused=True, compiler_options=dict(compiler_options) or None)
+        self._jit = functools.partial(jit, compiler_options=dict(compiler_options) or None)
         self._known: dict[Hashable, Kernel] = {}
 
     def of(self, graph: Graph, reuse: tuple[tuple[int, int], ...]) -> Kernel:
@@ -50,14 +51,15 @@ class Kernels:
         shapes = {operand: root.avals[result].shape for result, operand in reuse}
         shapes = {operand: shape for operand, shape in shapes.items() if shape != graph.inputs[operand].shape}
 
-        def step(_: Any, *operands: Any) -> list[Any]:
+        def step(anchor: Any, *operands: Any) -> list[Any]:
             results = compute(
                 [lax.reshape(x, graph.inputs[i].shape) if i in shapes else x for i, x in enumerate(operands)]
             )
-            return [results[index] for index in order]
+            taken = [operands[operand] for _, operand in reuse]
+            return [tied(results[index], anchor, taken) for index in order]
 
         step.__name__ = root.operation[0].name if graph.nodes else "copy"
-        jitted = self._jit(step, donate_argnums=[1 + operand for _, operand in reuse])
+        jitted = self._jit(step, keep_unused=not order, donate_argnums=[1 + operand for _, operand in reuse])
 
         def kernel(anchor: Any, *operands: Any) -> Sequence[Any]:
             results = jitted(anchor, *(_relabel(x, shapes[i]) if i in shapes else x for i, x in enumerate(operands)))
