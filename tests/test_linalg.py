@@ -83,6 +83,8 @@ def cases(table):
         "cho_solve": lambda a, v, m: cho_solve((cholesky(a @ a.T), True), jnp.eye(N)) @ m,
         "vmap": lambda a, v, m: jax.vmap(lambda v: inv(a) @ v, 1)(m),
         "outer product": lambda a, v, m: solve(a, -jnp.outer(v, jnp.tile(v, 2))),
+        "sum of inverses": lambda a, v, m: (inv(a) - 2 * inv(a @ a).T) @ m,
+        "term of a sum": lambda a, v, m: v @ (-(jnp.sin(a) - inv(a)).T + a),
         "thin product": lambda a, v, m: solve(a, (m @ m.T).T),
     }
 )
@@ -154,7 +156,12 @@ def tridiagonal(a):
         (lambda a: cholesky(a @ a.T), []),
         (lambda a: (jnp.tril(a) / 4 + jnp.eye(96)) @ (jnp.tril(a) / 4 - jnp.eye(96)).T, []),
         (lambda a: jnp.kron(regular(7) + a[:7, :7] / 8, regular(9) + a[:9, :9] / 8), [7, 9]),
+        (lambda a: jnp.kron(regular(7) + a[:7, :7] / 8, regular(9) + a[:9, :9] / 8).T / (a[0, 0] - 2), [7, 9]),
+        (lambda a: -jnp.kron(regular(7) + a[:7, :7] / 8, regular(9) + a[:9, :9] / 8), [7, 9]),
         (lambda a: jnp.kron(jnp.eye(3), a), [96]),
+        (lambda a: jnp.linalg.qr(a)[1], []),
+        (lambda a: jnp.zeros_like(a).at[jnp.diag_indices(96)].set(a[0] - 1), []),
+        (lambda a: jnp.zeros((136, 136)).at[:96, :96].set(a).at[96:, 96:].set(regular(40) + a[:40, :40] / 8), [40, 96]),
         (lambda a: block_diag(a, regular(50) + a[:50, :50] / 8), [50, 96]),
         (lambda a: jnp.block([[a, jnp.zeros((96, 96))], [jnp.zeros((96, 96)), jnp.diag(a[0] - 1)]]), [96]),
         (lambda a: jnp.triu(a, -1) / 4 + jnp.eye(96), [96]),
@@ -235,9 +242,18 @@ def test_diagonal_cholesky_and_determinant(entries):
     assert not {"lu", "cholesky"} & set(primitives(after))
 
 
-def test_shared_factor_is_not_broadcast():
+@pytest.mark.parametrize("entry", [9, -9, np.nan])
+def test_cholesky_of_blocks(entry):
+    a, b = definite(2, 128), definite(2, 160)
+    b[1, 0, 0] = entry
+    after = rewritten(jax.vmap(lambda a, b: cholesky(block_diag(a, b))), a, b)
+    assert [x.shape[-1] for x in operands(after, "cholesky", 0)] == [128, 160]
+
+
+@pytest.mark.parametrize("repeat", [lambda a: jnp.broadcast_to(a, (5, 6, 12, 12)), lambda a: jnp.tile(a, (5, 6, 1, 1))])
+def test_shared_factor_is_not_broadcast(repeat):
     def fun(a, x):
-        copies = jnp.broadcast_to(a, (5, 6, 12, 12))
+        copies = repeat(a)
         return multivariate_normal.logpdf(x, jnp.zeros(12), copies), solve(copies, x[..., None])
 
     after = rewritten(fun, definite(12), normal(5, 6, 12))
@@ -297,6 +313,7 @@ def ill_conditioned(*shape):
     ("fun", "shape"),
     [
         (lambda xp, a, b: xp.linalg.inv(a) @ b, (64,)),
+        (lambda xp, a, b: (xp.linalg.inv(a) - xp.linalg.inv(a + xp.eye(64) / 2**20)) @ b, (64,)),
         (lambda xp, a, b: b.mT @ xp.linalg.inv(a), (64,)),
         (lambda xp, a, b: xp.linalg.solve(a, xp.tile(b, 4)), (64,)),
         (lambda xp, a, b: xp.linalg.solve(a, b), (512, 4)),

@@ -40,6 +40,10 @@ def covered(zeros):
         lambda a: jnp.tril(a) @ jnp.eye(6, k=1).T,
         lambda a: block_diag(a[:2, :3], a, jnp.triu(a))[1:, 2:-1],
         lambda a: jnp.tril(a[None] + a[:2, None]),
+        lambda a: jnp.linalg.qr(a[:4])[1],
+        lambda a: jnp.zeros((9, 8)).at[:2, 1:4].set(a[:2, :3]).at[3:, 2:].add(a),
+        lambda a: jnp.zeros((2, 6, 6)).at[:, 2:4].set(a[:2]).at[1, 0, 3].set(1),
+        lambda a: jnp.zeros((6, 6)).at[jnp.diag_indices(6)].set(a[0]).at[jnp.arange(5), jnp.arange(1, 6)].add(1),
     ],
 )
 def test_envelope_is_tight(fun):
@@ -52,6 +56,15 @@ def test_envelope_is_tight(fun):
     [
         lambda a: jnp.exp(jnp.tril(a)),
         lambda a: jnp.tril(a) + 1,
+        lambda a: jnp.linalg.qr(a)[0],
+        lambda a: a.at[:2, :2].set(1),
+        lambda a: jnp.eye(6).at[a.argmax() % 5, 5].set(1),
+        lambda a: jnp.eye(6).at[0, 9].set(1, mode="clip"),
+        lambda a: jnp.eye(6).at[jnp.arange(3), 2 * jnp.arange(3)].set(1),
+        lambda a: jnp.eye(6).at[jnp.arange(3)].set(1),
+        lambda a: jnp.eye(6).at[jnp.arange(3)[:, None], jnp.arange(3)].set(1),
+        lambda a: jax.vmap(lambda row, x: row.at[2].set(x))(jnp.eye(6), a[0]),
+        lambda a: jax.vmap(lambda row, i: row.at[i].set(1))(jnp.eye(6), jnp.full(6, 2)),
         lambda a: jnp.tril(a)[::-1],
         lambda a: jnp.tril(a)[::2, :3],
         lambda a: jnp.where(a > 0, jnp.tril(a), 1),

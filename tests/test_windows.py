@@ -55,6 +55,18 @@ def test_thin_convolution(fun, x, w, tolerance):
     check("convolve_by_shifts", fun, *draw(x, w), tolerance=tolerance)
 
 
+@pytest.mark.parametrize(
+    ("combine", "start", "rule"),
+    [
+        (jnp.maximum, -np.inf, "pool_extremes_by_shifts"),
+        (lambda a, b: jnp.minimum(b, a), np.inf, "pool_extremes_by_shifts"),
+        (jnp.add, 0.0, "pool_sums_by_shifts"),
+    ],
+)
+def test_pool_with_a_function_of_ones_own(combine, start, rule):
+    check(rule, lambda x: lax.reduce_window(x, start, combine, (3, 5), (2, 1), "SAME"), *draw("f32[64, 64]"))
+
+
 GAUSSIAN = np.exp(-(np.arange(-4, 5) ** 2 + np.arange(-3, 4)[:, None] ** 2) / 4.5)
 
 

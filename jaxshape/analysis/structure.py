@@ -14,11 +14,11 @@ from jax import lax
 from jaxshape.analysis.cached import analysis
 from jaxshape.analysis.constants import uniform_value
 from jaxshape.analysis.envelope import Envelope
-from jaxshape.analysis.progressions import progression
+from jaxshape.analysis.progressions import progression, run_of
 from jaxshape.analysis.sizes import is_static, known_equal
 from jaxshape.ir import compat
-from jaxshape.ir.graph import Node, constant_p
-from jaxshape.ir.properties import ELEMENTWISE, named
+from jaxshape.ir.graph import Node, constant_p, result_p
+from jaxshape.ir.properties import ELEMENTWISE, SCATTERS, named
 
 _LARGEST_CONSTANT = 2**24  # elements that are worth reading
 _KEEPS_ZERO = named("abs conj convert_element_type imag neg real sqrt square")
@@ -68,7 +68,7 @@ def varying_axes(node: Node) -> frozenset[int]:
         return axes & {node.dimension}
     if (carried := carried_axes(node)) is not None:
         return frozenset(carried[axis] for axis in varying_axes(node.inputs[0]))
-    if node.primitive in ELEMENTWISE:
+    if node.primitive in ELEMENTWISE or node.primitive.name == "tile":
         return frozenset().union(*map(varying_axes, node.inputs))
     return axes
 
@@ -137,6 +137,10 @@ def envelope(node: Node) -> Envelope | None:
         return within(node.inputs[0])
     if primitive is lax.linalg.cholesky_p and (operand := envelope(node.inputs[0])):
         return operand if operand.bandwidths == (0, 0) else None
+    if primitive is result_p and node.producer.primitive is lax.linalg.qr_p and node.index == 1:
+        return Envelope.band(0, columns, rows, columns)
+    if primitive in SCATTERS and (operand := envelope(node.inputs[0])):
+        return _union([operand, _written(node)])
     if primitive in (lax.add_p, lax.sub_p):
         return _union([within(x) for x in node.inputs])
     if primitive is lax.mul_p:
@@ -169,6 +173,28 @@ def _rearranged(node: Node) -> Envelope | None:
         corners = np.cumsum(steps, 0) - steps
         return _union([known(x).placed(i, j, rows, columns) for x, (i, j) in zip(operands, corners, strict=True)])
     return None
+
+
+def _written(scatter: Node) -> Envelope | None:
+    """Where a scatter writes, if that is one block or one diagonal at a known place."""
+    (_, indices, updates), numbers = scatter.inputs, scatter.dimension_numbers
+    indexed, shape = numbers.scatter_dims_to_operand_dims, scatter.shape[-2:]
+    if not is_static(indices.shape + updates.shape) or 0 in indices.shape:
+        return None
+    without = (*numbers.inserted_window_dims, *numbers.operand_batching_dims)
+    window = dict(zip((x for x in range(scatter.ndim) if x not in without), numbers.update_window_dims, strict=True))
+    axes = scatter.ndim - 2, scatter.ndim - 1
+    sizes = [updates.shape[window[x]] if x in window else 1 for x in axes]
+    runs = [
+        run_of(indices, indexed.index(x), scatter.shape[x] - size + 1) if x in indexed else (0, 1, None)
+        for x, size in zip(axes, sizes, strict=True)
+    ]
+    if not (runs[0] and runs[1]) or not set(axes).isdisjoint(numbers.operand_batching_dims):
+        return None
+    (top, *down), (left, *across) = runs
+    if down[1] is across[1] is None:
+        return Envelope.full(*sizes).placed(top, left, *shape)
+    return Envelope.band(left - top, left - top, *shape) if down == across and sizes == [1, 1] else None
 
 
 def _operand_envelope(node: Node, operand: Node) -> Envelope | None:

@@ -76,6 +76,13 @@ test_solve_for_inverse = near_misses(
     the_weights_vary_along_the_solved_axis=Case(
         lambda a, b: (solve(a, b) * b).sum(1), A, WIDE, disable=["contractions"]
     ),
+    a_term_may_cancel_an_exact_diagonal=Case(
+        lambda a, v: (solve_triangular(a, jnp.eye(64), unit_diagonal=True) - a) @ v, A, V
+    ),
+    a_sum_with_the_inverse_is_sliced=Case(lambda a: (inv(a) + a)[0], A, disable=["narrowing", "contractions"]),
+    a_number_is_added=Case(lambda a, v: (inv(a) + 1) @ v, A, V, disable=["contractions"]),
+    a_complex_sum_may_be_conjugated=Case(lambda a, v: (inv(a).conj() + a) @ v, "c64[64, 64]", "c64[64]"),
+    the_inverse_is_both_terms=Case(lambda a, v: ((x := inv(a)) + x) @ v, A, V, disable=["contractions"]),
     the_inverse_is_a_divisor=Case(lambda a, s, v: (s / inv(a)) @ v, A, "f32[]", V),
 )
 

@@ -45,6 +45,20 @@ def _pool(x, window=(2, 2), strides=(2, 2), padding="VALID", combine=lax.max):
     return lax.reduce_window(x, identity, combine, window, strides, padding)
 
 
+def _own_pool(combine, start, x="f32[16]"):
+    return Case(lambda x: lax.reduce_window(x, np.array(start, x.dtype), combine, (3,), (1,), "SAME"), x)
+
+
+test_name_pool = near_misses(
+    "name_pool",
+    it_multiplies=_own_pool(jnp.multiply, 1),
+    an_operand_is_changed_first=_own_pool(lambda a, b: a + abs(b), 0),
+    it_is_complex=_own_pool(jnp.maximum, 0, "c64[16]"),
+    it_has_two_arrays=Case(
+        lambda x: lax.reduce_window((x, x), (0.0, 0.0), lambda a, b: (a[0] + b[0], a[1]), (3,), (1,), "SAME"), "f32[16]"
+    ),
+)
+
 test_pool_extremes_by_shifts = near_misses(
     "pool_extremes_by_shifts",
     there_is_one_window=Case(lambda x: _pool(x, (128, 128)), "f32[128, 128]"),

@@ -18,6 +18,7 @@ def _regular(draw, batch, order, dtype):
 def _apply(draw, inverse, batch, order, dtype):
     other = draw.array((*draw.choice([(), batch]), order, draw.size()), dtype)
     inverse = draw.choice([jnp.asarray, jnp.matrix_transpose, jnp.negative, lambda x: x / 2])(inverse)
+    inverse = draw.fresh(inverse.shape, dtype) - inverse if draw.chance(0.2) else inverse
     forms = [lambda: inverse @ other, lambda: other.mT @ inverse, lambda: inverse[..., :1], lambda: inverse]
     return draw.choice(forms)()
 
@@ -45,7 +46,7 @@ def solves_and_determinants(draw):
 
 def kronecker_solve(draw):
     a = jnp.kron(_regular(draw, (), 7, "float32"), _regular(draw, (), 8, "float32")[::-1])
-    return solve(draw.choice([a, a.T]), draw.array((56, draw.size()))), slogdet(a)
+    return solve(draw.choice([a, a.T, a / -2]), draw.array((56, draw.size()))), slogdet(a)
 
 
 def shared_factor(draw):

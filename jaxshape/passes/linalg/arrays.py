@@ -24,6 +24,11 @@ def is_scaling(node: Any, side: int) -> bool:
     return node.primitive is lax.neg_p
 
 
+def scaled_side(node: Any) -> int | None:
+    """The operand that the node multiplies by a scalar."""
+    return next((side for side in range(len(node.inputs)) if is_scaling(node, side)), None)
+
+
 def diagonal(matrix: Array, offset: int = 0) -> Array:
     """Each row's entry on one diagonal. Where that is off the matrix, the nearest entry of the row."""
     rows = lax.iota("int32", matrix.shape[-1])
@@ -32,6 +37,11 @@ def diagonal(matrix: Array, offset: int = 0) -> Array:
 
 def diagonal_matrix(entries: Array) -> Array:
     return jnp.where(jnp.eye(entries.shape[-1], dtype=bool), entries[..., None], 0)
+
+
+def block_diagonal(first: Array, second: Array) -> Array:
+    leading, m, n = [(0, 0)] * (first.ndim - 2), first.shape[-1], second.shape[-1]
+    return jnp.pad(first, leading + [(0, n)] * 2) + jnp.pad(second, leading + [(m, 0)] * 2)
 
 
 def not_a_number(dtype: Any) -> Array:

@@ -6,7 +6,7 @@ An inverse is the solve whose right-hand side is the identity.
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -28,18 +28,31 @@ from jaxshape.rewrite.editor import Editor
 from jaxshape.rewrite.rule import graph_rule
 
 _READERS = named("dot_general dynamic_slice gather reduce_sum slice")
+_ADDITIONS = named("add sub")
+
+
+class _Step(NamedTuple):
+    """A conjugation or a scaling of a solution, or the addition of another term."""
+
+    node: Node
+    side: int  # which operand the solution is
+    places: tuple[int, ...]  # of the solution's axes
 
 
 @dataclass(frozen=True)
 class _Use:
-    """A product, a sum or a selection that reads a solution, perhaps transposed, conjugated and scaled on the way."""
+    """A product, a sum or a selection that reads a solution, perhaps after some steps and transpositions."""
 
     solution: Node
     reader: Node
     side: int  # which operand of the reader it is
     places: tuple[int, ...]  # of the solution's axes in that operand
-    scalings: tuple[tuple[Node, int], ...]  # each with the operand that the solution is
+    steps: tuple[_Step, ...]
     weights: Node | None = None  # of a sum
+
+    @property
+    def has_other_terms(self) -> bool:
+        return any(step.node.primitive in _ADDITIONS for step in self.steps)
 
 
 @dataclass(frozen=True)
@@ -115,7 +128,8 @@ def _plan(
 
 
 def _saved(model: CostModel, solve: Solve, move: _Move) -> Cost:
-    return product_cost(model, solve, move.free_shape) if move.kind == "inverse" else Cost()
+    is_saved = move.kind == "inverse" and not move.use.has_other_terms
+    return product_cost(model, solve, move.free_shape) if is_saved else Cost()
 
 
 def _varying_in_loop(graph: Graph, enclosing: Sequence[Node]) -> set[Node] | None:
@@ -137,21 +151,28 @@ def _uses(solution: Node, graph: Graph) -> tuple[list[_Use], bool]:
     uses, is_needed = [], False
     pending: list[tuple[Node, tuple[int, ...], Any]] = [(solution, tuple(range(solution.ndim)), ())]
     while pending:
-        node, places, scalings = pending.pop()
+        node, places, steps = pending.pop()
         is_needed |= graph.uses[node] > len(graph.users[node])
         for user in graph.users[node]:
             side = user.inputs.index(node)
             if user.primitive is lax.transpose_p:
-                pending.append((user, tuple(map(user.permutation.index, places)), scalings))
-            elif is_scaling(user, side) or user.primitive is lax.conj_p:
-                pending.append((user, places, (*scalings, (user, side))))
+                pending.append((user, tuple(map(user.permutation.index, places)), steps))
+            elif is_scaling(user, side) or user.primitive is lax.conj_p or _adds_term(user, side, graph):
+                pending.append((user, places, (*steps, _Step(user, side, places))))
             elif user.primitive in _READERS:
-                uses.append(_Use(solution, user, side, places, scalings))
+                uses.append(_Use(solution, user, side, places, steps))
             elif user.primitive is lax.mul_p and user.shape == node.shape and (total := _sum_of(user, graph)):
-                uses.append(_Use(solution, total, 0, places, scalings, user.inputs[1 - side]))
+                uses.append(_Use(solution, total, 0, places, steps, user.inputs[1 - side]))
             else:
                 is_needed = True
     return uses, is_needed
+
+
+def _adds_term(node: Node, side: int, graph: Graph) -> bool:
+    """A product may be distributed over such a sum, since the solution's own rounding errors are as large."""
+    if node.primitive not in _ADDITIONS or graph.uses[node.inputs[side]] > 1:
+        return False
+    return node.dtype.kind == "f" and all(x.shape == node.shape for x in node.inputs)
 
 
 def _sum_of(terms: Node, graph: Graph) -> Node | None:
@@ -161,6 +182,9 @@ def _sum_of(terms: Node, graph: Graph) -> Node | None:
 
 def _move(use: _Use, solve: Solve) -> _Move | None:
     reader, place = use.reader, use.places.__getitem__
+    # A triangular inverse may have an exact diagonal, which another term cancels.
+    if use.has_other_terms and (solve.triangle or reader.primitive is not lax.dot_general_p):
+        return None
     axis, batch_axes = place(solve.axis), tuple(map(place, solve.batch_axes))
     # An inverse can be solved for along either of its axes.
     ends = [axis, place(solve.free_axes[0])] if solve.is_inverse else [axis]
@@ -217,7 +241,7 @@ def _emit(move: _Move, editor: Editor) -> Array:
     solve = read_solve(editor.value(use.solution))
     assert solve is not None
     moved = lambda rhs: (solve.T if move.is_transposed else solve).on(rhs, move.axis, move.batch_axes).emit()
-    is_conjugated = sum(x.primitive is lax.conj_p for x, _ in use.scalings) % 2
+    is_conjugated = sum(step.node.primitive is lax.conj_p for step in use.steps) % 2
     # conj(X) b = conj(X conj(b))
     factor = lambda x: (editor.value(x).conj() if is_conjugated else editor.value(x)).astype(reader.dtype)
     operands = list(map(factor if reader.primitive is lax.dot_general_p else editor.value, reader.inputs))
@@ -235,9 +259,14 @@ def _emit(move: _Move, editor: Editor) -> Array:
             operands[other] = moved(operands[other])
         result = compat.bind(reader.primitive, operands, reader.params)
         result = moved(result) if move.kind == "after" else result
-    for scaling, side in use.scalings:
-        factors = [result if at == side else editor.value(x) for at, x in enumerate(scaling.inputs)]
-        result = compat.bind(scaling.primitive, factors, scaling.params)
+    for step, side, at in use.steps:
+        values = list(map(editor.value, step.inputs))
+        if step.primitive in _ADDITIONS:
+            operands = list(map(editor.value, reader.inputs))
+            operands[use.side] = jnp.moveaxis(values[1 - side], at, use.places)
+            values[1 - side] = compat.bind(reader.primitive, operands, reader.params)
+        values[side] = result
+        result = compat.bind(step.primitive, values, step.params)
     return result
 
 

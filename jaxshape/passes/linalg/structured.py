@@ -6,18 +6,19 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.scipy.linalg import solve_triangular
+from jax.scipy.linalg import block_diag, solve_triangular
 
 from jaxshape.analysis.constants import uniform_value
 from jaxshape.analysis.structure import envelope
 from jaxshape.ir.builder import body_graph
-from jaxshape.passes.linalg.arrays import diagonal, diagonal_matrix, not_a_number
+from jaxshape.passes.linalg.arrays import block_diagonal, diagonal, diagonal_matrix, not_a_number
 from jaxshape.passes.linalg.solves import Solve, read_solve, read_substitution
-from jaxshape.passes.linalg.systems import Blocks, Dense, Diagonal, Tridiagonal, system_of
+from jaxshape.passes.linalg.systems import Blocks, Dense, Diagonal, Tridiagonal, best_cut, system_of
 from jaxshape.rewrite.rule import rule
 from jaxshape.rewrite.values import Operation, Value
 
 _INVERTED_LATE = (Tridiagonal, Blocks)  # products do not see through their inverses
+_BLOCK_ROOTS_FROM = 256  # the order from which Cholesky's work outweighs moving the blocks
 
 
 @rule(
@@ -124,6 +125,24 @@ def cholesky_of_diagonal(root: Value) -> Any:
         entries = diagonal(matrix).real
         has_failed = jnp.any(entries <= 0, -1)[..., None, None]
         return jnp.where(has_failed, not_a_number(root.dtype), diagonal_matrix(jnp.sqrt(entries).astype(root.dtype)))
+
+
+@rule(
+    lax.linalg.cholesky_p,
+    fires=(lambda a: jnp.linalg.cholesky(block_diag(a / 8 + 9 * jnp.eye(128), jnp.eye(128))), "f32[128, 128]"),
+    skips=(lambda a: jnp.linalg.cholesky(block_diag(a + 9 * jnp.eye(8), jnp.eye(8))), "f32[8, 8]"),
+)
+def cholesky_of_blocks(root: Value) -> Any:
+    """Each block of a block diagonal matrix is factored alone. If any of them fails, all is NaN."""
+    (matrix,), zeros = root.inputs, envelope(root.inputs[0])
+    cut = zeros and root.shape[-1] >= _BLOCK_ROOTS_FROM and best_cut(zeros | zeros.T)
+    if cut:
+        blocks = matrix[..., :cut, :cut], matrix[..., cut:, cut:]
+        first, second = map(lax.linalg.cholesky_p.bind, blocks)
+        # A NaN that was given spoils only what follows it.
+        fails = lambda block, root: jnp.isnan(root[..., :1, :1]) & ~jnp.isnan(block[..., :1, :1])
+        has_failed = fails(blocks[0], first) | fails(blocks[1], second)
+        return jnp.where(has_failed, not_a_number(root.dtype), block_diagonal(first, second))
 
 
 def _is_diagonal(matrix: Value) -> bool:

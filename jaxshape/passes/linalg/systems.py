@@ -10,10 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxshape.analysis.envelope import Envelope
 from jaxshape.analysis.sizes import is_static, known_at_most
 from jaxshape.analysis.structure import envelope, identity_axes, kronecker_factors, matrix_factors
 from jaxshape.analysis.symmetry import looks_definite
-from jaxshape.passes.linalg.arrays import diagonal, diagonal_matrix, spread
+from jaxshape.ir import compat
+from jaxshape.passes.linalg.arrays import block_diagonal, diagonal, diagonal_matrix, scaled_side, spread
 from jaxshape.passes.linalg.solves import Solve, Triangle, substitute
 from jaxshape.rewrite.values import Value
 
@@ -100,6 +102,19 @@ class Transposed:
 
 
 @dataclass(frozen=True, eq=False)
+class Scaled:
+    system: System
+    scale: Array
+    order: int
+
+    def solve(self, b: Any, is_transposed: bool) -> Array:
+        return self.system.solve(b, is_transposed) / self.scale
+
+    def slogdet(self) -> SignedLog:
+        return _times(self.system.slogdet(), _power(_signed_log(self.scale[None]), self.order))
+
+
+@dataclass(frozen=True, eq=False)
 class Product:
     left: System
     right: System
@@ -124,10 +139,8 @@ class Blocks:
 
     def solve(self, b: Any, is_transposed: bool) -> Array:
         if _is_identity(b) and self.above is self.below is None:
-            rest, leading = b.shape[-1] - self.cut, [(0, 0)] * (b.ndim - 2)
             first = _inverse(self.first, b, self.cut, is_transposed)
-            second = _inverse(self.second, b, rest, is_transposed)
-            return jnp.pad(first, leading + [(0, rest)] * 2) + jnp.pad(second, leading + [(self.cut, 0)] * 2)
+            return block_diagonal(first, _inverse(self.second, b, b.shape[-1] - self.cut, is_transposed))
         top, bottom = b[..., : self.cut, :], b[..., self.cut :, :]
         above, below = (self.below, self.above) if is_transposed else (self.above, self.below)
         times = lambda corner, x: jnp.matmul(corner.mT if is_transposed else corner, x, precision="highest")
@@ -161,8 +174,11 @@ class Kronecker:
         return self.inner.solve(x, is_transposed).reshape(*batch, n, m, width).swapaxes(-2, -3).reshape(b.shape)
 
     def slogdet(self) -> SignedLog:
-        powers = zip((self.outer.slogdet(), self.inner.slogdet()), reversed(self.orders), strict=True)
-        return _times(*((sign**power, power * log) for (sign, log), power in powers))
+        m, n = self.orders
+        return _times(_power(self.outer.slogdet(), n), _power(self.inner.slogdet(), m))
+
+
+_FACTORED = (Kronecker, Product, Scaled, Transposed)  # what no envelope shows
 
 
 def system_of(matrix: Value, width: Any = 1, depth: int = 0) -> System:
@@ -175,33 +191,43 @@ def system_of(matrix: Value, width: Any = 1, depth: int = 0) -> System:
     below, above = zeros.bandwidths if zeros else (order, order)
     if not below or not above:
         return (Triangular if below or above else Diagonal)(matrix, lower=not above)
-    if _is_transpose_of_factored(matrix):
+    if _is_transpose(matrix) and any(user.primitive is lax.linalg.lu_p for user in matrix.inputs[0].users):
         return Transposed(part(matrix.inputs[0]))
     if order >= _KRONECKER_FROM and (views := kronecker_factors(matrix.node)):
         outer, inner = (_factor(matrix, *view) for view in views)
         return Kronecker(part(outer), part(inner), (outer.shape[-1], inner.shape[-1]))
     if is_on_cpu and below == above == 1 and order >= _TRIDIAGONAL_FROM and known_at_most(width, order):
         return Tridiagonal(matrix)
-    if zeros and order >= _BLOCKS_FROM and (blocks := _blocks(matrix, *zeros.cuts, part)):
-        return blocks
+    if zeros and (cut := best_cut(zeros)):
+        return _blocks(matrix, zeros, cut, part)
     if (operands := matrix_factors(matrix.node)) and all(_is_triangular_like(x, matrix) for x, _ in operands):
         left, right = (Transposed(part(matrix.view(x))) if flips else part(matrix.view(x)) for x, flips in operands)
         return Product(left, right)
+    if _is_transpose(matrix) and isinstance(whole := part(matrix.inputs[0]), _FACTORED):
+        return Transposed(whole)
+    if (side := scaled_side(matrix)) is not None and isinstance(whole := part(matrix.inputs[side]), _FACTORED):
+        scalars = [jnp.ones((), x.dtype) if at == side else x for at, x in enumerate(matrix.inputs)]
+        return Scaled(whole, compat.bind(matrix.primitive, scalars, matrix.params), order)
     is_real_matrix = matrix.ndim == 2 and jnp.issubdtype(matrix.dtype, jnp.floating)
     may_try_cholesky = is_on_cpu and is_real_matrix and order >= _CHOLESKY_FROM
     return Symmetric(matrix) if may_try_cholesky and looks_definite(matrix.node) else Dense(matrix)
 
 
-def _blocks(matrix: Value, none_above: Any, none_below: Any, part: Callable[[Any], System]) -> Blocks | None:
-    """Cut nearest the middle, and where both corners are zero if that can be."""
-    order = matrix.shape[-1]
+def best_cut(zeros: Envelope) -> int | None:
+    """Where to split into two blocks: nearest the middle, and where both corners are zero if that can be."""
+    order, (none_above, none_below) = zeros.columns, zeros.cuts
     for cuts, least in ((np.intersect1d(none_above, none_below), order / 8), ([*none_above, *none_below], order / 4)):
         cut = int(min(cuts, key=lambda cut: abs(2 * cut - order), default=0))
-        if min(cut, order - cut) >= least:
-            above = None if cut in none_above else matrix[..., :cut, cut:]
-            below = None if cut in none_below else matrix[..., cut:, :cut]
-            return Blocks(part(matrix[..., :cut, :cut]), part(matrix[..., cut:, cut:]), cut, above, below)
+        if order >= _BLOCKS_FROM and min(cut, order - cut) >= least:
+            return cut
     return None
+
+
+def _blocks(matrix: Value, zeros: Envelope, cut: int, part: Callable[[Any], System]) -> Blocks:
+    none_above, none_below = zeros.cuts
+    above = None if cut in none_above else matrix[..., :cut, cut:]
+    below = None if cut in none_below else matrix[..., cut:, :cut]
+    return Blocks(part(matrix[..., :cut, :cut]), part(matrix[..., cut:, cut:]), cut, above, below)
 
 
 def _is_identity(b: Value) -> bool:
@@ -214,11 +240,9 @@ def _inverse(system: System, like: Value, order: int, is_transposed: bool) -> Ar
     return system.solve(eye, is_transposed)
 
 
-def _is_transpose_of_factored(matrix: Value) -> bool:
+def _is_transpose(matrix: Value) -> bool:
     last = matrix.ndim - 1
-    if matrix.primitive is not lax.transpose_p or tuple(matrix.permutation) != (*range(last - 1), last, last - 1):
-        return False
-    return any(user.primitive is lax.linalg.lu_p for user in matrix.inputs[0].users)
+    return matrix.primitive is lax.transpose_p and tuple(matrix.permutation) == (*range(last - 1), last, last - 1)
 
 
 def _is_triangular_like(factor: Any, matrix: Value) -> bool:
@@ -254,6 +278,11 @@ def _signed_log(entries: Array) -> SignedLog:
     is_complex = jnp.issubdtype(entries.dtype, jnp.complexfloating)
     signs = entries / sizes if is_complex else jnp.where(entries < 0, -1, jnp.ones_like(entries))
     return jnp.where(is_zero, 0, signs.prod(-1)), jnp.where(is_zero, -jnp.inf, jnp.log(sizes).sum(-1))
+
+
+def _power(determinant: SignedLog, exponent: int) -> SignedLog:
+    sign, log = determinant
+    return sign**exponent, exponent * log
 
 
 def _times(left: SignedLog, right: SignedLog) -> SignedLog:

@@ -11,7 +11,7 @@ from jaxshape.analysis.crossovers import crossovers_for
 from jaxshape.analysis.sizes import is_static, known_at_most
 from jaxshape.analysis.structure import product_places, varying_axes
 from jaxshape.ir import compat
-from jaxshape.passes.linalg.arrays import is_scaling
+from jaxshape.passes.linalg.arrays import scaled_side
 from jaxshape.passes.linalg.costs import product_cost, solve_cost
 from jaxshape.passes.linalg.solves import SOLVES, Solve, read_solve, solve_factored, substitute_transposed
 from jaxshape.rewrite.rule import rule
@@ -51,9 +51,7 @@ def solve_for_thin_factor(operation: Value | Operation) -> Any:
 
 
 def _wrapped_operand(x: Value) -> int | None:
-    if x.primitive is lax.transpose_p:
-        return 0
-    return next((side for side in range(len(x.inputs)) if is_scaling(x, side)), None)
+    return 0 if x.primitive is lax.transpose_p else scaled_side(x)
 
 
 def _thin_solves(solve: Solve, product: Value, axes: tuple[int, ...]) -> Any:

@@ -4,16 +4,25 @@ import math
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from jaxshape.analysis.constants import uniform_value
+from jaxshape.ir import compat
+from jaxshape.ir.builder import body_graph
 from jaxshape.ir.properties import named
 from jaxshape.kernels import windows
 from jaxshape.kernels.keys import greatest, has_keys, is_float, least
 from jaxshape.kernels.windows import Window
-from jaxshape.rewrite.values import Value
+from jaxshape.rewrite.values import Operation, Value
 from jaxshape.rules.backend import Limits, cpu_lowering
+
+_POOLS = {
+    lax.max_p: (lax.reduce_window_max_p, least),
+    lax.min_p: (lax.reduce_window_min_p, greatest),
+    lax.add_p: (lax.reduce_window_sum_p, lambda _: 0),
+}
 
 
 def _max_pool(x: Array) -> Array:
@@ -40,6 +49,26 @@ def _pools_well(pool: Value, limits: Limits) -> bool:
     # A window that spans most of its axis is a reduction, with nothing to share between its few positions.
     slides = all(w.size <= max(4 * n, 8) and windows.pool_steps(w) <= limits["pool_taps"] / 2 for n, w in axes)
     return slides and [w for n, w in axes if n > 1][-1].stride <= limits["pool_last_axis_stride"]
+
+
+@cpu_lowering(
+    lax.reduce_window_p,
+    numerics="exact",
+    gain="none",
+    stage="early",
+    fires=(lambda x: lax.reduce_window(x, -np.inf, jnp.maximum, (3,), (1,), "SAME"), "f32[16]"),
+    skips=(lambda x: lax.reduce_window(x, 0.0, jnp.maximum, (3,), (1,), "SAME"), "f32[16]"),
+)
+def name_pool(pool: Operation, limits: Limits) -> Any:
+    """JAX knows a pool only by `lax.max`, `lax.min` or `lax.add`. One with `jnp.maximum` or a lambda is the same."""
+    body = body_graph(pool.jaxpr)
+    step = body.outputs[0]
+    if len(pool.inputs) != 2 or step.primitive not in _POOLS or set(step.inputs) != set(body.inputs):
+        return None
+    (x, start), (primitive, identity) = pool.inputs, _POOLS[step.primitive]
+    if has_keys(x.dtype) and uniform_value(start) == identity(x.dtype):
+        geometry = {name: value for name, value in pool.params.items() if name not in ("jaxpr", "consts")}
+        return [compat.bind(primitive, [x], geometry)]
 
 
 @cpu_lowering(
