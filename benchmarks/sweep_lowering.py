@@ -63,6 +63,10 @@ def _convolve(x, w, stride=1, layout=("NHWC", "HWIO", "NHWC")):
     return lax.conv_general_dilated(x, w, (stride, stride), "SAME", None, None, numbers, groups)
 
 
+def _layers(x, kernels):
+    return lax.scan(lambda x, w: (jnp.tanh(_convolve(x, w) / 6), None), x, kernels)[0]
+
+
 def _gradient(fun, argnums=0):
     return jax.grad(lambda *args: jnp.sum(fun(*args) ** 2), argnums)
 
@@ -75,6 +79,7 @@ _DEPTHWISE = "f1x16x16x16_f3x3x1x16 f2x32x32x2_f5x5x1x2 f2x16x16x32_f9x9x1x32 h2
 _GROUPED = "f2x16x16x32_f3x3x8x32 f2x16x16x32_f3x3x16x32 f2x16x16x16_f3x3x1x128"
 _DENSE = "f2x32x32x1_f3x3x1x16 f2x32x32x3_f3x3x3x5 f2x48x48x4_f3x3x4x4 f4x32x32x64_f1x1x64x2"
 _sweep("convolution", _convolve, f"{_DEPTHWISE} {_GROUPED} {_DENSE}")
+_sweep("convolutions_in_scan", _layers, "f8x32x32x4_f8x3x3x4x4 f8x32x32x3_f8x3x3x3x3")
 _sweep("convolution_gradient", _gradient(_convolve, (0, 1)), f"f1x16x16x16_f3x3x1x16 {_GROUPED}")
 _sweep("strided_gradient", _gradient(lambda x, w: _convolve(x, w, 2), (0, 1)), "f4x32x32x16_f3x3x1x16")
 _sweep("channels_first", _gradient(lambda x, w: _convolve(x, w, 1, None), (0, 1)), "f4x32x8x8_f32x1x3x3")

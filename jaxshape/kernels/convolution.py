@@ -32,7 +32,8 @@ def by_taps(lhs: Array, rhs: Array, conv: Convolution, unrolled_terms: int) -> A
     batch, feature, *spatial = conv.numbers.out_spec
     x = _relayout(lhs, conv.numbers.lhs_spec, conv.numbers.out_spec)
     # The kernel's input channels lie where the batch does, and its output channels on the features.
-    kernel = _relayout(rhs, conv.numbers.rhs_spec, (feature, batch, *spatial))
+    # Unless it is stored so, the loop gathers its weights one by one, and is not vectorized.
+    kernel = stored(_relayout(rhs, conv.numbers.rhs_spec, (feature, batch, *spatial)))
     depth, groups = kernel.shape[batch], conv.feature_groups
     windows = _on_axes(conv.windows, spatial, x.ndim)
     x, inside = _padded(x, windows, spatial)
@@ -58,7 +59,7 @@ def by_taps(lhs: Array, rhs: Array, conv: Convolution, unrolled_terms: int) -> A
     if terms <= _CHEAP_TERMS:
         return weighted_sum(x, inside, kernel)
     if terms <= unrolled_terms:
-        return stored(weighted_sum(x, inside, kernel))
+        return stored(stored(weighted_sum(x, inside, kernel)))  # XLA fuses the last write into a sole reader
     rows = max(unrolled_terms * window.size // terms, 1)
     bands, left_over = divmod(window.size, rows)
 
