@@ -88,6 +88,16 @@ def test_wide_rows(reduce, axes):
     assert_close(jaxshape.optimize(lambda x: reduce(x, axes), strict=True)(x), reduce(x, axes), 1e-5)
 
 
+@pytest.mark.parametrize("shape", [(32768, 2), (7, 3201, 3)])
+@pytest.mark.parametrize("name", ["sum", "max", "min"])
+def test_many_points(name, shape):
+    x = np.random.default_rng(0).standard_normal(shape, np.float32)
+    x[-1, ..., 0], x[-1, ..., 1] = np.nan, 9
+    fun = lambda x: getattr(x, name)(tuple(range(x.ndim - 1)))
+    assert "reduce_many_points" in fired(fun, x)
+    assert_close(jaxshape.optimize(fun, strict=True)(x), fun(x.astype(np.float64)).astype(np.float32), 1e-5)
+
+
 @pytest.mark.parametrize(("length", "reverse"), [(64, True), (128, False), (333, True)])
 def test_running_reductions(length, reverse):
     fun = lambda x: [run(1 + x / 9, 1, reverse) for run in (lax.cumsum, lax.cumprod, lax.cummax, lax.cummin)]

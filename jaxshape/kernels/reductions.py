@@ -22,6 +22,13 @@ def fold_rows(x: Array, combine: Combine) -> Array:
     return functools.reduce(combine, (x[i] for i in range(len(x))))
 
 
+def fold_short_rows(x: Array, combine: Combine) -> Array:
+    """The same for a matrix whose rows fill no vector: `BLOCK` of them are first read as one long row."""
+    whole = len(x) - len(x) % BLOCK
+    folded = fold_rows(x[:whole].reshape(whole // BLOCK, -1), combine).reshape(BLOCK, -1)
+    return fold_rows(jnp.concatenate([folded, x[whole:]]), combine)
+
+
 def running(x: Array, combine: Combine, identity: ArrayLike, reverse: bool) -> Array:
     step = lambda so_far, row: (combine(so_far, row),) * 2
     return lax.scan(step, jnp.full_like(x[0], identity), x, reverse=reverse)[1]

@@ -120,6 +120,16 @@ test_reduce_wide_rows = near_misses(
     a_newer_xla_is_as_fast=Case(lambda x: x.max(0), WIDE, calibration=(0, 12)),
 )
 
+test_reduce_many_points = near_misses(
+    "reduce_many_points",
+    the_points_are_computed_on_the_way=Case(lambda x: jnp.sin(x).sum(0), "f32[30000, 3]"),
+    the_points_are_a_view=Case(lambda x: x[::-1].max(0), "f32[30000, 3]"),
+    it_was_measured_for_float32=Case(lambda x: x.sum(0), "i32[30000, 3]"),
+    the_short_axis_comes_first=Case(lambda x: x.sum(1), "f32[3, 30000]"),
+    there_is_one_coordinate=Case(lambda x: x.max(0), "f32[90000, 1]"),
+    the_points_are_few=Case(lambda x: x.sum(0), "f32[3000, 3]"),
+)
+
 test_combine_few_rows = near_misses(
     "combine_few_rows",
     it_sums_one_row=Case(lambda x: jnp.sin(x).sum(1), "f32[4096, 1, 64]", disable=["reshapes", "broadcasts"]),

@@ -10,7 +10,7 @@ from jax import lax
 
 from jaxshape.analysis.constants import uniform_value
 from jaxshape.analysis.factors import Factor, factors, product_of
-from jaxshape.ir.properties import ELEMENTWISE
+from jaxshape.ir.properties import ELEMENTWISE, VIEWS
 from jaxshape.kernels import reductions
 from jaxshape.kernels.keys import greatest, has_keys, is_float, least
 from jaxshape.rewrite.values import Value
@@ -48,6 +48,24 @@ def reduce_wide_rows(reduction: Value, limits: Limits) -> Any:
     if count > 1 and width > limits["slow_reduction_width"]:
         rows = jnp.moveaxis(x.reshape(*before, count, *after), len(before), 0)
         return reductions.fold_rows(rows, COMBINERS[reduction.primitive])
+
+
+@cpu_lowering(
+    lax.reduce_sum_p,
+    lax.reduce_max_p,
+    lax.reduce_min_p,
+    numerics="real",
+    fires=(lambda x: x.sum(0), "f32[30000, 3]"),
+    skips=(lambda x: x.sum(0), "f32[30000, 8]"),
+)
+def reduce_many_points(reduction: Value, limits: Limits) -> Any:
+    """A centroid or a bounding box takes many points at a time, where XLA would take one coordinate."""
+    (x,) = reduction.inputs
+    is_stored = x.primitive not in ELEMENTWISE and x.primitive not in VIEWS
+    if not is_stored or x.dtype != np.float32 or tuple(reduction.axes) != tuple(range(x.ndim - 1)):
+        return None
+    if 1 < reduction.size <= limits["folded_point_width"] and x.size >= limits["pairs_min_size"]:
+        return reductions.fold_short_rows(x.reshape(-1, reduction.size), COMBINERS[reduction.primitive])
 
 
 @cpu_lowering(
