@@ -172,6 +172,12 @@ def _tiny_products(count, order, width):
     return Case(jnp.matmul, (normal(count, order, order), normal(count, order, width, seed=1)))
 
 
+@_sweep(*itertools.product((2048,), (3, 4, 6, 8)))
+def _tiny_products_among_other_work(count, order):
+    stacks = normal(count, order, order), normal(count, order, order, seed=1)
+    return Case(lambda a, b: jnp.sum((jnp.sin(a) @ jnp.cos(b)) ** 2, (1, 2)), stacks)
+
+
 @_sweep(*itertools.product(("int32", "complex64"), (256, 16384), (2, 8), (1, 8)))
 def _tiny_products_of(dtype, count, order, width):
     factors = normal(count, order, order, scale=9), normal(count, order, width, seed=1, scale=9)

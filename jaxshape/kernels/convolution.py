@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxshape.kernels.windows import Window, pad_for, pool, stored, taps
+from jaxshape.kernels.windows import Window, isolated, pad_for, pool, stored, taps
 
 _CHEAP_TERMS = 9  # computing so few again in each reader costs less than storing their sum
 
@@ -59,7 +59,7 @@ def by_taps(lhs: Array, rhs: Array, conv: Convolution, unrolled_terms: int) -> A
     if terms <= _CHEAP_TERMS:
         return weighted_sum(x, inside, kernel)
     if terms <= unrolled_terms:
-        return stored(stored(weighted_sum(x, inside, kernel)))  # XLA fuses the last write into a sole reader
+        return isolated(weighted_sum(x, inside, kernel))
     rows = max(unrolled_terms * window.size // terms, 1)
     bands, left_over = divmod(window.size, rows)
 

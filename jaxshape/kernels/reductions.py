@@ -7,7 +7,7 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxshape.kernels.windows import Combine
+from jaxshape.kernels.windows import Combine, isolated
 
 _FAN_IN = 8
 BLOCK = 64  # the most terms that are added in a row, which keeps the error near that of a tree
@@ -26,7 +26,7 @@ def fold_short_rows(x: Array, combine: Combine) -> Array:
     """The same for a matrix whose rows fill no vector: `BLOCK` of them are first read as one long row."""
     whole = len(x) - len(x) % BLOCK
     folded = fold_rows(x[:whole].reshape(whole // BLOCK, -1), combine).reshape(BLOCK, -1)
-    return fold_rows(jnp.concatenate([folded, x[whole:]]), combine)
+    return isolated(fold_rows(jnp.concatenate([folded, x[whole:]]), combine))
 
 
 def running(x: Array, combine: Combine, identity: ArrayLike, reverse: bool) -> Array:

@@ -59,6 +59,11 @@ def stored(x: Array) -> Array:
     return lax.dynamic_update_slice(x, lax.slice(x, origin, (1,) * x.ndim), origin, allow_negative_indices=False)
 
 
+def isolated(x: Array) -> Array:
+    """Gives `x` a loop of its own. XLA would fuse one write into a sole reader, but the next write reads twice."""
+    return stored(stored(x))
+
+
 def taps(padded: Array, windows: Sequence[Window]) -> Iterator[tuple[tuple[int, ...], Array]]:
     """Each offset within the window, in row-major order, with what it sees at every position."""
     lengths = [(w.positions(n) - 1) * w.stride + 1 for w, n in zip(windows, padded.shape, strict=True)]

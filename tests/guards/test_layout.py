@@ -132,6 +132,7 @@ test_reduce_many_points = near_misses(
 
 test_combine_few_rows = near_misses(
     "combine_few_rows",
+    a_newer_xla_is_as_fast_on_wide_rows=Case(lambda x: jnp.sin(x).sum(0), "f32[9, 16384]", calibration=(0, 12)),
     it_sums_one_row=Case(lambda x: jnp.sin(x).sum(1), "f32[4096, 1, 64]", disable=["reshapes", "broadcasts"]),
     it_was_measured_for_float32=Case(lambda x: lax.reduce_sum(jnp.sin(x), (1,)), "bf16[1024, 3, 64]"),
     there_is_nothing_to_fuse_with=Case(lambda x: x.sum(1), "f32[1024, 3, 64]"),

@@ -12,8 +12,9 @@ from jax.scipy.linalg import solve_triangular
 
 from jaxshape.analysis.crossovers import crossovers_for
 from jaxshape.analysis.sizes import Shape, is_static
-from jaxshape.analysis.structure import product_places
-from jaxshape.kernels.windows import stored
+from jaxshape.analysis.structure import product_places, viewed
+from jaxshape.ir.properties import ELEMENTWISE
+from jaxshape.kernels.windows import isolated, stored
 from jaxshape.passes.linalg import unrolled
 from jaxshape.passes.linalg.arrays import spread
 from jaxshape.passes.linalg.solves import SOLVES, read_solve, solve_factored
@@ -27,6 +28,7 @@ _SUBSTITUTION = {1: 256, 2: 256, 3: 256, 4: 256, 5: 512, 6: 512, 7: 1024, 8: 102
 _WIDEST = {1: 8, 2: 8, 3: 8, 4: 8, 5: 2, 6: 1, 7: 1, 8: 1}  # right-hand sides
 _PRODUCTS_FROM = 256
 _LARGEST_SIDE = 8
+_CHEAP_READS = 4  # computing an operand's entries so often costs less than storing them
 
 tiny_rule = functools.partial(rule, stage="lowering", platforms=["cpu"])
 
@@ -100,8 +102,14 @@ def unroll_product(product: Value) -> Any:
         return None
     if product.dtype.kind in "iu" and min(rows, columns) == 1:
         return "XLA's own loop multiplies integers by a vector as fast"
-    if min(rows, columns) > 1 and terms <= limits["native_product_terms"] and product.dtype.kind != "c":
+    is_native = min(rows, columns) > 1 and terms <= limits["native_product_terms"] and product.dtype.kind != "c"
+    if is_native or (is_stack and product.dtype.kind == "f" and terms > limits["real_stack_terms"]):
         return "this version of XLA has a fast kernel for products of this size"
+    if is_stack:
+        is_costly = lambda x, reads: reads > _CHEAP_READS and viewed(x.node)[0].primitive in ELEMENTWISE
+        operands = [isolated(x) if is_costly(x, n) else x for x, n in zip(operands, (columns, rows), strict=True)]
+    else:
+        operands[1] = stored(operands[1])  # or the loop gathers its entries one by one
 
     def factor(side: int, index: tuple[int, ...]) -> Any:
         x = operands[side]
@@ -110,7 +118,7 @@ def unroll_product(product: Value) -> Any:
         return spread(x, product_places(product.node, side), product.shape)
 
     total = functools.reduce(lax.add, (factor(0, index) * factor(1, index) for index in np.ndindex(*lengths)))
-    if is_stack:
-        return total
-    # Points may be read many times over, as in all their pairs.
-    return lax.optimization_barrier(total) if limits["keeps_barriers"] else stored(total)
+    # Fused into a reduction the sum is not vectorized, and points may be read many times, as in all their pairs.
+    if not is_stack and limits["keeps_barriers"]:
+        return lax.optimization_barrier(total)
+    return total if is_stack and not product.users else isolated(total)

@@ -80,7 +80,7 @@ def combine_few_rows(reduction: Value, limits: Limits) -> Any:
     if not axes or x.dtype not in (np.float32, np.bool_) or x.primitive not in (*ELEMENTWISE, lax.reshape_p):
         return None
     count, width = x.size // reduction.size, math.prod(x.shape[max(axes) + 1 :])
-    if count <= limits["few_rows"] < width and x.size >= limits["few_rows_min_size"]:
+    if count <= limits["few_rows"] < width <= limits["few_rows_max_width"] and x.size >= limits["few_rows_min_size"]:
         rows = [x]
         for axis in axes:
             rows = [lax.index_in_dim(part, row, axis) for part in rows for row in range(x.shape[axis])]
