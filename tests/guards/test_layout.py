@@ -17,6 +17,8 @@ def _dot(dtype):
 
 test_split_short_axis = near_misses(
     "split_short_axis",
+    a_slow_function_would_run_twice=Case(lambda x: (y := jnp.sin(x) + 1) / y.sum(1)[:, None], "f32[8192, 3]"),
+    a_slow_function_has_one_reader=Case(lambda x: jnp.sin(x).sum(1), "f32[8192, 3]", fires=1),
     the_size_is_unknown=Case(lambda x: x.sum(1), "f32[n, 3]"),
     other_devices_may_hold_parts=Case(lambda x: x.sum(1), "f32[16384, 3]", devices=2, idle=True),
     there_is_one_component=Case(lambda x: x.max(1), "f32[16384, 1]"),
@@ -132,7 +134,9 @@ test_reduce_many_points = near_misses(
 
 test_combine_few_rows = near_misses(
     "combine_few_rows",
-    a_newer_xla_is_as_fast_on_wide_rows=Case(lambda x: jnp.sin(x).sum(0), "f32[9, 16384]", calibration=(0, 12)),
+    a_newer_xla_is_as_fast_on_wide_rows=Case(lambda x: (x * x).sum(0), "f32[9, 16384]", calibration=(0, 12)),
+    the_rows_are_slow_to_compute=Case(lambda x: (jnp.sin(x) + 1).sum(1), "f32[1024, 3, 64]"),
+    the_rows_have_another_reader=Case(lambda x: ((y := x * x), y.sum(1)), "f32[1024, 3, 64]"),
     it_sums_one_row=Case(lambda x: jnp.sin(x).sum(1), "f32[4096, 1, 64]", disable=["reshapes", "broadcasts"]),
     it_was_measured_for_float32=Case(lambda x: lax.reduce_sum(jnp.sin(x), (1,)), "bf16[1024, 3, 64]"),
     there_is_nothing_to_fuse_with=Case(lambda x: x.sum(1), "f32[1024, 3, 64]"),

@@ -10,7 +10,7 @@ from jax import Array, lax
 from jaxshape.analysis.cached import analysis
 from jaxshape.ir import compat
 from jaxshape.ir.graph import Node, ancestors
-from jaxshape.ir.properties import ELEMENTWISE
+from jaxshape.ir.properties import ELEMENTWISE, named
 from jaxshape.kernels.keys import is_float
 from jaxshape.rewrite.values import Value
 from jaxshape.rules.backend import Limits, cpu_lowering
@@ -23,8 +23,17 @@ COMBINERS = {
     lax.reduce_and_p: lax.bitwise_and,
     lax.reduce_or_p: lax.bitwise_or,
 }
+# Slow functions that XLA is willing to compute again in each loop that reads them.
+_COSTLY = named("sin cos tan asin acos atan atan2 sinh cosh asinh acosh atanh log1p expm1 pow cbrt lgamma erf_inv")
 _EXPANSION = 8  # how much larger than its sources a value must be, to be computed again in parts
 _MAX_DEPTH = 32  # of the operations taken apart for one reduction, which keeps the work linear
+
+
+@analysis
+def is_costly(node: Node) -> bool:
+    """Whether the elementwise work that makes the value holds a slow function."""
+    operands = (x for x in node.inputs if x.shape == node.shape)
+    return node.primitive in _COSTLY or (node.primitive in ELEMENTWISE and any(map(is_costly, operands)))
 
 
 def _keeps_last_axis(node: Node) -> bool:
@@ -114,6 +123,8 @@ def split_short_axis(reduction: Value, limits: Limits) -> Any:
     (x,) = reduction.inputs
     if not is_worth_splitting(x, reduction.axes, limits):
         return None
+    if x.uses > 1 and is_costly(x.node) and not _is_expanded(x.node):
+        return "its other readers would compute the array again"
     others = tuple(axis for axis in reduction.axes if axis != x.ndim - 1)
     reduce = lambda part: compat.bind(reduction.primitive, [part], {**reduction.params, "axes": others})
     if len(others) == len(reduction.axes):

@@ -15,7 +15,7 @@ from jaxshape.kernels import reductions
 from jaxshape.kernels.keys import greatest, has_keys, is_float, least
 from jaxshape.rewrite.values import Value
 from jaxshape.rules.backend import Limits, cpu_lowering
-from jaxshape.rules.layout.axes import COMBINERS
+from jaxshape.rules.layout.axes import COMBINERS, is_costly
 
 _RUNNING = {
     lax.cumsum_p: (lax.add, lambda _: 0),
@@ -78,6 +78,8 @@ def combine_few_rows(reduction: Value, limits: Limits) -> Any:
     """A reduction of a few rows is elementwise work, which fuses with what makes them and with what reads it."""
     (x,), axes = reduction.inputs, [axis for axis in reduction.axes if reduction.inputs[0].shape[axis] > 1]
     if not axes or x.dtype not in (np.float32, np.bool_) or x.primitive not in (*ELEMENTWISE, lax.reshape_p):
+        return None
+    if is_costly(x.node) or (x.primitive in ELEMENTWISE and x.uses > 1):  # it would be computed twice, or stored anyway
         return None
     count, width = x.size // reduction.size, math.prod(x.shape[max(axes) + 1 :])
     if count <= limits["few_rows"] < width <= limits["few_rows_max_width"] and x.size >= limits["few_rows_min_size"]:
