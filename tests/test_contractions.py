@@ -27,6 +27,13 @@ def _hot(places, scales=None):
     return hot if scales is None else hot * scales[:, None]
 
 
+def _series(a, times):
+    total = term = jnp.eye(N, dtype=a.dtype)
+    for k in range(1, 12):
+        total += (term := times(term, a) / k)
+    return total
+
+
 def _network(activation):
     return lambda w, x: (lambda h: h + activation(h @ w / 9))(activation(x @ w / 9))
 
@@ -109,6 +116,10 @@ QUADRATIC = {
     "rows among zeros": (lambda w, a, i: lax.dynamic_update_slice(jnp.zeros((N, N)), w, (i, 0)) @ a, WIDE, M, "i32[]"),
     "segment sum": (lambda a, b, i: jax.ops.segment_sum(a @ b, i - 1, 4), M, M, I),
     "segment sum with a bias": (lambda a, b, v, i: jax.ops.segment_sum(a @ b + v, i - 1, 4), M, M, V, I),
+    "cosines": (lambda a, b, v: (a @ b / jnp.outer(1 + v**2, 2 + v**2)).mean(1), M, M, V),
+    "pointwise convolution": (lambda a, b: lax.conv(a[None], b[:, :, None], [1], "VALID").mean(2), M, M),
+    "series from the right": (lambda a, v: _series(a / 9, jnp.matmul) @ v, M, V),
+    "series from the left": (lambda a, v: v @ _series(a / 9, lambda x, a: a @ x), f"c64[{N}, {N}]", f"c64[{N}]"),
     "polynomial": (lambda a, v: (jnp.eye(N) + a + a @ a / 2 + a @ a @ a / 6) @ v, M, V),
     "diagonal of a function": (lambda a, b: jnp.diag(jnp.tanh(a @ b / N) + jnp.eye(N)), M, M),
     "einsum's diagonal": (lambda a, b: jnp.einsum("ibi->bi", jnp.exp((a @ b)[:, None] / N)), M, M),
@@ -141,6 +152,14 @@ def test_scores_are_computed_for_their_pairs_alone(transformed, activation):
     fun, args = transformed(loss), draw("f32[512, 8]", "f32[512, 8]", I, I)
     assert largest_value(report(fun, *args).after) <= 512 * 8
     assert_close(jaxshape.optimize(fun, strict=True)(*args), jax.jit(fun)(*args))
+
+
+@pytest.mark.parametrize("places", ["i32[256]", "i32[256, 256]"])
+def test_rows_meet_a_short_table_before_it_is_gathered(places):
+    fun = lambda x, table, i: jnp.einsum("nd,n...dk->n...k", x, table[i - 2])
+    args = draw("f32[256, 32]", "f32[6, 32, 8]", places)
+    assert largest_value(report(fun, *args).after) <= max(6, args[2][0].size) * 256 * 8
+    assert_close(jaxshape.optimize(fun, strict=True)(*args), fun(*args))
 
 
 def test_an_empty_segment_stays_zero_beside_an_infinite_weight():

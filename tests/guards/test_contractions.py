@@ -80,6 +80,8 @@ test_reading_operations = near_misses(
     booleans_do_not_add=Case(lambda a, v: a @ a @ v, f"bool[{N}, {N}]", f"bool[{N}]"),
     a_broadcast_permutes=_between(lambda x: lax.broadcast_in_dim(x, (2, N, N), (2, 1))),
     integers_divide_with_rounding=Case(lambda a, v: lax.div(a @ a, 2) @ v, f"i32[{N}, {N}]", I),
+    a_convolution_has_strides=_undefined(lambda x, w: lax.conv(x, w, [2], "VALID"), "f32[2, 4, 8]", "f32[3, 4, 1]"),
+    a_kernel_has_two_pixels=_undefined(lambda x, w: lax.conv(x, w, [1], "VALID"), "f32[2, 4, 8]", "f32[3, 4, 2]"),
     a_divisor_has_all_the_entries=Case(lambda a, b, c: jnp.trace(a @ b / c), M, M, M, disable=OTHERS),
     a_product_narrows_its_operands=Case(
         lambda a, v: lax.dot(a, a, preferred_element_type=np.int32) @ v, f"i8[{N}, {N}]", I
@@ -258,6 +260,9 @@ test_sum_before_linear_map = near_misses(
         V,
         has={"sub": 1},
         check=lambda outcome: largest_value(outcome.rewritten) == N * N,
+    ),
+    a_mask_would_be_run_backwards=Case(
+        lambda a, m, v: (jnp.where(m > 0, a @ a, 0) @ a) @ v, M, V, V, disable="reorder_contractions"
     ),
     padding_is_not_zero=_mapped(lambda x: lax.pad(x, 1.0, [(1, 0, 0), (0, 0, 0)])),
 )

@@ -60,6 +60,34 @@ def product_with_sparse_sum(draw):
     return draw.unshared(draw.choice([matrix, matrix.T]) @ draw.array((n, 4 * n), dtype))
 
 
+def product_with_series(draw):
+    n, dtype = draw.size((24, 33)), draw.dtype(("float32", "complex64"))
+    a, is_left = draw.array((n, n), dtype) / 8, draw.chance(0.5)
+    total = term = draw.choice([jnp.eye(n, dtype=dtype), a.T, draw.array((n, n), dtype)])
+    for k in range(draw.choice([2, 3, 5])):
+        term = (a @ term if is_left else term @ a) * draw.choice([1 / (k + 1), draw.array((n,), dtype)])
+        total = draw.choice([total + term, term - total, total + term + 1, (total.T + term.T).T])
+    v = draw.array(draw.choice([(n,), (n, 2)]), dtype)
+    return draw.unshared(draw.choice([total @ v, v.T @ total]))
+
+
+def product_with_gathered_table(draw):
+    n, k, kinds = draw.size((33, 64)), draw.size((8, 17)), draw.size((2, 3))
+    table = draw.array((kinds, k, k)).at[_places(draw, draw.choice([(n,), (n, 3)]), kinds)]
+    out = draw.choice(["n...k", "...k", "n..."])
+    picked = table.get(mode=draw.choice(["clip", "fill"]))
+    return draw.unshared(jnp.einsum(f"nd,n...dk->{out}", draw.array((n, k)), picked))
+
+
+def sum_of_pointwise_convolution(draw):
+    specs = draw.choice([("NHWC", "HWIO", "NHWC"), ("NCHW", "OIHW", "CWNH"), ("HCNW", "WOHI", "NHWC")])
+    sizes = {"N": draw.size((1, 2)), "H": 9, "W": 8, "C": 16, "I": 16, "O": draw.size((16, 24))}
+    image = draw.array([sizes[x] for x in specs[0]])
+    kernel = draw.array([sizes[x] if x in "IO" else 1 for x in specs[1]])
+    y = lax.conv_general_dilated(image, kernel, (1, 1), "SAME", dimension_numbers=specs)
+    return draw.unshared(y.sum([specs[2].index(x) for x in draw.choice(["HW", "H", "C"])]))
+
+
 def sparse_steps(draw):
     n, k, dtype = 64 + draw.size(), draw.size((16, 17)), draw.dtype(("float32", "int32"))
     row, scale = draw.array((k,), dtype), draw.array(draw.choice([(), (k,), (n, 1)]), dtype)

@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 
 from jaxshape.analysis.constants import uniform_value
-from jaxshape.analysis.sizes import known_nonempty, same_shape
+from jaxshape.analysis.sizes import known_equal, known_nonempty, same_shape
 from jaxshape.ir import compat
 from jaxshape.ir.graph import Node
 from jaxshape.passes.contractions import blocks, selections
@@ -89,12 +89,18 @@ def _square(node: Node, draft: Draft) -> Term | None:
 
 
 def _quotient(node: Node, draft: Draft) -> Term | None:
-    """Only by a divisor that is broadcast, which XLA too turns into a product with its reciprocal."""
+    """Only by a divisor that is broadcast, which XLA too turns into a product, or by an outer product of such."""
     dividend, divisor = node.inputs
-    is_broadcast = divisor.primitive is lax.broadcast_in_dim_p and list(divisor.broadcast_dimensions) == []
-    divisor = divisor.inputs[0] if is_broadcast else divisor
-    if jnp.issubdtype(node.dtype, jnp.inexact) and (not divisor.ndim or not same_shape(divisor.shape, node.shape)):
-        return _product(node, draft, dividend, Derived(divisor, lambda x: 1 / x.astype(computing_type(x.dtype))))
+    parts = [_unspread(x) for x in (divisor.inputs if divisor.primitive is lax.mul_p else ())]
+    is_smaller = lambda x: not x.ndim or not same_shape(x.shape, node.shape)
+    parts = [_unspread(divisor)] if is_smaller(_unspread(divisor)) else parts
+    if jnp.issubdtype(node.dtype, jnp.inexact) and parts and all(map(is_smaller, parts)):
+        reciprocal = lambda x: 1 / x.astype(computing_type(x.dtype))
+        return _product(node, draft, dividend, *(Derived(x, reciprocal) for x in parts))
+
+
+def _unspread(x: Node) -> Node:
+    return x.inputs[0] if x.primitive is lax.broadcast_in_dim_p and not x.broadcast_dimensions else x
 
 
 def computing_type(dtype: Any) -> Any:
@@ -124,6 +130,20 @@ def _dot(node: Node, draft: Draft) -> Term | None:
     out += [index for axis, index in enumerate(left_axes) if axis not in shared.values()]
     out += [index for axis, index in enumerate(right_axes) if axis not in shared]
     return draft.term(out, highest(*node.precision or ()))
+
+
+def _pointwise_convolution(node: Node, draft: Draft) -> Term | None:
+    """With a kernel of one pixel, it is a product along the channels."""
+    (image, kernel), specs = node.inputs, node.dimension_numbers
+    steps = (*node.window_strides, *node.lhs_dilation, node.feature_group_count, node.batch_group_count)
+    is_plain = set(steps) == {1} and not any(map(any, node.padding)) and image.dtype == kernel.dtype == node.dtype
+    if is_plain and all(known_equal(kernel.shape[axis], 1) for axis in specs.rhs_spec[2:]):
+        batch, outputs, *pixels = draft.axes([node.shape[axis] for axis in specs.out_spec])
+        inputs = draft.index(image.shape[specs.lhs_spec[1]])
+        arranged = lambda axes, spec: [axes[at] for at in np.argsort(spec)]
+        draft.add(image, arranged([batch, inputs, *pixels], specs.lhs_spec))
+        draft.add(kernel, arranged([outputs, inputs, *[None] * len(pixels)], specs.rhs_spec))
+        return draft.term(arranged([batch, outputs, *pixels], specs.out_spec), highest(*node.precision or ()))
 
 
 def _sum(node: Node, draft: Draft) -> Term:
@@ -163,6 +183,7 @@ _DEFINITIONS: dict[str, Callable[[Node, Draft], Term | None]] = {
     "div": _quotient,
     "reduce_sum": _reduce_sum,
     "dot_general": _dot,
+    "conv_general_dilated": _pointwise_convolution,
     "add": _sum,
     "sub": _sum,
     "neg": _sum,

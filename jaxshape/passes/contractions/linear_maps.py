@@ -1,11 +1,10 @@
-"""Moves a sum over one axis to the start of the linear work that runs along that axis.
+"""Moves a thin product to the start of the linear work that made its matrix.
 
 This reaches through what a term cannot hold: masks made of data, convolutions, solves, and values that branch and
-join again. `jacfwd(f)(x) @ v` becomes one `jvp`, whatever `f` is.
+join again. `jacfwd(f)(x) @ v` becomes one `jvp`, whatever `f` is, and a polynomial of a matrix Horner's scheme.
 """
 
 import heapq
-import math
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -28,6 +27,8 @@ _PRODUCTS = named("dot_general conv_general_dilated triangular_solve")
 _BEYOND_TERMS = named(
     "select_n conv_general_dilated triangular_solve cumsum reduce_window_sum rev stack dynamic_update_slice"
 )
+# Run backwards, others would multiply zeros by the infinities that they had dropped.
+_DROP_NOTHING = named("add sub neg mul div dot_general broadcast_in_dim transpose reshape")
 
 # The operands in which an operation is linear: in all of them together, or in any one alone.
 _TOGETHER = {
@@ -42,28 +43,28 @@ _ALONE = named("mul dot_general conv_general_dilated")
 
 
 class _Axes(NamedTuple):
-    """The axis that is summed, and those along which the weights differ."""
+    """The axis along which the work runs row by row, and those along which the weights differ."""
 
-    summed: int
+    rows: int
     batch: tuple[int, ...] = ()
 
 
 class _Contraction(NamedTuple):
-    """`node` sums `operand` along an axis: with the weights of its other operand, or plainly."""
+    """`node` sums `operand` with the weights of its other operand, or plainly: over the rows, or within each."""
 
     node: Node
     operand: Node
     axes: _Axes
     side: int | None
+    keeps_rows: bool = False
 
     @property
     def length(self) -> int:
-        return self.operand.shape[self.axes.summed]
+        return self.operand.shape[self.axes.rows]
 
     @property
     def columns(self) -> int:
-        rows = math.prod(self.operand.shape[axis] for axis in (self.axes.summed, *self.axes.batch))
-        return 1 if self.side is None else self.node.inputs[1 - self.side].size // rows
+        return self.node.size // (self.length if self.keeps_rows else self.operand.size // self.length)
 
 
 class _Step(NamedTuple):
@@ -83,7 +84,7 @@ def _jacobian_product(w: Any, x: Any) -> Any:
     skips=(lambda a, b, v: jnp.tanh(a @ b) @ v, "f32[64, 64]", "f32[64, 64]", "f32[64]"),
 )
 def sum_before_linear_map(graph: Graph, context: Context) -> Graph | None:
-    """sum_i v[i] f(x[i]) = f(sum_i v[i] x[i]), where f is linear."""
+    """sum_i v[i] f(x[i]) = f(sum_i v[i] x[i]), and f(x[i]) . v = x[i] . f'(v), for a linear f with transpose f'."""
     if _PRODUCTS.isdisjoint(graph.primitives):
         return None
     places = {node: place for place, node in enumerate(graph.nodes)}
@@ -91,10 +92,12 @@ def sum_before_linear_map(graph: Graph, context: Context) -> Graph | None:
     for found in (x for node in reversed(graph.nodes) for x in _contractions(node) if node not in taken):
         region = _region(found, graph, places)
         is_beyond_terms = any(node.primitive in _BEYOND_TERMS or graph.uses[node] > 1 for node in region)
-        if not is_beyond_terms or not any(node.primitive in _PRODUCTS for node in region):
+        products = sum(node.primitive in _PRODUCTS for node in region)
+        if not is_beyond_terms or products <= found.keeps_rows:
             continue
         with sketch.tracing(found.node.origin):
-            result = sketch.typed(_summed_first(found, region, sketch), found.node.aval)
+            evaluate = _backwards if found.keeps_rows else _forwards
+            result = sketch.typed(evaluate(found, region, sketch), found.node.aval)
         old, new = [found.node, *region], ancestors([result], lambda node: node in graph.uses)
         if context.model.prefers(old, new, ([found.node], [result])):
             detail = f"{len(region)} operations work on {found.columns} combinations of {found.length} rows"
@@ -111,6 +114,9 @@ def _contractions(node: Node) -> Iterator[_Contraction]:
         summed, batch = node.dimension_numbers
         sides = (0, 1) if len(summed[0]) == 1 else ()
         candidates = [_Contraction(node, node.inputs[at], _Axes(summed[at][0], tuple(batch[at])), at) for at in sides]
+        if not batch[0]:
+            matrices = [(at, x) for at in sides if (x := node.inputs[at]).ndim == 2]
+            candidates += [_Contraction(node, x, _Axes(1 - summed[at][0]), at, keeps_rows=True) for at, x in matrices]
     else:
         return
     is_wide = node.dtype.kind in "fc" and node.dtype.itemsize >= 4
@@ -126,6 +132,8 @@ def _region(found: _Contraction, graph: Graph, places: Mapping[Node, int]) -> di
     while pending:
         node = graph.nodes[-heapq.heappop(pending)]
         is_private = len(asked[node]) == graph.uses[node] and len(set(asked[node])) == 1
+        if found.keeps_rows and node.primitive not in _DROP_NOTHING:
+            continue
         if not is_private or (step := _step(node, asked[node][0], found.length)) is None:
             continue
         region[node] = step
@@ -138,10 +146,10 @@ def _region(found: _Contraction, graph: Graph, places: Mapping[Node, int]) -> di
 
 
 def _step(node: Node, axes: _Axes, length: int) -> _Step | None:
-    """None unless the operation is linear in all that changes along the summed axis."""
+    """None unless the operation is linear in all that changes from row to row."""
     if node.primitive not in _TOGETHER and node.primitive not in _ALONE:
         return None
-    passages = [found for axis in (axes.summed, *axes.batch) if (found := passage_to(node, axis))]
+    passages = [found for axis in (axes.rows, *axes.batch) if (found := passage_to(node, axis))]
     if len(passages) <= len(axes.batch) or extent(node, passages[0]) % length:
         return None
     pairs = enumerate(zip(node.inputs, passages[0].operands, strict=True))
@@ -182,28 +190,67 @@ def _is_rounded(node: Node) -> bool:
     return node.primitive in _PRODUCTS or (is_passed_on and any(map(_is_rounded, node.inputs)))
 
 
-def _summed_first(found: _Contraction, region: dict[Node, _Step], sketch: Editor) -> Any:
-    """The summed axis stays where it is, with one row for each column of the weights."""
-    part = Part(found.length, found.columns, 0)
+def _leaves(region: dict[Node, _Step], sketch: Editor) -> dict[tuple[Node, int], tuple[Any, _Axes]]:
+    """What the region is linear in, by the reader and the place among its operands."""
+    leaves = {}
+    for node, step in region.items():
+        for place, axes in step.linear.items():
+            if not axes:
+                leaves[node, place] = jnp.broadcast_to(sketch.view(node.inputs[place]), node.shape), step.axes
+            elif node.inputs[place] not in region:
+                leaves[node, place] = sketch.view(node.inputs[place]), axes
+    return leaves
+
+
+def _on_rows(region: dict[Node, _Step], leaves: Mapping[tuple[Node, int], Any], part: Part, sketch: Editor) -> Any:
+    """The region's result for other rows than its own."""
     values: dict[Node, Any] = {}
     for node, step in reversed(region.items()):
         operands = []
         for place, (x, axis) in enumerate(zip(node.inputs, step.passage.operands, strict=True)):
-            if place not in step.linear:
-                operands.append(sketch.view(x) if axis is None else part.take(sketch.view(x), axis))
-            elif axes := step.linear[place]:
-                operands.append(values[x] if x in values else _weighted(found, sketch.view(x), axes, sketch))
+            if place in step.linear:
+                operands.append(leaves[node, place] if (node, place) in leaves else values[x])
             else:
-                operands.append(_weighted(found, jnp.broadcast_to(sketch.view(x), node.shape), step.axes, sketch))
+                operands.append(sketch.view(x) if axis is None else part.take(sketch.view(x), axis))
         (values[node],) = on_part(node, step.passage, operands, part)
+    return values[node]
+
+
+def _backwards(found: _Contraction, region: dict[Node, _Step], sketch: Editor) -> Any:
+    """f(x) v = x f'(v), where f works on each row alike and f' is its transpose."""
+    leaves, part = _leaves(region, sketch), Part(found.length, 1, 0)
+    first_rows = [part.take(x, axes.rows) for x, axes in leaves.values()]
+    _, pull = jax.vjp(lambda *rows: _on_rows(region, dict(zip(leaves, rows, strict=True)), part, sketch), *first_rows)
+    weights = _weights(found, found.side or 0, sketch)
+    pulled = jax.vmap(lambda column: pull(jnp.expand_dims(column, found.axes.rows)), 1)(weights)
+    terms = []
+    for (x, axes), u in zip(leaves.values(), pulled, strict=True):
+        rows = jnp.moveaxis(x, axes.rows, 0).reshape(found.length, -1)
+        columns = jnp.moveaxis(u, axes.rows + 1, 1).reshape(found.columns, -1)
+        terms.append(jnp.matmul(rows, columns.T, precision=found.node.precision))
+    total = sum(terms[1:], terms[0])
+    return (total.T if found.side else total).reshape(found.node.shape)
+
+
+def _forwards(found: _Contraction, region: dict[Node, _Step], sketch: Editor) -> Any:
+    """The summed axis stays where it is, with one row for each column of the weights."""
+    leaves = {key: _weighted(found, *leaf, sketch) for key, leaf in _leaves(region, sketch).items()}
+    result = _on_rows(region, leaves, Part(found.length, found.columns, 0), sketch)
     summed, batch = found.axes
     places = (*range(len(batch)), len(batch) if found.side else -1)
-    return jnp.moveaxis(values[found.operand], (*batch, summed), places).reshape(found.node.shape)
+    return jnp.moveaxis(result, (*batch, summed), places).reshape(found.node.shape)
+
+
+def _weights(found: _Contraction, side: int, sketch: Editor) -> Any:
+    """With the axes of the batch, the summed one, and one for the columns."""
+    summed, batch = (group[1 - side] for group in found.node.dimension_numbers)
+    weights = jnp.moveaxis(sketch.view(found.node.inputs[1 - side]), (*batch, *summed), range(len(batch) + 1))
+    return weights.reshape(*weights.shape[: len(batch) + 1], -1)
 
 
 def _weighted(found: _Contraction, x: Any, axes: _Axes, sketch: Editor) -> Any:
     count, leading = len(axes.batch), range(len(axes.batch) + 1)
-    rows = jnp.moveaxis(x, (*axes.batch, axes.summed), leading)
+    rows = jnp.moveaxis(x, (*axes.batch, axes.rows), leading)
     shape = (*rows.shape[:count], rows.shape[count] // found.length * found.columns, *rows.shape[count + 1 :])
     rows = rows.reshape(*rows.shape[:count], found.length, -1)
     if _is_zero(x.node):
@@ -211,9 +258,6 @@ def _weighted(found: _Contraction, x: Any, axes: _Axes, sketch: Editor) -> Any:
     elif found.side is None:
         result = rows.sum(0)
     else:
-        other = 1 - found.side
-        summed, batch = (group[other] for group in found.node.dimension_numbers)
-        weights = jnp.moveaxis(sketch.view(found.node.inputs[other]), (*batch, *summed), leading)
-        weights = weights.reshape(*weights.shape[: count + 1], -1)
+        weights = _weights(found, found.side, sketch)
         result = jnp.einsum("...nr,...nk->...rk", weights, rows, precision=found.node.precision)
-    return jnp.moveaxis(result.reshape(shape), leading, (*axes.batch, axes.summed))
+    return jnp.moveaxis(result.reshape(shape), leading, (*axes.batch, axes.rows))

@@ -192,11 +192,15 @@ class Planner:
             return unless_missed(result, along=kept) if is_exposed else result
 
         yield gathered(others, [target])
-        table = [x for x in others if type(x.source) is not Selector and not set(positions) & set(x.indices)]
-        if len(table) > 1 and any(target in x.indices for x in table):
-            rest = [x for x in others if not any(x is y for y in table)]
-            product = self._cheapest(_part(term, table, _needed(table, [selector, *rest], term.out)))
-            yield gathered([Factor(product, product.indices), *rest], [target, *_local(term, table, product)])
+        arrays = [x for x in others if type(x.source) is not Selector]
+        tables = [[x for x in arrays if not set(positions) & set(x.indices)]]
+        if not hides and len(tables[0]) < len(arrays):
+            tables.append(arrays)  # each row meets the whole table, if that is short
+        for table in tables:
+            if len(table) > 1 and any(target in x.indices for x in table):
+                rest = [x for x in others if not any(x is y for y in table)]
+                product = self._cheapest(_part(term, table, _needed(table, [selector, *rest], term.out)))
+                yield gathered([Factor(product, product.indices), *rest], [target, *_local(term, table, product)])
 
     def _scattered(self, term: Term, selector: Factor) -> Iterator[Tensor]:
         """Last of all; or as soon as its positions are summed, if the NaNs that its zeros hid can stay hidden."""
