@@ -228,3 +228,10 @@ def test_methods():
     x, _ = arguments(3)
     assert_same(Model().pool(x), x.mean())
     assert jaxshape.explain(Model().pool, x).before.in_avals[0].shape == (3, 4)
+
+
+def test_an_operation_that_needs_its_sizes_runs_at_each_size():
+    """Since jax 0.12, `searchsorted` asks for the length of its table only when it is lowered."""
+    search = jaxshape.optimize(lambda table, x: jnp.searchsorted(table, x), shapes=("n", "m"), buckets="pow2")
+    with pytest.warns(jaxshape.OptimizationWarning, match="for each size"):
+        assert search(jnp.arange(5.0), jnp.array([1.5, 9, 3])).tolist() == [2, 5, 3]

@@ -12,7 +12,7 @@ from oracle import assert_agree
 
 import jaxshape
 from jaxshape.catalog import builtin_rules
-from jaxshape.ir import specialize
+from jaxshape.ir import compat, specialize
 
 pytestmark = pytest.mark.filterwarnings("error::jaxshape.OptimizationWarning")
 
@@ -109,7 +109,7 @@ def test_no_rule_stumbles_over_a_symbolic_size():
     for rule in builtin_rules():
         example, types = rule.fires, jax.tree.map(abstract, rule.fires.arguments())
         try:
-            wanted = jax.make_jaxpr(example.function)(*types).out_avals
+            wanted = compat.expanded(jax.make_jaxpr(example.function)(*types)).out_avals
         except Exception:  # the example itself needs its sizes
             continue
         optimized = jaxshape.optimize(example.function, strict=True, numerics=rule.numerics, **example.options)

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from jax.extend.core import ClosedJaxpr, Primitive, jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir
 
-from jaxshape.ir import specialize
+from jaxshape.ir import compat, specialize
 from jaxshape.ir.compat_comparisons import Assumptions
 from jaxshape.ir.compat_sizes import evaluate_size, size_variables
 from jaxshape.runtime.padding import MaskedProgram, UnmaskableError, host
@@ -79,7 +79,11 @@ class BucketedProgram:
     @functools.cached_property
     def _forms(self) -> list[MaskedProgram]:
         """A rewrite may bring in an operation that cannot be masked, so the original is tried after it."""
-        return [MaskedProgram(jaxpr) for jaxpr in dict.fromkeys([self.compiler.rewrite(self.jaxpr), self.jaxpr])]
+        try:
+            plain = compat.expanded(self.jaxpr)
+        except Exception:  # an operation needs its sizes. It has no rule for padded arrays, and the warning names it
+            return [MaskedProgram(self.jaxpr)]
+        return [MaskedProgram(jaxpr) for jaxpr in dict.fromkeys([self.compiler.rewrite(plain), self.jaxpr])]
 
     def _execute_padded(
         self, form: MaskedProgram, values: Mapping[str, int], buckets: Mapping[str, int], args: Sequence[Any]
