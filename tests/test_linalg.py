@@ -83,13 +83,26 @@ def cases(table):
         "cho_solve": lambda a, v, m: cho_solve((cholesky(a @ a.T), True), jnp.eye(N)) @ m,
         "vmap": lambda a, v, m: jax.vmap(lambda v: inv(a) @ v, 1)(m),
         "outer product": lambda a, v, m: solve(a, -jnp.outer(v, jnp.tile(v, 2))),
-        "sum of inverses": lambda a, v, m: (inv(a) - 2 * inv(a @ a).T) @ m,
-        "term of a sum": lambda a, v, m: v @ (-(jnp.sin(a) - inv(a)).T + a),
         "thin product": lambda a, v, m: solve(a, (m @ m.T).T),
     }
 )
 def test_solves_are_narrow(fun):
     assert widest_solve(rewritten(fun, regular(N), normal(N), normal(N, 4))) <= 4
+
+
+@cases(
+    {
+        "two inverses": lambda a, m: (inv(a) - 2 * inv(a @ a).T) @ m,
+        "other terms": lambda a, m: m.T @ (-(jnp.sin(a) - inv(a)).T + a),
+    }
+)
+def test_a_fast_product_is_distributed_over_inverses(fun):
+    assert widest_solve(rewritten(fun, regular(N), normal(N, 4), numerics="fast")) == 4
+
+
+def test_a_term_that_cancels_an_inverse_keeps_its_digits():
+    katz = lambda links, v: (inv(jnp.eye(N) - links) - jnp.eye(N)) @ v
+    rewritten(katz, np.triu(normal(N, N), 1) / 2**20, normal(N), tolerance=1e-5)
 
 
 @pytest.mark.parametrize("subscripts", ["bij,bj->bi", "bij,bi->jb", "bij,j->bi", "bij,bj->i"])
@@ -313,7 +326,6 @@ def ill_conditioned(*shape):
     ("fun", "shape"),
     [
         (lambda xp, a, b: xp.linalg.inv(a) @ b, (64,)),
-        (lambda xp, a, b: (xp.linalg.inv(a) - xp.linalg.inv(a + xp.eye(64) / 2**20)) @ b, (64,)),
         (lambda xp, a, b: b.mT @ xp.linalg.inv(a), (64,)),
         (lambda xp, a, b: xp.linalg.solve(a, xp.tile(b, 4)), (64,)),
         (lambda xp, a, b: xp.linalg.solve(a, b), (512, 4)),

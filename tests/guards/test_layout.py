@@ -119,6 +119,7 @@ test_reduce_wide_rows = near_misses(
     a_product_adds_too_many_terms_in_a_row=Case(lambda x: x.sum(0), "f32[300, 20000]", has=NO_PRODUCT),
     the_rows_are_narrow=Case(lambda x: x.sum(0), "f32[40, 2000]"),
     there_is_one_row=Case(lambda x: x.max(0), "f32[1, 20000]"),
+    a_slow_function_would_run_twice=Case(lambda x: (y := jnp.sin(x)) / y.sum(0), WIDE),
     a_newer_xla_is_as_fast=Case(lambda x: x.max(0), WIDE, calibration=(0, 12)),
 )
 

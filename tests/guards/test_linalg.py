@@ -30,6 +30,10 @@ def _in_a_loop(a, v):
     return lax.scan(lambda v, _: (inv(a) @ v, None), v, length=100)[0]
 
 
+def _fast(function, dtype="f32"):
+    return Case(function, f"{dtype}[64, 64]", f"{dtype}[64]", numerics="fast", disable=["narrowing", "contractions"])
+
+
 LARGE = "f32[512, 512]"
 
 test_solve_for_inverse = near_misses(
@@ -76,13 +80,11 @@ test_solve_for_inverse = near_misses(
     the_weights_vary_along_the_solved_axis=Case(
         lambda a, b: (solve(a, b) * b).sum(1), A, WIDE, disable=["contractions"]
     ),
-    a_term_may_cancel_an_exact_diagonal=Case(
-        lambda a, v: (solve_triangular(a, jnp.eye(64), unit_diagonal=True) - a) @ v, A, V
-    ),
-    a_sum_with_the_inverse_is_sliced=Case(lambda a: (inv(a) + a)[0], A, disable=["narrowing", "contractions"]),
-    a_number_is_added=Case(lambda a, v: (inv(a) + 1) @ v, A, V, disable=["contractions"]),
-    a_complex_sum_may_be_conjugated=Case(lambda a, v: (inv(a).conj() + a) @ v, "c64[64, 64]", "c64[64]"),
-    the_inverse_is_both_terms=Case(lambda a, v: ((x := inv(a)) + x) @ v, A, V, disable=["contractions"]),
+    a_term_may_cancel_the_inverse=Case(lambda a, v: (inv(a) - a) @ v, A, V, declines="may cancel"),
+    a_sum_with_the_inverse_is_sliced=_fast(lambda a, v: (inv(a) + a)[0]),
+    a_number_is_added=_fast(lambda a, v: (inv(a) + 1) @ v),
+    a_complex_sum_may_be_conjugated=_fast(lambda a, v: (inv(a).conj() + a) @ v, "c64"),
+    the_inverse_is_both_terms=_fast(lambda a, v: ((x := inv(a)) + x) @ v),
     the_inverse_is_a_divisor=Case(lambda a, s, v: (s / inv(a)) @ v, A, "f32[]", V),
 )
 

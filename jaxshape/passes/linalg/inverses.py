@@ -119,6 +119,8 @@ def _plan(
         reason = "the sizes are unknown, and it may be applied to more vectors than it has columns"
     elif not model.is_clear_gain(before, after):
         reason = f"it is applied to {sum(widths)} vectors, so solving for its own {width} columns is no dearer"
+    elif context.options.numerics != "fast" and any(use.has_other_terms for use in uses):
+        reason = 'it is a term of a sum that may cancel, as inv(I - a) - I does. numerics="fast" allows that'
     else:
         context.record(solution.origin, before, after, f"{sum(widths)} right-hand side(s), not {width}")
         return moves
@@ -169,7 +171,6 @@ def _uses(solution: Node, graph: Graph) -> tuple[list[_Use], bool]:
 
 
 def _adds_term(node: Node, side: int, graph: Graph) -> bool:
-    """A product may be distributed over such a sum, since the solution's own rounding errors are as large."""
     if node.primitive not in _ADDITIONS or graph.uses[node.inputs[side]] > 1:
         return False
     return node.dtype.kind == "f" and all(x.shape == node.shape for x in node.inputs)
@@ -182,8 +183,7 @@ def _sum_of(terms: Node, graph: Graph) -> Node | None:
 
 def _move(use: _Use, solve: Solve) -> _Move | None:
     reader, place = use.reader, use.places.__getitem__
-    # A triangular inverse may have an exact diagonal, which another term cancels.
-    if use.has_other_terms and (solve.triangle or reader.primitive is not lax.dot_general_p):
+    if use.has_other_terms and reader.primitive is not lax.dot_general_p:
         return None
     axis, batch_axes = place(solve.axis), tuple(map(place, solve.batch_axes))
     # An inverse can be solved for along either of its axes.

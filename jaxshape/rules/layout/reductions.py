@@ -45,7 +45,7 @@ def reduce_wide_rows(reduction: Value, limits: Limits) -> Any:
     is_stored_sum = reduction.primitive is lax.reduce_sum_p and x.primitive not in ELEMENTWISE
     if is_stored_sum and not before and 1 < count <= _MAX_PRODUCT_TERMS and width > limits["product_sum_width"]:
         return jnp.matmul(jnp.ones(count, x.dtype), x.reshape(count, width), precision="highest").reshape(after)
-    if count > 1 and width > limits["slow_reduction_width"]:
+    if count > 1 and width > limits["slow_reduction_width"] and not (x.uses > 1 and is_costly(x.node)):
         rows = jnp.moveaxis(x.reshape(*before, count, *after), len(before), 0)
         return reductions.fold_rows(rows, COMBINERS[reduction.primitive])
 
