@@ -14,6 +14,7 @@ import numpy as np
 from jax import lax
 
 import jaxshape
+from jaxshape.ir.properties import bodies
 from jaxshape.measure.call import Call
 from jaxshape.measure.timing import time_in_turns
 
@@ -38,6 +39,11 @@ def ratio(first, second, *args):
 def rewriting_seconds(fun, *args):
     jax.jit(fun).trace(*args)  # so that tracing is not counted
     return seconds(lambda: jaxshape.explain(fun, *args))
+
+
+def equations(jaxpr):
+    """Those of nested calls too."""
+    return sum(1 + sum(map(equations, bodies(eqn.params))) for eqn in jaxpr.eqns)
 
 
 def training_step(layers, x):
@@ -111,9 +117,10 @@ def call():
 
 
 def rewriting():
-    args = training_arguments(18)
+    print(f"loading the rules, once for a process: {rewriting_seconds(chain(1), normal(4, 4)):.2f} s")
+    args = training_arguments(23)
     ours, lowered = rewriting_seconds(training_step, *args), jax.jit(training_step).lower(*args)
-    count = len(jax.make_jaxpr(training_step)(*args).eqns)
+    count = equations(jax.make_jaxpr(training_step)(*args))
     print(f"{count} equations: rewriting {ours:.2f} s, XLA's compile {seconds(lowered.compile):.2f} s")
 
     short, long = (rewriting_seconds(chain(length), normal(4, 4)) for length in (5_000, 50_000))

@@ -5,6 +5,7 @@ join again. `jacfwd(f)(x) @ v` becomes one `jvp`, whatever `f` is, and a polynom
 """
 
 import heapq
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -223,11 +224,11 @@ def _backwards(found: _Contraction, region: dict[Node, _Step], sketch: Editor) -
     _, pull = jax.vjp(lambda *rows: _on_rows(region, dict(zip(leaves, rows, strict=True)), part, sketch), *first_rows)
     weights = _weights(found, found.side or 0, sketch)
     pulled = jax.vmap(lambda column: pull(jnp.expand_dims(column, found.axes.rows)), 1)(weights)
-    terms = []
+    gathered: dict[tuple[Node, int], list[Any]] = defaultdict(list)  # a matrix that stands twice is multiplied once
     for (x, axes), u in zip(leaves.values(), pulled, strict=True):
-        rows = jnp.moveaxis(x, axes.rows, 0).reshape(found.length, -1)
-        columns = jnp.moveaxis(u, axes.rows + 1, 1).reshape(found.columns, -1)
-        terms.append(jnp.matmul(rows, columns.T, precision=found.node.precision))
+        gathered[x.node, axes.rows].append(jnp.moveaxis(u, axes.rows + 1, 1).reshape(found.columns, -1))
+    rows = lambda x, axis: jnp.moveaxis(sketch.view(x), axis, 0).reshape(found.length, -1)
+    terms = [jnp.matmul(rows(*x), sum(us[1:], us[0]).T, precision=found.node.precision) for x, us in gathered.items()]
     total = sum(terms[1:], terms[0])
     return (total.T if found.side else total).reshape(found.node.shape)
 

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -25,7 +25,14 @@ class Planner:
     def __init__(self, model: CostModel, view: View, is_fast: bool) -> None:
         self._model, self._view, self._is_fast = model, view, is_fast
         self._plans: dict[Term | Sum, Tensor] = {}
+        self._costs: dict[Hashable, Cost] = {}
         self._choices = 0
+
+    def cost(self, term: Term) -> Cost:
+        """The layers of a model repeat, so terms that differ only in their nodes are planned once."""
+        if (outline := _outline(term, {})) not in self._costs:
+            self._costs[outline] = self.plan(term).cost
+        return self._costs[outline]
 
     def plan(self, term: Term) -> Tensor:
         if term not in self._plans:
@@ -222,6 +229,21 @@ class Planner:
             if rest and not is_safe:
                 result = steps.where_hit(result, steps.placed(steps.number(1), selector.source, selector.indices, kept))
             yield result
+
+
+def _outline(term: Term, names: dict[Any, int]) -> Hashable:
+    """All that the cost of a term depends on."""
+
+    def outline(source: Any) -> Hashable:
+        if type(source) is Sum:
+            return tuple(_outline(x, names) for x in source.terms), source.signs, source.is_distributable
+        if type(source) is Selector:
+            covered = frozenset(names.setdefault(x, len(names)) for x in source.covers)
+            return source.may_miss, source.stride, source.start, covered
+        return names.setdefault(source, len(names)), type(source) is Node and is_fused(source), type(source)
+
+    factors = tuple((outline(source), indices) for source, indices in term.factors)
+    return tuple(term.sizes.items()), factors, term.out, term.dtype
 
 
 def _are_joinable(term: Term, a: Factor, b: Factor) -> bool:

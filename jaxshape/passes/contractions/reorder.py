@@ -112,7 +112,7 @@ class _Reordering:
             is_elementwise = self._regions.is_elementwise(term)
             summing = [root for root in readers if self._roots[root].has_sums and not is_elementwise]
             readers, is_needed = summing, is_needed or len(summing) < len(readers)
-        cost = lambda term: self._planner.plan(term).cost
+        cost = self._planner.cost
         if not is_private and (not readers or self._is_hopeless(term, readers, is_needed)):
             return []
         trials = {root: self._regions.opened(self._roots[root], node, term) for root in readers}
@@ -138,7 +138,7 @@ class _Reordering:
         excess = sum(count(*each) for each in term.arrays()) / count(term, term.out) - 1
         if excess < 0 or is_needed:
             return excess >= 0
-        seconds = lambda term: self._planner.plan(term).cost.seconds
+        seconds = lambda term: self._planner.cost(term).seconds
         return min(excess, 1) * sum(seconds(self._roots[root]) for root in readers) > seconds(term)
 
     def _join(self, roots: Sequence[Node]) -> None:
@@ -158,11 +158,11 @@ class _Reordering:
         is_shortest = 0 < sum(_summands(model, x) for x in old) <= sum(_least_summands(model, x) for x in terms)
         if is_shortest and _largest(model, old) <= _largest(model, [*read, *group]):
             return None
-        plans, before = [self._planner.plan(term) for term in terms], model.total(old, group)
-        if not model.is_clear_gain(before, sum((plan.cost for plan in plans), Cost())):
+        before = model.total(old, group)
+        if not model.is_clear_gain(before, sum(map(self._planner.cost, terms), Cost())):
             return None
 
-        results = []
+        plans, results = [self._planner.plan(term) for term in terms], []
         for root, plan in zip(group, plans, strict=True):
             with self._sketch.tracing(root.origin):
                 results.append(self._sketch.typed(lax.reshape(plan.value(), root.shape).astype(root.dtype), root.aval))
