@@ -59,6 +59,12 @@ OPERATIONS = {
     "scan": (lambda x: lax.scan(lambda c, row: (c[::-1] + row, c * ROWS[:, None]), x[0], x), 1),
     "while": (lambda x: lax.while_loop(lambda c: c[0] < 2, lambda c: (c[0] + 1, c[1].cumsum(1)), (0, x))[1], 2),
     "while_on_all_rows": (lambda x: lax.while_loop(lambda x: x.max() < 9, lambda x: 2 * x, x), 0),
+    "while_for_each_row": (
+        lambda x: jax.vmap(lambda n, x: lax.while_loop(lambda c: c[0] < n, lambda c: (c[0] + 1, -c[1]), (0, x))[1])(
+            jnp.arange(len(x)), x
+        ),
+        0,
+    ),
     "cond": (lambda x: lax.cond(x.sum() > 0, lambda: x[::-1], lambda: x.cumsum(1)), 1),
     "other_generator": (lambda x: jax.random.bits(jax.random.key(1, impl="rbg"), (4, 6)), 0),
     "factorization": (lambda x: lax.linalg.lu(x), 1),

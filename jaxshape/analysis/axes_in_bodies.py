@@ -49,6 +49,8 @@ class Flow(NamedTuple):
 def flows(node: Node, sources: Sources) -> Iterator[Flow]:
     """One for each axis of the largest result on which all the others can agree."""
     wires = wiring(node)
+    if any(body.is_test and body.graph.outputs[0].ndim for body in wires.bodies):
+        return  # a `while` with a test for each example selects its carries by it, which no body shows
     places = sorted(range(len(node.avals)), key=lambda place: -node.avals[place].size)
     for axis, rows in enumerate(node.avals[places[0]].shape if places else ()):
         flow = _extended(wires, Flow({}, {}, [set() for _ in wires.bodies]), places[0], axis, rows, sources)
