@@ -15,7 +15,7 @@ from jaxshape.ir.compat import ClosedJaxpr
 from jaxshape.ir.compat_calls import Machine, default_machine
 from jaxshape.ir.export import to_jaxpr
 from jaxshape.ir.graph import Graph
-from jaxshape.ir.properties import operation_count
+from jaxshape.ir.properties import has_wide_types, operation_count
 from jaxshape.memory.limit import Form, enforce
 from jaxshape.rewrite.context import Context, Declined, Rewrite
 from jaxshape.rewrite.engine import Engine
@@ -99,7 +99,7 @@ def _rewrite(task: _Task, choice: Choice) -> Outcome:
     forms = [outcome]
     if outcome.runnable is not task.jaxpr:  # rules may have traded memory for time
         forms.append(task.as_written())
-    with compat.standard_tracing(x64=_has_wide_types(task.graph)):
+    with compat.standard_tracing(x64=has_wide_types(task.jaxpr)):
         chosen, after = enforce([Form(x.after, x.runnable, x.context) for x in forms])
     return replace(outcome, after=after, context=chosen.context)
 
@@ -111,7 +111,7 @@ def _attempt(task: _Task, choice: Choice, is_confined: bool) -> Outcome:
     if context.layout:
         mark_split_axes(task.graph.inputs, context.layout.arguments)
     try:
-        after = run_stages(task.graph, context, () if choice.as_written else task.stages)
+        after = run_stages(task.jaxpr, task.graph, context, () if choice.as_written else task.stages)
     except Refusal:
         raise
     except Exception as error:
@@ -150,9 +150,10 @@ def _objection_on_devices(outcome: Outcome) -> str | None:
     return objection(before, after, [aval.ndim for aval in avals])
 
 
-def run_stages(graph: Graph, context: Context, stages: tuple[Stage, ...] = STAGES) -> Graph:
+def run_stages(jaxpr: ClosedJaxpr, graph: Graph, context: Context, stages: tuple[Stage, ...]) -> Graph:
+    """`graph` is that of `jaxpr`."""
     rules = [rule for rule in (*context.options.rules, *builtin_rules()) if _is_active(rule, context)]
-    with compat.standard_tracing(x64=_has_wide_types(graph)):
+    with compat.standard_tracing(x64=has_wide_types(jaxpr)):
         for stage in stages:
             graph = Engine([rule for rule in rules if stage in rule.stages], context).run(graph)
     return graph
@@ -175,9 +176,3 @@ def warn_once(options: Options, message: str) -> None:
 def _is_active(rule: Rule, context: Context) -> bool:
     is_here = rule.platforms is None or context.model.platform in rule.platforms
     return is_here and context.options.permits(rule)
-
-
-def _has_wide_types(graph: Graph) -> bool:
-    """A function may turn on 64-bit types for a part of itself, and is rewritten after it has turned them off."""
-    dtypes = {aval.dtype for node in graph.nodes for aval in node.avals if compat.is_array(aval)}
-    return any(jax.dtypes.canonicalize_dtype(dtype, allow_extended_dtype=True) != dtype for dtype in dtypes)

@@ -12,7 +12,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import mlir
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
-from support import assert_close, assert_lowers_as_jit, draw, fired, primitives, report
+from support import assert_close, assert_lowers_as_jit, assert_same_results, draw, fired, primitives, report
 
 import jaxshape
 
@@ -235,3 +235,22 @@ def test_a_chain_of_many_equations_hits_no_recursion_limit():
         return x
 
     assert "sinh" not in primitives(report(fun, *draw("f32[2]"), rules=[sinh_by_exp]).after)
+
+
+def _beyond_single_precision(a):
+    """Float32 would lose all of `a` beside the offset."""
+    with jax.enable_x64():
+        shifted = a.astype(jnp.float64) + 1e9
+        return (jnp.sort(shifted)[:, 0] - 1e9 + (shifted.max(0) - 1e9).sum()).astype(jnp.float32) / a.shape[0]
+
+
+@pytest.mark.parametrize("mode", ["fused", "stepwise"])
+def test_wide_types_inside_a_body_stay_wide(mode):
+    (a,) = draw("f32[8, 256]")
+    fun = lambda p, a: lax.cond(p, _beyond_single_precision, lambda a: a[:, 0], a)
+    assert "select_used_ranks" in fired(fun, True, a)
+    assert_same_results(fun, jnp.array(True), a, mode=mode)
+
+
+def test_wide_types_stay_wide_in_a_bucket():
+    assert_same_results(_beyond_single_precision, *draw("f32[5, 3]"), shapes=("n, 3",), buckets="pow2")

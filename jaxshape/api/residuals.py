@@ -92,8 +92,9 @@ def _is_too_large(saved: list[Node], options: Options) -> bool:
 def _vanishing(joint: Graph, options: Options) -> set[Node]:
     """The operations of which rewriting leaves no trace. What replaces a node inherits its origin."""
     context = pipeline.new_context(replace(options, memory_limit=None, tune=False), default_machine())
+    jaxpr = to_jaxpr(joint)
     try:
-        rewritten = pipeline.run_stages(from_jaxpr(to_jaxpr(joint)), context, ("first", "early", "main"))
+        rewritten = pipeline.run_stages(jaxpr, from_jaxpr(jaxpr), context, ("first", "early", "main"))
     except OptimizationError:
         return set()  # the same failure is reported when the calls are lowered
     if not context.gains:

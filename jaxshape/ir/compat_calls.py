@@ -1,5 +1,6 @@
 """Primitives that call a jaxpr, and that JAX's transformations treat as they would treat the jaxpr itself."""
 
+import contextlib
 import functools
 import importlib
 from collections.abc import Callable, Sequence
@@ -17,6 +18,7 @@ from jaxshape.ir import compat
 from jaxshape.ir.compat import ClosedJaxpr, Primitive
 from jaxshape.ir.compat_devices import Layout, device_count, layout_in_module, placement_of
 from jaxshape.ir.compat_interpreters import teach_interpreters
+from jaxshape.ir.properties import with_types_of
 
 _call_rules: Any = importlib.import_module("jax._src.lax.eval_jaxpr")
 _HAS_CALL_RULES = compat.VERSION >= (0, 11)
@@ -119,17 +121,19 @@ def _lower(body: Callable[..., ClosedJaxpr], ctx: Any, *operands: Any, **params:
         mlir._ir_constant(value, const_lowering=ctx.const_lowering, aval=variable.aval)
         for value, variable in zip(closed.consts, jaxpr.constvars, strict=True)
     ]
-    results, tokens = mlir.jaxpr_subcomp(
-        module,
-        jaxpr,
-        ctx.name_stack,
-        ctx.tokens_in,
-        constants,
-        *operands,
-        dim_var_values=ctx.dim_var_values,
-        const_lowering=ctx.const_lowering,
-        outer_traceback=ctx.traceback,
-    )
+    # Rules may bring in an operation, such as `argmin`, that JAX lowers by tracing more code.
+    with contextlib.nullcontext() if closed is params["call_jaxpr"] else with_types_of(closed):
+        results, tokens = mlir.jaxpr_subcomp(
+            module,
+            jaxpr,
+            ctx.name_stack,
+            ctx.tokens_in,
+            constants,
+            *operands,
+            dim_var_values=ctx.dim_var_values,
+            const_lowering=ctx.const_lowering,
+            outer_traceback=ctx.traceback,
+        )
     ctx.set_tokens_out(tokens)
     return results
 

@@ -15,6 +15,7 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from jaxshape.ir import compat
 from jaxshape.ir.compat import ClosedJaxpr
+from jaxshape.ir.properties import with_types_of
 
 
 class Placement(NamedTuple):
@@ -108,7 +109,7 @@ def lower_alone(jaxpr: ClosedJaxpr, layout: Layout | None) -> Any:
         for aval, placement in zip(jaxpr.in_avals, layout.arguments, strict=True)
     ]
     results = list(map(sharding, jaxpr.out_avals, layout.results))
-    with core.eval_context():
+    with core.eval_context(), with_types_of(jaxpr):
         return jit(core.jaxpr_as_fun(jaxpr), out_shardings=results).lower(*arguments)
 
 

@@ -10,8 +10,6 @@ import numpy as np
 from jax._src import core, hijax, util
 from jax.extend.core import unsafe_am_i_under_a_jit_DO_NOT_USE
 
-from jaxshape.ir.compat import retyped
-
 # An operation as an object that holds its own types, as `searchsorted` and `ldexp` are since 0.12.
 HighLevelPrimitive: Any = getattr(hijax, "HiPrim", None) or vars(hijax)["VJPHiPrimitive"]
 
@@ -51,13 +49,8 @@ def _evaluate_factor(factor: Any, values: Mapping[str, Any]) -> Any:
     return operations[factor.operation](a, b)
 
 
-def size_as_value(size: Any) -> Any:
-    """A size as the weakly typed scalar that the primitive `dim_as_value` gives."""
-    return retyped(size, core.dim_value_aval())
-
-
 def overflows(size: Any, values: Mapping[str, int]) -> bool:
-    """Whether a size, or a step on the way to it, is too large for the type of that scalar."""
+    """Whether a size, or a step on the way to it, is too large for the integer that `dim_as_value` gives."""
     integer = jax.dtypes.canonicalize_dtype(np.int64).type
     try:
         with np.errstate(over="raise"):

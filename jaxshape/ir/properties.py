@@ -1,11 +1,13 @@
 """What is known of primitives, whatever their operands."""
 
+import contextlib
 import functools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import jax
+import numpy as np
 from jax import lax
 
 from jaxshape.ir import compat
@@ -38,6 +40,7 @@ UPDATES = SCATTERS | {lax.dynamic_update_slice_p}
 # What the scatters that do not simply overwrite make of the old value and the update, by name.
 COMBINERS = {f"scatter-{name}": getattr(lax, name) for name in ("add", "sub", "mul", "min", "max")}
 
+_WIDE = frozenset(map(np.dtype, ["float64", "int64", "uint64", "complex128"]))
 # The parameters that hold code which runs as it stands. Other bodies, such as a sort's comparator, are left alone.
 BODIES = {
     "scan": ("jaxpr",),
@@ -49,6 +52,7 @@ BODIES = {
 }
 
 _counts: WeakKeyDictionary[Any, int] = WeakKeyDictionary()
+_widths: WeakKeyDictionary[Any, bool] = WeakKeyDictionary()
 _purity: WeakKeyDictionary[Any, bool] = WeakKeyDictionary()
 
 
@@ -78,6 +82,20 @@ def operation_count(jaxpr: Any) -> int:
     if jaxpr not in _counts:
         _counts[jaxpr] = sum(1 + sum(map(operation_count, bodies(eqn.params))) for eqn in jaxpr.eqns)
     return _counts[jaxpr]
+
+
+def has_wide_types(jaxpr: Any) -> bool:
+    """A function may turn on 64-bit types for a part of itself, and is rewritten after it has turned them off."""
+    if jaxpr not in _widths:
+        dtypes = {getattr(x.aval, "dtype", None) for eqn in jaxpr.eqns for x in (*eqn.invars, *eqn.outvars)}
+        inner = (body for eqn in jaxpr.eqns for body in bodies(eqn.params))
+        _widths[jaxpr] = not _WIDE.isdisjoint(dtypes) or any(map(has_wide_types, inner))
+    return _widths[jaxpr]
+
+
+def with_types_of(jaxpr: Any) -> contextlib.AbstractContextManager[Any]:
+    """Inside, JAX does not narrow the types of this jaxpr."""
+    return jax.enable_x64(True) if has_wide_types(jaxpr) else contextlib.nullcontext()
 
 
 def has_ordinary_params(primitive: Primitive, params: Mapping[str, Any]) -> bool:

@@ -46,7 +46,7 @@ def run_at(program: Program, values: Values, args: Sequence[Any]) -> list[Any]:
 def run_equation_at(values: Values, eqn: JaxprEqn, operands: Sequence[Any]) -> list[Any]:
     name = eqn.primitive.name
     if name == "dim_as_value":
-        return [compat_sizes.size_as_value(compat_sizes.evaluate_size(eqn.params["dim"], values))]
+        return [compat.retyped(compat_sizes.evaluate_size(eqn.params["dim"], values), eqn.outvars[0].aval)]
     if name in _CUSTOM_DERIVATIVES and is_symbolic(eqn):
         return _CUSTOM_DERIVATIVES[name](eqn, values, operands)
     with compat.inside(eqn.primitive, eqn.params):

@@ -11,6 +11,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jaxshape.ir import compat
 from jaxshape.ir.compat_arrays import buffers, release
 from jaxshape.ir.compat_traced import Boundary
+from jaxshape.ir.properties import bodies, has_wide_types
 from jaxshape.memory.program import Action, Placement
 from jaxshape.memory.steps import Steps
 from jaxshape.memory.validator import validate
@@ -25,7 +26,8 @@ class Executable:
         self.steps, self.placement = steps, placement
         self.kernels = [self._kernel(action, kernels) for action in placement]
         wide = {"float64", "int64", "uint64", "complex128"}
-        self._is_wide = any(value.dtype in wide for value in steps.program.values.values())
+        inner = (body for _, node in steps.cuts for body in bodies(node.operation[1]))
+        self._is_wide = any(x.dtype in wide for x in steps.program.values.values()) or any(map(has_wide_types, inner))
         with self.types(), jax.transfer_guard("allow"):
             typed = {name: compat.typed_constant(x.value, x.aval) for name, x in steps.constants.items()}
             self.constants = {name: _on_device(value) for name, value in typed.items()}

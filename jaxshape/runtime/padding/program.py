@@ -11,6 +11,7 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn
 from jaxshape.analysis.sizes import is_static, same_count
 from jaxshape.ir import compat, specialize
 from jaxshape.ir.compat_sizes import evaluate_size
+from jaxshape.ir.properties import with_types_of
 from jaxshape.runtime.padding.interpreter import Padding, UnmaskableError
 
 
@@ -41,7 +42,7 @@ class MaskedProgram:
         """On padded arrays, which are followed by the true value of each padded variable."""
         *arrays, extents = args
         padding = Padding(capacities, extents)
-        with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+        with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"), with_types_of(self._jaxpr):
             try:
                 results = padding.run(self._jaxpr, arrays)
             except UnmaskableError as error:

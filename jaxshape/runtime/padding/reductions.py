@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxshape.ir import compat_sizes
+from jaxshape.ir import compat
 from jaxshape.ir.properties import ELEMENTWISE
 from jaxshape.runtime.padding.interpreter import Site, padded
 
@@ -31,7 +31,7 @@ def subtract(site: Site) -> Any:
 
 @padded("dim_as_value")
 def size_as_number(site: Site) -> Any:
-    return compat_sizes.size_as_value(site.padding.extent(site["dim"]))
+    return compat.retyped(site.padding.extent(site["dim"]), site.eqn.outvars[0].aval)
 
 
 def neutral(operation: str, dtype: Any) -> Any:
