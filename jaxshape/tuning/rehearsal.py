@@ -10,7 +10,7 @@ from jax import jit, lax
 
 from jaxshape.ir import compat
 from jaxshape.ir.builder import body_graph
-from jaxshape.ir.compat_loops import scan_layout, split_while_inputs
+from jaxshape.ir.compat_loops import scan_layout, solver_operands, split_while_inputs
 from jaxshape.ir.export import bind, interpret
 from jaxshape.ir.graph import Node, result_p
 from jaxshape.ir.properties import bodies
@@ -67,9 +67,7 @@ def _apply(node: Node, operands: Sequence[Any]) -> Any:
         branches = [lambda *xs, branch=branch: _rehearse(branch, xs) for branch in params["branches"]]
         return lax.switch(operands[0], branches, *operands[1:])
     if name == "custom_linear_solve":
-        solve, first = params["jaxprs"].solve, sum(params["const_lengths"][:2])
-        consts = list(operands[first : first + params["const_lengths"].solve])
-        return _rehearse(solve, [*consts, *operands[sum(params["const_lengths"]) :]])
+        return _rehearse(params["jaxprs"].solve, solver_operands(params, operands))
     if name in _CALLED:
         return _rehearse(params[_CALLED[name]], operands)
     if name == "shard_map":

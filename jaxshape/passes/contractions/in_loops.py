@@ -102,10 +102,9 @@ def _reformed(loop: Node, graph: Graph, context: Context) -> _Reformed | None:
     if not recipes:
         return None
     builder, making = Builder(), list(dict.fromkeys(node for nodes in recipes.values() for node in nodes))
-    copy = lambda node, operands: builder.add(node, tuple(operands))
     leaves = {x: builder.input(x.aval) for node in making for x in node.inputs if x not in making}
-    made = interpret(making, dict(leaves), copy)
-    values = interpret(body.nodes, {x: made[constants[x]] if x in recipes else x for x in body.inputs}, copy)
+    made = interpret(making, dict(leaves), builder.add)
+    values = interpret(body.nodes, {x: made[constants[x]] if x in recipes else x for x in body.inputs}, builder.add)
     opened = builder.graph([*body.inputs, *leaves.values()], [values[node] for node in body.outputs])
     if (reordered := reordered_on_trial(opened, context)) is None:
         return None

@@ -11,6 +11,7 @@ from jax.scipy.linalg import block_diag, solve_triangular
 from jaxshape.analysis.constants import uniform_value
 from jaxshape.analysis.structure import envelope
 from jaxshape.ir.builder import body_graph
+from jaxshape.ir.compat_loops import solver_operands
 from jaxshape.passes.linalg.arrays import block_diagonal, diagonal, diagonal_matrix, not_a_number
 from jaxshape.passes.linalg.solves import Solve, read_solve, read_substitution
 from jaxshape.passes.linalg.systems import Blocks, Dense, Diagonal, Tridiagonal, best_cut, system_of
@@ -54,11 +55,10 @@ def invert_by_structure(operation: Operation) -> Any:
 )
 def open_cholesky_solve(operation: Operation) -> Any:
     """A solve by Cholesky factors is its two substitutions, which the other rules read."""
-    solver, lengths = operation.jaxprs.solve, operation.const_lengths
+    solver = operation.jaxprs.solve
     steps = [x for x in body_graph(solver).nodes if x.primitive is lax.linalg.triangular_solve_p]
     if len(steps) == 2 and steps[0].lower == steps[1].lower and not read_solve(operation):
-        operands = operation.inputs[lengths.matvec + lengths.vecmat :]
-        return operation.inline(solver, operands[: lengths.solve] + operands[lengths.solve + lengths.transpose_solve :])
+        return operation.inline(solver, solver_operands(operation.params, operation.inputs))
 
 
 def _by_structure(operation: Operation, is_due: Callable[[Solve, type], bool]) -> Any:
