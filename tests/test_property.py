@@ -1,8 +1,10 @@
 """Random programs give the results and the gradients of op-by-op JAX, and between them fire every rule."""
 
 import functools
+import itertools
 import zlib
 
+import jax
 import pytest
 from generator import Program, all_pieces
 from oracle import check_gradients, check_results, shrunk
@@ -20,6 +22,12 @@ def _example_piece(rule):
 
     piece.__name__ = f"example_of_{rule.name}"
     return piece
+
+
+def _is_plain(step):
+    """To expand a high-level operation, jax 0.12 first drops all dead code, which may be a rule's example."""
+    program = Program(step[1], (step,))
+    return not jax.make_jaxpr(program)(*program.arguments()).jaxpr.is_high
 
 
 def _run(check, program):
@@ -40,6 +48,6 @@ def test_random_programs(piece):
 @pytest.mark.parametrize("rule", builtin_rules(), ids=lambda rule: rule.name)
 def test_every_rule_fires_in_a_random_program(rule):
     seed = zlib.crc32(rule.name.encode())
-    steps = (PIECES[seed % len(PIECES)], seed, True), (_example_piece(rule), seed, True)
-    program = Program(seed, steps, rule.numerics)
+    others = ((PIECES[at % len(PIECES)], seed, True) for at in itertools.count(seed))
+    program = Program(seed, (next(filter(_is_plain, others)), (_example_piece(rule), seed, True)), rule.numerics)
     assert _run(functools.partial(check_results, **rule.fires.options), program).count(rule.name) > 0
