@@ -185,13 +185,13 @@ def _written(scatter: Node) -> Envelope | None:
     window = dict(zip((x for x in range(scatter.ndim) if x not in without), numbers.update_window_dims, strict=True))
     axes = scatter.ndim - 2, scatter.ndim - 1
     sizes = [updates.shape[window[x]] if x in window else 1 for x in axes]
-    runs = [
+    rows, columns = (
         run_of(indices, indexed.index(x), scatter.shape[x] - size + 1) if x in indexed else (0, 1, None)
         for x, size in zip(axes, sizes, strict=True)
-    ]
-    if not (runs[0] and runs[1]) or not set(axes).isdisjoint(numbers.operand_batching_dims):
+    )
+    if not (rows and columns) or not set(axes).isdisjoint(numbers.operand_batching_dims):
         return None
-    (top, *down), (left, *across) = runs
+    (top, *down), (left, *across) = rows, columns
     if down[1] is across[1] is None:
         return Envelope.full(*sizes).placed(top, left, *shape)
     return Envelope.band(left - top, left - top, *shape) if down == across and sizes == [1, 1] else None
