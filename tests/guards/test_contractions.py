@@ -46,6 +46,10 @@ def _bidiagonal(v):
     return jnp.diag(v) + jnp.diag(v[1:], 1)
 
 
+def _hot(places):
+    return jax.nn.one_hot(places, N)
+
+
 def _unplanned(function, *types, **options):
     return Case(function, *types, spares="jaxshape.passes.contractions.planner.Planner.plan", **options)
 
@@ -91,7 +95,8 @@ test_reading_operations = near_misses(
     a_mask_is_data=_between(lambda x, v: jnp.where(jnp.broadcast_to(v > 0, x.shape), x, 0), V),
     a_mask_is_an_argument=_between(lambda x, m: jnp.where(m, x, 0), f"bool[{N}]"),
     a_constant_is_nearly_uniform=_times(_spoiled(np.ones((N, N)))),
-    a_constant_has_many_diagonals=_times(_spoiled(np.tri(N, k=5) - np.tri(N, k=-5))),
+    a_constant_has_many_diagonals=_undefined(lambda: jnp.asarray(np.tri(N, k=5) - np.tri(N, k=-5), np.float32)),
+    a_divisor_is_a_product_of_matrices=_undefined(lambda a, b: a / (a * b), M, M),
 )
 
 test_merging_terms = near_misses(
@@ -148,6 +153,22 @@ test_merging_terms = near_misses(
     bands_meet_beside_the_main_diagonal=_times(lambda u, v: _bidiagonal(u) - _bidiagonal(v), V, V),
     blocks_lie_on_one_place=_times(lambda p, q: jnp.pad(p, 48) - jnp.pad(q, 48), "f32[32, 32]", "f32[32, 32]"),
     a_block_meets_the_identity=_times(lambda p: jnp.eye(N).at[:32, :32].set(p) - jnp.eye(N), "f32[32, 32]"),
+    an_argument_is_conjugated=Case(lambda a: a.conj() @ a, f"c64[{N}, {N}]"),
+    dense_terms_lie_on_no_diagonal=Case(
+        lambda a, b: (a + b) @ a, M, M, spares="jaxshape.passes.contractions.cancellation.divided_like"
+    ),
+    no_term_is_a_diagonal=Case(
+        lambda a, b: (a + b) @ a, M, M, spares="jaxshape.passes.contractions.separation.are_apart"
+    ),
+    a_number_meets_the_diagonal=_times(lambda v: jnp.diag(v) - (jnp.eye(N) + 1 / N), V),
+    a_diagonal_cannot_leave_out_places=_times(lambda i, v: jnp.diag(v) - (_hot(i) + _hot(i[::-1])), I, V),
+    nor_can_a_band=_times(lambda i, v: v[:, None] * jnp.eye(N, k=1) - (_hot(i) + _hot(i[::-1])), I, V),
+    the_rows_lie_on_a_diagonal=Case(
+        lambda i, j, a: (jnp.eye(8)[..., None] * _hot(i) - _hot(j)) @ a, "i32[8]", "i32[8, 8]", M, has={"gather": 0}
+    ),
+    the_places_are_transposed=Case(
+        lambda i, j, a: (_hot(i).swapaxes(0, 1) - _hot(j)) @ a, "i32[16, 16]", "i32[16, 16]", M, has={"gather": 0}
+    ),
     a_lookup_hides_nans=_times(lambda i, v: jnp.eye(N) - jnp.where(i[:, None] == _counting(), v[:, None], 0), I, V),
     lookups_run_along_different_axes=_times(lambda i: jax.nn.one_hot(i, N) - jax.nn.one_hot(i, N).T, I),
     a_lookup_meets_a_kronecker_product=_times(

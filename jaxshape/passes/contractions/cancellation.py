@@ -67,7 +67,7 @@ def _number(source: Any) -> Any:
 
 def _are_parallel(a: Term, b: Term) -> bool:
     """Whether they lie on different diagonals of the same two axes."""
-    if is_dense(a) or is_dense(b):
+    if any(map(is_dense, (a, b))):
         return False
     a, b = divided_like(a, b), divided_like(b, a)
     first, second = _diagonals(a), _diagonals(b)

@@ -64,11 +64,10 @@ def _permuted(node: Node, draft: Draft, order: Any) -> Term:
     return draft.term([axes[axis] for axis in order])
 
 
-def _broadcast(node: Node, draft: Draft) -> Term | None:
-    targets, axes = list(node.broadcast_dimensions), draft.axes(node.shape)
-    if targets == sorted(targets):
-        draft.add(node.inputs[0], aligned(node.inputs[0], [axes[target] for target in targets]))
-        return draft.term(axes)
+def _broadcast(node: Node, draft: Draft) -> Term:
+    axes = draft.axes(node.shape)
+    draft.add(node.inputs[0], aligned(node.inputs[0], [axes[target] for target in node.broadcast_dimensions]))
+    return draft.term(axes)
 
 
 def _tile(node: Node, draft: Draft) -> Term:
