@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -24,7 +24,9 @@ class Convolution(NamedTuple):
     skips_padding: bool  # and the holes of a dilated input. If not, they are zeros, and an infinite weight gives NaN
 
 
-def by_taps(lhs: Array, rhs: Array, conv: Convolution, unrolled_terms: int) -> Array:
+def by_taps(
+    lhs: Array, rhs: Array, conv: Convolution, unrolled_terms: int, isolate: Callable[[Array], Array] = isolated
+) -> Array:
     """A sum of shifted views, each times one weight for each channel, in the layout of the result.
 
     A kernel with more than `unrolled_terms` weights for each result is taken a band at a time.
@@ -59,7 +61,7 @@ def by_taps(lhs: Array, rhs: Array, conv: Convolution, unrolled_terms: int) -> A
     if terms <= _CHEAP_TERMS:
         return weighted_sum(x, inside, kernel)
     if terms <= unrolled_terms:
-        return isolated(weighted_sum(x, inside, kernel))
+        return isolate(weighted_sum(x, inside, kernel))
     rows = max(unrolled_terms * window.size // terms, 1)
     bands, left_over = divmod(window.size, rows)
 

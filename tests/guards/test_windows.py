@@ -24,11 +24,19 @@ test_convolve_by_fft = near_misses(
     a_transform_has_three_axes_at_most=_convolution("f32[1, 1, 16, 16, 16, 16]", "f32[1, 1, 8, 8, 8, 8]"),
 )
 
+
+def _long_sum(barriers, **options):
+    has = {"conv_general_dilated": 0, "optimization_barrier": barriers}
+    return Case(jnp.convolve, "f32[8192]", "f32[16]", has=has, calibration=(0, 12), **options)
+
+
 test_convolve_by_shifts = near_misses(
     "convolve_by_shifts",
     it_is_complex=_convolution("c64[1, 1, 8192]", "c64[1, 1, 3]"),
     the_batch_is_grouped=_convolution("f32[2, 1, 8192]", "f32[2, 1, 3]", batch_group_count=2),
     it_is_small=_convolution("f32[1, 1, 64]", "f32[1, 1, 3]"),
+    a_barrier_keeps_the_sum_apart=_long_sum(barriers=1),
+    a_barrier_would_stop_chunking=_long_sum(barriers=0, memory_limit="1GiB"),
     there_are_more_taps_than_positions=_convolution("f32[4096, 1, 8]", "f32[1, 1, 8]", "VALID"),
 )
 

@@ -12,7 +12,7 @@ from jax import Array, lax
 from jaxshape.kernels import convolution
 from jaxshape.kernels.convolution import Convolution
 from jaxshape.kernels.keys import has_keys, is_float, widened
-from jaxshape.kernels.windows import Window
+from jaxshape.kernels.windows import Window, isolated
 from jaxshape.rewrite.rule import Example
 from jaxshape.rewrite.values import Value
 from jaxshape.rules.backend import Limits, cpu_lowering
@@ -108,7 +108,10 @@ def convolve_by_shifts(conv: Value, limits: Limits) -> Any:
         is_thin = sizes.taps > 1 and sizes.depth <= limits["dense_depth"]
         is_faster = is_thin and sizes.depth * sizes.taps * sizes.features <= limits["dense_weights"]
     if is_faster and sizes.taps <= sizes.positions:
-        return lower(conv, convolution.by_taps, int(limits["unrolled_terms"]))
+        # A barrier leaves the readers' loops simpler, but a chunk of the batch cannot pass it.
+        takes_barrier = limits["keeps_barriers"] and not conv.context.options.memory_limit
+        isolate = lax.optimization_barrier if takes_barrier else isolated
+        return lower(conv, convolution.by_taps, int(limits["unrolled_terms"]), isolate)
 
 
 @cpu_lowering(
