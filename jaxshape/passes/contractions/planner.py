@@ -240,7 +240,7 @@ def _outline(term: Term, names: dict[Any, int]) -> Hashable:
         if type(source) is Selector:
             covered = frozenset(names.setdefault(x, len(names)) for x in source.covers)
             return source.may_miss, source.stride, source.start, covered
-        return names.setdefault(source, len(names)), type(source) is Node and is_fused(source), type(source)
+        return names.setdefault(source, len(names)), is_fused(source) if type(source) is Node else None
 
     factors = tuple((outline(source), indices) for source, indices in term.factors)
     return tuple(term.sizes.items()), factors, term.out, term.dtype

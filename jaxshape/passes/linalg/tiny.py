@@ -96,7 +96,8 @@ def unroll_product(product: Value) -> Any:
     count, terms = math.prod(product.shape[: len(batch[0])]), math.prod(lengths)
     rows, columns = (x.size // max(count * terms, 1) for x in operands)
     is_stack = count >= _PRODUCTS_FROM and max(rows, columns) <= _LARGEST_SIDE
-    is_narrow = terms / 4 <= columns <= limits["point_product_columns"]
+    widest = 4 if terms.bit_count() == 1 else limits["point_product_columns"]  # XLA is slowest at odd lengths
+    is_narrow = terms / 2 - 1 <= columns <= widest
     is_points = is_narrow and count * rows >= limits["point_product_min_rows"]
     if not 1 < terms <= _LARGEST_SIDE or not (is_stack or is_points):
         return None

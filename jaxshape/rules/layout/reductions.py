@@ -13,6 +13,7 @@ from jaxshape.analysis.factors import Factor, factors, product_of
 from jaxshape.ir.properties import ELEMENTWISE, VIEWS
 from jaxshape.kernels import reductions
 from jaxshape.kernels.keys import greatest, has_keys, is_float, least
+from jaxshape.kernels.windows import isolated
 from jaxshape.rewrite.values import Value
 from jaxshape.rules.backend import Limits, cpu_lowering
 from jaxshape.rules.layout.axes import COMBINERS, is_costly
@@ -61,11 +62,14 @@ def reduce_wide_rows(reduction: Value, limits: Limits) -> Any:
 def reduce_many_points(reduction: Value, limits: Limits) -> Any:
     """A centroid or a bounding box takes many points at a time, where XLA would take one coordinate."""
     (x,) = reduction.inputs
-    is_stored = x.primitive not in ELEMENTWISE and x.primitive not in VIEWS
-    if not is_stored or x.dtype != np.float32 or tuple(reduction.axes) != tuple(range(x.ndim - 1)):
+    if x.primitive in VIEWS or x.dtype != np.float32 or tuple(reduction.axes) != tuple(range(x.ndim - 1)):
         return None
-    if 1 < reduction.size <= limits["folded_point_width"] and x.size >= limits["pairs_min_size"]:
-        return reductions.fold_short_rows(x.reshape(-1, reduction.size), COMBINERS[reduction.primitive])
+    is_fused = x.primitive in ELEMENTWISE  # XLA's loop is slower then, and pairs of points are too many to store
+    if is_fused and (x.ndim > 2 or x.uses > 1):
+        return None
+    if 1 < reduction.size <= limits["folded_point_width"] + is_fused and x.size >= limits["pairs_min_size"]:
+        points = (isolated(x) if is_fused else x).reshape(-1, reduction.size)
+        return reductions.fold_short_rows(points, COMBINERS[reduction.primitive])
 
 
 @cpu_lowering(
