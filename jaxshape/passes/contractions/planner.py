@@ -250,6 +250,9 @@ def _are_joinable(term: Term, a: Factor, b: Factor) -> bool:
     """Whether two selectors have the same positions, and their last indices stand together wherever they stand."""
     targets = a.indices[-1], b.indices[-1]
     rows, columns = (term.sizes[index] for index in targets)
+    tables = [x.source for x in term.factors if type(x.source) is Node and targets[0] in x.indices]
+    if targets[0] in term.summed and any(map(is_fused, tables)):
+        return False  # once it is flat, `compute_used_entries` no longer sees that few of its entries are needed
     places = [term.out, *(x.indices for x in term.factors if x is not a and x is not b)]
     is_paired = all(indices.count(targets[0]) == indices.count(targets[1]) <= 1 for indices in places)
     return a.indices[:-1] == b.indices[:-1] and is_paired and known_less((rows + 1) * (columns + 1), 2**31)
