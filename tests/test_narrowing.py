@@ -79,3 +79,9 @@ def test_a_draw_with_the_older_threefry_is_made_whole():
 def test_keys_that_draw_together_are_derived_whole(derive):
     keys = jax.random.split(jax.random.key(0, impl="unsafe_rbg"), 2**16)
     assert_same_results(lambda keys: jax.random.key_data(jax.vmap(derive)(keys, jnp.arange(2**16)))[-2:], keys)
+
+
+def test_two_gathers_that_keep_equal_shares_do_not_swap_forever():
+    fun = jax.grad(lambda u, i, j: jnp.sqrt(jnp.square(u[:, None] - u).sum(-1) + 1)[i, j].sum())
+    args = *draw("f32[256, 8]"), np.arange(64, dtype=np.int32) * 3, np.arange(64, dtype=np.int32) % 7
+    assert_same_results(fun, *args)

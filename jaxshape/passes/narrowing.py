@@ -60,13 +60,21 @@ def narrow_to_used_rows(graph: Graph, context: Context) -> Graph | None:
     cuts, narrowed = _demands(graph)
     for members in _regions(cuts, narrowed):
         before, after = _costs(members, narrowed, context.model)
-        is_work = any(node.primitive not in FUSED for node in members if node in narrowed)  # else XLA narrows it
+        is_work = any(_is_work(node, *part) for node in members for part in narrowed.get(node, ()))
         if is_work and before.seconds - after.seconds > _MIN_SAVING and context.model.is_clear_gain(before, after):
             chosen.update(ends := {node: cuts[node] for node in members if node in cuts})
             node, (rows, axis) = next(iter(ends.items()))
             share = f"{rows.count} of {rows.extent} rows of axis {axis}"
             context.record(node.origin, before, after, f"{len(members) - len(ends)} operations compute {share}")
     return _Narrowing(graph, context, narrowed).run(chosen) if chosen else None
+
+
+def _is_work(node: Node, rows: Rows, passage: Passage) -> bool:
+    """XLA narrows what it fuses. Two cuts change places only if the later one keeps less, or they would never rest."""
+    if node.primitive in FUSED:
+        return False
+    is_swap = node.primitive in _CUTS and passage.operands[0] is not None and is_static(node.inputs[0].shape)
+    return not (is_swap and is_static(node.shape)) or rows.count * node.inputs[0].size < rows.extent * node.size
 
 
 def _demands(graph: Graph) -> tuple[dict[Node, Demand], Narrowed]:
