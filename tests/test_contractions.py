@@ -162,6 +162,22 @@ def test_rows_meet_a_short_table_before_it_is_gathered(places):
     assert_close(jaxshape.optimize(fun, strict=True)(*args), fun(*args))
 
 
+def test_entries_out_of_range_are_filled_with_the_largest_unsigned_integer():
+    fun = lambda u, i: jnp.square(u[:, None] + u).at[i * 99, i].get(mode="fill")
+    args = np.arange(256, dtype=np.uint32), *draw(I)
+    assert "compute_used_entries" in fired(fun, *args)
+    np.testing.assert_array_equal(jaxshape.optimize(fun, strict=True)(*args), jax.jit(fun)(*args))
+
+
+@pytest.mark.parametrize("then", [lambda means: means, lambda means: means.sum(1)])
+def test_the_mean_of_an_empty_segment_stays_nan(then):
+    def fun(a, b, labels):
+        return then(jax.ops.segment_sum(a, labels, 4096) / jnp.bincount(labels, length=4096)[:, None]), a @ b @ b[0]
+
+    args = draw(M, M, I)
+    assert_close(jaxshape.optimize(fun, strict=True)(*args), jax.jit(fun)(*args))
+
+
 def test_an_empty_segment_stays_zero_beside_an_infinite_weight():
     x, w, labels = draw(M, M, I)
     sums = lambda x, w, labels: jax.ops.segment_sum(x @ w, labels, 12)

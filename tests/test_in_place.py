@@ -103,6 +103,17 @@ def test_a_sparse_step_changes_its_entries_alone(program):
     assert_close(ours(*args), jax.jit(program)(*args), 1e-5)
 
 
+def test_sparse_steps_that_cancel_leave_the_buffer_as_it_is():
+    def perceptron(w, x, labels, guesses):
+        marked = lambda i: jnp.outer(jax.nn.one_hot(i, ROWS), x)
+        return lax.scan(lambda w, pair: (w + (marked(pair[0]) - marked(pair[1])), None), w, (labels, guesses))[0]
+
+    w, x = draw(f"f32[{ROWS}, 8]", "f32[8]")
+    args = w, 1e6 * x, np.int32([3, 4, -1, 0]), np.int32([3, 5, 0, 0])
+    assert "add_written_entry" in fired(perceptron, *args)
+    np.testing.assert_array_equal(jaxshape.optimize(perceptron, strict=True)(*args), jax.jit(perceptron)(*args))
+
+
 def test_a_loop_that_does_not_run_leaves_its_buffer_alone():
     def program(buffer, n):
         return lax.fori_loop(0, n, lambda i, c: (c[0].at[i].set(1), c[1] + c[0][i + 1]), (buffer, buffer[0]))

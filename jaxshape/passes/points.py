@@ -192,7 +192,8 @@ def _entries(gather: Node, region: Region, sketch: Editor) -> Any:
 
     result = jax.vmap(entry)([_taken(sketch.view(x), picks, places) for x, picks in leaves], places)
     if is_inside is not None:
-        result = jnp.where(lax.expand_dims(is_inside, range(1, result.ndim)), result, gather.fill_value)
+        filling = lax.full_like(result, gather.fill_value)
+        result = jnp.where(lax.expand_dims(is_inside, range(1, result.ndim)), result, filling)
     windows = gather.dimension_numbers.offset_dims
     positions = gather.inputs[1].shape[:-1]
     result = result.reshape(*positions, *(gather.shape[axis] for axis in windows))

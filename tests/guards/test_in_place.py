@@ -135,6 +135,7 @@ test_multiply_before_scatter = near_misses(
     it_is_needed_anyway=Case(lambda y, i: (_scattered(i) * y, _scattered(i)), "f32[1024]", "i32[4]"),
     it_is_squared=Case(lambda i: _scattered(i) * _scattered(i), "i32[4]"),
     it_divides=Case(lambda y, i: y / _scattered(i), "f32[1024]", "i32[4]"),
+    the_divisor_may_count=Case(lambda y, i: _scattered(i) / y, "f32[1024]", "i32[4]"),
     integers_round=Case(lambda y, i: lax.div(_scattered(i, int), y), "i32[1024]", "i32[4]"),
     the_places_differ=Case(lambda i: _scattered(i) + _scattered(i + 1), "i32[4]"),
     it_chooses=Case(lambda y, i: lax.select_n(_scattered(i, int), jnp.zeros_like(y), y), "i32[1024]", "i32[4]"),

@@ -1,7 +1,7 @@
 """Arrays that are zero but for a few entries, as gradients of lookups and multiples of one-hot vectors are."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -16,9 +16,9 @@ from jaxshape.analysis.parts import bind
 from jaxshape.analysis.sizes import is_static
 from jaxshape.analysis.structure import identity_axes
 from jaxshape.ir.graph import Node, input_p
-from jaxshape.ir.properties import named
+from jaxshape.ir.properties import ELEMENTWISE, named
 from jaxshape.passes.in_place import windows
-from jaxshape.passes.in_place.windows import Window, is_write, marked_row, read, stepping, write
+from jaxshape.passes.in_place.windows import Window, all_of, is_write, marked_row, read, stepping, write
 from jaxshape.passes.loops.loop import is_in_loop
 from jaxshape.rewrite.rule import rule
 from jaxshape.rewrite.values import Value
@@ -26,7 +26,8 @@ from jaxshape.rewrite.values import Value
 _SUMS = named("add sub")
 _SCALINGS = named("div mul neg")
 _WRITES = named("dynamic_update_slice scatter-add")
-_KEEP_A_ZERO = named("broadcast_in_dim convert_element_type neg reshape squeeze transpose")
+_VIEWS = named("broadcast_in_dim reshape squeeze transpose")
+_KEEP_A_ZERO = _VIEWS | named("convert_element_type neg")
 _DEPTH = 8  # operations between a few entries and their reader
 _SPARSE = 16  # times fewer entries, since each costs a gather from every factor
 _MIN_TABLE_BYTES = 2**20  # outside a loop
@@ -130,22 +131,37 @@ def add_written_entry(x: Value) -> Any:
     if bool(left) == bool(right) or (left and x.primitive is lax.sub_p):
         return None
     if all(_pays(total, term) for term, _ in left or right):
-        return functools.reduce(lambda total, term: _added(total, *term), left or right, total)
+        return _added(total, left or right)
 
 
-def _added(total: Any, term: Any, scale: Scale) -> Any:
-    if term.primitive is lax.scatter_add_p:
-        _, indices, updates = term.inputs
-        return bind(term.node, [total, indices, scale(updates)])[0]
+def _added(total: Any, terms: Sequence[tuple[Any, Scale]]) -> Any:
+    """Terms with the same window are added to each other first: in one_hot(i) - one_hot(j) they cancel exactly."""
+    steps: list[tuple[Any, list[Any]]] = []
+    for term, scale in terms:
+        if term.primitive is lax.scatter_add_p:
+            (total,) = bind(term.node, [total, term.inputs[1], scale(term.inputs[2])])
+            continue
+        entries, starts = _window(term)
+        update = scale(entries)
+        for at, (earlier, places) in enumerate(steps):
+            if earlier.shape == update.shape:
+                meets = all_of([jnp.equal(*pair) for pair in zip(places, starts, strict=True)])
+                steps[at], update = (jnp.where(meets, earlier + update, earlier), places), jnp.where(meets, 0, update)
+        steps.append((update, starts))
+    for update, starts in steps:
+        total = write(total, read(total, starts, update.shape) + update, starts)
+    return total
+
+
+def _window(term: Any) -> tuple[Any, list[Any]]:
+    """The entries outside which it is zero, and where they start."""
     if term.primitive is lax.dynamic_update_slice_p:
-        _, update, *starts = term.inputs
-    else:
-        support = _support(term.node)
-        dtype = np.result_type(*(start.dtype for start, _ in support.values()))
-        start = lambda axis: term.view(support[axis][0]).reshape(()) if axis in support else 0
-        starts = [jnp.asarray(start(axis), dtype) for axis in range(term.ndim)]
-        update = read(term, starts, [support[axis][1] if axis in support else n for axis, n in enumerate(term.shape)])
-    return write(total, read(total, starts, update.shape) + scale(update), starts)
+        return term.inputs[1], list(term.inputs[2:])
+    support = _support(term.node)
+    dtype = np.result_type(*(start.dtype for start, _ in support.values()))
+    start = lambda axis: term.view(support[axis][0]).reshape(()) if axis in support else 0
+    starts = [jnp.asarray(start(axis), dtype) for axis in range(term.ndim)]
+    return read(term, starts, [support[axis][1] if axis in support else n for axis, n in enumerate(term.shape)]), starts
 
 
 def _picked_gradient(a: Any, b: Any, i: Any) -> Any:
@@ -188,4 +204,24 @@ def _scaled_write(node: Node) -> tuple[Node, ...]:
         operands = {2} if node.primitive is lax.select_n_p else {0, 1}
         is_linear = len(regions) == 1 and regions.keys() <= operands.intersection(_zeroing(node))
     region = (*dict.fromkeys(x for found in regions.values() for x in found), node)
-    return region if is_linear and len(region) <= _DEPTH else ()
+    return region if is_linear and len(region) <= _DEPTH and not _may_divide_by_counts(node) else ()
+
+
+def _may_divide_by_counts(node: Node) -> bool:
+    """Then 0 / 0 marks the mean of an empty segment, and must stay."""
+    factors = [_unviewed(x) for x in node.inputs if not _scaled_write(x)]
+    divisors = [x.inputs[1] for x in (node, *factors) if x.primitive is lax.div_p and x.inputs[1].ndim]
+    return not all(x.shape == node.shape and _is_of_pairs(x) for x in divisors)
+
+
+def _unviewed(node: Node) -> Node:
+    return _unviewed(node.inputs[0]) if node.primitive in _VIEWS else node
+
+
+@analysis
+def _is_of_pairs(node: Node) -> bool:
+    """Whether it is computed for all pairs of rows, as scores and distances are."""
+    if node.primitive not in ELEMENTWISE:
+        return node.primitive in (lax.dot_general_p, lax.reduce_sum_p) and node.ndim > 1
+    whole = [x for x in node.inputs if x.shape == node.shape]
+    return not whole or any(map(_is_of_pairs, whole))
