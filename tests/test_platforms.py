@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import pytest
+from support import assert_lowers_as_jit
 
 import jaxshape
 from jaxshape.api.transform import listeners
@@ -42,3 +43,9 @@ def test_workload_lowers_for_accelerators(name, monkeypatch):
     finally:
         listeners.pop()
     assert {"cuda", "tpu"} <= platforms
+
+
+@pytest.mark.slow
+def test_a_plain_transformer_step_lowers_as_under_jit():
+    case = WORKLOADS["programs.transformer_step"]()
+    assert_lowers_as_jit(case.plain, *case.args)

@@ -89,6 +89,8 @@ def cancel_transposes_around_entries(reader: Value) -> Any:
     back = np.argsort(permutation).tolist()
     if reader.primitive is lax.transpose_p and list(reader.permutation) != back:
         return None
+    if not reader.ndim and any(reader.view(x).uses > reads[x] for x in whole):
+        return None  # as for the norm of a gradient, which is transposed anyway
     minor = back[-1]
     if reader.primitive is lax.reduce_sum_p and minor not in reader.axes and end.shape[minor] < _MIN_COLUMNS:
         return None
