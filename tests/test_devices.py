@@ -238,3 +238,22 @@ def test_a_partial_sort_in_a_shard_map_compiles():
     compiled = jaxshape.optimize(fun, strict=True).lower(x).compile()
     assert "TopK" in compiled.as_text()
     assert_close(compiled(x), jax.jit(fun)(x))
+
+
+def _filled(x):
+    row, rows = x[0], jnp.zeros_like(x)
+    for i in range(len(x)):
+        last = jnp.tanh(row * x[i])
+        row, rows = jnp.sin(last), rows.at[i].set(last * 2)
+    return rows + last
+
+
+def _scaled_solve(x):
+    return jnp.linalg.solve(jnp.kron(x[:8] + 9 * jnp.eye(8), x[8:16] + 9 * jnp.eye(8)) / x[0, 0], x)
+
+
+@pytest.mark.parametrize(("body", "rule"), [(_filled, "roll_python_loop"), (_scaled_solve, "solve_by_structure")])
+def test_new_constants_meet_values_that_vary_between_devices(body, rule):
+    fun, args = jax.shard_map(body, mesh=_mesh(), in_specs=ROWS, out_specs=ROWS), draw("f32[512, 8]")
+    assert rule in {x.rule for x in report(fun, *args).rewrites}
+    assert_close(jaxshape.optimize(fun, strict=True)(*args), jax.jit(fun)(*args))

@@ -180,7 +180,17 @@ def retyped(value: Any, aval: Aval) -> Any:
         value = jax.lax.convert_element_type_p.bind(
             value, new_dtype=aval.dtype, weak_type=aval.weak_type, sharding=None
         )
-    missing = aval.mat.varying - have.mat.varying
+    return _varying(value, aval.mat.varying)
+
+
+def varying_alike(values: Sequence[Any]) -> Sequence[Any]:
+    """Each varying over all the manual mesh axes that any does, as the functions of `lax` make their operands."""
+    axes = frozenset().union(*(jax.typeof(x).mat.varying for x in values))
+    return [_varying(x, axes) for x in values] if axes else values
+
+
+def _varying(value: Any, axes: frozenset[Any]) -> Any:
+    missing = axes - jax.typeof(value).mat.varying
     return core.pvary(value, tuple(sorted(missing))) if missing else value
 
 

@@ -11,6 +11,7 @@ from jaxshape.ir import compat
 from jaxshape.ir.compat import Primitive
 from jaxshape.ir.graph import Node
 from jaxshape.ir.origin import Origin
+from jaxshape.ir.properties import ELEMENTWISE
 
 if TYPE_CHECKING:
     from jaxshape.rewrite.context import Context
@@ -146,6 +147,9 @@ class GraphTrace(compat.Trace):
         origin, context = self.origin, compat.equation_context()
         if context is not origin.context:  # an operation that is redone keeps the settings that it was traced under
             origin = dataclasses.replace(origin, context=context)
+        if primitive in ELEMENTWISE:  # a rule may redo one on a number that is the same on all devices
+            with compat.set_current_trace(self):
+                operands = compat.varying_alike(operands)
         nodes = self.editor.builder.apply(primitive, [self.node_of(x) for x in operands], params, origin)
         if primitive is lax.convert_element_type_p and not nodes[0].ndim and uniform_value(nodes[0]) is not None:
             return self.view(self.editor.builder.constant(uniform_value(nodes[0]), nodes[0].aval))  # a literal

@@ -27,7 +27,8 @@ def _choice(rng, options):
 
 def _other_primitive(rng, eqn, earlier):
     alike = next((group for group in _ALIKE if eqn.primitive in group), None)
-    return alike and eqn.replace(primitive=_choice(rng, [x for x in alike if x is not eqn.primitive]))
+    params = {name: value for name, value in eqn.params.items() if name != "out_dtype"}  # only `mul` takes it
+    return alike and eqn.replace(primitive=_choice(rng, [x for x in alike if x is not eqn.primitive]), params=params)
 
 
 def _other_order(rng, eqn, earlier):

@@ -70,7 +70,7 @@ class Emitter:
         for column in plan.final:
             if column not in handed_on and column not in plan.stacked:
                 handed_on.append(column)
-                initial.append(jnp.zeros_like(column[0].aval))
+                initial.append(jnp.zeros(column[0].shape, column[0].dtype))
         initial = [_typed(x, column) for x, column in zip(initial, handed_on, strict=True)]
 
         # One array is scanned once, so that an inner loop finds its parts to be windows of one row.
