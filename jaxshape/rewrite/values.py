@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+import jax
 from jax import lax
 
 from jaxshape.analysis.constants import uniform_value
@@ -66,8 +67,9 @@ class View:
 
     def constant(self, value: Any) -> Any:
         """A NumPy array as a constant with the dtype of this value, and weakly typed if it is."""
-        aval = self.node.aval.update(shape=value.shape)
-        return self.view(self._trace.editor.builder.constant(compat.canonical(value), aval))
+        array, like = compat.canonical(value), self.node.aval
+        aval = jax.typeof(array).update(dtype=like.dtype, weak_type=like.weak_type)  # it varies over no device
+        return self.view(self._trace.editor.builder.constant(array, aval))
 
     def redo(self, node: Node, operands: Sequence[Any]) -> Any:
         """The operation of a node from another graph, on operands of the same types. It keeps its source line."""
