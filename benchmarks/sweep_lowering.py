@@ -119,7 +119,7 @@ _sweep("short_sum", lambda x: jnp.sum(x, -1), "f8192x2 f2048x8 f65536x8 i65536x8
 _sweep("short_any", lambda x: jnp.any(x > 1, -1), "f65536x4")
 _sweep("column_sums", lambda x: x.sum(-2), "f64x16384 f64x16385 f2x20000 f300x20000 f4x20x20000 i64x20000")
 _sweep("column_maxima", lambda x: jnp.tanh(x).max(0), "f64x20000")
-_sweep("spread", lambda x: x.var(0), "f32768x2 f21846x3 f1000000x3 f16384x4 f20000x5")
+_sweep("spread", lambda x: x.var(0), "f32768x2 f21846x3 f349000x3 f1000000x3 f16384x4 f20000x5")
 _sweep("centroid", lambda x: x.mean(0), "f32768x2 f21846x3 f1000000x3 f100000x4")
 _sweep("bounding_box", lambda x: (x.min(0), x.max(0)), "f32768x2 f21846x3 f1000000x3")
 _sweep("block_maxima", lambda x: x.reshape(-1, 2, 16, 2, x.shape[-1]).max((1, 3)), "f512x32x10 f64x32x64 f2048x32x32")

@@ -126,6 +126,7 @@ test_reduce_wide_rows = near_misses(
 test_reduce_many_points = near_misses(
     "reduce_many_points",
     the_points_are_read_again=Case(lambda x: (y := jnp.sin(x), y.sum(0)), "f32[30000, 3]"),
+    too_many_would_be_stored=Case(lambda x: jnp.sin(x).sum(0), "f32[1000000, 3]"),
     pairs_of_points_are_never_stored=Case(lambda x: jnp.sin(x[:, None] - x).sum((0, 1)), "f32[300, 3]"),
     the_points_are_a_view=Case(lambda x: x[::-1].max(0), "f32[30000, 3]"),
     it_was_measured_for_float32=Case(lambda x: x.sum(0), "i32[30000, 3]"),

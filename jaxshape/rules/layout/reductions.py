@@ -24,6 +24,7 @@ _RUNNING = {
     lax.cummax_p: (lax.max, least),
     lax.cummin_p: (lax.min, greatest),
 }
+_MAX_STORED = 2**20  # elements; XLA's loop needs no buffer, which wins past the caches
 _MAX_SCALE = 16  # a larger factor may be what keeps a product from underflow
 _MAX_PRODUCT_TERMS = 4 * reductions.BLOCK  # a product adds its terms in a row
 
@@ -65,7 +66,7 @@ def reduce_many_points(reduction: Value, limits: Limits) -> Any:
     if x.primitive in VIEWS or x.dtype != np.float32 or tuple(reduction.axes) != tuple(range(x.ndim - 1)):
         return None
     is_fused = x.primitive in ELEMENTWISE  # XLA's loop is slower then, and pairs of points are too many to store
-    if is_fused and (x.ndim > 2 or x.uses > 1):
+    if is_fused and (x.ndim > 2 or x.uses > 1 or x.size > _MAX_STORED):
         return None
     if 1 < reduction.size <= limits["folded_point_width"] + is_fused and x.size >= limits["pairs_min_size"]:
         points = (isolated(x) if is_fused else x).reshape(-1, reduction.size)
