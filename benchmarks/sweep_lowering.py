@@ -94,7 +94,7 @@ _sweep("max_pool", _pool(lax.max, -np.inf, 2, 2), "f1x32x32x16 f1x128x128x1 f8x6
 _sweep("average_pool", _pool(lax.add, 0.0, 8, 8), "f2x32x32x16 f1x256x256x1 f8x8x8x64")
 _sweep("box_filter", _pool(lax.add, 0.0, 31, 1), "f1x32x32x1 f1x128x128x1")
 _sweep("max_pool_gradient", _gradient(_pool(lax.max, -np.inf, 3, 2)), "f1x16x16x1 f2x32x32x16")
-_sweep("average_pool_gradient", _gradient(_pool(lax.add, 0.0, 2, 2)), "f2x32x32x16 f8x64x64x3")
+_sweep("average_pool_gradient", _gradient(_pool(lax.add, 0.0, 2, 2)), "f2x32x32x16 f8x32x32x64 f8x64x64x3")
 _sweep("triangle", lambda x: jnp.tri(len(x)) @ x, "f256 f256x3 f256x64 f256x2048")
 _sweep("masked_sum", lambda x: jnp.sum(jnp.tri(x.shape[-1]) * x[..., None, :], -1), "f256 f2048 f8x256")
 

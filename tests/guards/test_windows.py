@@ -77,6 +77,9 @@ test_pool_extremes_by_shifts = near_misses(
 test_pool_sums_by_shifts = near_misses(
     "pool_sums_by_shifts",
     it_is_complex=Case(lambda x: _pool(x, combine=lax.add), "c64[128, 128]"),
+    xla_spreads_so_many_channels_as_fast=Case(
+        jax.grad(lambda x: lax.reduce_window(x, 0.0, lax.add, (2, 2, 1), (2, 2, 1), "VALID").sum()), "f32[64, 64, 16]"
+    ),
     a_narrow_float_is_summed_wider=Case(lambda x: _pool(x, combine=lax.add), "bf16[128, 128]"),
 )
 

@@ -18,6 +18,7 @@ from jaxshape.kernels.windows import Window
 from jaxshape.rewrite.values import Operation, Value
 from jaxshape.rules.backend import Limits, cpu_lowering
 
+_WELL_SPREAD_CHANNELS = range(16, 64)  # with so many, XLA's own gradient of a 2x2 pool is as fast
 _POOLS = {
     lax.max_p: (lax.reduce_window_max_p, least),
     lax.min_p: (lax.reduce_window_min_p, greatest),
@@ -97,6 +98,8 @@ def pool_sums_by_shifts(pool: Value, limits: Limits) -> Any:
         return None
     x, geometry = pool.inputs[0], _windows(pool)
     is_spread = x.primitive is lax.pad_p and uniform_value(x.inputs[1]) == 0
+    if is_spread and math.prod(pool.window_dimensions) <= 4 and pool.shape[-1] in _WELL_SPREAD_CHANNELS:
+        return None
     if is_spread and all(w == Window(w.size) for w in geometry):  # the gradient of a strided pool
         config = zip(geometry, x.padding_config, strict=True)
         geometry = [Window(w.size, padding=(low, high), base_dilation=gap + 1) for w, (low, high, gap) in config]
