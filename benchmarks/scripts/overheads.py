@@ -1,6 +1,6 @@
 """What jaxshape itself costs: a repeated call, rewriting beside compiling, a large report, and outer transformations.
 
-python benchmarks/scripts/overheads.py [call] [rewriting] [report] [outer]
+python benchmarks/scripts/overheads.py [rewriting] [call] [report] [outer]
 """
 
 import functools
@@ -98,7 +98,7 @@ def outer_transformations(fun, args):
 
 def first_report(name):
     """In a new process, so that loading the rules and the libraries for plots counts too."""
-    fun, args = (chain(5_000), [normal(4, 4)]) if name == "chain" else (training_step, training_arguments(27))
+    fun, args = (chain(5_000), [normal(4, 4)]) if name == "chain" else (training_step, training_arguments(23))
     tracing = seconds(lambda: jax.jit(fun).trace(*args))
     start = time.perf_counter()
     explained = jaxshape.explain(fun, *args)
@@ -141,8 +141,8 @@ def outer():
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (call, rewriting, report, outer)}
+    parts = {part.__name__: part for part in (rewriting, call, report, outer)}
     if not set(sys.argv[1:]) <= set(parts):
         sys.exit(__doc__)
-    for name in sys.argv[1:] or parts:
+    for name in [name for name in parts if name in sys.argv[1:]] or parts:
         parts[name]()
