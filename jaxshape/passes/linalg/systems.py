@@ -196,7 +196,8 @@ def system_of(matrix: Value, width: Any = 1, depth: int = 0) -> System:
     if order >= _KRONECKER_FROM and (views := kronecker_factors(matrix.node)):
         outer, inner = (_factor(matrix, *view) for view in views)
         return Kronecker(part(outer), part(inner), (outer.shape[-1], inner.shape[-1]))
-    if is_on_cpu and below == above == 1 and order >= _TRIDIAGONAL_FROM and known_at_most(2 * width, order):
+    is_tridiagonal = is_on_cpu and below == above == 1 and order >= _TRIDIAGONAL_FROM
+    if is_tridiagonal and known_at_most(width, max(order // 2, _TRIDIAGONAL_FROM)):
         return Tridiagonal(matrix)
     if zeros and (cut := best_cut(zeros)):
         return _blocks(matrix, zeros, cut, part)
