@@ -30,7 +30,7 @@ def _hot(places, scales=None):
 def _series(a, times):
     total = term = jnp.eye(N, dtype=a.dtype)
     for k in range(1, 12):
-        total += (term := times(term, a) / k)
+        total += (term := times(term, a) / a.dtype.type(k))
     return total
 
 
