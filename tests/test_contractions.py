@@ -119,7 +119,7 @@ QUADRATIC = {
     "cosines": (lambda a, b, v: (a @ b / jnp.outer(1 + v**2, 2 + v**2)).mean(1), M, M, V),
     "pointwise convolution": (lambda a, b: lax.conv(a[None], b[:, :, None], [1], "VALID").mean(2), M, M),
     "series from the right": (lambda a, v: _series(a / 9, jnp.matmul) @ v, M, V),
-    "series from the left": (lambda a, v: v @ _series(a / 9, lambda x, a: a @ x), f"c64[{N}, {N}]", f"c64[{N}]"),
+    "series from the left": (lambda a, v: v @ _series(a / 9j, lambda x, a: a @ x), f"c64[{N}, {N}]", f"c64[{N}]"),
     "polynomial": (lambda a, v: (jnp.eye(N) + a + a @ a / 2 + a @ a @ a / 6) @ v, M, V),
     "diagonal of a function": (lambda a, b: jnp.diag(jnp.tanh(a @ b / N) + jnp.eye(N)), M, M),
     "einsum's diagonal": (lambda a, b: jnp.einsum("ibi->bi", jnp.exp((a @ b)[:, None] / N)), M, M),
