@@ -18,7 +18,7 @@ from jaxshape.analysis.progressions import progression, run_of
 from jaxshape.analysis.sizes import is_static, known_equal
 from jaxshape.ir import compat
 from jaxshape.ir.graph import Node, constant_p, result_p
-from jaxshape.ir.properties import ELEMENTWISE, SCATTERS, named
+from jaxshape.ir.properties import ELEMENTWISE, SCATTERS, named, scattered_window
 
 _LARGEST_CONSTANT = 2**24  # elements that are worth reading
 _KEEPS_ZERO = named("abs conj convert_element_type imag neg real sqrt square")
@@ -181,10 +181,8 @@ def _written(scatter: Node) -> Envelope | None:
     indexed, shape = numbers.scatter_dims_to_operand_dims, scatter.shape[-2:]
     if not is_static(indices.shape + updates.shape) or 0 in indices.shape:
         return None
-    without = (*numbers.inserted_window_dims, *numbers.operand_batching_dims)
-    window = dict(zip((x for x in range(scatter.ndim) if x not in without), numbers.update_window_dims, strict=True))
     axes = scatter.ndim - 2, scatter.ndim - 1
-    sizes = [updates.shape[window[x]] if x in window else 1 for x in axes]
+    sizes = scattered_window(numbers, scatter.ndim, updates.shape)[-2:]
     rows, columns = (
         run_of(indices, indexed.index(x), scatter.shape[x] - size + 1) if x in indexed else (0, 1, None)
         for x, size in zip(axes, sizes, strict=True)

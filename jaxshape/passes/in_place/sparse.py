@@ -17,6 +17,7 @@ from jaxshape.analysis.sizes import is_static
 from jaxshape.analysis.structure import identity_axes
 from jaxshape.ir.graph import Node, input_p
 from jaxshape.ir.properties import ELEMENTWISE, named
+from jaxshape.memory.sizes import nbytes
 from jaxshape.passes.in_place import windows
 from jaxshape.passes.in_place.windows import Window, all_of, is_write, marked_row, read, stepping, write
 from jaxshape.passes.loops.loop import is_in_loop
@@ -96,10 +97,6 @@ def _is_buffer(x: Any) -> bool:
     return x.primitive is input_p
 
 
-def _bytes(x: Any) -> int:
-    return x.size * x.dtype.itemsize
-
-
 def _pays(total: Any, term: Any) -> bool:
     """A sum with a mask is fused into its readers, so only a buffer that a loop may overwrite gains."""
     if term.primitive is lax.scatter_add_p and total.dtype.itemsize < 4 and total.dtype.kind not in "iu":
@@ -107,7 +104,7 @@ def _pays(total: Any, term: Any) -> bool:
     if not is_in_loop(total):
         return term.primitive is lax.scatter_add_p and _is_buffer(total) and term.uses == 1
     share = np.prod([length / term.shape[axis] for axis, (_, length) in _support(term.node).items()])
-    is_large = _bytes(total) >= 4 * windows.MIN_BUFFER_BYTES and _SPARSE * share <= 1
+    is_large = nbytes(total.node) >= 4 * windows.MIN_BUFFER_BYTES and _SPARSE * share <= 1
     return _is_written(term) or (is_large and _is_buffer(total))
 
 
@@ -124,7 +121,7 @@ def _row_gradient(rows: Any) -> Any:
 )
 def add_written_entry(x: Value) -> Any:
     """To add zeros with a few entries, as in w + c one_hot(i) or the derivative of a read, is to add to those."""
-    if not _is_plain_sum(x) or not is_static(x.shape) or not (is_in_loop(x) or _bytes(x) >= _MIN_TABLE_BYTES):
+    if not _is_plain_sum(x) or not is_static(x.shape) or not (is_in_loop(x) or nbytes(x.node) >= _MIN_TABLE_BYTES):
         return None
     left, right = _sparse_terms(x.inputs[0], lambda y: y), _sparse_terms(x.inputs[1], functools.partial(_signed, x))
     total = x.inputs[bool(left)]
