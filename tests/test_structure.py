@@ -4,12 +4,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax import lax
 from jax.scipy.linalg import block_diag
 from support import draw
 
 from jaxshape.analysis.envelope import Envelope
-from jaxshape.analysis.structure import envelope, identity_axes, varying_axes
+from jaxshape.analysis.masks import identity_axes
+from jaxshape.analysis.structure import varying_axes
 from jaxshape.analysis.symmetry import is_symmetric
+from jaxshape.analysis.zeros import envelope
 from jaxshape.ir.builder import from_jaxpr
 
 ROWS, COLUMNS = np.indices((6, 6))
@@ -101,6 +104,10 @@ def test_envelope_algebra_covers_random_patterns():
         lambda a: a @ ((a + a.T) @ a.T),
         lambda a: jnp.exp(-jnp.abs(a[0][:, None] - a[0])),
         lambda a: jnp.sum(((a[:, None] - a) / a[0]) ** 2, -1),
+        lambda a: jnp.where(jnp.eye(6, dtype=bool), 0, jnp.tanh(a - a.T) * (a[0][:, None] - a[0])),
+        lambda a: jnp.exp(-((jnp.arange(6)[:, None] - jnp.arange(6)) ** 2) / 2) + (ROWS != COLUMNS),
+        lambda a: (((u := jnp.arange(6, dtype="uint8"))[:, None] - u) // 2) ** 2,
+        lambda a: lax.square(lax.div((u := jnp.arange(6, dtype="uint8"))[:, None] - u, np.uint8(3))),
         lambda a: a @ a,
         lambda a: a - a.T,
         lambda a: a.T @ jnp.sin(a) @ a,
@@ -122,6 +129,8 @@ def test_symmetry(fun):
     [
         (lambda a: jnp.eye(6).T, {0, 1}),
         (lambda a: jnp.broadcast_to(np.eye(6), (2, 6, 6)), {1, 2}),
+        (lambda a: jnp.where(jnp.eye(6, dtype=bool), 1.0, 0.0), {0, 1}),
+        (lambda a: jnp.asarray(np.diag([1.0, 1, 1, 1, 2, 1])), None),
         (lambda a: jnp.eye(6, k=1), None),
         (lambda a: jnp.eye(6, 5), None),
         (lambda a: jnp.tri(6), None),

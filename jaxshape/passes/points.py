@@ -12,8 +12,9 @@ from jax import lax
 
 from jaxshape.analysis.axes import passage_to
 from jaxshape.analysis.constants import uniform_value
+from jaxshape.analysis.masks import one_hots
 from jaxshape.analysis.parts import bind
-from jaxshape.analysis.progressions import progression, run_of
+from jaxshape.analysis.progressions import run_of
 from jaxshape.analysis.sizes import is_static
 from jaxshape.analysis.structure import carried_axes, varying_axes
 from jaxshape.ir.graph import Graph, Node, ancestors
@@ -94,11 +95,7 @@ def _marked_places(mask: Value) -> Iterator[tuple[int, Value, list[Value]]]:
     elif (carried := carried_axes(mask.node)) is not None:
         yield from ((carried[axis], places, [*views, mask]) for axis, places, views in _marked_places(mask.inputs[0]))
     elif mask.primitive is lax.eq_p and mask.inputs[0].dtype in (np.int32, np.uint32):
-        for counter, places in (mask.inputs, mask.inputs[::-1]):
-            counted = progression(counter.node)
-            axis = counted.axis if counted and not counted.start and sum(counted.steps) == 1 else None
-            if axis is not None and axis not in varying_axes(places.node):
-                yield axis, places, [mask]
+        yield from ((axis, mask.view(places), [mask]) for places, axis, _ in one_hots(mask.node))
 
 
 def _along(x: Any, axis: int, rows: Sequence[int], places: Any) -> Any:

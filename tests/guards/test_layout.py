@@ -84,6 +84,9 @@ test_column_sums_from_row_sums = near_misses(
     an_angle_depends_on_the_sign_of_zero=_by_two_coordinates(lambda dx, dy: jnp.arctan2(dx * dy, dx**2 - dy**2)),
     a_quotient_depends_on_the_sign_of_zero=_by_two_coordinates(lambda dx, dy: jnp.tanh(1 / (dx * dy))),
     a_reciprocal_depends_on_the_sign_of_zero=_by_two_coordinates(lambda dx, dy: jnp.tanh((dx * dy) ** -1)),
+    a_zero_of_the_identity_may_meet_nan=_column_sums(lambda x: jnp.eye(128) * x, POINTS),
+    the_other_two_axes_are_mirrored=_column_sums(lambda x: jnp.tanh(x[:, :, None] - x[:, None]), "f32[8192, 3]"),
+    a_triangle_is_no_mirror=_column_sums(lambda x: jnp.tril(jnp.abs(_gaps(x))), POINTS),
     a_sum_of_squares_has_one_zero=Case(lambda x: ((d := _gaps(x)) / (d * d + 1)).sum(0), POINTS, fires=1),
     the_points_themselves_have_one_zero=Case(
         lambda x: jnp.tanh(1 / ((x := jnp.tanh(_gaps(x)).sum(1))[:, None] * x)).sum(0), POINTS, fires=1
@@ -140,10 +143,10 @@ test_combine_few_rows = near_misses(
     a_newer_xla_is_as_fast_on_wide_rows=Case(lambda x: (x * x).sum(0), "f32[9, 16384]", calibration=(0, 12)),
     the_rows_are_slow_to_compute=Case(lambda x: (jnp.sin(x) + 1).sum(1), "f32[1024, 3, 64]"),
     the_rows_have_another_reader=Case(lambda x: ((y := x * x), y.sum(1)), "f32[1024, 3, 64]"),
-    it_sums_one_row=Case(lambda x: jnp.sin(x).sum(1), "f32[4096, 1, 64]", disable=["reshapes", "broadcasts"]),
-    it_was_measured_for_float32=Case(lambda x: lax.reduce_sum(jnp.sin(x), (1,)), "bf16[1024, 3, 64]"),
+    it_sums_one_row=Case(lambda x: (x * x).sum(1), "f32[4096, 1, 64]", disable=["reshapes", "broadcasts"]),
+    it_was_measured_for_float32=Case(lambda x: lax.reduce_sum(x * x, (1,)), "bf16[1024, 3, 64]"),
     there_is_nothing_to_fuse_with=Case(lambda x: x.sum(1), "f32[1024, 3, 64]"),
-    it_is_small=Case(lambda x: jnp.sin(x).sum(1), "f32[16, 3, 64]"),
+    it_is_small=Case(lambda x: (x * x).sum(1), "f32[16, 3, 64]"),
 )
 
 test_run_along_rows = near_misses(

@@ -85,6 +85,7 @@ test_solve_for_inverse = near_misses(
     a_number_is_added=_fast(lambda a, v: (inv(a) + 1) @ v),
     a_complex_sum_may_be_conjugated=_fast(lambda a, v: (inv(a).conj() + a) @ v, "c64"),
     the_inverse_is_both_terms=_fast(lambda a, v: ((x := inv(a)) + x) @ v),
+    the_inverse_is_a_term_of_two_sums=_fast(lambda a, v: ((x := inv(a)) + a) @ v + (x - a) @ -v),
     the_inverse_is_a_divisor=Case(lambda a, s, v: (s / inv(a)) @ v, A, "f32[]", V),
 )
 
@@ -130,6 +131,7 @@ test_solve_by_structure = near_misses(
     one_block_is_nearly_all=Case(
         lambda a, b, v: solve(jax.scipy.linalg.block_diag(a, b), v), "f32[4, 4]", "f32[124, 124]", "f32[128]"
     ),
+    the_blocks_are_small=Case(lambda a, v: solve(jax.scipy.linalg.block_diag(a, a.T), v), "f32[32, 32]", V),
     the_transposed_matrix_has_no_factors=Case(lambda a, v: solve(a.T, v), A, V),
     the_transposition_mixes_the_stack=Case(
         lambda a, b: (solve(a, b), solve(a.swapaxes(0, 1), b)), "f32[4, 4, 4]", "f32[4, 4, 1]"
@@ -203,6 +205,7 @@ test_unroll_product = near_misses(
     the_count_is_unknown=Case(jnp.matmul, *[_stack(4, "n")] * 2),
     a_narrow_float_is_summed_wider=Case(jnp.matmul, *[_stack(4, dtype="bf16")] * 2),
     the_matrices_are_few=Case(jnp.matmul, *[_stack(4, 8)] * 2),
+    the_sums_are_long=Case(jnp.matmul, _stack(4, columns=9, dtype="i32"), _stack(9, columns=4, dtype="i32")),
     the_result_is_large=Case(jnp.matmul, _stack(4), _stack(4, columns=32)),
     integers_meet_a_vector=Case(jnp.matmul, "i32[4096, 3]", "i32[3]", declines="as fast"),
     long_points_meet_a_vector=Case(jnp.matmul, "f32[4096, 8]", "f32[8]"),

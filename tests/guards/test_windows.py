@@ -133,12 +133,9 @@ test_triangle_product_as_running_sum = near_misses(
     the_entries_are_not_ones=_times(lambda: jnp.exp(jnp.tri(N))),
     a_type_without_zero_is_on_the_way=_times(lambda: jnp.tri(N).astype("float8_e8m0fnu")),
     the_stored_matrix_has_a_hole=_times(_with_a_hole),
-    a_stored_matrix_without_ones_is_not_read=Case(
-        lambda x: jnp.asarray(np.zeros((N, N), "float32")) @ x, X, spares="numpy.tri"
-    ),
-    a_stored_matrix_without_zeros_is_not_read=Case(
-        lambda x: jnp.asarray(np.ones((N, N), "float32")) @ x, X, spares="numpy.tri"
-    ),
+    the_ones_are_off_the_diagonal=_times(lambda: _count(0) != _count(1)),
+    the_ones_are_one_diagonal=_times(lambda: jnp.eye(N, k=1), X),
+    the_edge_is_steeper=_times(lambda: 2 * _count(0) >= _count(1)),
     the_weights_wrap_before_the_product=Case(
         lambda u, x: lax.dot(jnp.tril(jnp.outer(u, u)), x, preferred_element_type="int32"), "i8[512]", "i32[512, 4]"
     ),

@@ -11,8 +11,8 @@ from jax import lax
 
 from jaxshape.analysis.constants import uniform_value
 from jaxshape.analysis.folding import known_value
+from jaxshape.analysis.masks import identity_axes
 from jaxshape.analysis.sizes import Shape, is_static, known_at_most
-from jaxshape.analysis.structure import identity_axes
 from jaxshape.ir.graph import Node
 from jaxshape.passes.contractions.selections import scatter_at_own_places, window
 from jaxshape.passes.contractions.terms import Draft, Sum, Term, constant

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import lax
 
+from jaxshape.analysis.masks import identity_axes
 from jaxshape.analysis.progressions import progression
 from jaxshape.analysis.sizes import is_static
-from jaxshape.analysis.structure import identity_axes
 from jaxshape.ir.builder import Builder, body_graph
 from jaxshape.ir.compat_loops import scan_layout
 from jaxshape.ir.export import interpret

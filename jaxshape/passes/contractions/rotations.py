@@ -8,8 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxshape.analysis.masks import identity_axes
 from jaxshape.analysis.sizes import is_static
-from jaxshape.analysis.structure import identity_axes, viewed
+from jaxshape.analysis.structure import viewed
 from jaxshape.passes.contractions.definitions import computing_type, define
 from jaxshape.rewrite.rule import rule
 from jaxshape.rewrite.values import Value

@@ -9,9 +9,9 @@ import numpy as np
 from jax import lax
 
 from jaxshape.analysis.constants import uniform_value
+from jaxshape.analysis.masks import one_hots
 from jaxshape.analysis.progressions import progression, run_of
 from jaxshape.analysis.sizes import Size, is_static, known_equal
-from jaxshape.analysis.structure import varying_axes
 from jaxshape.ir.graph import Node
 from jaxshape.passes.contractions.terms import Axis, Derived, Draft, Selector, Sum, Term, View
 
@@ -20,15 +20,10 @@ _FILL_OR_DROP = lax.GatherScatterMode.FILL_OR_DROP
 
 def comparison(node: Node, draft: Draft) -> Term | None:
     """`places == iota` is a one-hot matrix, and `iota == iota` an identity."""
-    return _one_hot(node, draft, *node.inputs) or _one_hot(node, draft, *node.inputs[::-1])
-
-
-def _one_hot(node: Node, draft: Draft, places: Node, counter: Node) -> Term | None:
-    counted, run = progression(counter), progression(places)
-    varying = [axis for axis, step in enumerate(run.steps) if step] if run else sorted(varying_axes(places))
-    if counted is None or counted.start or (axis := counted.axis) is None or sum(counted.steps) != 1 or axis in varying:
+    if (found := next(one_hots(node), None)) is None:
         return None
-    length = node.shape[axis]
+    places, axis, varying = found
+    run, length = progression(places), node.shape[axis]
     if run is None or run.axis is None:
         first = tuple(slice(None) if at in varying else 0 for at in range(places.ndim))
         selector = _lookup((places,), _part_of(places, first), length, may_miss=True)

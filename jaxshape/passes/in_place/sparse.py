@@ -12,9 +12,9 @@ from jax import lax
 from jaxshape.analysis.axes import passage_to
 from jaxshape.analysis.cached import analysis
 from jaxshape.analysis.constants import uniform_value
+from jaxshape.analysis.masks import identity_axes
 from jaxshape.analysis.parts import bind
 from jaxshape.analysis.sizes import is_static
-from jaxshape.analysis.structure import identity_axes
 from jaxshape.ir.graph import Node, input_p
 from jaxshape.ir.properties import ELEMENTWISE, named
 from jaxshape.memory.sizes import nbytes

@@ -1,7 +1,6 @@
 """Reads and writes of a part of a buffer."""
 
 import functools
-import itertools
 import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -11,6 +10,7 @@ import numpy as np
 from jax import lax
 
 from jaxshape.analysis.cost import REPEATED
+from jaxshape.analysis.masks import one_hots
 from jaxshape.analysis.sizes import is_static
 from jaxshape.analysis.structure import viewed
 from jaxshape.ir.graph import Node, ancestors
@@ -92,13 +92,10 @@ def read_like(change: Any, x: Any) -> Any:
 
 def marked_row(mask: Node) -> tuple[int, Node] | None:
     """The axis and the index, if a mask is `arange(n) == index` along one axis."""
-    test, places = viewed(mask)
-    if test.primitive is not lax.eq_p:
-        return None
-    for (positions, spanned), (index, _) in itertools.permutations(map(viewed, test.inputs)):
-        is_range = positions.primitive is lax.iota_p and positions.dimension in spanned
-        if is_range and index.size == 1 and index.dtype in (np.int32, np.int64):
-            return places[spanned[positions.dimension]], index
+    test, axes = viewed(mask)
+    for places, axis, _ in one_hots(test):
+        if (index := viewed(places)[0]).size == 1 and index.dtype in (np.int32, np.int64):
+            return axes[axis], index
     return None
 
 

@@ -10,12 +10,13 @@ from jax.scipy.linalg import solve_triangular
 
 from jaxshape.analysis.cost import Cost
 from jaxshape.analysis.sizes import known_positive
-from jaxshape.analysis.structure import envelope, varying_axes
+from jaxshape.analysis.structure import varying_axes
+from jaxshape.analysis.zeros import is_diagonal
 from jaxshape.ir import compat
 from jaxshape.ir.graph import Graph, Node
 from jaxshape.passes.linalg.arrays import diagonal, spread
 from jaxshape.passes.linalg.costs import solve_cost
-from jaxshape.passes.linalg.solves import SOLVES, Solve, read_solve
+from jaxshape.passes.linalg.solves import SOLVES, Solve, read_solve, solve_rule
 from jaxshape.rewrite.context import Context
 from jaxshape.rewrite.editor import Editor
 from jaxshape.rewrite.rule import graph_rule, rule
@@ -54,8 +55,7 @@ def factor_once(operation: Value | Operation) -> Any:
         return copies if node.has_results else copies[0]
 
 
-@rule(
-    SOLVES,
+@solve_rule(
     fires=(
         lambda a, b: solve_triangular(jnp.broadcast_to(a + 9 * jnp.eye(4), (6, 4, 4)), b),
         "f32[4, 4]",
@@ -63,20 +63,14 @@ def factor_once(operation: Value | Operation) -> Any:
     ),
     skips=(solve_triangular, "f32[6, 4, 4]", "f32[6, 4, 2]"),
 )
-def solve_batch_at_once(operation: Value | Operation) -> Any:
+def solve_batch_at_once(solve: Solve, operation: Value | Operation) -> Any:
     """A matrix that a batch shares gets one solve with many right-hand sides, and one side if that is shared too."""
-    solve = read_solve(operation)
-    if not solve:
-        return None
     if axes := _repeating_axes(solve.factors, len(solve.batch_axes)):
         kept = tuple(axis for place, axis in enumerate(solve.batch_axes) if place not in axes)
-        result = replace(solve, factors=[_one_copy(x, axes) for x in solve.factors], batch_axes=kept).emit()
-    elif axes := [axis for axis in _repeating_axes([solve.rhs], solve.rhs.ndim) if axis in solve.free_axes]:
+        return replace(solve, factors=[_one_copy(x, axes) for x in solve.factors], batch_axes=kept).emit()
+    if axes := [axis for axis in _repeating_axes([solve.rhs], solve.rhs.ndim) if axis in solve.free_axes]:
         rhs = lax.expand_dims(_one_copy(solve.rhs, axes), axes)
-        result = jnp.broadcast_to(replace(solve, rhs=rhs).emit(), solve.rhs.shape)
-    else:
-        return None
-    return result if solve.triangle else [result]
+        return jnp.broadcast_to(replace(solve, rhs=rhs).emit(), solve.rhs.shape)
 
 
 def _two_inverses(a: Array, d: Array) -> Any:
@@ -113,8 +107,7 @@ def _has_diagonal_rhs(solve: Solve) -> bool:
     rhs = solve.rhs
     if solve.batch_axes != tuple(range(rhs.ndim - 2)) or len(solve.free_axes) != 1 or rhs.shape[-1] != rhs.shape[-2]:
         return False
-    zeros = envelope(rhs)
-    return zeros is not None and zeros.bandwidths == (0, 0)
+    return is_diagonal(rhs)
 
 
 def _scaled_inverse(solve: Any) -> Array:

@@ -10,11 +10,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxshape.analysis.masks import identity_axes
 from jaxshape.analysis.sizes import Shape, Size, known_at_most
-from jaxshape.analysis.structure import identity_axes
 from jaxshape.ir import compat
 from jaxshape.ir.builder import body_graph
 from jaxshape.ir.graph import Graph, Node
+from jaxshape.rewrite.rule import Rule, rule
 
 SOLVES = (lax.linear_solve_p, lax.linalg.triangular_solve_p)
 _NARROW = 16  # right-hand sides
@@ -92,12 +93,27 @@ class Solve:
         return self.by(lambda b: substitute(self.factors[0], b, self.triangle, self.is_transposed))
 
 
+def solve_rule(**declaration: Any) -> Callable[[Callable[[Solve, Any], Any]], Rule]:
+    """Declares `function(solve, operation)` as a rule for every spelling of a solve. It returns the solution."""
+
+    def declare(function: Callable[[Solve, Any], Any]) -> Rule:
+        @functools.wraps(function)
+        def on_solve(operation: Any) -> Any:
+            if solve := read_solve(operation):
+                result = function(solve, operation)
+                return result if solve.triangle or isinstance(result, str | None) else [result]
+
+        return rule(SOLVES, **declaration)(on_solve)
+
+    return declare
+
+
 def read_solve(value: Any) -> Solve | None:
     """The solve that a node or a value is, or is the result of."""
     operation = value.producer
     operands, params = operation.inputs, operation.params
     if operation.primitive is lax.linalg.triangular_solve_p:
-        return read_substitution(operation)
+        return _read_substitution(operation)
     if operation.primitive is lax.linear_solve_p and (form := _read_lu_solve(params)):
         first = params["const_lengths"].matvec + params["const_lengths"].vecmat
         factors = [operands[0], *operands[first : first + params["const_lengths"].solve]]
@@ -106,7 +122,7 @@ def read_solve(value: Any) -> Solve | None:
     return None
 
 
-def read_substitution(solution: Any) -> Solve:
+def _read_substitution(solution: Any) -> Solve:
     (matrix, rhs), is_left = solution.inputs, solution.left_side
     triangle = Triangle(*(solution.params[name] for name in Triangle._fields))
     leading = tuple(range(rhs.ndim - 2))

@@ -9,11 +9,11 @@ from jax import lax
 from jax.scipy.linalg import block_diag, solve_triangular
 
 from jaxshape.analysis.constants import uniform_value
-from jaxshape.analysis.structure import envelope
+from jaxshape.analysis.zeros import envelope, is_diagonal
 from jaxshape.ir.builder import body_graph
 from jaxshape.ir.compat_loops import solver_operands
 from jaxshape.passes.linalg.arrays import block_diagonal, diagonal, diagonal_matrix, not_a_number
-from jaxshape.passes.linalg.solves import Solve, read_solve, read_substitution
+from jaxshape.passes.linalg.solves import Solve, read_solve, solve_rule
 from jaxshape.passes.linalg.systems import Blocks, Dense, Diagonal, Tridiagonal, best_cut, system_of
 from jaxshape.rewrite.rule import rule
 from jaxshape.rewrite.values import Operation, Value
@@ -22,27 +22,25 @@ _INVERTED_LATE = (Tridiagonal, Blocks)  # products do not see through their inve
 _BLOCK_ROOTS_FROM = 256  # the order from which Cholesky's work outweighs moving the blocks
 
 
-@rule(
-    lax.linear_solve_p,
+@solve_rule(
     stage=("early", "main"),
     fires=(lambda a, b: jnp.linalg.solve(jnp.tril(a) + 4 * jnp.eye(5), b), "f32[5, 5]", "f32[5]"),
     skips=(lambda a, b: jnp.linalg.solve(a + 4 * jnp.eye(5), b), "f32[5, 5]", "f32[5]"),
 )
-def solve_by_structure(operation: Operation) -> Any:
+def solve_by_structure(solve: Solve, _: Any) -> Any:
     """A diagonal, triangular, tridiagonal, block, Kronecker or symmetric matrix needs less than LU, and the
     transpose of a factored matrix needs no factors of its own."""
-    return _by_structure(operation, lambda solve, kind: not (solve.is_inverse and kind in _INVERTED_LATE))
+    return _by_structure(solve, lambda kind: not (solve.is_inverse and kind in _INVERTED_LATE))
 
 
-@rule(
-    lax.linear_solve_p,
+@solve_rule(
     stage="lowering",
     fires=(lambda d: jnp.linalg.inv(jnp.diag(d + 9) + jnp.eye(64, k=1) + jnp.eye(64, k=-1)), "f32[64]"),
     skips=(jnp.linalg.inv, "f32[64, 64]"),
 )
-def invert_by_structure(operation: Operation) -> Any:
+def invert_by_structure(solve: Solve, _: Any) -> Any:
     """The inverse of a tridiagonal or block matrix first becomes a solve where it can."""
-    return _by_structure(operation, lambda _, kind: kind in _INVERTED_LATE)
+    return _by_structure(solve, lambda kind: kind in _INVERTED_LATE)
 
 
 @rule(
@@ -61,12 +59,11 @@ def open_cholesky_solve(operation: Operation) -> Any:
         return operation.inline(solver, solver_operands(operation.params, operation.inputs))
 
 
-def _by_structure(operation: Operation, is_due: Callable[[Solve, type], bool]) -> Any:
-    solve = read_solve(operation)
-    if solve and solve.matrix is not None:
+def _by_structure(solve: Solve, is_due: Callable[[type], bool]) -> Any:
+    if not solve.triangle and solve.matrix is not None:
         system = system_of(solve.matrix, solve.width)
-        if type(system) is not Dense and is_due(solve, type(system)):
-            return [solve.by(lambda b: system.solve(b, solve.is_transposed))]
+        if type(system) is not Dense and is_due(type(system)):
+            return solve.by(lambda b: system.solve(b, solve.is_transposed))
 
 
 @rule(
@@ -97,19 +94,17 @@ def _matrix_of_slogdet(select: Value) -> Any:
     return matrix if matrix.shape[:-2] == select.shape and uniform_value(select.inputs[2]) is not None else None
 
 
-@rule(
-    lax.linalg.triangular_solve_p,
+@solve_rule(
     stage="early",
     fires=(lambda d, b: solve_triangular(jnp.diag(d**2 + 1), b), "f32[5]", "f32[5]"),
     skips=(lambda a, b: solve_triangular(jnp.triu(a), b), "f32[5, 5]", "f32[5]"),
 )
-def divide_by_diagonal(solution: Value) -> Any:
+def divide_by_diagonal(solve: Solve, _: Any) -> Any:
     """A triangular solve with a diagonal matrix is a division."""
-    solve, matrix = read_substitution(solution), solution.inputs[0]
-    if _is_diagonal(matrix):
-        if solution.unit_diagonal:
+    if solve.triangle and is_diagonal(solve.matrix):
+        if solve.triangle.unit_diagonal:
             return solve.rhs
-        system = Diagonal(matrix.conj() if solution.conjugate_a else matrix, lower=True)
+        system = Diagonal(solve.matrix.conj() if solve.triangle.conjugate_a else solve.matrix, lower=True)
         return solve.by(lambda b: system.solve(b, solve.is_transposed))
 
 
@@ -121,7 +116,7 @@ def divide_by_diagonal(solution: Value) -> Any:
 def cholesky_of_diagonal(root: Value) -> Any:
     """cholesky(diag(d)) = diag(sqrt(d)). If any entry is not positive, all is NaN."""
     (matrix,) = root.inputs
-    if _is_diagonal(matrix):
+    if is_diagonal(matrix):
         entries = diagonal(matrix).real
         has_failed = jnp.any(entries <= 0, -1)[..., None, None]
         return jnp.where(has_failed, not_a_number(root.dtype), diagonal_matrix(jnp.sqrt(entries).astype(root.dtype)))
@@ -143,8 +138,3 @@ def cholesky_of_blocks(root: Value) -> Any:
         fails = lambda block, root: jnp.isnan(root[..., :1, :1]) & ~jnp.isnan(block[..., :1, :1])
         has_failed = fails(blocks[0], first) | fails(blocks[1], second)
         return jnp.where(has_failed, not_a_number(root.dtype), block_diagonal(first, second))
-
-
-def _is_diagonal(matrix: Value) -> bool:
-    zeros = envelope(matrix)
-    return zeros is not None and zeros.bandwidths == (0, 0)

@@ -10,10 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxshape.analysis.definiteness import looks_definite
 from jaxshape.analysis.envelope import Envelope
+from jaxshape.analysis.masks import identity_axes
 from jaxshape.analysis.sizes import is_static, known_at_most
-from jaxshape.analysis.structure import envelope, identity_axes, kronecker_factors, matrix_factors
-from jaxshape.analysis.symmetry import looks_definite
+from jaxshape.analysis.structure import kronecker_factors, matrix_factors
+from jaxshape.analysis.zeros import envelope
 from jaxshape.ir import compat
 from jaxshape.passes.linalg.arrays import block_diagonal, diagonal, diagonal_matrix, scaled_side, spread
 from jaxshape.passes.linalg.solves import Solve, Triangle, substitute

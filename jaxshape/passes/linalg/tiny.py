@@ -17,7 +17,7 @@ from jaxshape.ir.properties import ELEMENTWISE
 from jaxshape.kernels.windows import isolated, stored
 from jaxshape.passes.linalg import unrolled
 from jaxshape.passes.linalg.arrays import spread
-from jaxshape.passes.linalg.solves import SOLVES, read_solve, solve_factored
+from jaxshape.passes.linalg.solves import Solve, solve_factored, solve_rule
 from jaxshape.rewrite.rule import rule
 from jaxshape.rewrite.values import Operation, Value
 
@@ -62,15 +62,15 @@ def unroll_cholesky(root: Value) -> Any:
         return unrolled.cholesky(root.inputs[0])
 
 
-@tiny_rule(
-    SOLVES,
+@solve_rule(
+    stage="lowering",
+    platforms=["cpu"],
     fires=(lambda a, b: solve_triangular(a + 9 * jnp.eye(3), b), "f32[256, 3, 3]", "f32[256, 3, 2]"),
     skips=(solve_triangular, "f32[256, 3, 3]", "f32[256, 3, 64]"),
 )
-def unroll_solve(operation: Value | Operation) -> Any:
+def unroll_solve(solve: Solve, operation: Value | Operation) -> Any:
     """Many tiny substitutions are elementwise code."""
-    solve = read_solve(operation)
-    if not solve or not _pays(_SUBSTITUTION, solve.batch_shape, solve.order, solve.rhs.dtype):
+    if not _pays(_SUBSTITUTION, solve.batch_shape, solve.order, solve.rhs.dtype):
         return None
     if not is_static(solve.width) or not 0 < solve.width <= _WIDEST[solve.order]:
         return None
@@ -79,7 +79,7 @@ def unroll_solve(operation: Value | Operation) -> Any:
     (_, lu, permutation), steps = solve.factors, (unrolled.permute_rows, unrolled.substitute)
     if lu.producer.primitive is lax.linalg.lu_p:
         return "the factorization is left to LAPACK, and takes most of the time"
-    return [solve.by(lambda b: solve_factored(lu, permutation, b, solve.is_transposed, *steps))]
+    return solve.by(lambda b: solve_factored(lu, permutation, b, solve.is_transposed, *steps))
 
 
 @tiny_rule(

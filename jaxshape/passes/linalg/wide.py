@@ -13,24 +13,19 @@ from jaxshape.analysis.structure import product_places, varying_axes
 from jaxshape.ir import compat
 from jaxshape.passes.linalg.arrays import scaled_side
 from jaxshape.passes.linalg.costs import product_cost, solve_cost
-from jaxshape.passes.linalg.solves import SOLVES, Solve, read_solve, solve_factored, substitute_transposed
-from jaxshape.rewrite.rule import rule
+from jaxshape.passes.linalg.solves import Solve, solve_factored, solve_rule, substitute_transposed
 from jaxshape.rewrite.values import Operation, Value
 
 _WIDE = 32  # right-hand sides
 _WIDE_WORK = 2**17  # multiplications
 
 
-@rule(
-    SOLVES,
+@solve_rule(
     fires=(lambda a, u, v: jnp.linalg.solve(a + 9 * jnp.eye(24), jnp.outer(u, v)), "f32[24, 24]", "f32[24]", "f32[64]"),
     skips=(lambda a, u, v: jnp.linalg.solve(a, u @ v), "f32[24, 24]", "f32[24, 64]", "f32[64, 8]"),
 )
-def solve_for_thin_factor(operation: Value | Operation) -> Any:
+def solve_for_thin_factor(solve: Solve, operation: Value | Operation) -> Any:
     """solve(A, U V) = solve(A, U) V, where U is narrower than the product. Gradients hold such outer products."""
-    solve = read_solve(operation)
-    if not solve:
-        return None
     product, wrappers, axes = solve.rhs, [], (solve.axis, *solve.batch_axes)
     while (side := _wrapped_operand(product)) is not None:
         wrappers.append((product, side))
@@ -47,7 +42,7 @@ def solve_for_thin_factor(operation: Value | Operation) -> Any:
                 operands = [result if place == at else x for place, x in enumerate(step.inputs)]
                 result = compat.bind(step.primitive, operands, step.params)
                 result = jnp.broadcast_to(result, step.shape)
-            return result if solve.triangle else [result]
+            return result
 
 
 def _wrapped_operand(x: Value) -> int | None:
@@ -69,38 +64,34 @@ def _thin_solves(solve: Solve, product: Value, axes: tuple[int, ...]) -> Any:
             yield side, solve.on(jnp.broadcast_to(own, shape), axes[0], axes[1:])
 
 
-@rule(
-    SOLVES,
+@solve_rule(
     numerics="fast",
     stage="lowering",
     fires=(lambda a, b: jnp.linalg.solve(a + 9 * jnp.eye(8), b), "f32[8, 8]", "f32[8, 512]"),
     skips=(jnp.linalg.solve, "f32[8, 8]", "f32[8, 8]"),
 )
-def invert_for_wide_solve(operation: Value | Operation) -> Any:
+def invert_for_wide_solve(solve: Solve, operation: Value | Operation) -> Any:
     """solve(A, B) = inv(A) B, which is faster for a wide B, but leaves a larger residual."""
-    solve, model = read_solve(operation), operation.context.model
-    if not solve or not known_at_most(8 * solve.order, solve.width):
+    if not known_at_most(8 * solve.order, solve.width):
         return None
+    model = operation.context.model
     by_inverse = solve_cost(model, solve, [solve.order]) + product_cost(model, solve, [solve.width])
     if model.is_clear_gain(solve_cost(model, solve, [solve.width]), by_inverse):
         rank, order = len(solve.batch_axes), solve.order
         eye = jnp.broadcast_to(jnp.eye(order, dtype=solve.rhs.dtype), (*solve.batch_shape, order, order))
-        result = solve.by(lambda b: jnp.matmul(solve.on(eye, rank, range(rank)).emit(), b, precision="highest"))
-        return result if solve.triangle else [result]
+        return solve.by(lambda b: jnp.matmul(solve.on(eye, rank, range(rank)).emit(), b, precision="highest"))
 
 
-@rule(
-    SOLVES,
+@solve_rule(
     stage="lowering",
     platforms=["cpu"],
     fires=(lambda a, b: solve_triangular(a / 16 + jnp.eye(32), b), "f32[32, 32]", "f32[32, 256]"),
     skips=(solve_triangular, "f32[32, 32]", "f32[32, 4]"),
 )
-def substitute_from_right(operation: Value | Operation) -> Any:
+def substitute_from_right(solve: Solve, operation: Value | Operation) -> Any:
     """LAPACK reads arrays by columns. The transposed system needs no copy of a wide right-hand side, and runs in
     a faster kernel."""
-    solve = read_solve(operation)
-    if not solve or not is_static(solve.rhs.shape) or solve.rhs.dtype not in (np.float32, np.float64):
+    if not is_static(solve.rhs.shape) or solve.rhs.dtype not in (np.float32, np.float64):
         return None
     if solve.width < max(_WIDE, solve.order // 4) or solve.width * solve.order**2 < _WIDE_WORK:
         return None
@@ -114,5 +105,4 @@ def substitute_from_right(operation: Value | Operation) -> Any:
     else:
         return None
     is_kept = limits["slow_transposed_products"]  # or XLA merges the last transposition into a product
-    result = solve.by(lambda b: lax.optimization_barrier(solver(b)) if is_kept else solver(b))
-    return result if solve.triangle else [result]
+    return solve.by(lambda b: lax.optimization_barrier(solver(b)) if is_kept else solver(b))

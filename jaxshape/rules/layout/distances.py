@@ -6,6 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxshape.analysis.structure import squared_operand, viewed
 from jaxshape.rewrite.rule import rule
 from jaxshape.rewrite.values import Value
 
@@ -22,24 +23,15 @@ def _squared(node: Value) -> tuple[Value, list[int], list[int]] | None:
         (x, y), (contracted, batch) = node.inputs, node.dimension_numbers
         is_square = x is y and all(tuple(a) == tuple(b) for a, b in (contracted, batch))
         return (x, list(contracted[0]), list(batch[0])) if is_square and node.ndim == len(batch[0]) else None
-    (square,) = node.inputs
-    name, kept = square.primitive.name, [axis for axis in range(square.ndim) if axis not in node.axes]
-    if (
-        name == "square"
-        or (name == "integer_pow" and square.y == 2)
-        or (name == "mul" and square.inputs[0] is square.inputs[1])
-    ):
-        return square.inputs[0], list(node.axes), kept
-    return None
+    x, axes = squared_operand(node.node.inputs[0]), range(node.inputs[0].ndim)
+    return (node.view(x), list(node.axes), [axis for axis in axes if axis not in node.axes]) if x else None
 
 
 def _unbroadcast(x: Value) -> tuple[Array, list[int]]:
     """The value without its axes of copies, and which axes remain."""
-    axes = list(range(x.ndim))
-    while x.primitive is lax.broadcast_in_dim_p:
-        x, axes = x.inputs[0], [axes[axis] for axis in x.broadcast_dimensions]
-    ones = [i for i, size in enumerate(x.shape) if size == 1]
-    return lax.squeeze(x, ones), [axis for i, axis in enumerate(axes) if i not in ones]
+    source, places = viewed(x.node)
+    axes = sorted(places)
+    return x.view(source).reshape([source.shape[axis] for axis in axes]), [places[axis] for axis in axes]
 
 
 @rule(

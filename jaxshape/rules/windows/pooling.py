@@ -64,7 +64,7 @@ def name_pool(pool: Operation, limits: Limits) -> Any:
     """JAX knows a pool only by `lax.max`, `lax.min` or `lax.add`. One with `jnp.maximum` or a lambda is the same."""
     body = body_graph(pool.jaxpr)
     step = body.outputs[0]
-    if len(pool.inputs) != 2 or step.primitive not in _POOLS or set(step.inputs) != set(body.inputs):
+    if step.primitive not in _POOLS or set(step.inputs) != set(body.inputs):
         return None
     (x, start), (primitive, identity) = pool.inputs, _POOLS[step.primitive]
     if has_keys(x.dtype) and uniform_value(start) == identity(x.dtype):
@@ -107,15 +107,6 @@ def pool_sums_by_shifts(pool: Value, limits: Limits) -> Any:
     return windows.pool(x, lax.add, 0, geometry)
 
 
-def _selection(node: Value, limits: Limits) -> tuple[Any, ...] | None:
-    """How a derivative of pooling picks the entry of each window."""
-    x = node.inputs[1]
-    is_small = math.prod(node.window_dimensions) <= limits["pool_taps"]
-    if not (is_float(x.dtype) and has_keys(x.dtype) and is_small and x.size >= limits["pool_gradient_min_size"]):
-        return None
-    return (lax.ge, -np.inf, _windows(node)) if node.select_prim is lax.ge_p else (lax.le, np.inf, _windows(node))
-
-
 @cpu_lowering(
     named("select_and_scatter_add"),
     numerics="real",
@@ -124,5 +115,8 @@ def _selection(node: Value, limits: Limits) -> tuple[Any, ...] | None:
 )
 def pool_gradient_by_gathering(gradient: Value, limits: Limits) -> Any:
     """Each entry gathers the gradients of the windows whose first extreme it is, so nothing is scattered."""
-    if (selection := _selection(gradient, limits)) and np.min(gradient.padding, initial=0) >= 0:
-        return windows.pool_cotangent(*gradient.inputs, *selection)
+    (cotangent, x), is_small = gradient.inputs, math.prod(gradient.window_dimensions) <= limits["pool_taps"]
+    is_plain = is_float(x.dtype) and has_keys(x.dtype) and np.min(gradient.padding, initial=0) >= 0
+    if is_plain and is_small and x.size >= limits["pool_gradient_min_size"]:
+        keeps, identity = (lax.ge, -np.inf) if gradient.select_prim is lax.ge_p else (lax.le, np.inf)
+        return windows.pool_cotangent(cotangent, x, keeps, identity, _windows(gradient))

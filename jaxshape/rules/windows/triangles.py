@@ -1,19 +1,17 @@
 """Sums over a triangle: products with a triangle of ones, and sums of what it masks."""
 
+import math
 from collections.abc import Iterator
-from itertools import zip_longest
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxshape.analysis.cached import analysis
 from jaxshape.analysis.constants import uniform_value
 from jaxshape.analysis.factors import Factor, factors, product_of
-from jaxshape.analysis.progressions import progression
-from jaxshape.analysis.structure import product_places, viewed
-from jaxshape.ir.graph import Node, constant_p
+from jaxshape.analysis.masks import mask_of
+from jaxshape.analysis.structure import product_places
 from jaxshape.kernels.keys import has_keys, widened
 from jaxshape.rewrite.values import Value
 from jaxshape.rules.backend import Limits, cpu_lowering
@@ -25,46 +23,18 @@ class Triangle(NamedTuple):
     is_lower: bool
     offset: int
 
-    def transposed(self) -> "Triangle":
-        return Triangle(not self.is_lower, -self.offset)
 
-    def complement(self) -> "Triangle":
-        return Triangle(not self.is_lower, self.offset + (1 if self.is_lower else -1))
-
-
-def _comparison(node: Node) -> Triangle | None:
-    name = node.primitive.name
-    larger, smaller = map(progression, node.inputs if name in ("ge", "gt") else node.inputs[::-1])
-    if larger is None or smaller is None:
+def _triangle(matrix: Factor, summed: int) -> Triangle | None:
+    """With its columns along the summed axis."""
+    mask = mask_of(matrix.node)
+    if not mask or len(mask.slopes) != 2 or matrix.flipped or (matrix.is_inverted and matrix.node.dtype != np.bool_):
         return None
-    steps = tuple(a - b for a, b in zip_longest(larger.steps, smaller.steps, fillvalue=0))
-    lower = Triangle(True, larger.start - smaller.start - (name in ("gt", "lt")))
-    return lower if steps == (1, -1) else lower.transposed() if steps == (-1, 1) else None
-
-
-def _stored(matrix: np.ndarray) -> Triangle | None:
-    for is_lower, ones in ((True, matrix), (False, matrix.T)):
-        if ones[-1, 0] == 1 and ones[0, -1] == 0:
-            for offset in (0, -1):
-                if np.array_equal(ones, np.tri(len(ones), ones.shape[1], offset, bool)):
-                    return Triangle(is_lower, offset if is_lower else -offset)
-    return None
-
-
-@analysis
-def _triangle(node: Node) -> Triangle | None:
-    name = node.primitive.name
-    if len(getattr(node.aval, "shape", ())) != 2 or not has_keys(node.dtype) or node.size == 0:
+    row, column = sorted(mask.slopes, key=matrix.places.__getitem__)
+    diagonals = (mask.opposite() if matrix.is_inverted else mask).diagonals(row, column)
+    if not diagonals or matrix.places[column] != summed or sum(map(math.isinf, diagonals)) != 1:
         return None
-    if node.primitive is constant_p:
-        return _stored(np.asarray(node.value))
-    if name in ("ge", "gt", "le", "lt"):
-        return _comparison(node)
-    if name not in ("convert_element_type", "transpose", "select_n") or not (inner := _triangle(node.inputs[0])):
-        return None
-    if name == "select_n":
-        return {(0, 1): inner, (1, 0): inner.complement()}.get(tuple(map(uniform_value, node.inputs[1:])))
-    return inner.transposed() if name == "transpose" and tuple(node.permutation) == (1, 0) else inner
+    is_lower = math.isinf(diagonals[0])
+    return Triangle(is_lower, int(diagonals[is_lower]))
 
 
 @cpu_lowering(
@@ -81,14 +51,16 @@ def triangle_product_as_running_sum(total: Value, limits: Limits) -> Any:
     if not has_keys(total.dtype) or not all(_fits(x, total) for x in total.inputs):
         return None
     for terms, length in _terms(total):
-        masks = [x for x in terms if _triangle(x.node) or x.node.dtype == np.bool_]
-        if len(masks) != 1 or not (found := _summed_triangle(masks[0], total.ndim, limits)):
+        masks, summed = [x for x in terms if mask_of(x.node) or x.node.dtype == np.bool_], total.ndim
+        if len(masks) != 1 or not (triangle := _triangle(masks[0], summed)) or len(masks[0].axes) != 2:
             continue
-        (triangle, row), summed = found, total.ndim
+        row = min(masks[0].axes)
         inner = [x for x in terms if x is not masks[0] and summed in x.axes]
         outer = [x for x in terms if summed not in x.axes and uniform_value(x.node) != 1]
         rows = total.shape[row]
         has_empty_row = triangle.offset < 0 if triangle.is_lower else rows + triangle.offset > length
+        if min(rows, length) < limits["running_sum_min_length"]:
+            continue
         if any(row in x.axes for x in inner) or (outer and has_empty_row):  # whose weight may be infinite
             continue
         x, weights = (product_of(some, total, summed + 1, widened(total.dtype)) for some in (inner, outer))
@@ -96,25 +68,14 @@ def triangle_product_as_running_sum(total: Value, limits: Limits) -> Any:
         return jnp.broadcast_to(_times(triangle, rows, x, row) * weights[..., 0], total.shape).astype(total.dtype)
 
 
-def _summed_triangle(mask: Factor, summed: int, limits: Limits) -> tuple[Triangle, int] | None:
-    """The triangle with its columns on the summed axis, and the axis of its rows."""
-    triangle = _triangle(mask.node)
-    if not triangle or mask.flipped or min(mask.node.shape) < limits["running_sum_min_length"]:
-        return None
-    if summed not in mask.axes or (mask.is_inverted and mask.node.dtype != np.bool_):
-        return None
-    triangle = triangle.complement() if mask.is_inverted else triangle
-    return (triangle if mask.places[1] == summed else triangle.transposed()), min(mask.axes)
-
-
 def _fits(operand: Value, total: Value) -> bool:
     """Whether a product takes the operand as it is."""
-    return operand.dtype == total.dtype or _triangle(operand) is not None
+    return operand.dtype == total.dtype or mask_of(operand.node) is not None
 
 
 def _terms(total: Value) -> Iterator[tuple[list[Factor], int]]:
     """Ways to write what is summed as a product, on the axes of the result and then the summed one, with its length."""
-    is_mask = lambda node: _triangle(viewed(node)[0]) is not None
+    is_mask = lambda node: mask_of(node) is not None
     if total.primitive is lax.reduce_sum_p and len(total.axes) == 1:
         (x,), (axis,) = total.inputs, total.axes
         order = {other: other - (other > axis) for other in range(x.ndim)} | {axis: total.ndim}
