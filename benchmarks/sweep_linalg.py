@@ -65,6 +65,45 @@ def _wide_substitution(order, width):
     return Case(solve_triangular, (positive_definite(order), normal(order, width)))
 
 
+@_sweep((8, 64), (32, 8192), (256, 2048))
+def _fast_wide_solve(order, width):
+    return Case(solve, (positive_definite(order), normal(order, width)), options={"numerics": "fast"})
+
+
+@_sweep((24, 1, 64), (256, 4, 1024), (256, 128, 256))
+def _low_rank_solve(order, rank, width):
+    args = positive_definite(order), normal(order, rank), normal(rank, width)
+    return Case(lambda a, u, v: solve(a, u @ v), args)
+
+
+@_sweep((16, 8), (256, 512))
+def _definite_solve_times(order, width):
+    args = positive_definite(order), normal(order, width), normal(width)
+    return Case(lambda a, b, v: jax.scipy.linalg.solve(a, b, assume_a="pos") @ v, args)
+
+
+@_sweep((8,), (256,))
+def _inverse_and_determinant_gradient(order):
+    return Case(lambda a: (inv(a), jax.grad(lambda a: slogdet(a)[1])(a)), (positive_definite(order),))
+
+
+@_sweep((4,), (512,))
+def _diagonal_covariance(order):
+    def plain(scale, x):
+        return jax.scipy.stats.multivariate_normal.logpdf(x, jnp.zeros(order), jnp.diag(scale**2 + 1))
+
+    return Case(plain, (normal(order), normal(64, order)))
+
+
+@_sweep((64, 2), (128, 24), (1024, 8))
+def _projection_in_loop(order, rank):
+    def plain(u, x):
+        projection = jnp.eye(order) - u @ u.T
+        return jax.lax.scan(lambda x, _: (jnp.tanh(projection @ x), None), x, length=20)[0]
+
+    return Case(plain, (weights(order, rank), normal(order)))
+
+
 @_sweep((2, 16), (2, 24), (7, 7), (16, 16))
 def _kronecker(outer, inner):
     args = positive_definite(outer), positive_definite(inner), normal(outer * inner)
@@ -75,6 +114,12 @@ def _kronecker(outer, inner):
 def _blocks(first, second):
     args = positive_definite(first), positive_definite(second), normal(first + second)
     return Case(lambda a, b, y: solve(block_diag(a, b), y), args)
+
+
+@_sweep((48,), (128,), (400,))
+def _block_inverse_and_root(order):
+    blocks = positive_definite(order), positive_definite(order, seed=1)
+    return Case(lambda a, b: (inv(block_diag(a, b)), cholesky(block_diag(a, b))), blocks)
 
 
 @_sweep((24, 72, 1), (48, 48, 96), (200, 200, 1), (200, 200, 800))
@@ -176,6 +221,11 @@ def _tiny_products(count, order, width):
 def _tiny_products_among_other_work(count, order):
     stacks = normal(count, order, order), normal(count, order, order, seed=1)
     return Case(lambda a, b: jnp.sum((jnp.sin(a) @ jnp.cos(b)) ** 2, (1, 2)), stacks)
+
+
+@_sweep(*itertools.product((512, 16384), (2, 3, 4)))
+def _function_of_tiny_products(count, order):
+    return Case(lambda a, b: jnp.tanh(a @ b), (normal(count, order, order), normal(count, order, order, seed=1)))
 
 
 @_sweep(*itertools.product(("int32", "complex64"), (256, 16384), (2, 8), (1, 8)))

@@ -49,6 +49,7 @@ _sweep("nearest", lambda x: jnp.argsort(x)[..., :8], "f512 f256x63 f256x64 i256x
 _sweep("median", lambda x: jnp.median(x, -1), "f512 f64x9 f1024x32 f256x127 f256x128 f4x128 f65536")
 _sweep("integer_rank", lambda x: jnp.sort(x)[..., 60], "i512 i64x128 i16384")
 _sweep("top_4", lambda x: lax.top_k(x, 4), "i512 i1024x9 i1024x32 h1024x32 f64x8 f4096x4 f4096x12")
+_sweep("top_k_filter", lambda x: jnp.where(x < lax.top_k(x, 40)[0][:, -1:], 0, x), "f1x512 f8x32768")
 _sweep("top_70", lambda x: lax.top_k(x, 70), "f64x256 i64x256 f64x280")
 _sweep("top_40", lambda x: lax.top_k(x, 40), "f64x128 i64x320")
 _sweep("argmax", lambda x: x.argmax(-1), "f256x128 f32768 f1024x1024")
@@ -90,7 +91,9 @@ _sweep("fast_blur", jax.scipy.signal.convolve2d, "f128x128_f15x15 f128x128_f21x2
 _sweep("moving_sum", lambda x: jnp.convolve(x, jnp.ones(25)), "f4096 f65536")
 _sweep("box_blur", lambda x: jax.scipy.signal.convolve2d(x, jnp.ones((5, 5)) / 25), "f64x64 f512x512")
 _sweep("separable_blur", lambda x, g: jax.scipy.signal.convolve2d(x, jnp.outer(g, g)), "f64x64_f5 f128x128_f63")
-_sweep("max_pool", _pool(lax.max, -np.inf, 2, 2), "f1x32x32x16 f1x128x128x1 f8x64x64x3 h4x32x32x16")
+_IMAGES = "f1x32x32x12 f1x32x32x16 f8x48x48x16 f8x48x48x24 f1x128x128x1 f8x64x64x3 h4x32x32x16"
+_sweep("max_pool", _pool(lax.max, -np.inf, 2, 2), _IMAGES)
+_sweep("own_pool", _pool(jnp.maximum, -np.inf, 3, 2), "f1x32x32x8 f8x48x48x32")
 _sweep("average_pool", _pool(lax.add, 0.0, 8, 8), "f2x32x32x16 f1x256x256x1 f8x8x8x64")
 _sweep("box_filter", _pool(lax.add, 0.0, 31, 1), "f1x32x32x1 f1x128x128x1")
 _sweep("max_pool_gradient", _gradient(_pool(lax.max, -np.inf, 3, 2)), "f1x16x16x1 f2x32x32x16")
@@ -137,6 +140,9 @@ _sweep(
 _sweep("int8_product", lambda a, b: a.astype(jnp.int32) @ b.astype(jnp.int32), "b48x48_b48x48 b512x48_b48x512")
 _sweep("byte_product", lambda a, b: (a & 255) @ (b & 255), "i48x48_i48x48 i256x256_i256x256")
 _sweep("complex_product", jnp.matmul, "c256x256_c256x256 f32x32_c32x32 f512x32_c32x512 c512x512_f512x32")
+_SHARED = "f8x256_f256x256_f256x256 f128x64_f64x64_f64x64 f1024x256_f256x256_f256x256"
+_sweep("shared_factor", lambda x, a, b: x @ a + x @ b, _SHARED)
+_sweep("trace_of_entries", lambda x: jnp.trace(jnp.exp(x @ x.T / 64)), "f16x8 f64x8 f1024x64")
 _sweep("vector_times_transpose", lambda w, h: h @ w.T, "f64x64_f64 f768x768_f768 f768x768_f1x768")
 _sweep(
     "transpose_times_thin",

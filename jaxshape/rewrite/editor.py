@@ -1,6 +1,7 @@
 """Copies a graph node by node, and replaces some nodes on the way."""
 
 import contextlib
+import itertools
 from collections import Counter
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -13,6 +14,8 @@ from jaxshape.ir.origin import Origin
 from jaxshape.ir.properties import BODIES
 from jaxshape.rewrite.context import Context
 from jaxshape.rewrite.values import GraphTrace
+
+_NEAR = 32  # operations, so that a long chain is not followed from each of its links
 
 
 @dataclass(frozen=True)
@@ -58,6 +61,12 @@ class Editor:
     def users(self, new: Node) -> Sequence[Node]:
         self.has_shown_readers = True
         return self.graph.users[self._old[new]] if new in self._old else ()
+
+    def users_within(self, new: Node, primitives: Container[Any]) -> list[Node]:
+        found = [user for user in self.users(new) if user.primitive in primitives]
+        for node in itertools.islice(found, _NEAR):
+            found += [user for user in self.graph.users[node] if user.primitive in primitives and user not in found]
+        return found
 
     def use_count(self, new: Node) -> int:
         self.has_shown_readers = True

@@ -1,7 +1,7 @@
 """What a rule sees of a node: an array to compute with in `jax.numpy`, which also shows how it was made."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -56,6 +56,10 @@ class View:
     def users(self) -> Sequence[Node]:
         """The nodes that read it, as they were before this sweep. Fewer than `uses` if that is not the whole story."""
         return self._trace.editor.users(self.node)
+
+    def users_within(self, primitives: Container[Primitive]) -> Sequence[Node]:
+        """Its `users` with these primitives, and theirs in turn, as far as they are near."""
+        return self._trace.editor.users_within(self.node, primitives)
 
     @property
     def context(self) -> "Context":

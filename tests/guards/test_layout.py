@@ -85,7 +85,7 @@ test_column_sums_from_row_sums = near_misses(
     a_quotient_depends_on_the_sign_of_zero=_by_two_coordinates(lambda dx, dy: jnp.tanh(1 / (dx * dy))),
     a_reciprocal_depends_on_the_sign_of_zero=_by_two_coordinates(lambda dx, dy: jnp.tanh((dx * dy) ** -1)),
     a_zero_of_the_identity_may_meet_nan=_column_sums(lambda x: jnp.eye(128) * x, POINTS),
-    the_other_two_axes_are_mirrored=_column_sums(lambda x: jnp.tanh(x[:, :, None] - x[:, None]), "f32[8192, 3]"),
+    the_other_two_axes_are_mirrored=_column_sums(lambda x, v: x[:, None, None] * _gaps(v), "f32[8192]", "f32[4]"),
     a_triangle_is_no_mirror=_column_sums(lambda x: jnp.tril(jnp.abs(_gaps(x))), POINTS),
     a_sum_of_squares_has_one_zero=Case(lambda x: ((d := _gaps(x)) / (d * d + 1)).sum(0), POINTS, fires=1),
     the_points_themselves_have_one_zero=Case(

@@ -33,3 +33,15 @@ test_pick_diagonal_for_trace = near_misses(
     the_matrices_are_small=Case(lambda a: jnp.trace(a * a, axis1=1, axis2=2), "f32[999, 8, 8]"),
     all_entries_are_needed_anyway=Case(lambda a: (e := jnp.exp(a), jnp.trace(e)), M),
 )
+
+test_are_joinable = near_misses(
+    "compute_used_entries",
+    a_computed_table_is_not_flattened_first=Case(
+        lambda u, i, j, w: (jnp.zeros((512, 512)).at[i, j].add(w) * jnp.tanh(u @ u.T)) @ u,
+        "f32[512, 16]",
+        "i32[300]",
+        "i32[300]",
+        "f32[300]",
+        fires=1,
+    ),
+)

@@ -69,6 +69,7 @@ test_name_pool = near_misses(
 
 test_pool_extremes_by_shifts = near_misses(
     "pool_extremes_by_shifts",
+    xla_is_as_fast_with_16_channels=Case(lambda x: _pool(x, (2, 2, 1), (2, 2, 1)), "f32[64, 64, 16]"),
     there_is_one_window=Case(lambda x: _pool(x, (128, 128)), "f32[128, 128]"),
     there_is_one_window_of_many_short_axes=Case(lambda x: _pool(x, (8,) * 5, (1,) * 5), "f32[8, 8, 8, 8, 8]"),
     the_last_axis_has_a_long_stride=Case(lambda x: _pool(x, (8, 8), (8, 8)), "f32[256, 256]"),

@@ -10,10 +10,11 @@ import numpy as np
 from jax import lax
 from jax.scipy.linalg import solve_triangular
 
+from jaxshape.analysis.cost import FUSED, SIMPLE
 from jaxshape.analysis.crossovers import crossovers_for
 from jaxshape.analysis.sizes import Shape, is_static
 from jaxshape.analysis.structure import product_places, viewed
-from jaxshape.ir.properties import ELEMENTWISE
+from jaxshape.ir.properties import ELEMENTWISE, named
 from jaxshape.kernels.windows import isolated, stored
 from jaxshape.passes.linalg import unrolled
 from jaxshape.passes.linalg.arrays import spread
@@ -28,6 +29,8 @@ _SUBSTITUTION = {1: 256, 2: 256, 3: 256, 4: 256, 5: 512, 6: 512, 7: 1024, 8: 102
 _WIDEST = {1: 8, 2: 8, 3: 8, 4: 8, 5: 2, 6: 1, 7: 1, 8: 1}  # right-hand sides
 _PRODUCTS_FROM = 256
 _LARGEST_SIDE = 8
+_NATIVE_TERMS = 3  # XLA has a kernel of its own for such short products
+_SLOW = ELEMENTWISE - SIMPLE - named("div integer_pow")
 _CHEAP_READS = 4  # computing an operand's entries so often costs less than storing them
 
 tiny_rule = functools.partial(rule, stage="lowering", platforms=["cpu"])
@@ -82,6 +85,11 @@ def unroll_solve(solve: Solve, operation: Value | Operation) -> Any:
     return solve.by(lambda b: solve_factored(lu, permutation, b, solve.is_transposed, *steps))
 
 
+def _meets_slow_function(product: Value) -> bool:
+    """Behind `isolated`, such a function loses more than the product gains."""
+    return any(user.primitive in _SLOW for user in product.users_within(FUSED))
+
+
 @tiny_rule(
     lax.dot_general_p,
     fires=(jnp.matmul, "f32[256, 4, 4]", "f32[256, 4, 4]"),
@@ -103,7 +111,8 @@ def unroll_product(product: Value) -> Any:
         return None
     if product.dtype.kind in "iu" and min(rows, columns) == 1:
         return "XLA's own loop multiplies integers by a vector as fast"
-    is_native = min(rows, columns) > 1 and terms <= limits["native_product_terms"] and product.dtype.kind != "c"
+    is_native = min(rows, columns) > 1 and terms <= _NATIVE_TERMS and product.dtype.kind != "c"
+    is_native = is_native and (limits["fast_native_products"] or (is_stack and _meets_slow_function(product)))
     if is_native or (is_stack and product.dtype.kind == "f" and terms > limits["real_stack_terms"]):
         return "this version of XLA has a fast kernel for products of this size"
     if is_stack:

@@ -81,7 +81,10 @@ def name_pool(pool: Operation, limits: Limits) -> Any:
 )
 def pool_extremes_by_shifts(pool: Value, limits: Limits) -> Any:
     """The extreme of a window is taken one axis at a time, over shifted views."""
-    if _pools_well(pool, limits):
+    # From 16 channels on XLA's own loop is vectorized, and ours only from some more.
+    channels, taps = math.prod(pool.shape[-1:]), math.prod(pool.window_dimensions)
+    is_as_fast = taps <= 4 and 16 <= channels < limits["small_pool_channels"]
+    if _pools_well(pool, limits) and not is_as_fast:
         combine, identity = (lax.max, least) if pool.primitive is lax.reduce_window_max_p else (lax.min, greatest)
         return windows.pool(pool.inputs[0], combine, identity(pool.dtype), _windows(pool))
 

@@ -10,7 +10,7 @@ from jax import lax
 
 from jaxshape.analysis.constants import uniform_value
 from jaxshape.analysis.factors import Factor, factors, product_of
-from jaxshape.analysis.masks import mask_of
+from jaxshape.analysis.masks import Mask, mask_of
 from jaxshape.analysis.structure import product_places
 from jaxshape.kernels.keys import has_keys, widened
 from jaxshape.rewrite.values import Value
@@ -24,10 +24,9 @@ class Triangle(NamedTuple):
     offset: int
 
 
-def _triangle(matrix: Factor, summed: int) -> Triangle | None:
+def _triangle(matrix: Factor, mask: Mask, summed: int) -> Triangle | None:
     """With its columns along the summed axis."""
-    mask = mask_of(matrix.node)
-    if not mask or len(mask.slopes) != 2 or matrix.flipped or (matrix.is_inverted and matrix.node.dtype != np.bool_):
+    if len(mask.slopes) != 2 or matrix.flipped or (matrix.is_inverted and matrix.node.dtype != np.bool_):
         return None
     row, column = sorted(mask.slopes, key=matrix.places.__getitem__)
     diagonals = (mask.opposite() if matrix.is_inverted else mask).diagonals(row, column)
@@ -48,14 +47,15 @@ def _triangle(matrix: Factor, summed: int) -> Triangle | None:
 def triangle_product_as_running_sum(total: Value, limits: Limits) -> Any:
     """`tril(ones) @ x` is `cumsum(x)`: from either side, for either triangle and any diagonal, with weights on its
     rows and columns, and written as a masked sum."""
-    if not has_keys(total.dtype) or not all(_fits(x, total) for x in total.inputs):
+    if not has_keys(total.dtype) or total.dtype == np.bool_ or not all(_fits(x, total) for x in total.inputs):
         return None
     for terms, length in _terms(total):
-        masks, summed = [x for x in terms if mask_of(x.node) or x.node.dtype == np.bool_], total.ndim
-        if len(masks) != 1 or not (triangle := _triangle(masks[0], summed)) or len(masks[0].axes) != 2:
+        masks, summed = [(x, mask) for x in terms if (mask := mask_of(x.node))], total.ndim
+        if len(masks) != 1 or not (triangle := _triangle(*masks[0], summed)):
             continue
-        row = min(masks[0].axes)
-        inner = [x for x in terms if x is not masks[0] and summed in x.axes]
+        matrix, mask = masks[0]
+        row = min(matrix.places[axis] for axis in mask.slopes)
+        inner = [x for x in terms if x is not matrix and summed in x.axes]
         outer = [x for x in terms if summed not in x.axes and uniform_value(x.node) != 1]
         rows = total.shape[row]
         has_empty_row = triangle.offset < 0 if triangle.is_lower else rows + triangle.offset > length
