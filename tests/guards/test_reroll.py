@@ -34,6 +34,21 @@ def _blur(x, w):
     return sum(x[i : i + 1000] * w[i] for i in range(25))
 
 
+def _stepping(step, grid, steps=20, **options):
+    """`step(before, now)` gives the next grid."""
+
+    def program(before, now):
+        for _ in range(steps):
+            before, now = now, step(before, now)
+        return now
+
+    return Case(program, grid, grid, **_ALONE, **options)
+
+
+def _diffuse(_, u):
+    return u / 2 + sum(jnp.roll(u, shift, axis) for shift in (1, -1) for axis in (0, 1)) / 8
+
+
 def _chain(ms, v):
     product = ms[0]
     for i in range(1, len(ms)):
@@ -51,6 +66,11 @@ test_roll_python_loop = near_misses(
     xla_compiles_equal_layers_once=_layers(8, 64, 32, lambda x, w: jnp.tanh(x @ w + 1), declines="no faster"),
     xla_compiles_each_sort=_layers(8, 64, 32, lambda x, w: jnp.sort(x @ w + 1), fires=1),
     a_stencil_fuses_into_one_pass=Case(_blur, "f32[1048, 4096]", "f32[49]", declines="unrolled", **_ALONE),
+    a_loop_would_copy_the_grid=_stepping(_diffuse, "f32[400, 500]", declines="in each call"),
+    a_loop_would_copy_the_last_grid=_stepping(
+        lambda before, u: jnp.sort(u) / 2 + jnp.sort(u)[::-1] - before, "f32[4000, 500]", 60, declines="in each call"
+    ),
+    unrolled_steps_are_computed_again=_stepping(_diffuse, "f32[4000, 50]", fires=1),
 )
 
 

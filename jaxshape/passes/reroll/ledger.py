@@ -5,11 +5,11 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from jaxshape.ir.graph import Graph, Node, result_p
-from jaxshape.ir.properties import ELEMENTWISE, REDUCTIONS, VIEWS, named
+from jaxshape.ir.properties import VIEWS
 from jaxshape.measure.measurement import format_seconds
-from jaxshape.passes.reroll.labels import moves
-from jaxshape.passes.reroll.loop import Column, operands
-from jaxshape.passes.reroll.plan import CHEAP, Plan, Planner, Rows
+from jaxshape.passes.reroll.fusion import extra_passes, shares_kernels
+from jaxshape.passes.reroll.loop import Column
+from jaxshape.passes.reroll.plan import Plan, Planner, Rows
 from jaxshape.rewrite.context import Context
 
 # What XLA takes to compile, in seconds.
@@ -22,10 +22,6 @@ _CALLS = 2000  # a loop is rolled if the program is still ahead after this many 
 _MAX_SLOWDOWN = 0.2  # of the whole program
 _MAX_STACKED_BYTES = 1 << 28
 _OPERATIONS_PER_KERNEL = 4
-
-_IN_REGISTERS = ELEMENTWISE | named("broadcast_in_dim reshape squeeze")  # no element moves to another place
-_DUPLICATED = CHEAP | named("concatenate pad split stack unstack") | {result_p}  # into each kernel that reads them
-_SHAREABLE = ELEMENTWISE | REDUCTIONS | _DUPLICATED | named("dot_general conv_general_dilated iota")
 
 
 class Balance(NamedTuple):
@@ -72,11 +68,10 @@ class Ledger:
 
     def _balance(self, plan: Plan) -> Balance:
         loop, model = plan.loop, self._context.model
-        operations = [x[0].primitive for x in (*plan.computed, *plan.filled) if x[0].primitive is not result_p]
-        is_fused = _IN_REGISTERS.issuperset(operations)
+        operations = sum(x[0].primitive is not result_p for x in (*plan.computed, *plan.filled))
         rows = [x for x in plan.exported if loop.home[x][0] in plan.stacked and not self._is_joined(x)]
-        per_operation = _PER_SHARED_OPERATION if _shares_kernels(plan) else _PER_OPERATION
-        saved = len(operations) * (loop.trips - 1) * per_operation
+        per_operation = _PER_SHARED_OPERATION if shares_kernels(plan) else _PER_OPERATION
+        saved = operations * (loop.trips - 1) * per_operation
 
         def in_all_trips(columns: Iterable[Column]) -> float:
             return loop.trips * sum(model.bytes_of(column[0]) for column in columns)
@@ -84,7 +79,7 @@ class Ledger:
         packed = sum(len(column) * model.bytes_of(column[0]) for column in plan.packed)
         kept = in_all_trips(plan.stacked)
         read = in_all_trips(column for column, feed in plan.fed.items() if isinstance(feed, Rows))
-        carried = in_all_trips(plan.carried) if is_fused else 0  # unrolled, it would stay in registers
+        carried = in_all_trips(extra_passes(plan))
         # Unrolled, about half of what is kept and read again goes through memory too.
         moved = 2 * (packed + carried + sum(map(model.bytes_of, rows))) + (kept + read) / 2
         # A loop reuses its buffers and its kernels' code, which on a CPU makes up for counting the trips.
@@ -99,24 +94,3 @@ class Ledger:
         while len(found) == 1 and found[0].primitive in VIEWS:
             found = readers(found[0])
         return bool(found) and all(user.primitive.name in ("stack", "concatenate") for user in found)
-
-
-def _shares_kernels(plan: Plan) -> bool:
-    """Whether XLA makes equal kernels of all trips. It puts constants and static indices into them."""
-    primitives = {column[0].primitive for column in (*plan.computed, *plan.filled)}
-    has_constants = any(map(moves, plan.computed)) or not all(isinstance(x, Rows) for x in plan.fed.values())
-    if has_constants or not primitives <= _SHAREABLE:
-        return False
-    return primitives <= _IN_REGISTERS or not any(_snowballs(plan, column) for column in plan.carried)
-
-
-def _snowballs(plan: Plan, carry: Column) -> bool:
-    """Whether a carry is updated so cheaply that XLA redoes all earlier trips' updates in each kernel."""
-    fused, pending = set(), [plan.carried[carry].following]
-    while pending:
-        if (column := pending.pop()) not in fused:
-            fused.add(column)
-            if column in plan.computed and column[0].primitive in _DUPLICATED:
-                pending += operands(column)
-    is_costly = lambda column: column in plan.computed and column[0].primitive in ELEMENTWISE - _DUPLICATED
-    return carry in fused and not any(map(is_costly, fused))
