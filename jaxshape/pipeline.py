@@ -1,57 +1,25 @@
 """The steps from a jaxpr to the jaxpr that runs in its place."""
 
-import functools
-import warnings
 from dataclasses import dataclass, replace
 
-import jax
-
-from jaxshape.analysis.cost import model_for
-from jaxshape.analysis.partitioning import Partitioned, mark_split_axes, objection, partition
+from jaxshape.analysis.partitioning import mark_split_axes, objection
 from jaxshape.catalog import builtin_rules
 from jaxshape.ir import compat
 from jaxshape.ir.builder import MAX_OPERATIONS, from_jaxpr, is_too_large
 from jaxshape.ir.compat import ClosedJaxpr
-from jaxshape.ir.compat_calls import Machine, default_machine
-from jaxshape.ir.export import to_jaxpr
+from jaxshape.ir.compat_devices import Machine
 from jaxshape.ir.graph import Graph
 from jaxshape.ir.properties import has_wide_types, operation_count
-from jaxshape.memory.limit import Form, enforce
+from jaxshape.memory.limit import enforce
 from jaxshape.rewrite.context import Context, Declined, Rewrite
 from jaxshape.rewrite.engine import Engine
-from jaxshape.rewrite.errors import OptimizationError, OptimizationWarning, Refusal
+from jaxshape.rewrite.errors import OptimizationError, Refusal
 from jaxshape.rewrite.options import Options
-from jaxshape.rewrite.rule import STAGES, Rule, Stage
+from jaxshape.rewrite.outcome import Outcome
+from jaxshape.rewrite.rule import STAGES, Stage
 from jaxshape.system.collector import collecting_rarely
 from jaxshape.tuning.choice import Choice
-from jaxshape.tuning.search import Candidate
 from jaxshape.tuning.tuner import Tuner
-
-
-@dataclass(frozen=True)
-class Outcome:
-    original: ClosedJaxpr
-    before: Graph
-    after: Graph
-    context: Context
-    failure: str = ""  # why the rules were given up, if they were
-
-    @functools.cached_property
-    def rewritten(self) -> ClosedJaxpr:
-        return self.original if self.after is self.before else to_jaxpr(self.after)
-
-    @property
-    def runnable(self) -> ClosedJaxpr:
-        """Tidying alone gains nothing, and then the program stays exactly as `jax.jit` would have it."""
-        return self.rewritten if self.context.gains else self.original
-
-    @functools.cached_property
-    def partitioned(self) -> list[Partitioned]:
-        """What XLA makes of the original on several devices, and then of the program that runs, if that is another."""
-        layout, model = self.context.layout, self.context.model
-        assert layout is not None
-        forms = [(self.original, self.before), *([(self.rewritten, self.after)] if self.context.gains else [])]
-        return [partition(jaxpr, layout, model.of_graph(graph).seconds) for jaxpr, graph in forms]
 
 
 @dataclass(frozen=True)
@@ -65,7 +33,7 @@ class _Task:
     stages: tuple[Stage, ...]
 
     def as_written(self, failure: str = "") -> Outcome:
-        return Outcome(self.jaxpr, self.graph, self.graph, new_context(self.options, self.machine), failure)
+        return Outcome(self.jaxpr, self.graph, self.graph, Context(self.options, self.machine), failure)
 
 
 @collecting_rarely()
@@ -80,12 +48,8 @@ def rewrite(
         return _give_up(task, OptimizationError(cause + unmet))
     if not options.tune or stages != STAGES:
         return _rewrite(task, Choice())
-
-    def build(choice: Choice) -> Candidate:
-        outcome = _rewrite(task if choice == Choice() else replace(task, options=replace(options, strict=True)), choice)
-        return Candidate(outcome.runnable, outcome.context)
-
-    tuner = Tuner(jaxpr, options, machine, functools.partial(warn_once, options))
+    tuner, strict = Tuner(jaxpr, options, machine), replace(task, options=replace(options, strict=True))
+    build = lambda choice: _rewrite(task if choice == Choice() else strict, choice)
     return _rewrite(task, tuner.settle(build) if may_time else tuner.known())
 
 
@@ -100,12 +64,11 @@ def _rewrite(task: _Task, choice: Choice) -> Outcome:
     if outcome.runnable is not task.jaxpr:  # rules may have traded memory for time
         forms.append(task.as_written())
     with compat.standard_tracing(x64=has_wide_types(task.jaxpr)):
-        chosen, after = enforce([Form(x.after, x.runnable, x.context) for x in forms])
-    return replace(outcome, after=after, context=chosen.context)
+        return enforce(forms)
 
 
 def _attempt(task: _Task, choice: Choice, is_confined: bool) -> Outcome:
-    context = replace(new_context(task.options, task.machine), is_confined=is_confined)
+    context = Context(task.options, task.machine, is_confined)
     if task.options.tune:
         choice.impose(context)
     if context.layout:
@@ -124,7 +87,7 @@ def _give_up(task: _Task, error: Exception) -> Outcome:
     if task.options.strict:
         raise error
     cause = str(error) if isinstance(error, OptimizationError) else f"{type(error).__name__}: {error}"
-    warn_once(task.options, f"jaxshape runs the function as written, because {cause}")
+    task.options.warn(f"jaxshape runs the function as written, because {cause}")
     return task.as_written(cause)
 
 
@@ -145,34 +108,15 @@ def _objection_on_devices(outcome: Outcome) -> str | None:
         if context.options.strict:
             raise
         cause = f"the program could not be compiled on trial: {type(error).__name__}: {error}"
-        warn_once(context.options, f"jaxshape leaves as written what XLA partitions, because {cause}")
+        context.options.warn(f"jaxshape leaves as written what XLA partitions, because {cause}")
         return cause
     return objection(before, after, [aval.ndim for aval in avals])
 
 
 def run_stages(jaxpr: ClosedJaxpr, graph: Graph, context: Context, stages: tuple[Stage, ...]) -> Graph:
     """`graph` is that of `jaxpr`."""
-    rules = [rule for rule in (*context.options.rules, *builtin_rules()) if _is_active(rule, context)]
+    rules = [rule for rule in (*context.options.rules, *builtin_rules()) if context.permits(rule)]
     with compat.standard_tracing(x64=has_wide_types(jaxpr)):
         for stage in stages:
             graph = Engine([rule for rule in rules if stage in rule.stages], context).run(graph)
     return graph
-
-
-def new_context(options: Options, machine: Machine) -> Context:
-    platform = machine.platforms[0] if len(machine.platforms) == 1 else "any"
-    is_here = machine.devices > 1 and machine.platforms == default_machine().platforms
-    layout = machine.layout if is_here and machine.devices <= jax.device_count() else None
-    return Context(options, model_for(platform), machine.devices, layout)
-
-
-def warn_once(options: Options, message: str) -> None:
-    cause = message.partition(" at ")[0]  # the same failure in another signature or line is no news
-    if cause not in options.warned:
-        options.warned.add(cause)
-        warnings.warn(message, OptimizationWarning, stacklevel=2)
-
-
-def _is_active(rule: Rule, context: Context) -> bool:
-    is_here = rule.platforms is None or context.model.platform in rule.platforms
-    return is_here and context.options.permits(rule)

@@ -116,6 +116,13 @@ def test_refusals_and_advice():
     assert "donate_argnums" not in page(numerics="fast", donate_argnums=0)
 
 
+def test_advice_is_for_the_devices_that_the_program_runs_on():
+    """On one CPU this sort has a faster form at every level. On several it has none, whatever the level."""
+    rows = jax.NamedSharding(jax.make_mesh((8,), ("rows",), (jax.sharding.AxisType.Auto,)), jax.P("rows"))
+    report = jaxshape.explain(lambda x: jnp.sort(x)[:, -2:], jax.ShapeDtypeStruct((64, 4096), "float32", sharding=rows))
+    assert "lowers the estimate" not in words(report)
+
+
 def test_a_plan_shows_its_peak_and_its_shared_buffers():
     text = words(jaxshape.plan(lambda x: jnp.tanh(jnp.exp(x) @ x), f32(16, 16)))
     assert "Peak2.00 KiB Lower bound2.00 KiB Without sharing3.00 KiB" in text

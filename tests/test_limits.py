@@ -11,7 +11,7 @@ from support import assert_close, count_calls, draw
 
 import jaxshape
 from jaxshape import pipeline
-from jaxshape.ir.compat_calls import default_machine
+from jaxshape.ir.compat_devices import default_machine
 from jaxshape.rewrite.engine import MAX_NESTING
 from jaxshape.rewrite.errors import OptimizationError
 from jaxshape.rewrite.options import Options

@@ -11,7 +11,7 @@ import jaxshape
 from jaxshape import pipeline
 from jaxshape.catalog import builtin_rules
 from jaxshape.ir import compat
-from jaxshape.ir.compat_calls import default_machine
+from jaxshape.ir.compat_devices import default_machine
 from jaxshape.ir.properties import has_ordinary_params
 from jaxshape.rewrite.options import Options
 

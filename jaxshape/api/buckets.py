@@ -13,7 +13,7 @@ from jaxshape.api.shape_spec import Signature
 from jaxshape.api.sizes import Polymorphic, Trace
 from jaxshape.api.wrapper import Wrapper
 from jaxshape.ir import compat, compat_sizes, specialize
-from jaxshape.ir.compat_calls import default_machine
+from jaxshape.ir.compat_devices import default_machine
 from jaxshape.ir.export import to_jaxpr
 from jaxshape.rewrite.options import Options
 from jaxshape.runtime.buckets import BucketedProgram, Compiler
@@ -163,4 +163,4 @@ class Bucketed(Wrapper):
         return to_jaxpr(pipeline.rewrite(jaxpr, self._options, default_machine(), ("first", "main")).after)
 
     def _warn(self, cause: str) -> None:
-        pipeline.warn_once(self._options, f"jaxshape compiles for each size in spite of buckets, because {cause}.")
+        self._options.warn(f"jaxshape compiles for each size in spite of buckets, because {cause}.")

@@ -16,7 +16,8 @@ from jaxshape import pipeline
 from jaxshape.api.wrapper import Wrapper, flat_arguments
 from jaxshape.ir import compat
 from jaxshape.ir.compat import ClosedJaxpr
-from jaxshape.ir.compat_calls import default_machine, keep_p, optimized_p
+from jaxshape.ir.compat_calls import keep_p, optimized_p
+from jaxshape.ir.compat_devices import default_machine
 from jaxshape.measure.call import Call
 from jaxshape.measure.error import largest_difference
 from jaxshape.rewrite.errors import MismatchError

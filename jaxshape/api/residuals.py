@@ -15,14 +15,15 @@ from jaxshape.analysis.sizes import is_static, known_less
 from jaxshape.ir import compat
 from jaxshape.ir.builder import Builder, from_jaxpr, is_too_large
 from jaxshape.ir.compat import ClosedJaxpr
-from jaxshape.ir.compat_calls import Split, default_machine
-from jaxshape.ir.compat_devices import has_automatic_axes
+from jaxshape.ir.compat_calls import Split
+from jaxshape.ir.compat_devices import default_machine, has_automatic_axes
 from jaxshape.ir.compat_loops import branch_platforms
 from jaxshape.ir.export import evaluate, to_jaxpr
 from jaxshape.ir.graph import Graph, Node, ancestors, constant_p
 from jaxshape.ir.origin import Origin
 from jaxshape.ir.properties import VIEWS, named
 from jaxshape.memory.sizes import nbytes
+from jaxshape.rewrite.context import Context
 from jaxshape.rewrite.errors import OptimizationError
 from jaxshape.rewrite.options import Options
 
@@ -91,7 +92,7 @@ def _is_too_large(saved: list[Node], options: Options) -> bool:
 
 def _vanishing(joint: Graph, options: Options) -> set[Node]:
     """The operations of which rewriting leaves no trace. What replaces a node inherits its origin."""
-    context = pipeline.new_context(replace(options, memory_limit=None, tune=False), default_machine())
+    context = Context(replace(options, memory_limit=None, tune=False), default_machine())
     jaxpr = to_jaxpr(joint)
     try:
         rewritten = pipeline.run_stages(jaxpr, from_jaxpr(jaxpr), context, ("first", "early", "main"))

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import jax
 from jax.extend.core import JaxprEqn
 
-from jaxshape import pipeline
 from jaxshape.analysis.sizes import Size, is_static
 from jaxshape.api.shape_spec import ShapeSpec, Signature
 from jaxshape.ir import compat, compat_comparisons, compat_sizes, specialize
@@ -97,5 +96,4 @@ class Polymorphic:
         advice = "Use x.shape[0] for len(x), jax.numpy for arithmetic on it, and the spec 'n + 4' for at least 5."
         if self._options.strict:
             raise ValueError(f"The function cannot be traced with symbolic sizes ({cause}). {advice}") from error
-        message = f"jaxshape traces and compiles for each size, since symbolic sizes fail ({cause}). {advice}"
-        pipeline.warn_once(self._options, message)
+        self._options.warn(f"jaxshape traces and compiles for each size, since symbolic sizes fail ({cause}). {advice}")

@@ -9,7 +9,7 @@ from jaxshape import pipeline
 from jaxshape.api.wrapper import Wrapper, flat_arguments
 from jaxshape.ir import compat
 from jaxshape.ir.builder import is_too_large
-from jaxshape.ir.compat_calls import Machine
+from jaxshape.ir.compat_devices import Machine
 from jaxshape.ir.compat_traced import Boundary, boundary
 from jaxshape.memory.planner import place
 from jaxshape.memory.steps import split

@@ -14,14 +14,16 @@ from jaxshape.api.options import is_switched_off, parse
 from jaxshape.api.residuals import recut
 from jaxshape.api.unwrap import remember
 from jaxshape.ir import compat
-from jaxshape.ir.compat_calls import Call, Machine, keep_p, optimized_p
+from jaxshape.ir.compat_calls import Call, keep_p, optimized_p
+from jaxshape.ir.compat_devices import Machine
 from jaxshape.rewrite.options import Options
+from jaxshape.rewrite.outcome import Outcome
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 _NEEDS_JIT = ("check", "shapes", "buckets", "mode")
 
-listeners: list[Callable[[pipeline.Outcome], None]] = []  # are told of each program that is lowered
+listeners: list[Callable[[Outcome], None]] = []  # are told of each program that is lowered
 _is_paused = contextvars.ContextVar("is_paused", default=False)
 
 

@@ -15,7 +15,7 @@ from absl import app, flags, logging
 from jax import lax
 
 from jaxshape.analysis.cost import RATES_FILE, model_for, read_rates
-from jaxshape.ir.compat_calls import default_machine
+from jaxshape.ir.compat_devices import default_machine
 from jaxshape.measure.call import Call
 from jaxshape.measure.timing import time_in_turns
 from jaxshape.system.files import write_whole

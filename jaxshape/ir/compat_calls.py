@@ -8,28 +8,19 @@ from typing import Any, NamedTuple
 
 import jax
 from jax._src import checkify, core
-from jax._src.interpreters import ad, batching, mlir
-from jax._src.interpreters import partial_eval as pe
-from jax._src.state import discharge
-from jax._src.util import merge_lists, split_list, subs_list, weakref_lru_cache
+from jax._src.interpreters import ad, mlir
+from jax._src.util import split_list, subs_list
 from jax.experimental.key_reuse import _core as key_reuse
 
 from jaxshape.ir import compat
 from jaxshape.ir.compat import ClosedJaxpr, Primitive
-from jaxshape.ir.compat_devices import Layout, device_count, layout_in_module, placement_of
+from jaxshape.ir.compat_call_rules import register_call_rules, with_zeros
+from jaxshape.ir.compat_devices import Machine, default_machine, device_count, layout_in_module
 from jaxshape.ir.compat_interpreters import teach_interpreters
 from jaxshape.ir.properties import with_types_of
 
 _call_rules: Any = importlib.import_module("jax._src.lax.eval_jaxpr")
 _HAS_CALL_RULES = compat.VERSION >= (0, 11)
-
-
-class Machine(NamedTuple):
-    """What a program is being lowered for."""
-
-    platforms: tuple[str, ...]
-    devices: int = 1  # over which XLA may partition it by itself
-    layout: Layout | None = None  # on several devices, if it is known
 
 
 class Split(NamedTuple):
@@ -96,20 +87,6 @@ def _run(body: Callable[..., ClosedJaxpr], *operands: Any, **params: Any) -> lis
     return core.jaxpr_as_fun(body(default_machine(), **params))(*operands)
 
 
-def default_machine() -> Machine:
-    platform = jax.default_backend()
-    if platform == "gpu":
-        platform = "rocm" if "rocm" in jax.devices()[0].client.platform_version.lower() else "cuda"
-    return Machine((platform,))
-
-
-def machine_for(arguments: Sequence[Any], results: Sequence[Any]) -> Machine:
-    """That of a program whose arguments and results have these shardings. None stands for any."""
-    devices = max((x.num_devices for x in (*arguments, *results) if x), default=1)
-    layout = Layout(tuple(map(placement_of, arguments)), tuple(map(placement_of, results)))
-    return Machine(default_machine().platforms, devices, layout if any((*layout.arguments, *layout.results)) else None)
-
-
 def _lower(body: Callable[..., ClosedJaxpr], ctx: Any, *operands: Any, **params: Any) -> Any:
     """Emits the body in place, so that a body left as it is gives the very module that `jax.jit` gives."""
     module = ctx.module_context
@@ -147,39 +124,8 @@ def _register_transformations(call: Call) -> None:
         checkify.error_checks[call] = lambda *args, call_jaxpr, **_: checkify.error_checks[_call_rules.eval_jaxpr_p](
             *args, call_jaxpr=call_jaxpr
         )
-        return
-    checkify.error_checks[call] = _check
-    call.def_effectful_abstract_eval(
-        lambda *_, call_jaxpr, **__: (call_jaxpr.out_avals, core.positional_effects(call_jaxpr))
-    )
-    call.to_lojax = lambda *args, call_jaxpr, **_: core.jaxpr_as_fun(call_jaxpr)(*args)  # type: ignore[method-assign]
-    ad.primitive_jvps[call] = functools.partial(_jvp, call)
-    ad.fancy_transposes[call] = functools.partial(_transpose, call)
-    batching.fancy_primitive_batchers[call] = functools.partial(_batch, call)
-    pe.custom_partial_eval_rules[call] = functools.partial(_partial_eval, call)
-    pe.dce_rules[call] = pe.dce_rules[core.closed_call_p]
-    pe.partial_eval_jaxpr_custom_rules[call] = pe.partial_eval_jaxpr_custom_rules[core.closed_call_p]
-    discharge.register_discharge_rule(call)(functools.partial(_discharge, call))
-
-
-def _check(error: Any, enabled: Any, *operands: Any, call_jaxpr: ClosedJaxpr, **_: Any) -> Any:
-    """Checks belong to the operations as written, so the call dissolves."""
-    return checkify.checkify_jaxpr(call_jaxpr, enabled, error, *operands)
-
-
-def _with_zeros(values: Sequence[Any], present: Sequence[bool], jaxpr: ClosedJaxpr) -> list[Any]:
-    rest = iter(values)
-    pairs = zip(present, jaxpr.out_avals, strict=True)
-    return [next(rest) if there else ad.Zero(aval.to_tangent_aval()) for there, aval in pairs]
-
-
-def _jvp(call: Call, primals: Any, tangents: Any, *, call_jaxpr: ClosedJaxpr, **params: Any) -> Any:
-    present = [type(tangent) is not ad.Zero for tangent in tangents]
-    jaxpr, present_out = ad.jvp_jaxpr(call_jaxpr, present, False)
-    nonzero = [tangent for tangent in tangents if type(tangent) is not ad.Zero]
-    results = call.bind(*primals, *nonzero, call_jaxpr=jaxpr, **params)
-    results, tangents_out = split_list(results, [len(present_out)])
-    return results, _with_zeros(tangents_out, present_out, call_jaxpr)
+    else:
+        register_call_rules(call)
 
 
 def _linearize(
@@ -208,66 +154,11 @@ def _linearize(
         tangents = tangents[len(tangents) - len(present) :]  # newer versions put empty structured residuals first
         nonzero = [ad.instantiate_zeros(x) for x, there in zip(tangents, present, strict=True) if there]
         results = call.bind(*residuals, *nonzero, call_jaxpr=split.linear, **params)
-        return _with_zeros(results, present_out, call_jaxpr)
+        return with_zeros(results, present_out, call_jaxpr)
 
     if _HAS_CALL_RULES:
         return results, present_out, residuals, structured.update([]).unflatten(), push_forward
     return results, present_out, residuals, push_forward
-
-
-def _transpose(call: Call, cotangents: Any, *operands: Any, call_jaxpr: ClosedJaxpr, **params: Any) -> None:
-    known, kinds = ad.project_accums(operands)
-    leaves, tree = jax.tree.flatten((known, cotangents))
-    jaxpr, tree_out = _transposed(call_jaxpr, tree, tuple(map(jax.typeof, leaves)), kinds)
-    results = tree_out.unflatten(call.bind(*leaves, call_jaxpr=jaxpr, **params))
-    for operand, cotangent in zip(operands, results, strict=True):
-        if isinstance(operand, ad.ValAccum):
-            operand.accum(cotangent)
-
-
-@weakref_lru_cache
-def _transposed(closed: ClosedJaxpr, tree: Any, avals: Any, kinds: Any) -> tuple[ClosedJaxpr, Any]:
-    trees = []
-
-    def backward(*leaves: Any) -> list[Any]:
-        known, cotangents = tree.unflatten(leaves)
-        operands = ad.unproject_accums(kinds, known)
-        ad.backward_pass3(closed.jaxpr, False, closed.consts, operands, cotangents)
-        results, tree_out = jax.tree.flatten([x.freeze() if isinstance(x, ad.ValAccum) else None for x in operands])
-        trees.append(tree_out)
-        return results
-
-    backward.__qualname__ = backward.__name__ = closed.jaxpr.debug_info.func_name  # for reports
-    return compat.trace(backward, avals)[0], trees[0]
-
-
-def _batch(call: Call, axis: Any, operands: Any, axes: Any, *, call_jaxpr: ClosedJaxpr, **params: Any) -> Any:
-    jaxpr, axes_out = batching.batch_jaxpr2(call_jaxpr, axis, tuple(axes))
-    return call.bind(*operands, call_jaxpr=jaxpr, **params), axes_out
-
-
-def _partial_eval(call: Call, trace: Any, *tracers: Any, call_jaxpr: ClosedJaxpr, **params: Any) -> Any:
-    unknown = [not tracer.pval.is_known() for tracer in tracers]
-    now, later, unknown_out, saved = pe.partial_eval_jaxpr_nounits(call_jaxpr, unknown, instantiate=False)
-    known = [tracer.pval.get_known() for tracer in tracers if tracer.pval.is_known()]
-    results = call.bind(*known, call_jaxpr=now, **params)
-    results, residuals = split_list(results, [len(results) - len(saved)])
-    operands = [*map(trace.new_instantiated_const, residuals), *(x for x in tracers if not x.pval.is_known())]
-    pending = [pe.JaxprTracer(trace, pe.PartialVal.unknown(aval), None) for aval in later.out_avals]
-    found, where = core.positional_effects(later), pe.source_info_util.current()
-    recipe = pe.new_eqn_recipe(trace, operands, pending, call, {**params, "call_jaxpr": later}, found, where)
-    for tracer in pending:
-        tracer.recipe = recipe
-    if pe.effects.partial_eval_kept_effects.filter_in(later.effects):
-        trace.effect_handles.append(pe.EffectHandle(operands, recipe))
-    return merge_lists(unknown_out, results, pending)
-
-
-def _discharge(call: Call, avals: Any, _: Any, *operands: Any, call_jaxpr: ClosedJaxpr, **params: Any) -> Any:
-    jaxpr = discharge.discharge_state(call_jaxpr)
-    results, contents = split_list(call.bind(*operands, call_jaxpr=jaxpr, **params), [len(call_jaxpr.out_avals)])
-    rest = iter(contents)
-    return [next(rest) if isinstance(aval, discharge.AbstractRef) else None for aval in avals], results
 
 
 optimized_p = Call("optimized")

@@ -8,8 +8,7 @@ from typing import NamedTuple
 from jax._src import core
 
 from jaxshape.ir.compat import VERSION, ClosedJaxpr, is_array
-from jaxshape.ir.compat_calls import default_machine
-from jaxshape.ir.compat_devices import Layout, lower_alone
+from jaxshape.ir.compat_devices import Layout, default_machine, lower_alone
 from jaxshape.measure.hlo import array_bytes, assigned_bytes, computations
 
 _LIBRARY_CALL = re.compile(r"kind=kCustom, calls=%([\w.-]+)")

@@ -32,6 +32,33 @@ class Layout(NamedTuple):
     results: tuple[Placement | None, ...]
 
 
+class Machine(NamedTuple):
+    """What a program is being lowered for."""
+
+    platforms: tuple[str, ...]
+    devices: int = 1  # over which XLA may partition it by itself
+    layout: Layout | None = None  # on several devices, if it is known
+
+    @property
+    def is_here(self) -> bool:
+        """Whether this process has its devices."""
+        return self.platforms == default_machine().platforms and self.devices <= jax.device_count()
+
+
+def default_machine() -> Machine:
+    platform = jax.default_backend()
+    if platform == "gpu":
+        platform = "rocm" if "rocm" in jax.devices()[0].client.platform_version.lower() else "cuda"
+    return Machine((platform,))
+
+
+def machine_for(arguments: Sequence[Any], results: Sequence[Any]) -> Machine:
+    """That of a program whose arguments and results have these shardings. None stands for any."""
+    devices = max((x.num_devices for x in (*arguments, *results) if x), default=1)
+    layout = Layout(tuple(map(placement_of, arguments)), tuple(map(placement_of, results)))
+    return Machine(default_machine().platforms, devices, layout if any((*layout.arguments, *layout.results)) else None)
+
+
 def device_count(axis_context: Any) -> int:
     """Over how many devices XLA may partition what is being lowered. A `shard_map` takes its axes away."""
     if hasattr(axis_context, "manual_axes"):

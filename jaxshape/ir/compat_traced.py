@@ -8,7 +8,7 @@ import jax
 from jax._src.sharding_impls import UnspecifiedValue
 
 from jaxshape.ir.compat import ClosedJaxpr, Tracer, expanded
-from jaxshape.ir.compat_calls import Machine, machine_for
+from jaxshape.ir.compat_devices import Machine, machine_for
 
 
 @dataclass(frozen=True)

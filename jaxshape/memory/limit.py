@@ -1,7 +1,7 @@
 """Holds a program to `memory_limit`, or refuses it. The estimate guides the search, and XLA has the last word."""
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from dataclasses import replace
 
 from jaxshape.analysis.cost import Cost
 from jaxshape.analysis.sizes import is_static
@@ -21,6 +21,7 @@ from jaxshape.memory.sizes import nbytes
 from jaxshape.memory.steps import split
 from jaxshape.rewrite.context import Context, Rewrite
 from jaxshape.rewrite.errors import Refusal
+from jaxshape.rewrite.outcome import Outcome
 
 _ATTEMPTS = 4  # searches, each with a budget that is corrected by what XLA made of the last
 _HEADROOM = 0.9  # the share of the limit that a search aims for
@@ -28,33 +29,25 @@ _ALWAYS_STORED = named("dot_general conv_general_dilated")  # one that exceeds t
 _ROOMY = 8  # a program is not compiled to be checked if all its values fit this many times
 
 
-class Form(NamedTuple):
-    """One way to write the program."""
-
-    graph: Graph
-    jaxpr: ClosedJaxpr  # what would run, if it is left as it is
-    context: Context
-
-
-def enforce(forms: Sequence[Form]) -> tuple[Form, Graph]:
-    """The first form that is within the limit or can be brought there, and the graph that is."""
+def enforce(forms: Sequence[Outcome]) -> Outcome:
+    """The first form of the program that is within the limit or can be brought there, once it is."""
     limit = forms[0].context.options.memory_limit
     assert limit is not None
-    _require_static(forms[0].graph)
+    _require_static(forms[0].after)
     reached: list[tuple[int, Graph]] = []
     for form in forms:
-        start = Candidate(form.graph, (), form.context.model)
-        if _ROOMY * (start.peak + sum(map(nbytes, (*form.graph.inputs, *form.graph.nodes)))) <= limit:
-            return form, form.graph
+        start = Candidate(form.after, (), form.context.model)
+        if _ROOMY * (start.peak + sum(map(nbytes, (*form.after.inputs, *form.after.nodes)))) <= limit:
+            return form
         before, layout = start.peak, form.context.layout
-        if layout or not any(node.primitive in _ALWAYS_STORED and nbytes(node) > limit for node in form.graph.nodes):
-            if (before := _peak(start, form.jaxpr, form.context)) <= limit:
-                return form, form.graph
-            reached.append((before, form.graph))
+        if layout or not any(node.primitive in _ALWAYS_STORED and nbytes(node) > limit for node in form.after.nodes):
+            if (before := _peak(start, form.runnable, form.context)) <= limit:
+                return form
+            reached.append((before, form.after))
         for peak, candidate in _attempts(start, limit, max(start.peak / before, 1) if layout else 1, form.context):
             if peak <= limit:
                 _record(start, before, candidate, peak, form.context)
-                return form, candidate.graph
+                return replace(form, after=candidate.graph)
             reached.append((peak, candidate.graph))
     raise Refusal(_nothing_fits(limit, *min(reached, key=lambda pair: pair[0])))
 

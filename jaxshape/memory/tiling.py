@@ -34,7 +34,7 @@ _MEMORY_BOUND = FUSED | REDUCTIONS | named("dot_general gather scatter-add")
 def tile_for_cache(graph: Graph, context: Context) -> Graph | None:
     """A large intermediate that is made and used a tile at a time stays in cache, and needs no fresh pages."""
     # A loop's buffers are mapped once for all its trips, and a part of a sharded axis would have to move.
-    if context.options.memory_limit is not None or context.enclosing or context.devices > 1:
+    if context.options.memory_limit is not None or context.enclosing or context.machine.devices > 1:
         return None
     avals = [aval for node in graph.nodes for aval in node.avals if compat.is_array(aval)]
     model, cache = context.model, caches(context.model)

@@ -14,7 +14,7 @@ from jaxshape.memory.planner import peak_bytes, place
 from jaxshape.memory.program import Placement
 from jaxshape.memory.steps import Steps, split
 from jaxshape.memory.validator import validate
-from jaxshape.pipeline import Outcome
+from jaxshape.rewrite.outcome import Outcome
 
 _WHOLE = "What XLA spreads over the devices by itself counts whole here."
 
@@ -45,7 +45,7 @@ class Staged:
     def on_one_device(self) -> str:
         """On several devices, what falls to each. Only XLA knows that, so it compiles the program on trial."""
         context = self.outcome.context
-        if context.devices == 1:
+        if (devices := context.machine.devices) == 1:
             return ""
         if context.layout is None or self.outcome.failure:
             return f"{_WHOLE} Each device may take a share of it."
@@ -55,7 +55,7 @@ class Staged:
             return f"{_WHOLE} The share of a device is not known, since a trial compilation failed: {headline(error)}."
         seconds = " -> ".join(format_seconds(x.seconds) for x in forms)
         peaks = " -> ".join("unknown" if x.peak_bytes is None else format_bytes(x.peak_bytes) for x in forms)
-        return f"{_WHOLE} On one of the {context.devices}: an estimated {seconds}, with a peak of {peaks} when fused."
+        return f"{_WHOLE} On one of the {devices}: an estimated {seconds}, with a peak of {peaks} when fused."
 
 
 Stager = Callable[..., tuple[Staged, list[Any]]]  # from arguments, to their program and their leaves

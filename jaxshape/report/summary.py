@@ -3,8 +3,8 @@
 from collections import Counter, defaultdict
 
 from jaxshape.ir.origin import Source
-from jaxshape.pipeline import Outcome
 from jaxshape.report.text import counted, described, section
+from jaxshape.rewrite.outcome import Outcome
 
 
 class Summary:

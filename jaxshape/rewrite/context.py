@@ -3,9 +3,9 @@
 import math
 from dataclasses import dataclass, field
 
-from jaxshape.analysis.cost import Cost, CostModel
+from jaxshape.analysis.cost import Cost, CostModel, model_for
 from jaxshape.ir.compat import manual_axes
-from jaxshape.ir.compat_devices import Layout
+from jaxshape.ir.compat_devices import Layout, Machine
 from jaxshape.ir.graph import Node
 from jaxshape.ir.origin import Origin, Source
 from jaxshape.rewrite.options import Options
@@ -52,20 +52,27 @@ class Declined:
 @dataclass
 class Context:
     options: Options
-    model: CostModel
-    devices: int = 1  # over which XLA may partition the program by itself
-    layout: Layout | None = None  # on those devices, if a form of the program can be compiled there by itself
+    machine: Machine
     is_confined: bool = False  # whether rules must leave alone what XLA partitions
     rewrites: list[Rewrite] = field(default_factory=list)
     declined: dict[tuple[str, Origin], Declined] = field(default_factory=dict)
     enclosing: tuple[Node, ...] = ()  # the loops, branches and calls around the graph at hand, outermost first
     rule: Rule = field(init=False)  # the one at work
+    model: CostModel = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.model = model_for(self.machine.platforms[0] if len(self.machine.platforms) == 1 else "any")
+
+    @property
+    def layout(self) -> Layout | None:
+        """That of the program on several devices, if a form of it can be compiled there by itself."""
+        return self.machine.layout if self.machine.devices > 1 and self.machine.is_here else None
 
     @property
     def is_partitioned(self) -> bool:
         """Whether XLA may spread the graph at hand over several devices. A `shard_map` takes its axes away."""
         maps = (node.params for node in self.enclosing if node.primitive.name == "shard_map")
-        return self.devices > math.prod(x["mesh"].shape[name] for x in maps for name in manual_axes(x))
+        return self.machine.devices > math.prod(x["mesh"].shape[name] for x in maps for name in manual_axes(x))
 
     @property
     def runs(self) -> float:
@@ -76,6 +83,9 @@ class Context:
     def gains(self) -> list[Rewrite]:
         """The rewrites that do more than tidy up."""
         return [rewrite for rewrite in self.rewrites if not rewrite.is_tidying]
+
+    def permits(self, rule: Rule) -> bool:
+        return (rule.platforms is None or self.model.platform in rule.platforms) and self.options.permits(rule)
 
     def record(self, origin: Origin, before: Cost | None = None, after: Cost | None = None, detail: str = "") -> None:
         rule, costs = self.rule, (before or Cost(), after or Cost())

@@ -1,9 +1,11 @@
 """What the user asked of one optimized function."""
 
 import os
+import warnings
 from dataclasses import dataclass, field
 from typing import Any
 
+from jaxshape.rewrite.errors import OptimizationWarning
 from jaxshape.rewrite.rule import LEVELS, Numerics, Rule
 
 
@@ -21,10 +23,16 @@ class Options:
     mode: str = "fused"
     memory_limit: int | None = None
     tune: bool | os.PathLike[str] = False
-    warned: set[str] = field(default_factory=set, repr=False)  # each warning is given once
+    warned: set[str] = field(default_factory=set, repr=False)
 
     def __repr__(self) -> str:
         return f"Options({self.numerics})"
+
+    def warn(self, message: str) -> None:
+        """Once for each cause: the same failure in another signature or at another line is no news."""
+        if (cause := message.partition(" at ")[0]) not in self.warned:
+            self.warned.add(cause)
+            warnings.warn(message, OptimizationWarning, stacklevel=2)
 
     def allows(self, numerics: Numerics) -> bool:
         return LEVELS.index(numerics) <= LEVELS.index(self.numerics)

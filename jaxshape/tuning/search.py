@@ -3,14 +3,13 @@
 import sys
 from collections import Counter
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
-from jaxshape.ir.builder import body_graph
-from jaxshape.ir.compat import ClosedJaxpr
 from jaxshape.measure.measurement import format_seconds
 from jaxshape.measure.timing import time_in_turns
 from jaxshape.rewrite.context import Context
 from jaxshape.rewrite.errors import OptimizationError, Refusal
+from jaxshape.rewrite.outcome import Outcome
 from jaxshape.tuning import rehearsal
 from jaxshape.tuning.choice import Choice, Referee
 from jaxshape.tuning.fingerprint import fingerprint
@@ -21,21 +20,16 @@ _MARGIN = 0.03  # the share by which a candidate must win, so that noise decides
 _HOPELESS = 3  # a candidate whose first runs take this many times as long needs no more
 
 
-class Candidate(NamedTuple):
-    jaxpr: ClosedJaxpr
-    context: Context
-
-
-def fastest(build: Callable[[Choice], Candidate], device: Any, name: str) -> tuple[Choice, dict[str, float]]:
+def fastest(build: Callable[[Choice], Outcome], device: Any, name: str) -> tuple[Choice, dict[str, float]]:
     """The choice, and the seconds of each candidate that was timed."""
     best, first = Choice(), build(Choice())
-    changes, seen = [*_changes(first.context), Choice(as_written=True)], {fingerprint(first.jaxpr)}
+    changes, seen = [*_changes(first.context), Choice(as_written=True)], {fingerprint(first.runnable)}
     times: dict[str, float] = {}
     arguments, incumbent = None, None
     for place, change in enumerate(changes, 1):
         choice = change if change.as_written else best | change
         try:
-            jaxpr = build(choice).jaxpr
+            jaxpr = build(choice).runnable
         except (OptimizationError, Refusal) as error:  # it does not fit the memory limit, or does not settle
             _show(f"{name} [{place}/{len(changes)}] {choice}: left out, because {error}")
             continue
@@ -44,8 +38,8 @@ def fastest(build: Callable[[Choice], Candidate], device: Any, name: str) -> tup
         seen.add(identity)
         if incumbent is None or arguments is None:
             _show(f"{name} on {device.device_kind}: timing up to {len(changes) + 1} candidates")
-            arguments = rehearsal.made_up_arguments([x.aval for x in body_graph(jaxpr).inputs], device)
-            incumbent = rehearsal.timer(first.jaxpr, arguments)
+            arguments = rehearsal.made_up_arguments([x.aval for x in first.before.inputs], device)
+            incumbent = rehearsal.timer(first.runnable, arguments)
         challenger = rehearsal.timer(jaxpr, arguments)
         old, new = _race(incumbent, challenger)
         times[str(best)], times[str(choice)] = old, new

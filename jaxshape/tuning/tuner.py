@@ -10,28 +10,29 @@ from typing import Any
 
 import jax
 
+from jaxshape.analysis.sizes import is_static
 from jaxshape.ir import compat_distributed
-from jaxshape.ir.builder import body_graph
 from jaxshape.ir.compat import ClosedJaxpr
-from jaxshape.ir.compat_calls import Machine, default_machine
+from jaxshape.ir.compat_devices import Machine, default_machine
 from jaxshape.rewrite.errors import Refusal
 from jaxshape.rewrite.options import Options
+from jaxshape.rewrite.outcome import Outcome
 from jaxshape.tuning.choice import Choice
 from jaxshape.tuning.fingerprint import digest, fingerprint
-from jaxshape.tuning.search import Candidate, fastest
+from jaxshape.tuning.search import fastest
 from jaxshape.tuning.store import Entry, default_folder
 
 
 class Tuner:
-    def __init__(self, jaxpr: ClosedJaxpr, options: Options, machine: Machine, warn: Callable[[str], None]) -> None:
-        self._jaxpr, self._options, self._warn = jaxpr, options, warn
+    def __init__(self, jaxpr: ClosedJaxpr, options: Options, machine: Machine) -> None:
+        self._jaxpr, self._options = jaxpr, options
         self._device = _local_device(machine)
         rules = [rule.name for rule in options.rules]
         settings = options.numerics, sorted(options.disable), rules, options.memory_limit
         self._program = digest(fingerprint(jaxpr), settings, tuple(machine))
         self._setting = {"device": _describe(self._device), **_versions()}
         folder = Path(options.tune) if isinstance(options.tune, os.PathLike) else default_folder()
-        self._entry = Entry(folder, digest(self._program, self._setting), warn)
+        self._entry = Entry(folder, digest(self._program, self._setting), options.warn)
 
     def known(self) -> Choice:
         """The choice as it stands, without running anything."""
@@ -39,18 +40,17 @@ class Tuner:
             return Choice.from_json(json.loads(shared))
         return self._entry.load() or Choice()
 
-    def settle(self, build: Callable[[Choice], Candidate]) -> Choice:
+    def settle(self, build: Callable[[Choice], Outcome]) -> Choice:
         """Processes under `jax.distributed` must run one program, so the first to decide does so for all."""
         if (shared := compat_distributed.lookup(self._program)) is None:
             own = self._entry.load() or self._measure(build)
             shared = compat_distributed.propose(self._program, json.dumps(own.to_json()))
         return Choice.from_json(json.loads(shared))
 
-    def _measure(self, build: Callable[[Choice], Candidate]) -> Choice:
+    def _measure(self, build: Callable[[Choice], Outcome]) -> Choice:
         name = self._jaxpr.jaxpr.debug_info.func_name
         if obstacle := self._obstacle():
-            self._warn(f"jaxshape cannot tune {name}, because {obstacle}. The cost model chooses.")
-            return Choice()
+            return self._untimed(f"cannot tune {name}, because {obstacle}")
         try:
             with jax.debug_nans(False), jax.debug_infs(False), compat_distributed.on_one_device(self._device):
                 choice, times = fastest(build, self._device, name)
@@ -59,18 +59,20 @@ class Tuner:
         except Exception as error:
             if self._options.strict:
                 raise
-            self._warn(f"jaxshape could not time {name}: {type(error).__name__}: {error}. The cost model chooses.")
-            return Choice()
+            return self._untimed(f"could not time {name}: {type(error).__name__}: {error}")
         self._entry.save(choice, {"function": name, **self._setting, "seconds": times})
         return choice
+
+    def _untimed(self, complaint: str) -> Choice:
+        self._options.warn(f"jaxshape {complaint}. The cost model chooses.")
+        return Choice()
 
     def _obstacle(self) -> str | None:
         if self._device is None:
             return "it is being lowered for a device that is not here"
         if compat_distributed.is_on_a_shard():
             return "it runs inside a shard_map. Optimize the function around that instead"
-        avals = [node.aval for node in body_graph(self._jaxpr).inputs]
-        if not all(type(size) is int for aval in avals for size in getattr(aval, "shape", ())):
+        if not all(is_static(getattr(aval, "shape", ())) for aval in self._jaxpr.in_avals):
             return "its sizes are symbolic"
 
 

@@ -18,7 +18,7 @@ from jaxshape.analysis.crossovers import crossovers_for
 from jaxshape.api.options import parse
 from jaxshape.catalog import builtin_rules
 from jaxshape.ir import compat
-from jaxshape.ir.compat_calls import Machine
+from jaxshape.ir.compat_devices import Machine
 from jaxshape.rewrite.editor import Editor
 
 _KINDS = {"f": "float", "bf": "bfloat", "i": "int", "u": "uint", "c": "complex"}

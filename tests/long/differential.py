@@ -38,7 +38,7 @@ from jaxshape.analysis.cost import model_for
 from jaxshape.api.options import parse
 from jaxshape.catalog import builtin_rules
 from jaxshape.ir.compat import expanded
-from jaxshape.ir.compat_calls import default_machine
+from jaxshape.ir.compat_devices import default_machine
 from jaxshape.rewrite.errors import OptimizationError, Refusal
 
 _MAX_SECONDS = 3  # for one program

@@ -11,7 +11,6 @@ from markupsafe import Markup
 
 from jaxshape import pipeline
 from jaxshape.ir.builder import is_too_large
-from jaxshape.ir.compat_calls import default_machine
 from jaxshape.ir.properties import operation_count
 from jaxshape.measure.measurement import format_bytes, format_number, format_seconds
 from jaxshape.memory import planner
@@ -28,6 +27,7 @@ from jaxshape.report.html.source import excerpts
 from jaxshape.report.staged import Staged
 from jaxshape.report.text import counted
 from jaxshape.rewrite.context import Rewrite
+from jaxshape.rewrite.outcome import Outcome
 from jaxshape.rewrite.rule import LEVELS
 
 _LARGE = 1000  # operations, past which a page leaves out what takes long and tells little
@@ -114,12 +114,12 @@ def _memory(staged: Staged, with_original: bool) -> dict[str, Any]:
     }
 
 
-def _offers(outcome: pipeline.Outcome) -> Iterator[Offer]:
+def _offers(outcome: Outcome) -> Iterator[Offer]:
     """Rewrites the program again at each looser level, and tells of those that gain clearly."""
     model, options, best = outcome.context.model, outcome.context.options, outcome
     for level in LEVELS[LEVELS.index(options.numerics) + 1 :]:
         looser = dataclasses.replace(options, numerics=level, tune=False)
-        other = pipeline.rewrite(outcome.original, looser, default_machine())
+        other = pipeline.rewrite(outcome.original, looser, outcome.context.machine)
         costs = model.of_graph(best.after), model.of_graph(other.after)
         known = {(x.rule, x.source, x.detail) for x in best.context.rewrites}
         new = [x for x in other.context.gains if (x.rule, x.source, x.detail) not in known]
