@@ -14,7 +14,7 @@ import numpy as np
 from jax import lax
 
 import jaxshape
-from jaxshape.ir.properties import bodies
+from jaxshape.ir.properties import operation_count
 from jaxshape.measure.call import Call
 from jaxshape.measure.timing import time_in_turns
 
@@ -27,23 +27,18 @@ def seconds(action):
     return time.perf_counter() - start
 
 
-def ratio(first, second, *args):
+def ratio(first, second, *args, budget=0.5):
     """The time of `first` over that of `second`."""
     calls = [Call(first, args), Call(second, args)]
     for call in calls:
         call.seconds()
-    times = time_in_turns({place: call.seconds for place, call in enumerate(calls)}, budget=0.5)
+    times = time_in_turns({place: call.seconds for place, call in enumerate(calls)}, budget)
     return times[0].value / times[1].value
 
 
 def rewriting_seconds(fun, *args):
     jax.jit(fun).trace(*args)  # so that tracing is not counted
     return seconds(lambda: jaxshape.explain(fun, *args))
-
-
-def equations(jaxpr):
-    """Those of nested calls too."""
-    return sum(1 + sum(map(equations, bodies(eqn.params))) for eqn in jaxpr.eqns)
 
 
 def training_step(layers, x):
@@ -120,7 +115,7 @@ def rewriting():
     print(f"loading the rules, once for a process: {rewriting_seconds(chain(1), normal(4, 4)):.2f} s")
     args = training_arguments(23)
     ours, lowered = rewriting_seconds(training_step, *args), jax.jit(training_step).lower(*args)
-    count = equations(jax.make_jaxpr(training_step)(*args))
+    count = operation_count(jax.make_jaxpr(training_step)(*args))
     print(f"{count} equations: rewriting {ours:.2f} s, XLA's compile {seconds(lowered.compile):.2f} s")
 
     short, long = (rewriting_seconds(chain(length), normal(4, 4)) for length in (5_000, 50_000))
