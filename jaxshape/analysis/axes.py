@@ -18,7 +18,7 @@ from jaxshape.analysis.sizes import is_static
 from jaxshape.ir.compat import Aval, is_array
 from jaxshape.ir.compat_loops import scan_layout
 from jaxshape.ir.graph import Node
-from jaxshape.ir.properties import ELEMENTWISE, REDUCTIONS, has_only_threefry_keys
+from jaxshape.ir.properties import ELEMENTWISE, REDUCTIONS, SCATTERS, has_only_threefry_keys, other_axes
 
 
 class Passage(NamedTuple):
@@ -73,10 +73,6 @@ def _passes(*names: str) -> Callable[[Rule], Rule]:
         return rule
 
     return register
-
-
-def _others(rank: int, *taken: Sequence[int]) -> list[int]:
-    return [axis for axis in range(rank) if not any(axis in axes for axes in taken)]
 
 
 def _in_place(node: Node, axes: Sequence[int], arrays: int | None = None) -> Iterator[Passage]:
@@ -140,37 +136,32 @@ def _reshape(node: Node) -> Iterator[Passage]:
 
 @_passes("stack")
 def _stack(node: Node) -> Iterator[Passage]:
-    for source, axis in enumerate(_others(node.ndim, [node.axis])):
+    for source, axis in enumerate(other_axes(node.ndim, [node.axis])):
         yield Passage((source,) * len(node.inputs), (axis,))
 
 
 @_passes("unstack")
 def _unstack(node: Node) -> Iterator[Passage]:
-    for axis, source in enumerate(_others(node.inputs[0].ndim, [node.axis])):
+    for axis, source in enumerate(other_axes(node.inputs[0].ndim, [node.axis])):
         yield Passage((source,), (axis,) * len(node.avals))
 
 
 @_passes("concatenate", "sort", "split", "cumsum", "cumprod", "cummax", "cummin", "cumlogsumexp")
 def _along_one_axis(node: Node) -> Iterator[Passage]:
     axis = node.params["dimension" if "dimension" in node.params else "axis"]
-    return _in_place(node, _others(node.inputs[0].ndim, [axis]))
+    return _in_place(node, other_axes(node.inputs[0].ndim, [axis]))
 
 
 @_passes("rev")
 def _rev(node: Node) -> Iterator[Passage]:
-    return _in_place(node, _others(node.ndim, node.dimensions))
+    return _in_place(node, other_axes(node.ndim, node.dimensions))
 
 
-@_passes("slice", "dynamic_slice", "tile")
+@_passes("slice", "dynamic_slice", "tile", "dynamic_update_slice")
 def _unchanged_axes(node: Node) -> Iterator[Passage]:
-    shape = node.inputs[0].shape
-    return _in_place(node, [axis for axis, size in enumerate(shape) if node.shape[axis] == size], arrays=1)
-
-
-@_passes("dynamic_update_slice")
-def _dynamic_update_slice(node: Node) -> Iterator[Passage]:
-    shape = node.inputs[1].shape
-    return _in_place(node, [axis for axis, size in enumerate(shape) if node.shape[axis] == size], arrays=2)
+    arrays = 2 if node.primitive is lax.dynamic_update_slice_p else 1
+    shape = node.inputs[arrays - 1].shape
+    return _in_place(node, [axis for axis, size in enumerate(shape) if node.shape[axis] == size], arrays)
 
 
 @_passes("pad")
@@ -195,7 +186,7 @@ def _window(node: Node) -> Iterator[Passage]:
 @_passes(*(primitive.name for primitive in REDUCTIONS))
 def _reduce(node: Node) -> Iterator[Passage]:
     reduced = node.axes
-    for axis, source in enumerate(_others(node.inputs[0].ndim, reduced)):
+    for axis, source in enumerate(other_axes(node.inputs[0].ndim, reduced)):
         yield Passage((source,), (axis,))
     for source in reduced:
         yield Passage((int(source),), (None,), node.primitive.name.removeprefix("reduce_"))
@@ -203,7 +194,7 @@ def _reduce(node: Node) -> Iterator[Passage]:
 
 @_passes("top_k")
 def _top_k(node: Node) -> Iterator[Passage]:
-    yield from _in_place(node, _others(node.inputs[0].ndim, [node.axis]))
+    yield from _in_place(node, other_axes(node.inputs[0].ndim, [node.axis]))
     yield Passage((node.axis,), (None, None), "top_k")
 
 
@@ -213,8 +204,8 @@ def _dot(node: Node) -> Iterator[Passage]:
     left, right = node.inputs
     sources: list[Axes] = [
         *zip(left_batch, right_batch, strict=True),
-        *((axis, None) for axis in _others(left.ndim, left_summed, left_batch)),
-        *((None, axis) for axis in _others(right.ndim, right_summed, right_batch)),
+        *((axis, None) for axis in other_axes(left.ndim, left_summed, left_batch)),
+        *((None, axis) for axis in other_axes(right.ndim, right_summed, right_batch)),
     ]
     yield from (Passage(operands, (axis,)) for axis, operands in enumerate(sources))
     if node.dtype != bool:
@@ -255,9 +246,9 @@ def _gather(node: Node) -> Iterator[Passage]:
     table, indices = node.inputs
     dims, sizes = node.dimension_numbers, node.slice_sizes
     batched = dict(zip(dims.start_indices_batching_dims, dims.operand_batching_dims, strict=True))
-    for source, axis in enumerate(_others(node.ndim, dims.offset_dims)):
+    for source, axis in enumerate(other_axes(node.ndim, dims.offset_dims)):
         yield Passage((batched.get(source), source), (axis,))
-    windows = _others(table.ndim, dims.collapsed_slice_dims, dims.operand_batching_dims)
+    windows = other_axes(table.ndim, dims.collapsed_slice_dims, dims.operand_batching_dims)
     for source, axis in zip(windows, dims.offset_dims, strict=True):
         if sizes[source] == table.shape[source] and source not in dims.start_index_map:
             yield Passage((source, None), (axis,))
@@ -266,15 +257,15 @@ def _gather(node: Node) -> Iterator[Passage]:
             yield Passage((source, None), (None,), "gather")
 
 
-@_passes("scatter", "scatter-add", "scatter-sub", "scatter-mul", "scatter-min", "scatter-max")
+@_passes(*(primitive.name for primitive in SCATTERS))
 def _scatter(node: Node) -> Iterator[Passage]:
     table, indices, updates = node.inputs
     dims = node.dimension_numbers
     batched = dict(zip(dims.scatter_indices_batching_dims, dims.operand_batching_dims, strict=True))
-    for source, update in enumerate(_others(updates.ndim, dims.update_window_dims)):
+    for source, update in enumerate(other_axes(updates.ndim, dims.update_window_dims)):
         axis = batched.get(source)
         yield Passage((axis, source, update), (axis,), "scatter" if axis is None else None)
-    windows = _others(table.ndim, dims.inserted_window_dims, dims.operand_batching_dims)
+    windows = other_axes(table.ndim, dims.inserted_window_dims, dims.operand_batching_dims)
     for axis, update in zip(windows, dims.update_window_dims, strict=True):
         if updates.shape[update] == table.shape[axis] and axis not in dims.scatter_dims_to_operand_dims:
             yield Passage((axis, None, update), (axis,))

@@ -14,7 +14,7 @@ from jaxshape.ir.properties import VIEWS
 @analysis
 def uniform_value(node: Node) -> Any:
     """The NumPy scalar that every element is known to equal, or None."""
-    if not compat.is_array(node.aval) or not isinstance(node.dtype, np.dtype):
+    if not compat.is_numeric(node.aval):
         return None
     if node.primitive is constant_p:
         return np.asarray(node.value).astype(node.dtype).reshape(())[()] if node.size == 1 else None

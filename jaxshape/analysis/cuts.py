@@ -6,7 +6,7 @@ from jax import lax
 
 from jaxshape.analysis.sizes import is_static
 from jaxshape.ir.graph import Node
-from jaxshape.ir.properties import is_broadcast
+from jaxshape.ir.properties import is_broadcast, is_plain_reshape
 
 
 class Cut(NamedTuple):
@@ -17,7 +17,7 @@ class Cut(NamedTuple):
 
 def cut_of(node: Node) -> Cut | None:
     """The block whose elements a node holds, in their order but in any shape."""
-    while _keeps_order(node):
+    while (is_plain_reshape(node) or is_broadcast(node)) and node.size == node.inputs[0].size:
         node = node.inputs[0]
     cut = _direct_cut(node)
     # The gradient of a long concatenation is a tree of splits.
@@ -30,11 +30,6 @@ def row_of(node: Node) -> tuple[Node, int] | None:
     """The array of which a node holds one whole row, in any shape, and which row."""
     cut = cut_of(node)
     return (cut.array, cut.start[0]) if cut and cut.sizes == (1, *cut.array.shape[1:]) else None
-
-
-def _keeps_order(node: Node) -> bool:
-    is_reshape = node.primitive is lax.squeeze_p or (node.primitive is lax.reshape_p and node.dimensions is None)
-    return (is_reshape or is_broadcast(node)) and node.size == node.inputs[0].size
 
 
 def _direct_cut(node: Node) -> Cut | None:

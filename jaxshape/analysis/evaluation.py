@@ -19,20 +19,14 @@ def _is_cheap_constant(node: Node) -> bool:
     return is_small and is_plain and all(map(_is_cheap_constant, node.inputs))
 
 
-@analysis
-def _contents(node: Node) -> list[np.ndarray]:
-    """A slot to fill on demand, since an analysis may be asked about all the ancestors of a node."""
-    return []
-
-
 def known_array(node: Node) -> np.ndarray | None:
     """XLA computes it, so that it is what the program would compute. That takes a small compilation."""
     if not _is_cheap_constant(node):
         return None
     if node.primitive is constant_p:
         return np.asarray(node.value)
-    if not (slot := _contents(node)):
+    if known_array not in node.facts:  # not an `@analysis`, which may be asked about all the ancestors of a node
         graph = Graph.of((), ancestors([node], lambda _: False), [node])
         with compat.standard_tracing(x64=False):
-            slot.append(np.asarray(jax.jit(lambda: evaluate(graph)[0])()))
-    return slot[0]
+            node.facts[known_array] = np.asarray(jax.jit(lambda: evaluate(graph)[0])())
+    return node.facts[known_array]

@@ -7,9 +7,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxshape.analysis.constants import uniform_value
-from jaxshape.analysis.structure import carried_axes, varying_axes
+from jaxshape.analysis.structure import kept_axes, long_axes, varying_axes
 from jaxshape.ir.graph import Node
-from jaxshape.ir.properties import ELEMENTWISE
+from jaxshape.ir.properties import ELEMENTWISE, other_axes
 
 _MAX_STEPS = 32  # which keeps the work linear, however much the factors share
 
@@ -22,7 +22,7 @@ class Factor(NamedTuple):
 
     @classmethod
     def whole(cls, node: Node) -> "Factor":
-        return cls(node, {axis: axis for axis, size in enumerate(node.shape) if size != 1})
+        return cls(node, {axis: axis for axis in long_axes(node)})
 
     @property
     def axes(self) -> frozenset[int]:
@@ -49,7 +49,7 @@ def product_of(some: Iterable[Factor], value: Any, rank: int, dtype: Any) -> Arr
         varying = sorted(varying_axes(factor.node), key=factor.places.__getitem__)
         x = value.view(factor.node).astype(dtype)
         x = lax.slice(x, (0,) * x.ndim, [size if axis in varying else 1 for axis, size in enumerate(x.shape)])
-        x = lax.transpose(x, [*varying, *(axis for axis in range(x.ndim) if axis not in varying)])
+        x = lax.transpose(x, [*varying, *other_axes(x.ndim, varying)])
         sizes = dict(zip(sorted(factor.axes), x.shape, strict=False))
         x = lax.rev(x.reshape([sizes.get(place, 1) for place in range(rank)]), sorted(factor.flipped))
         result = result / x if factor.is_inverted else result * x
@@ -63,7 +63,7 @@ def _parts(factor: Factor, is_mask: Callable[[Node], bool]) -> list[Factor]:
         moves = Factor.whole(x).places if carried is None else carried
         return factor._replace(node=x, places={axis: factor.places[place] for axis, place in moves.items()})
 
-    if (carried := carried_axes(node) or _kept_axes(node)) is not None:
+    if (carried := kept_axes(node)) is not None:
         return [operand(node.inputs[0], carried)]
     if primitive is lax.rev_p:
         flipped = {factor.places[axis] for axis in node.dimensions if axis in factor.places}
@@ -81,12 +81,3 @@ def _parts(factor: Factor, is_mask: Callable[[Node], bool]) -> list[Factor]:
         if uniform_value(if_true.node) == 0:
             return [mask._replace(is_inverted=True), if_false]
     return []
-
-
-def _kept_axes(node: Node) -> dict[int, int] | None:
-    """Where a change of shape that only adds or drops axes of size 1 puts the others."""
-    if node.primitive is not lax.squeeze_p and (node.primitive is not lax.reshape_p or node.dimensions is not None):
-        return None
-    old, new = (Factor.whole(x).places for x in (node.inputs[0], node))
-    is_kept = [node.inputs[0].shape[axis] for axis in old] == [node.shape[axis] for axis in new]
-    return dict(zip(old, new, strict=True)) if is_kept else None

@@ -10,13 +10,13 @@ from jaxshape.analysis.cached import analysis
 from jaxshape.analysis.sizes import is_static
 from jaxshape.ir import compat
 from jaxshape.ir.graph import Node, constant_p
-from jaxshape.ir.properties import named
+from jaxshape.ir.properties import named, other_axes
 
 MAX_ELEMENTS = 1024  # a larger constant costs more to compile and to load than to compute
 
 
 def _broadcast(node: Node, x: Any) -> Any:
-    return np.expand_dims(x, tuple(axis for axis in range(node.ndim) if axis not in node.broadcast_dimensions))
+    return np.expand_dims(x, other_axes(node.ndim, node.broadcast_dimensions))
 
 
 def _iota(node: Node) -> Any:

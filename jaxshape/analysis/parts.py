@@ -17,7 +17,7 @@ from jaxshape.analysis.axes import Passage, body_passages, passage_to, result_in
 from jaxshape.analysis.axes_in_bodies import Cut, inside, wiring
 from jaxshape.analysis.offsets import read_at_offset
 from jaxshape.ir import compat, export
-from jaxshape.ir.compat_loops import scan_layout, split_while_inputs
+from jaxshape.ir.compat_loops import run_scan, split_while_inputs
 from jaxshape.ir.graph import Graph, Node
 
 _CONTROL_FLOW = ("scan", "while", "cond")
@@ -153,11 +153,7 @@ def _through_bodies(node: Node, passage: Passage, operands: Sequence[Any], part:
     if node.primitive.name == "while":
         tested, consts, carry = split_while_inputs(node.params, operands)
         return lax.while_loop(lambda c: run(0, *tested, *c)[0], lambda c: run(1, *consts, *c), carry)
-    layout = scan_layout(node.params)
-    consts, carry, xs = layout.split_inputs(operands)
-    step = lambda carry, x: layout.split_outputs(run(0, *consts, *carry, *x))
-    carry, ys = lax.scan(step, carry, xs, length=node.length, reverse=node.reverse, unroll=node.unroll)
-    return [*carry, *ys]
+    return run_scan(node.params, partial(run, 0), operands)
 
 
 def _interpret_cuts(graph: Graph, cuts: set[Cut], values: dict[Cut, Any], part: Part) -> None:

@@ -9,6 +9,7 @@ from jax import lax
 from jaxshape.analysis.cached import analysis
 from jaxshape.analysis.constants import uniform_value
 from jaxshape.analysis.sizes import Shape, Size, is_static, known_at_most, known_equal, known_less
+from jaxshape.analysis.structure import kept_axes
 from jaxshape.ir import compat
 from jaxshape.ir.graph import Node, constant_p
 
@@ -71,19 +72,19 @@ def _find(node: Node) -> Progression | None:
         return Progression(int(values[0]), (int(gaps[0]),) * node.ndim) if np.all(gaps == gaps[0]) else None
     if primitive is lax.select_n_p:
         return progression(node.inputs[1]) if _is_never_negative_test(node.inputs[0]) else None
-    if primitive in (lax.neg_p, lax.rev_p, lax.slice_p, lax.reshape_p, lax.squeeze_p, lax.transpose_p):
+    if (places := kept_axes(node)) is not None and (whole := progression(node.inputs[0])):
+        moved = {place: whole.steps[axis] for axis, place in places.items()}
+        return Progression(whole.start, tuple(moved.get(axis, 0) for axis in range(node.ndim)))
+    if primitive in (lax.neg_p, lax.rev_p, lax.slice_p):
         whole = progression(node.inputs[0])
         return _rearranged(node, whole) if whole and is_static((*node.shape, *node.inputs[0].shape)) else None
-    if primitive not in (lax.add_p, lax.sub_p, lax.mul_p, lax.convert_element_type_p, lax.broadcast_in_dim_p):
+    if primitive is lax.convert_element_type_p:
+        return progression(node.inputs[0])
+    if primitive not in (lax.add_p, lax.sub_p, lax.mul_p):
         return None
     operands = [found for found in map(progression, node.inputs) if found]
     if len(operands) < len(node.inputs):
         return None
-    if primitive is lax.convert_element_type_p:
-        return operands[0]
-    if primitive is lax.broadcast_in_dim_p:
-        moved = dict(zip(node.broadcast_dimensions, operands[0].steps, strict=True))
-        return Progression(operands[0].start, tuple(moved.get(axis, 0) for axis in range(node.ndim)))
     a, b = (np.array([x.start, *(x.steps or flat)], object) for x in operands)
     if primitive is lax.mul_p and a[1:].any() and b[1:].any():
         return None
@@ -99,17 +100,9 @@ def _rearranged(node: Node, whole: Progression) -> Progression | None:
     if node.primitive is lax.rev_p:
         start += sum(steps[axis] * (shape[axis] - 1) for axis in node.dimensions)
         return Progression(start, tuple(-x if axis in node.dimensions else x for axis, x in enumerate(steps)))
-    if node.primitive is lax.transpose_p:
-        return Progression(start, tuple(steps[axis] for axis in node.permutation))
-    if node.primitive is lax.slice_p:
-        start += sum(map(operator.mul, steps, node.start_indices))
-        strides = map(int, node.strides or (1,) * node.ndim)
-        return Progression(int(start), tuple(map(operator.mul, steps, strides))) if is_static(start) else None
-    is_transposed = node.primitive is lax.reshape_p and node.dimensions is not None
-    if is_transposed or [size for size in shape if size != 1] != [size for size in node.shape if size != 1]:
-        return None
-    kept = (step for step, size in zip(steps, shape, strict=True) if size != 1)
-    return Progression(start, tuple(0 if size == 1 else next(kept) for size in node.shape))
+    start += sum(map(operator.mul, steps, node.start_indices))
+    strides = map(int, node.strides or (1,) * node.ndim)
+    return Progression(int(start), tuple(map(operator.mul, steps, strides))) if is_static(start) else None
 
 
 def _is_never_negative_test(test: Node) -> bool:

@@ -6,11 +6,16 @@ from jax import lax
 from jaxshape.analysis.cached import analysis
 from jaxshape.ir import compat
 from jaxshape.ir.graph import Node
-from jaxshape.ir.properties import ELEMENTWISE
+from jaxshape.ir.properties import ELEMENTWISE, is_plain_reshape, other_axes
 
 
 def is_numeric(node: Node) -> bool:
-    return compat.is_array(node.aval) and isinstance(node.dtype, np.dtype)
+    return compat.is_numeric(node.aval)
+
+
+def long_axes(node: Node) -> list[int]:
+    """Those of a size other than 1."""
+    return [axis for axis, size in enumerate(node.shape) if size != 1]
 
 
 def carried_axes(node: Node) -> dict[int, int] | None:
@@ -24,17 +29,26 @@ def carried_axes(node: Node) -> dict[int, int] | None:
     return {axis: int(place) for axis, place in enumerate(places) if node.inputs[0].shape[axis] != 1}
 
 
+def kept_axes(node: Node) -> dict[int, int] | None:
+    """The same as `carried_axes`, and for a change of shape that only adds or drops axes of size 1 too."""
+    if not is_plain_reshape(node):
+        return carried_axes(node)
+    old, new = long_axes(node.inputs[0]), long_axes(node)
+    is_kept = [node.inputs[0].shape[axis] for axis in old] == [node.shape[axis] for axis in new]
+    return dict(zip(old, new, strict=True)) if is_kept else None
+
+
 def product_places(product: Node, side: int) -> dict[int, int]:
     """Where a product puts the axes of one operand that it does not sum over."""
     inner, batch = product.dimension_numbers
-    free = [axis for axis in range(product.inputs[side].ndim) if axis not in (*inner[side], *batch[side])]
+    free = other_axes(product.inputs[side].ndim, inner[side], batch[side])
     first = product.ndim - len(free) if side else len(batch[side])
     return {**{axis: at for at, axis in enumerate(batch[side])}, **{axis: first + at for at, axis in enumerate(free)}}
 
 
 def viewed(node: Node) -> tuple[Node, dict[int, int]]:
     """What lies behind any broadcasts and transpositions, and where its axes of a size other than 1 end up."""
-    places = {axis: axis for axis, size in enumerate(node.shape) if size != 1}
+    places = {axis: axis for axis in long_axes(node)}
     while (carried := carried_axes(node)) is not None:
         node, places = node.inputs[0], {axis: places[place] for axis, place in carried.items()}
     return node, places
@@ -45,7 +59,7 @@ def varying_axes(node: Node) -> frozenset[int]:
     """The axes along which the elements may differ."""
     if not compat.is_array(node.aval):
         return frozenset()
-    axes = frozenset(axis for axis, size in enumerate(node.shape) if size != 1)
+    axes = frozenset(long_axes(node))
     if node.primitive is lax.iota_p:
         return axes & {node.dimension}
     if (carried := carried_axes(node)) is not None:

@@ -41,17 +41,15 @@ class Checked(Wrapper):
         return self.jitted(*args, **kwargs)
 
 
-@dataclasses.dataclass
 class _Check:
     """Runs on copies of refs and without donation, so that the call itself comes after, untouched."""
 
-    jaxpr: ClosedJaxpr
-    leaves: Sequence[Any]
-    options: Options
+    def __init__(self, jaxpr: ClosedJaxpr, leaves: Sequence[Any], options: Options) -> None:
+        self.jaxpr, self.options, self._inputs = jaxpr, options, [*jaxpr.consts, *leaves]
+        (self._call,) = (eqn for eqn in jaxpr.eqns if eqn.primitive is optimized_p)
+        self._body = self._call.params["call_jaxpr"]
 
     def run(self) -> None:
-        (call,) = (eqn for eqn in self.jaxpr.eqns if eqn.primitive is optimized_p)
-        self._call, self._body = call, call.params["call_jaxpr"]
         outcome = pipeline.rewrite(self._body, self.options, default_machine())
         if outcome.runnable is self._body:
             return
@@ -92,10 +90,6 @@ class _Check:
     def _nudged_results(self) -> list[list[Any]]:
         run = self._runner(self._body)
         return [run([_nudged(x, steps) for x in self._inputs]) for steps in (1, 2, 3)]
-
-    @property
-    def _inputs(self) -> list[Any]:
-        return [*self.jaxpr.consts, *self.leaves]
 
     def _results(self, body: ClosedJaxpr) -> list[Any]:
         return self._runner(body)(self._inputs)

@@ -62,14 +62,14 @@ class ShapeSpec:
     def split(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Signature, list[Any]]:
         """The signature of a call, and its arrays."""
         given: list[dict[Any, Any]] = [dict(enumerate(args)), dict(sorted(kwargs.items()))]
-        keys = [(by_key, key) for by_key in given for key in by_key if self._is_in(self._static, key)]
+        keys = [(by_key, key) for by_key in given for key in by_key if key in self._static]
         static = tuple((key, type(by_key[key]), by_key.pop(key)) for by_key, key in keys)
         arrays, tree = jax.tree.flatten(given)
         return Signature(tuple(map(jax.typeof, arrays)), tree, static), arrays
 
     def donated(self, signature: Signature) -> list[bool]:
         """Whether each array of a call is donated."""
-        return [self._is_in(self._donated, key) for key, types in signature.traced() for _ in jax.tree.leaves(types)]
+        return [key in self._donated for key, types in signature.traced() for _ in jax.tree.leaves(types)]
 
     def solve(self, signature: Signature) -> tuple[Signature, dict[str, Size]]:
         """The signature with the variables in place of its sizes, and the value of each variable."""
@@ -143,7 +143,7 @@ class ShapeSpec:
         if isinstance(self._shapes, str):
             return dict.fromkeys([*range(len(args)), *kwargs], self._shapes)
         positions = list(range(max(len(args), len(self._parameters))))
-        traced = [i for i in positions if not self._is_in(self._static, i)]
+        traced = [i for i in positions if i not in self._static]
         # As with `in_shardings`, static arguments may be left out.
         skipped = [spec for i, spec in enumerate(self._shapes) if i not in traced]
         if len(self._shapes) not in (len(args), len(positions)) or jax.tree.leaves(skipped):
@@ -173,15 +173,11 @@ class ShapeSpec:
         ]
 
     def _selected(self, jit_options: Mapping[str, Any], kind: str) -> set[int | str]:
-        """The positions and names that `static_arg...` or `donate_arg...` select."""
+        """The parameters that `static_arg...` or `donate_arg...` select, each by its position and by its name."""
         given = (jit_options.get(f"{kind}_{spelling}") for spelling in ("argnums", "argnames"))
         keys = (key for option in given if option is not None for key in as_tuple(option))
-        return {key + len(self._parameters) if isinstance(key, int) and key < 0 else key for key in keys}
-
-    def _is_in(self, selected: set[int | str], key: int | str) -> bool:
-        if isinstance(key, int):
-            return key in selected or (key < len(self._parameters) and self._parameters[key] in selected)
-        return key in selected or (key in self._parameters and self._parameters.index(key) in selected)
+        selected = {key + len(self._parameters) if isinstance(key, int) and key < 0 else key for key in keys}
+        return selected.union(*(pair for pair in enumerate(self._parameters) if not selected.isdisjoint(pair)))
 
 
 @dataclasses.dataclass(frozen=True)

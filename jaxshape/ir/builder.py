@@ -149,8 +149,7 @@ class Builder:
 
 def _identity(value: Any, aval: Aval) -> Hashable:
     """Bytes, because 0.0 equals -0.0 and NaN does not equal itself."""
-    is_numeric = compat.is_array(aval) and isinstance(aval.dtype, np.dtype)
-    if is_numeric and aval.size <= _COMPARED_BY_VALUE and not isinstance(value, jax.Array):
+    if compat.is_numeric(aval) and aval.size <= _COMPARED_BY_VALUE and not isinstance(value, jax.Array):
         return np.asarray(value).astype(aval.dtype).tobytes()
     return id(value)
 

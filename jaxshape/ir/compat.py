@@ -156,6 +156,15 @@ def is_array(aval: Aval) -> bool:
     return type(aval) is core.ShapedArray
 
 
+def is_numeric(aval: Aval) -> bool:
+    """Whether it is an array that NumPy can hold, as it cannot hold keys."""
+    return is_array(aval) and isinstance(aval.dtype, np.dtype)
+
+
+def is_key(dtype: Any) -> bool:
+    return jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key)
+
+
 def is_placed(aval: Aval) -> bool:
     """Whether the type says where its parts live: on explicit mesh axes, or outside device memory."""
     if not is_array(aval):

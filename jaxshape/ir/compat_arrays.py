@@ -5,6 +5,8 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxshape.ir.compat import is_key
+
 
 def release(array: Any) -> None:
     """Makes `array` a deleted array, and leaves its buffers to the other arrays that share them.
@@ -12,7 +14,7 @@ def release(array: Any) -> None:
     `delete` and donation destroy the buffers for all of them. So the array first trades its buffers
     for empty ones, and only those are deleted.
     """
-    if jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key):
+    if is_key(array.dtype):
         array = array._base_array
     nothing = np.zeros((0,) * array.ndim, array.dtype)
     shards = [jax.device_put(nothing, shard.data.sharding) for shard in array.addressable_shards]
@@ -33,7 +35,7 @@ def buffers(array: Any) -> list[tuple[int, int]]:
     """The address and the size of each of an array's buffers in this process. Anything else has none."""
     if not isinstance(array, jax.Array) or isinstance(array, jax.Ref):
         return []
-    if jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key):
+    if is_key(array.dtype):
         array = array._base_array  # type: ignore[attr-defined]
     # Not `addressable_shards`, whose cache would keep a donated array from being reused.
     return [(shard.unsafe_buffer_pointer(), shard.nbytes) for shard in array._arrays if shard.size]

@@ -1,6 +1,6 @@
-"""The parameters of `scan`, `while`, `cond` and `custom_linear_solve`, read and written alike on every JAX."""
+"""The parameters of loops, branches and calls, read and written alike on every JAX."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import jax
@@ -51,6 +51,15 @@ def scan_layout_params(*, num_consts: int, num_carry: int, num_xs: int, num_ys: 
     return {"num_consts": num_consts, "num_carry": num_carry}
 
 
+def run_scan(params: Mapping[str, Any], body: Callable[..., Sequence[Any]], operands: Sequence[Any]) -> list[Any]:
+    """The results of a scan that has the flat function `body` in place of its jaxpr."""
+    layout = scan_layout(params)
+    consts, carry, xs = layout.split_inputs(operands)
+    step = lambda carry, x: layout.split_outputs(body(*consts, *carry, *x))
+    carry, ys = jax.lax.scan(step, carry, xs, params["length"], params["reverse"], params["unroll"])
+    return [*carry, *ys]
+
+
 def split_while_inputs(params: Mapping[str, Any], values: Sequence[T]) -> tuple[list[T], list[T], list[T]]:
     """The consts of the condition, the consts of the body and the carry among a `while`'s operands.
 
@@ -73,6 +82,13 @@ def solver_operands(params: Mapping[str, Any], values: Sequence[T]) -> list[T]:
     counts = params["const_lengths"]
     first = counts.matvec + counts.vecmat
     return [*values[first : first + counts.solve], *values[sum(counts) :]]
+
+
+def called(params: Mapping[str, Any], values: Sequence[T]) -> tuple[Any, Sequence[T]]:
+    """The jaxpr that gives the results of a call or of a `custom_linear_solve`, and the operands that it takes."""
+    if "jaxprs" in params:
+        return params["jaxprs"].solve, solver_operands(params, values)
+    return params["call_jaxpr" if "call_jaxpr" in params else "jaxpr"], values
 
 
 def branch_platforms(params: Mapping[str, Any]) -> tuple[tuple[str, ...] | None, ...] | None:

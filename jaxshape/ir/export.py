@@ -7,6 +7,8 @@ from jaxshape.ir import compat
 from jaxshape.ir.compat import ClosedJaxpr
 from jaxshape.ir.graph import Graph, Node, constant_p, result_p
 
+Apply = Callable[[Node, Sequence[Any]], Any]  # from a node and the values of its operands, to its own
+
 
 def bind(node: Node, operands: Sequence[Any]) -> Any:
     """Does the node's operation on other operands, under whatever JAX is tracing, or at once."""
@@ -19,17 +21,15 @@ def bind(node: Node, operands: Sequence[Any]) -> Any:
         return compat.bind(primitive, operands, params)
 
 
-def interpret(
-    nodes: Iterable[Node], values: dict[Node, Any], apply: Callable[[Node, Sequence[Any]], Any] = bind
-) -> dict[Node, Any]:
+def interpret(nodes: Iterable[Node], values: dict[Node, Any], apply: Apply = bind) -> dict[Node, Any]:
     """Adds the value of each node to `values`, which must hold those that they read from elsewhere."""
     for node in nodes:
         values[node] = apply(node, [values[operand] for operand in node.inputs])
     return values
 
 
-def evaluate(graph: Graph, *arguments: Any) -> list[Any]:
-    values = interpret(graph.nodes, dict(zip(graph.inputs, arguments, strict=True)))
+def evaluate(graph: Graph, *arguments: Any, apply: Apply = bind) -> list[Any]:
+    values = interpret(graph.nodes, dict(zip(graph.inputs, arguments, strict=True)), apply)
     return [values[node] for node in graph.outputs]
 
 
@@ -52,8 +52,7 @@ def to_jaxpr(graph: Graph, name: str = "optimized", inline_constants: bool = Fal
         return variables if node.has_results else variables[0]
 
     inputs = [compat.Var(node.aval) for node in graph.inputs]
-    atoms = interpret(graph.nodes, dict(zip(graph.inputs, inputs, strict=True)), write)
-    return compat.new_jaxpr(constants, inputs, [atoms[node] for node in graph.outputs], equations, name)
+    return compat.new_jaxpr(constants, inputs, evaluate(graph, *inputs, apply=write), equations, name)
 
 
 def to_body(graph: Graph, primitive: compat.Primitive) -> Any:

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -122,6 +122,15 @@ def is_broadcast(x: Any) -> bool:
     return x.primitive is lax.broadcast_in_dim_p
 
 
+def is_plain_reshape(x: Any) -> bool:
+    """Whether it is a `squeeze`, or a `reshape` that transposes nothing first."""
+    return x.primitive is lax.squeeze_p or (x.primitive is lax.reshape_p and x.dimensions is None)
+
+
+def other_axes(rank: int, *taken: Container[int]) -> list[int]:
+    return [axis for axis in range(rank) if not any(axis in axes for axes in taken)]
+
+
 def scattered_window(numbers: Any, rank: int, updates: Sequence[Any]) -> list[Any]:
     """The shape of what one index of a scatter writes, from its dimension numbers and the shape of its updates."""
     spanned = iter(numbers.update_window_dims)
@@ -132,4 +141,4 @@ def scattered_window(numbers: Any, rank: int, updates: Sequence[Any]) -> list[An
 def has_only_threefry_keys(node: Any) -> bool:
     """Only then does each key of an array act by itself. Other generators may draw for all from the first."""
     dtypes = (aval.dtype for x in (node, *node.inputs) for aval in x.avals)
-    return all(str(dtype) == "key<fry>" for dtype in dtypes if jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key))
+    return all(str(dtype) == "key<fry>" for dtype in dtypes if compat.is_key(dtype))

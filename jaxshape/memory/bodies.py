@@ -5,7 +5,7 @@ from typing import Any
 
 from jaxshape.analysis.axes import passages
 from jaxshape.ir.builder import Builder, body_graph
-from jaxshape.ir.compat_loops import scan_layout, scan_layout_params, solver_operands, split_while_inputs
+from jaxshape.ir.compat_loops import called, scan_layout, scan_layout_params, split_while_inputs
 from jaxshape.ir.export import interpret, to_jaxpr
 from jaxshape.ir.graph import Graph, Node, ancestors
 from jaxshape.memory.sizes import nbytes
@@ -15,24 +15,20 @@ from jaxshape.rewrite.editor import Editor
 
 def open_calls(graph: Graph, context: Context) -> Graph:
     """Inlines the calls that speak only to derivatives. Chunking and recomputation take a checkpoint's place."""
-    while any(map(_called, graph.nodes)):
+    while any(map(_is_for_derivatives, graph.nodes)):
         editor = Editor(graph, context)
         for node in graph.nodes:
-            if called := _called(node):
-                operands = [editor.new(operand) for operand in called[1]]
-                editor.assign(node, editor.builder.inline(called[0], operands, node.origin))
+            if _is_for_derivatives(node):
+                body, operands = called(node.params, [editor.new(operand) for operand in node.inputs])
+                editor.assign(node, editor.builder.inline(body, operands, node.origin))
             else:
                 editor.copy(node)
         graph = editor.finish()
     return graph
 
 
-def _called(node: Node) -> tuple[Any, Sequence[Node]] | None:
-    if node.primitive.name == "remat2" and not node.effects:
-        return node.jaxpr, node.inputs
-    if node.primitive.name == "custom_linear_solve":
-        return node.jaxprs.solve, solver_operands(node.params, node.inputs)
-    return None
+def _is_for_derivatives(node: Node) -> bool:
+    return node.primitive.name == "custom_linear_solve" or (node.primitive.name == "remat2" and not node.effects)
 
 
 def sink_invariants(graph: Graph, large: int, context: Context) -> tuple[Graph, list[Node]]:
@@ -72,12 +68,10 @@ def _with_work(node: Node, work: list[Node]) -> tuple[list[Node], dict[str, Any]
     if node.primitive.name == "scan":
         consts, carry, xs = scan_layout(node.params).split_inputs(node.inputs)
         consts, body = _absorb(node.jaxpr, consts, work)
-        counts = {"num_carry": len(carry), "num_xs": len(xs), "num_ys": len(node.avals) - len(carry)}
-        return [*consts, *carry, *xs], {
-            **node.params,
-            **scan_layout_params(num_consts=len(consts), **counts),
-            "jaxpr": body,
-        }
+        layout = scan_layout_params(
+            num_consts=len(consts), num_carry=len(carry), num_xs=len(xs), num_ys=len(node.avals) - len(carry)
+        )
+        return [*consts, *carry, *xs], {**node.params, **layout, "jaxpr": body}
     if node.primitive.name == "while":
         tested, consts, carry = split_while_inputs(node.params, node.inputs)
         (tested, test), (consts, body) = _absorb(node.cond_jaxpr, tested, work), _absorb(node.body_jaxpr, consts, work)

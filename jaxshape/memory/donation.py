@@ -1,11 +1,12 @@
 """Which arguments are worth donating."""
 
 import dataclasses
+import functools
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
-from jaxshape.memory.planner import peak_bytes, place
+from jaxshape.memory.planner import peak_bytes, place, total_bytes
 from jaxshape.memory.program import Program
 
 Owner = int | str  # the position or the keyword of an argument
@@ -34,9 +35,7 @@ def worth_donating(program: Program, owners: Sequence[Owner | None], peak: int) 
     for (name, value), owner in zip(values.items(), owners, strict=False):
         if owner is not None and value.role == "argument":
             leaves.setdefault(owner, []).append(name)
-
-    def size(names: Iterable[str]) -> int:
-        return sum(values[name].nbytes for name in names)
+    size = functools.partial(total_bytes, program)
 
     def trial(arguments: Sequence[Owner]) -> Donation:
         if not arguments:

@@ -33,10 +33,10 @@ def lower_bound_bytes(program: Program, placement: Placement) -> int:
     steps = [program.steps[action.step] for action in placement]
     live = bound = 0
     for step, dying in zip(steps, _dying(program, steps), strict=True):
-        written = _bytes(program, step.results)
-        reusable = _bytes(program, [name for name in dying if name in step.operands]) if step.in_place else 0
+        written = total_bytes(program, step.results)
+        reusable = total_bytes(program, [name for name in dying if name in step.operands]) if step.in_place else 0
         bound = max(bound, live + step.scratch_bytes + max(written - reusable, 0))
-        live += written - _bytes(program, dying)
+        live += written - total_bytes(program, dying)
     return bound
 
 
@@ -46,14 +46,14 @@ def _actions(program: Program, order: Sequence[int]) -> Iterator[Action]:
     for index, step, dying in zip(order, steps, _dying(program, steps), strict=True):
         frees, scratch = dict.fromkeys(dying), step.scratch_bytes
         aliases = tuple(_aliases(program, step, frees))
-        live += _bytes(program, step.results)
+        live += total_bytes(program, step.results)
         for alias in aliases:
             del frees[alias.operand]
             live -= alias.nbytes
             if program.values[alias.result].dtype != program.values[alias.operand].dtype:
                 scratch += alias.nbytes  # XLA converts between types in a buffer on the side, and then copies
         peak = live + scratch
-        live -= _bytes(program, frees)
+        live -= total_bytes(program, frees)
         yield Action(index, aliases, tuple(frees), peak, live)
 
 
@@ -86,7 +86,7 @@ def _external(program: Program) -> set[str]:
     return {*lent, *program.outputs}
 
 
-def _bytes(program: Program, names: Iterable[str]) -> int:
+def total_bytes(program: Program, names: Iterable[str]) -> int:
     total = 0
     for name in names:  # most often one or none, for which `sum` takes three times as long
         total += program.values[name].nbytes
@@ -104,7 +104,7 @@ def _eager(program: Program) -> list[int]:
     for earlier, later in itertools.pairwise(i for i, step in enumerate(steps) if step.has_effects):
         followers[earlier].append(later)
     waiting = Counter(itertools.chain.from_iterable(followers))
-    gains = [-_bytes(program, step.results) for step in steps]
+    gains = [-total_bytes(program, step.results) for step in steps]
     ready: list[tuple[bool, int]] = []
 
     def offer(index: int) -> None:

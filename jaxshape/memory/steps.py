@@ -13,13 +13,11 @@ from jaxshape.ir.builder import body_graph
 from jaxshape.ir.compat import Aval
 from jaxshape.ir.compat_loops import carried_operands
 from jaxshape.ir.graph import Graph, Node, ancestors, constant_p, result_p
-from jaxshape.ir.properties import ELEMENTWISE, REDUCTIONS, UPDATES, bodies, named
-from jaxshape.memory.planner import peak_bytes, place
+from jaxshape.ir.properties import ELEMENTWISE, REDUCTIONS, UPDATES, bodies, is_broadcast, is_plain_reshape
+from jaxshape.memory.planner import peak_bytes, place, total_bytes
 from jaxshape.memory.program import Program, Role, Step, Value
 from jaxshape.memory.sizes import bytes_of, elements_of
 from jaxshape.memory.workspace import workspace_bytes
-
-_REGROUPINGS = named("broadcast_in_dim reshape squeeze")
 
 
 @dataclass(frozen=True)
@@ -133,8 +131,7 @@ def _is_laid_out_alike(result: Aval, operand: Aval) -> bool:
 
 def _is_view(node: Node) -> bool:
     """Whether the node has its operand's elements in their order, though maybe repeated."""
-    is_reordering = node.primitive is lax.reshape_p and node.dimensions is not None
-    return node.primitive in _REGROUPINGS and len(node.inputs) == 1 and not is_reordering
+    return (is_plain_reshape(node) or is_broadcast(node)) and len(node.inputs) == 1
 
 
 def _views(graph: Graph) -> set[Node]:
@@ -164,4 +161,4 @@ def _scratch(node: Node, views: set[Node]) -> int:
 
 def _beyond_results(body: Any) -> int:
     program = split(body_graph(body)).program
-    return peak_bytes(place(program)) - sum(program.values[name].nbytes for name in program.outputs)
+    return peak_bytes(place(program)) - total_bytes(program, program.outputs)

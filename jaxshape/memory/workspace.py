@@ -5,6 +5,7 @@ from collections.abc import Container, Sequence
 from jax import lax
 
 from jaxshape.ir.graph import Node
+from jaxshape.ir.properties import other_axes
 from jaxshape.memory.sizes import bytes_of
 
 Axes = Sequence[int]
@@ -24,7 +25,7 @@ def _product(node: Node, views: Container[Node], contracted: Sequence[Axes], bat
     total = 0
     for is_right, operand in enumerate(node.inputs):
         first, summed = list(batch[is_right]), list(contracted[is_right])
-        free = [axis for axis in range(operand.ndim) if axis not in first + summed]
+        free = other_axes(operand.ndim, first, summed)
         orders = [first + free + summed]
         if is_right or node.ndim <= len(first) + 1:  # a product with a vector reads its matrix either way
             orders.append(first + summed + free)

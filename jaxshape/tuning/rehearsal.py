@@ -1,6 +1,7 @@
 """Runs a program for its time alone: on made-up arguments, without its effects, and sure to end."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -10,23 +11,23 @@ from jax import jit, lax
 
 from jaxshape.ir import compat
 from jaxshape.ir.builder import body_graph
-from jaxshape.ir.compat_loops import scan_layout, solver_operands, split_while_inputs
-from jaxshape.ir.export import bind, interpret
-from jaxshape.ir.graph import Node, result_p
+from jaxshape.ir.compat_loops import called, run_scan, split_while_inputs
+from jaxshape.ir.export import bind, evaluate
+from jaxshape.ir.graph import Node, constant_p, result_p
 from jaxshape.ir.properties import bodies
 from jaxshape.measure.call import Call
 
 WHILE_TRIPS = 4  # on made-up data, the loop's own condition might never be met
 _HARMLESS = {"optimization_barrier", "copy", "rng_uniform", "create_token", "after_all"}
 _ON_REFS = {"new_ref", "empty_ref", "free_ref", "freeze", "get", "swap", "addupdate"}  # the refs are copies
-_CALLED = {"jit": "jaxpr", "remat2": "jaxpr", "keep": "call_jaxpr", "optimized": "call_jaxpr"}
+_CALLS = {"jit", "remat2", "keep", "optimized", "custom_linear_solve"}
 
 
 def made_up_arguments(avals: Sequence[Any], device: Any) -> list[Any]:
     rng = np.random.default_rng(0)
 
     def made_up(shape: tuple[int, ...], dtype: Any) -> Any:
-        if jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key):
+        if compat.is_key(dtype):
             return jnp.zeros(shape, dtype)
         if jnp.issubdtype(dtype, jnp.integer):
             return rng.integers(0, min(jnp.iinfo(dtype).max, 1024), shape, np.int16).astype(dtype)
@@ -42,17 +43,15 @@ def timer(jaxpr: Any, arguments: Sequence[Any]) -> Callable[[], float]:
 
     def rehearsal(*arguments: Any) -> list[Any]:
         inputs = [jax.new_ref(x) if ref else x for x, ref in zip(arguments, is_ref, strict=True)]
-        return [*_rehearse(jaxpr, inputs), *(x[...] for x, ref in zip(inputs, is_ref, strict=True) if ref)]
+        return [*_rehearse(jaxpr, *inputs), *(x[...] for x, ref in zip(inputs, is_ref, strict=True) if ref)]
 
     call = Call(jit(rehearsal), tuple(arguments))  # compiled ahead of time, it would refuse the layout of an `int4`
     call.seconds()
     return call.seconds
 
 
-def _rehearse(jaxpr: Any, inputs: Sequence[Any]) -> list[Any]:
-    graph = body_graph(jaxpr)
-    values = interpret(graph.nodes, dict(zip(graph.inputs, inputs, strict=True)), _apply)
-    return [values[node] for node in graph.outputs]
+def _rehearse(jaxpr: Any, *inputs: Any) -> list[Any]:
+    return evaluate(body_graph(jaxpr), *inputs, apply=_apply)
 
 
 def _apply(node: Node, operands: Sequence[Any]) -> Any:
@@ -60,21 +59,21 @@ def _apply(node: Node, operands: Sequence[Any]) -> Any:
     name = primitive.name
     if name == "while":
         _, consts, carry = split_while_inputs(params, operands)
-        return lax.fori_loop(0, WHILE_TRIPS, lambda _, x: _rehearse(params["body_jaxpr"], [*consts, *x]), carry)
+        return lax.fori_loop(0, WHILE_TRIPS, lambda _, x: _rehearse(params["body_jaxpr"], *consts, *x), carry)
     if name == "scan":
-        return _scan(params, operands)
+        return run_scan(params, partial(_rehearse, params["jaxpr"]), operands)
     if name == "cond":
-        branches = [lambda *xs, branch=branch: _rehearse(branch, xs) for branch in params["branches"]]
-        return lax.switch(operands[0], branches, *operands[1:])
-    if name == "custom_linear_solve":
-        return _rehearse(params["jaxprs"].solve, solver_operands(params, operands))
-    if name in _CALLED:
-        return _rehearse(params[_CALLED[name]], operands)
+        return lax.switch(operands[0], [partial(_rehearse, branch) for branch in params["branches"]], *operands[1:])
+    if name in _CALLS:
+        body, arguments = called(params, operands)
+        return _rehearse(body, *arguments)
     if name == "shard_map":
         return _on_one_shard(node, operands)
     if name == "pvary":
         return list(operands) if node.has_results else operands[0]
-    if primitive is result_p or name in _HARMLESS or name in _ON_REFS or (node.is_pure and not _has_loop(params)):
+    if primitive is result_p:
+        return bind(node, operands)
+    if name in _HARMLESS or name in _ON_REFS or (node.is_pure and not _has_loop(params)):
         return _bind_locally(node, operands)
     return _stand_in(node, operands)
 
@@ -86,27 +85,17 @@ def _has_loop(params: Any) -> bool:
 
 def _bind_locally(node: Node, operands: Sequence[Any]) -> Any:
     """A rehearsal runs on one device, so that no other process has to join in."""
-    if not operands and "value" in node.params:
+    if node.primitive is constant_p:
         return node.value if node.ndim or not isinstance(node.dtype, np.dtype) else np.asarray(node.value, node.dtype)
-    if node.primitive is result_p:
-        return bind(node, operands)
     primitive, params = node.operation
     placed = {name: None for name in ("sharding", "out_sharding") if name in params}
     return compat.bind(primitive, operands, {**params, **placed})
 
 
-def _scan(params: Any, operands: Sequence[Any]) -> list[Any]:
-    layout = scan_layout(params)
-    consts, carry, xs = layout.split_inputs(operands)
-    body = lambda carry, x: layout.split_outputs(_rehearse(params["jaxpr"], [*consts, *carry, *x]))
-    carry, ys = lax.scan(body, carry, xs, params["length"], params["reverse"], params["unroll"])
-    return [*carry, *ys]
-
-
 def _on_one_shard(node: Node, operands: Sequence[Any]) -> list[Any]:
     body = node.operation[1]["jaxpr"]
     corner = lambda x, like: x if x.shape == like.shape else lax.slice(x, [0] * x.ndim, like.shape)
-    results = _rehearse(body, [*map(corner, operands, body_graph(body).inputs)])
+    results = _rehearse(body, *map(corner, operands, body_graph(body).inputs))
     return [jnp.resize(x, aval.shape) for x, aval in zip(results, node.avals, strict=True)]
 
 

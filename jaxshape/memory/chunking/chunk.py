@@ -48,8 +48,7 @@ def _rows(sizings: Sequence[Sizing], room: int) -> dict[Loop, int]:
     """A scan is replayed from the checkpoints of its first run, so loops over time share their rows."""
     groups: dict[Loop | int, list[Sizing]] = defaultdict(list)
     for sizing in sizings:
-        has_scan = any(passage.reduction == "scan" for _, passage in sizing.loop.steps)
-        groups[sizing.loop.extent if has_scan else sizing.loop].append(sizing)
+        groups[sizing.loop.extent if sizing.loop.scans else sizing.loop].append(sizing)
     rows = {key: best_rows(group, room) for key, group in groups.items()}
     return {sizing.loop: rows[key] for key, group in groups.items() for sizing in group}
 

@@ -1,6 +1,7 @@
 """Writes a schedule of operations and loops as a graph."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -9,10 +10,11 @@ from jax import Array, lax
 from jax.interpreters.ad import zeros_like_aval
 
 from jaxshape.analysis.axes import result_index
+from jaxshape.analysis.axes_in_bodies import Cut
 from jaxshape.analysis.parts import Part, on_part
 from jaxshape.ir import compat
 from jaxshape.ir.builder import body_graph
-from jaxshape.ir.compat_loops import carried_operands, scan_layout
+from jaxshape.ir.compat_loops import carried_operands, run_scan, scan_layout
 from jaxshape.ir.export import evaluate
 from jaxshape.ir.graph import Graph, Node
 from jaxshape.memory.chunking import folds
@@ -52,10 +54,10 @@ class _Runner:
         self.editor, self.loop, self.rows, self.checkpoints = editor, loop, rows, checkpoints
         self.trips, self.rest = divmod(loop.extent, rows)
         self.stored = {value: step for value, step in loop.stored.items() if value in needed}
-        self.written = {x: _axis(x, step) for x, step in self.stored.items() if _is_written(x, step)}
+        self.written = {x: step.axis_of(x) for x, step in self.stored.items() if _is_written(x, step)}
         self.folded = [step for step in loop.steps if step.passage.reduction and step.node not in loop.replayed]
         self.saved = [node for node, _ in self.folded if node in replayed]
-        self.read = {pair for node, passage in loop.steps for pair in zip(node.inputs, passage.operands, strict=True)}
+        self.read = {cut for step in loop.steps for cut in step.reads}
 
     def run(self) -> None:
         with self.editor.tracing(self.loop.steps[0].node.origin):
@@ -95,14 +97,13 @@ class _Runner:
         part = Part(self.loop.extent, count, trip * self.rows)
         states = dict(zip(self.folded, carry[1], strict=True))
         slots = dict(zip(self.saved, carry[2], strict=True))
-        values: dict[tuple[Node, int | None], Array] = {}
+        values: dict[Cut, Array] = {}
         for value, axis in self.loop.reads():
-            values[value, axis] = (
-                self.editor.value(value) if axis is None else part.take(self.editor.value(value), axis)
-            )
+            whole = self.editor.value(value)
+            values[value, axis] = whole if axis is None else part.take(whole, axis)
         for step in self.loop.steps:
             node, passage = step
-            operands = [values[pair] for pair in zip(node.inputs, passage.operands, strict=True)]
+            operands = [values[cut] for cut in step.reads]
             if passage.reduction == "scan":
                 if node in slots:
                     pairs = zip(slots[node], states[step], strict=True)
@@ -115,7 +116,7 @@ class _Runner:
                 results = dict(enumerate(on_part(node, passage, operands, part)))
             for value in values_of(self.editor.graph, node):
                 if result_index(value) in results:
-                    values[value, _axis(value, step)] = results[result_index(value)]
+                    values[value, step.axis_of(value)] = results[result_index(value)]
         pairs = zip(carry[0], self.written.items(), strict=True)
         written = [
             values[value, axis] if axis is None else part.put(array, values[value, axis], axis)
@@ -134,35 +135,25 @@ class _Runner:
         stacked = [x for x in values_of(self.editor.graph, node) if x.index >= layout.num_carry]
         wanted = [x.index for x in stacked if (x, 0) in self.read or x in self.written]
         body = Graph.of(body.inputs, body.nodes, [body.outputs[i] for i in (*range(layout.num_carry), *wanted)])
-
-        def once(carry: list[Array], x: list[Array]) -> Any:
-            carry_out, ys = layout.split_outputs(evaluate(body, *consts, *carry, *x))
-            return carry_out, ys
-
         if step in states:
             carry = states[step]
         else:
             carry = [lax.dynamic_index_in_dim(all, trip, keepdims=False) for all in self.checkpoints[node]]
         if count == 1:
-            carry, ys = once(carry, [x[0] for x in xs])
+            carry, ys = layout.split_outputs(evaluate(body, *consts, *carry, *(x[0] for x in xs)))
             ys = [lax.expand_dims(y, (0,)) for y in ys]
         else:
-            carry, ys = lax.scan(once, carry, xs, length=count, reverse=node.reverse, unroll=node.unroll)
+            results = run_scan({**node.params, "length": count}, partial(evaluate, body), [*consts, *carry, *xs])
+            carry, ys = layout.split_outputs(results)
         if step in states:
             states[step] = carry
         return dict(zip(wanted, ys, strict=True))
 
 
-def _axis(value: Node, step: Step) -> int | None:
-    return step.passage.results[result_index(value)]
-
-
 def _is_written(value: Node, step: Step) -> bool:
     """Whether each trip gives its part of the value, or all of one that is the same for every part."""
-    return _axis(value, step) is not None or not step.passage.reduction
+    return step.axis_of(value) is not None or not step.passage.reduction
 
 
 def _zeros(aval: Any) -> Array:
-    if jax.dtypes.issubdtype(aval.dtype, jax.dtypes.prng_key):
-        return lax.full(aval.shape, 0, aval.dtype)
-    return zeros_like_aval(aval)
+    return lax.full(aval.shape, 0, aval.dtype) if compat.is_key(aval.dtype) else zeros_like_aval(aval)

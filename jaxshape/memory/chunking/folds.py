@@ -11,6 +11,7 @@ from jax.interpreters.ad import zeros_like_aval
 from jaxshape.analysis.axes import Passage
 from jaxshape.analysis.parts import Part, bind, shifted
 from jaxshape.ir.graph import Node
+from jaxshape.ir.properties import other_axes
 
 State = list[Array]
 
@@ -115,5 +116,4 @@ def _gathered(node: Node, passage: Passage, so_far: Array, operands: Sequence[An
     nearest = jnp.clip(indices[..., dims.start_index_map.index(axis)], 0, length - 1)
     is_here = (first <= nearest) & (nearest < first + part.size(length))
     (found,) = bind(node, (table, shifted(indices, dims.start_index_map, axis, first)))
-    batch = [axis for axis in range(node.ndim) if axis not in dims.offset_dims]
-    return lax.select(lax.broadcast_in_dim(is_here, node.shape, batch), found, so_far)
+    return lax.select(lax.broadcast_in_dim(is_here, node.shape, other_axes(node.ndim, dims.offset_dims)), found, so_far)

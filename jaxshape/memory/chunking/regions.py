@@ -13,6 +13,7 @@ from math import gcd
 from typing import NamedTuple
 
 from jaxshape.analysis.axes import Passage, extent, passages, result_index
+from jaxshape.analysis.axes_in_bodies import Cut
 from jaxshape.analysis.offsets import offset_passages
 from jaxshape.analysis.partitioning import cuts_split_axis
 from jaxshape.ir.graph import Graph, Node, ancestors, result_p
@@ -29,21 +30,32 @@ class Step(NamedTuple):
     node: Node
     passage: Passage
 
+    @property
+    def reads(self) -> list[Cut]:
+        return list(zip(self.node.inputs, self.passage.operands, strict=True))
+
+    def axis_of(self, result: Node) -> int | None:
+        return self.passage.results[result_index(result)]
+
 
 @dataclass(eq=False)
 class Loop:
     extent: int = 0
     reverse: bool | None = None  # None if the parts may come in any order
     steps: list[Step] = field(default_factory=list)  # operands first
-    parts: dict[tuple[Node, int], Step] = field(default_factory=dict)  # by value and axis
+    parts: dict[Cut, Step] = field(default_factory=dict)  # what makes each
     stored: dict[Node, Step] = field(default_factory=dict)  # the values that it can leave behind
     replayed: set[Node] = field(default_factory=set)  # scans that an earlier loop has run
     repeated: list[Node] = field(default_factory=list)  # operations that a later loop has to run again
 
-    def reads(self) -> Iterable[tuple[Node, int | None]]:
+    def reads(self) -> Iterable[Cut]:
         """The stored values that it reads, each with the axis along which it cuts them."""
-        pairs = (pair for node, passage in self.steps for pair in zip(node.inputs, passage.operands, strict=True))
-        return dict.fromkeys(pair for pair in pairs if pair not in self.parts)
+        return dict.fromkeys(cut for step in self.steps for cut in step.reads if cut not in self.parts)
+
+    @property
+    def scans(self) -> list[Node]:
+        """Those that it runs a stretch of time at a time."""
+        return [node for node, passage in self.steps if passage.reduction == "scan"]
 
     def crosses_devices(self) -> bool:
         return any(cuts_split_axis(node, passage.operands) for node, passage in self.steps)
@@ -137,7 +149,7 @@ class _Planner:
         self.stored.update(loop.stored)
         self.virtual.difference_update(loop.stored)
         self.looped.update(node for node, _ in loop.steps)
-        self.checkpointed.update(node for node, passage in loop.steps if passage.reduction == "scan")
+        self.checkpointed.update(loop.scans)
         self.waiting.clear()
 
     def _is_available(self, value: Node) -> bool:
@@ -179,7 +191,7 @@ class _Planner:
         for step in steps:
             loop.steps.append(step)
             for value in values_of(self.graph, step.node):
-                if (axis := step.passage.results[result_index(value)]) is not None:
+                if (axis := step.axis_of(value)) is not None:
                     loop.parts[value, axis] = step
                 # The first run of a scan ends with its whole carry. A replay could not make up for that.
                 is_carry = step.passage.reduction == "scan" and axis is None
@@ -191,11 +203,10 @@ class _Planner:
         return step.passage.reduction == "scan" and step.node in self.checkpointed
 
     def _needs(self, loop: Loop, step: Step) -> list[Step] | None:
-        node, passage = step
-        if not self.reorder and folds.reorders(node, passage):
+        if not self.reorder and folds.reorders(*step):
             return None
         needs = []
-        for operand, axis in zip(node.inputs, passage.operands, strict=True):
+        for operand, axis in step.reads:
             if (operand, axis) in loop.parts or self._is_available(operand):
                 continue
             if axis is None or (source := _way_to(operand, axis)) is None:
@@ -217,11 +228,10 @@ class _Planner:
             node = self.graph.nodes[heapq.heappop(queue)] if queue else loop.steps[0].node
             if node in members or self.stored.issuperset(values_of(self.graph, node)):
                 continue
-            for passage in passages(node):
-                is_virtual = not self.virtual.isdisjoint(values_of(self.graph, node))
-                shares = any(pair in loop.parts for pair in zip(node.inputs, passage.operands, strict=True))
-                fits = any(axis is not None for axis in passage.results) or not is_virtual
-                if shares and fits and self._add(loop, Step(node, passage), failed):
+            is_virtual = not self.virtual.isdisjoint(values_of(self.graph, node))
+            for step in (Step(node, passage) for passage in passages(node)):
+                fits = any(axis is not None for axis in step.passage.results) or not is_virtual
+                if fits and any(cut in loop.parts for cut in step.reads) and self._add(loop, step, failed):
                     break
 
     def _pruned(self, loop: Loop) -> Loop:
@@ -232,8 +242,7 @@ class _Planner:
         for step in reversed(order):
             if step in needed or (self._touches_virtual(step.node) and self._is_due(step.node)):
                 needed.add(step)
-                pairs = zip(step.node.inputs, step.passage.operands, strict=True)
-                needed.update(loop.parts[x, axis] for x, axis in pairs if axis is not None and (x, axis) in loop.parts)
+                needed.update(loop.parts[cut] for cut in step.reads if cut in loop.parts)
         steps = [step for step in order if step in needed]
         members = {node for node, _ in steps}
         for node, _ in reversed(steps):

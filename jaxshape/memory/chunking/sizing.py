@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 from jaxshape.analysis.cost import FUSED, CostModel
 from jaxshape.ir.compat_loops import carried_operands
-from jaxshape.ir.graph import Node
 from jaxshape.memory.chunking import folds
 from jaxshape.memory.chunking.regions import Loop
 from jaxshape.memory.footprint import scratch
@@ -37,16 +36,12 @@ class Sizing:
         self.fewest = max(folds.fewest_rows(node, passage, loop.extent) for node, passage in loop.steps)
         kernels = [step for step in loop.steps if step.node.primitive not in FUSED]
         joined = [nbytes(node) for node, passage in kernels if passage.reduction not in (None, "scan", "scatter")]
-        whole = [
-            nbytes(operand)
-            for node, passage in kernels
-            for operand, axis in zip(node.inputs, passage.operands, strict=True)
-            if axis is None and passage.reduction not in ("scan", "scatter")
-        ]
+        reading = [step for step in kernels if step.passage.reduction not in ("scan", "scatter")]
+        whole = [nbytes(operand) for step in reading for operand, axis in step.reads if axis is None]
         moved = 2 * sum(whole) + 4 * sum(joined)
         self._trip_seconds = len(kernels) * caches(model).kernel_seconds + moved / model.rates["bytes"]
         self._fixed = max(joined, default=0) + max(whole, default=0) // 2
-        self._checkpoint = sum(map(nbytes, _carries(loop)))
+        self._checkpoint = sum(nbytes(x) for scan in loop.scans for x in carried_operands(*scan.operation, scan.inputs))
         # Far beyond the cache, libraries map fresh pages in every trip, and larger trips gain nothing.
         self.useful = math.inf if self._checkpoint else 4 * (caches(model).size + self._fixed)
         self._total, self._alive = _part_bytes(loop)
@@ -92,29 +87,18 @@ def _divisors(number: int) -> list[int]:
     return [*small, *(number // factor for factor in small)]
 
 
-def _carries(loop: Loop) -> list[Node]:
-    scans = [node for node, passage in loop.steps if passage.reduction == "scan"]
-    return [carry for node in scans for carry in carried_operands(*node.operation, node.inputs)]
-
-
 def _part_bytes(loop: Loop) -> tuple[int, int]:
     """With all rows in one trip: the bytes that the steps write, and the most that are alive at once."""
-    reads = [list(zip(node.inputs, passage.operands, strict=True)) for node, passage in loop.steps]
-    last_read = {pair: index for index, pairs in enumerate(reads) for pair in pairs}
-    kernel_reads = {
-        pair
-        for (node, _), pairs in zip(loop.steps, reads, strict=True)
-        for pair in pairs
-        if node.primitive not in FUSED
-    }
+    last_read = {cut: index for index, step in enumerate(loop.steps) for cut in step.reads}
+    kernel_reads = {cut for step in loop.steps if step.node.primitive not in FUSED for cut in step.reads}
     position = {step: index for index, step in enumerate(loop.steps)}
     change = [0] * (len(loop.steps) + 1)
     total = 0
-    for pair in last_read:
-        value, axis = pair
-        if axis is not None and (pair in kernel_reads or (pair in loop.parts and value.primitive not in FUSED)):
-            change[position[loop.parts[pair]] if pair in loop.parts else last_read[pair]] += nbytes(value)
-            change[last_read[pair] + 1] -= nbytes(value)
+    for cut, last in last_read.items():
+        value, axis = cut
+        if axis is not None and (cut in kernel_reads or (cut in loop.parts and value.primitive not in FUSED)):
+            change[position[loop.parts[cut]] if cut in loop.parts else last] += nbytes(value)
+            change[last + 1] -= nbytes(value)
             total += nbytes(value)
     inside = [
         0 if passage.reduction or node.primitive.name == "dot_general" else scratch(node)

@@ -11,12 +11,12 @@ from jaxshape.ir import compat, compat_loops
 from jaxshape.runtime.padding.interpreter import Site, padded
 
 
-@padded("jit", "remat2")
+@padded("jit", "remat2", "closed_call", "eval_jaxpr", "custom_jvp_call", "custom_vjp_call", "custom_linear_solve")
 def call(site: Site) -> Any:
     shardings = (*site.eqn.params.get("in_shardings", ()), *site.eqn.params.get("out_shardings", ()))
     if any(isinstance(sharding, jax.sharding.Sharding) for sharding in shardings):
         site.refuse("sets the sharding of padded arrays")
-    return site.padding.run(site["jaxpr"], site.operands)
+    return site.padding.run(*compat_loops.called(site.eqn.params, site.operands))
 
 
 @padded("keep", "optimized")
@@ -24,16 +24,6 @@ def call_with_options(site: Site) -> Any:
     """What the user asked for this part still holds for its masked form."""
     body, captured = compat.trace(_function(site, site["call_jaxpr"]), list(map(jax.typeof, site.operands)))
     return site.eqn.primitive.bind(*captured, *site.operands, **{**site.eqn.params, "call_jaxpr": body})
-
-
-@padded("closed_call", "eval_jaxpr", "custom_jvp_call", "custom_vjp_call")
-def call_with_custom_derivative(site: Site) -> Any:
-    return site.padding.run(site["call_jaxpr"], site.operands)
-
-
-@padded("custom_linear_solve")
-def linear_solve(site: Site) -> Any:
-    return site.padding.run(site["jaxprs"].solve, compat_loops.solver_operands(site.eqn.params, site.operands))
 
 
 @padded("cond")
@@ -71,22 +61,18 @@ def while_loop(site: Site) -> Any:
 @padded("scan")
 def scan(site: Site) -> Any:
     """A scan over a padded axis takes only the true steps, so its effects happen as often as they should."""
-    layout = compat_loops.scan_layout(site.eqn.params)
-    consts, start, xs = layout.split_inputs(site.operands)
-    capacity = site.padding.capacity(site["length"])
-
-    def step(carry: Sequence[Any], x: Sequence[Any]) -> Any:
-        return layout.split_outputs(site.padding.run(site["jaxpr"], [*consts, *carry, *x]))
-
+    body, capacity = _function(site, site["jaxpr"]), site.padding.capacity(site["length"])
     if not site.padding.varies(site["length"]) or capacity == 0:
-        carry, ys = lax.scan(step, start, xs, capacity, site["reverse"], site.padding.capacity(site["unroll"]))
-        return [*carry, *ys]
-    length = site.padding.extent(site["length"])
+        sizes = {"length": capacity, "unroll": site.padding.capacity(site["unroll"])}
+        return compat_loops.run_scan(site.eqn.params | sizes, body, site.operands)
+    layout, length = compat_loops.scan_layout(site.eqn.params), site.padding.extent(site["length"])
+    consts, start, xs = layout.split_inputs(site.operands)
 
     def step_in_place(count: Any, state: Any) -> Any:
         carry, ys = state
         at = length - 1 - count if site["reverse"] else count
-        carry, y = step(carry, [lax.dynamic_index_in_dim(x, at, keepdims=False) for x in xs])
+        rows = [lax.dynamic_index_in_dim(x, at, keepdims=False) for x in xs]
+        carry, y = layout.split_outputs(body(*consts, *carry, *rows))
         return carry, [lax.dynamic_update_index_in_dim(*pair, at, 0) for pair in zip(ys, y, strict=True)]
 
     _, stacked = layout.split_outputs([site.padding.capacity(var.aval) for var in site.eqn.outvars])

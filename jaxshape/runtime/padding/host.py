@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxshape.ir.compat import is_key
 from jaxshape.ir.compat_arrays import with_weak_type
 from jaxshape.runtime.padding.interpreter import UnmaskableError
 
@@ -39,7 +40,7 @@ def _through_host(x: Any, change: Callable[[np.ndarray], np.ndarray]) -> Any:
     """`change(x)`, with the type and the placement of `x`."""
     if not isinstance(x, jax.Array):
         return change(x)
-    if jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key):
+    if is_key(x.dtype):
         data = _through_host(jax.random.key_data(x), change)
         return jax.random.wrap_key_data(data, impl=jax.random.key_impl(x))
     values = change(np.asarray(x))

@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxshape.analysis.sizes import Shape, known_equal
-from jaxshape.ir.properties import scattered_window
+from jaxshape.ir.properties import SCATTERS, scattered_window
 from jaxshape.runtime.padding.interpreter import Site, padded, positions, select_along, take_along
 
 _DROP = lax.GatherScatterMode.FILL_OR_DROP
@@ -41,7 +41,7 @@ def gather(site: Site) -> Any:
     return site.bind(x, indices, **_UNORDERED)
 
 
-@padded("scatter", "scatter-add", "scatter-sub", "scatter-mul", "scatter-min", "scatter-max")
+@padded(*(primitive.name for primitive in SCATTERS))
 def scatter(site: Site) -> Any:
     """An update from the padding gets an index out of bounds, which drops it."""
     (x, indices, updates), numbers = site.operands, site["dimension_numbers"]
