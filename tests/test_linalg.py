@@ -241,6 +241,21 @@ def test_symmetry_alone_does_not_try_cholesky(fun):
     assert "cholesky" not in primitives(report(lambda a, v: solve(fun(a), v), normal(256, 256), normal(256)).after)
 
 
+@pytest.mark.parametrize(
+    ("dtype", "gram"),
+    [
+        ("bfloat16", lambda x, w: jnp.matmul(x.T * w**2, x, preferred_element_type="float32")),
+        ("int8", lambda x, w: jnp.matmul(x.T * w**2, x, preferred_element_type="float32")),
+        ("bfloat16", lambda x, w: 4096 * jnp.exp(((x.T * w**2) @ x).astype("float32") / 2**22)),
+    ],
+)
+def test_weights_in_a_narrower_type_leave_a_gram_matrix_unsymmetric(dtype, gram):
+    fun = lambda x, w, v: solve(gram(x, w) + 2**20 * jnp.eye(256), v)
+    args = (normal(300, 256) * 20).astype(dtype), (normal(300) * 4).astype(dtype), normal(256)
+    assert "cholesky" not in primitives(report(fun, *args).after)
+    assert_close(jaxshape.optimize(fun, strict=True)(*args), jax.jit(fun)(*args), 1e-5)
+
+
 def test_singular_symmetric_matrix_gives_what_lu_gives():
     x = np.round(normal(300, 256))
     x[:, 1] = x[:, 0]

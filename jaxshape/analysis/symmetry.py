@@ -27,7 +27,7 @@ class Mirror(NamedTuple):
 
     axes: frozenset[int]
     sign: int = 1
-    is_exact: bool = True  # or only up to rounding, and where structural zeros meet no NaN
+    is_exact: bool = True  # or only up to rounding in its own type, and where structural zeros meet no NaN
     has_unequal_zeros: bool = False  # 0.0 may face -0.0: where `dx` is 0, the symmetric `dx * dy` has the sign of `dy`
 
 
@@ -98,7 +98,7 @@ def _entry_by_entry(node: Node) -> Mirror | None:
     mirrors = {}
     for operand in node.inputs:
         mirror = mirror_of(operand) if varying_axes(operand) & axes else Mirror(axes)
-        if not mirror or mirror.axes != axes:
+        if not mirror or mirror.axes != axes or not (mirror.is_exact or operand.dtype == node.dtype):
             return None
         mirrors[operand] = mirror
     is_even = node.primitive in _EVEN or is_even_power(node)
@@ -139,7 +139,14 @@ def is_congruence(node: Node, is_weight: _Test, is_scale: _Test) -> bool:
     if sides is None:
         return False
     (left, right), tests = sides, (is_weight, is_scale)
-    return right in (left, *_unweighted(*left, *tests)) or left in _unweighted(*right, *tests)
+    if left == right or not _keeps_type(node):
+        return left == right
+    return right in _unweighted(*left, *tests) or left in _unweighted(*right, *tests)
+
+
+def _keeps_type(product: Node) -> bool:
+    """In a narrower type, the side that has the weights is rounded far more than the result, or wraps around."""
+    return all(x.dtype == product.dtype for x in product.inputs)
 
 
 def product_sides(node: Node) -> list[tuple[Node, int]] | None:
@@ -159,7 +166,7 @@ def _untransposed(matrix: Node, axis: int) -> tuple[Node, int]:
 def _unweighted(matrix: Node, axis: int, is_weight: _Test, is_scale: _Test) -> list[tuple[Node, int]]:
     """The matrices from which this one comes by applying a weight along `axis`."""
     if (sides := product_sides(matrix)) is not None:
-        return [sides[1 - axis]] if is_weight(sides[axis][0]) else []
+        return [sides[1 - axis]] if _keeps_type(matrix) and is_weight(sides[axis][0]) else []
     orders = {lax.mul_p: [matrix.inputs, matrix.inputs[::-1]], lax.div_p: [matrix.inputs]}.get(matrix.primitive, [])
     scaled = (x for x, scale in orders if varying_axes(scale) <= {axis} and is_scale(scale))
     return [_untransposed(x, axis) for x in scaled if x.shape == matrix.shape]
