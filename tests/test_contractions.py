@@ -435,3 +435,10 @@ def test_an_outer_product_of_products_is_never_built_for_its_norm():
     args = draw(M, M, M)
     assert largest_value(report(fun, *args).after) == N**2
     assert_close(jaxshape.optimize(fun)(*args), jax.jit(fun)(*args))
+
+
+def test_a_slice_of_a_whole_axis_drops_a_start_that_is_one_of_several_results():
+    fun = lambda a, v: lax.dynamic_slice(a @ a, (lax.top_k(v, 1)[1][0], 0), a.shape) @ v
+    args = draw("f32[64, 64]", "f32[64]")
+    assert "reorder_contractions" in fired(fun, *args)
+    assert_close(jaxshape.optimize(fun, strict=True)(*args), fun(*args))

@@ -151,7 +151,7 @@ class _Reordering:
         """Plans are only estimates, so those that promise a gain are built and weighed like any other nodes."""
         model, terms = self._model, [self._roots[root] for root in group]
         read = {node for term in terms for node in term.operands()}
-        is_kept = lambda node: node in read or node in self._roots or not node.inputs
+        is_kept = lambda node: node in read or node in self._roots or not node.inputs or node.producer.has_results
         old = [*ancestors((x for root in group for x in root.inputs), is_kept), *group]
         if all(map(is_fused, old)):
             return None  # XLA makes one loop of it as it is
