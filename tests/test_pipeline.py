@@ -92,6 +92,21 @@ def test_nothing_to_gain_lowers_as_under_jit(name):
     assert_lowers_as_jit(PROGRAMS[name], X)
 
 
+@pytest.mark.parametrize(
+    "options", [{"check": True}, {"tune": True}, {"mode": "stepwise"}, {"shapes": ("n",), "buckets": "pow2"}], ids=str
+)
+def test_options_keep_wide_types_that_the_function_turns_on(options, tmp_path, monkeypatch):
+    def fun(x):
+        with jax.enable_x64():
+            return jnp.sort(x.astype(jnp.float64) / 3)
+
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    x = np.cos(np.arange(1000, dtype=np.float32))
+    got = jaxshape.optimize(fun, strict=True, **options)(x)
+    assert got.dtype == np.float64
+    np.testing.assert_allclose(got, jax.jit(fun)(x), rtol=1e-14)
+
+
 def test_static_and_keyword_arguments():
     def fun(x, mode, *, scale, flip=False):
         return getattr(jnp, mode)(x) * (-scale if flip else scale)

@@ -18,6 +18,7 @@ from jax.interpreters import ad, batching, mlir
 from jaxshape.ir import compat, specialize
 from jaxshape.ir.compat_comparisons import Assumptions
 from jaxshape.ir.compat_sizes import evaluate_size, size_variables
+from jaxshape.ir.properties import with_types_of
 from jaxshape.runtime.padding import MaskedProgram, UnmaskableError, host
 
 Values = tuple[tuple[str, int], ...]
@@ -96,7 +97,9 @@ class BucketedProgram:
                 padded[i] = host.pad(args[i], _shape_at(aval, capacities))
         compiled = self._compile((form, *capacities.items()), functools.partial(form.run, capacities))
         results = compiled(*padded, {name: values[name] for name in buckets})
-        return [host.trim(x, _shape_at(aval, values)) for x, aval in zip(results, self.jaxpr.out_avals, strict=True)]
+        shapes = [_shape_at(aval, values) for aval in self.jaxpr.out_avals]
+        with with_types_of(self.jaxpr):
+            return list(map(host.trim, results, shapes))
 
     def _compile(self, key: Hashable, fun: Callable[..., Any]) -> Callable[..., Any]:
         if key not in self._compiled:

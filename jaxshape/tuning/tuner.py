@@ -14,6 +14,7 @@ from jaxshape.analysis.sizes import is_static
 from jaxshape.ir import compat_distributed
 from jaxshape.ir.compat import ClosedJaxpr
 from jaxshape.ir.compat_devices import Machine, default_machine
+from jaxshape.ir.properties import with_types_of
 from jaxshape.rewrite.errors import Refusal
 from jaxshape.rewrite.options import Options
 from jaxshape.rewrite.outcome import Outcome
@@ -51,8 +52,9 @@ class Tuner:
         name = self._jaxpr.jaxpr.debug_info.func_name
         if obstacle := self._obstacle():
             return self._untimed(f"cannot tune {name}, because {obstacle}")
+        on_one_device = compat_distributed.on_one_device(self._device)
         try:
-            with jax.debug_nans(False), jax.debug_infs(False), compat_distributed.on_one_device(self._device):
+            with jax.debug_nans(False), jax.debug_infs(False), on_one_device, with_types_of(self._jaxpr):
                 choice, times = fastest(build, self._device, name)
         except Refusal:
             raise
