@@ -4,6 +4,7 @@ A piece is a public function of a module in `pieces/`. It takes a `Draw` and ret
 It runs once on real arrays, which gives the arguments and the expected results, and again under each trace.
 """
 
+import contextlib
 import importlib
 import inspect
 import math
@@ -20,6 +21,13 @@ INTEGERS = ("int32", "int32", "int8", "uint8", "uint32", "int16")
 _WIDER = {"float32": "float64", "complex64": "complex128", "int32": "int64"}
 MAX_ELEMENTS = 2**21
 SIZES = (0, 1, 1, 2, 3, 3, 4, 4, 5, 7, 8, 8)
+# What a function may choose for a part of itself. It is rewritten later, under other settings.
+SETTINGS = {
+    "x64": lambda: jax.enable_x64(True),
+    "older threefry": lambda: jax.threefry_partitionable(False),
+    "rbg": lambda: jax.default_prng_impl("rbg"),
+    "precision": lambda: jax.default_matmul_precision("highest"),
+}
 
 
 def all_pieces(package=pieces):
@@ -60,15 +68,16 @@ class Draw:
         return self._dtype if self._dtype in allowed and self.chance(0.9) else self.choice(allowed)
 
     def _widened(self, dtype):
-        """Where JAX has 64-bit types, every other program uses them in place of the 32-bit ones."""
+        """Where JAX has 64-bit types, three programs in four use them in place of the 32-bit ones."""
         name = jnp.dtype(dtype).name
-        return jnp.dtype(_WIDER.get(name, name) if jax.config.jax_enable_x64 and self.program.seed % 2 else name)
+        return jnp.dtype(_WIDER.get(name, name) if jax.config.jax_enable_x64 and self.program.seed % 4 else name)
 
     def argument(self, value):
         """A new argument of the program, with this value."""
         self.drawn.append(value)
         self.arguments.append(jnp.asarray(value) if self._given is None else next(self._given))
-        return self.arguments[-1]
+        given, dtype = self.arguments[-1], jax.typeof(value).dtype
+        return given if given.dtype == dtype else given.astype(dtype)  # it came from outside a local `enable_x64`
 
     def fresh(self, shape, dtype="float32", special=False):
         """A new argument: halves from -2 to 2, so that ties are common and short sums of products are exact.
@@ -111,6 +120,10 @@ class Draw:
         return _Unshared(value)
 
 
+def _narrowed(x):
+    return x.astype(x.dtype.kind + str(x.dtype.itemsize // 2)) if x.dtype.name in ("uint64", *_WIDER.values()) else x
+
+
 @dataclass
 class _Unshared:
     value: object
@@ -122,6 +135,7 @@ class Program:
     steps: tuple  # of (piece, seed, whether its results are returned)
     numerics: str = "real"
     scale: int = 1  # of the sizes that pieces leave to `Draw`
+    setting: str = ""  # of `SETTINGS`, for the first step
 
     @classmethod
     def random(cls, seed, choices, first=None, count=None):
@@ -151,17 +165,20 @@ class Program:
         return [np.asarray(x, jax.typeof(x).dtype) for x in draw.drawn]
 
     def smaller(self):
-        """The programs with one step less."""
+        """The programs with one step less, or without the setting."""
         cuts = range(len(self.steps)) if len(self.steps) > 1 else ()
-        return [replace(self, steps=self.steps[:at] + self.steps[at + 1 :]) for at in cuts]
+        shorter = [replace(self, steps=self.steps[:at] + self.steps[at + 1 :]) for at in cuts]
+        return [*shorter, replace(self, setting="")] if self.setting else shorter
 
     def _run(self, draw):
         outputs = []
         for place, (piece, seed, is_returned) in enumerate(self.steps):
             draw.rng = np.random.default_rng(seed)
-            made = piece(draw)
-            is_shared = not isinstance(made, _Unshared)
-            results = [jnp.asarray(x) for x in jax.tree.leaves(made if is_shared else made.value)]
+            narrowed = _narrowed if self.setting == "x64" and not jax.config.jax_enable_x64 else lambda x: x
+            with SETTINGS[self.setting]() if self.setting and not place else contextlib.nullcontext():
+                made = piece(draw)
+                is_shared = not isinstance(made, _Unshared)
+                results = [narrowed(jnp.asarray(x)) for x in jax.tree.leaves(made if is_shared else made.value)]
             draw.values += results if is_shared else []
             if is_returned or not is_shared or place == len(self.steps) - 1:
                 outputs += results

@@ -27,10 +27,9 @@ import numpy as np
 from generator import MAX_ELEMENTS
 from interpreter import Interpreter, left_to_jax
 from jax import lax
-from jax.extend.core import jaxpr_as_fun
 from oracle import shrunk
 from support import equations
-from trials import DERIVATIVES, Trial
+from trials import DERIVATIVES, Trial, replayed
 
 import jaxshape
 from jaxshape import pipeline
@@ -39,6 +38,7 @@ from jaxshape.api.options import parse
 from jaxshape.catalog import builtin_rules
 from jaxshape.ir.compat import expanded
 from jaxshape.ir.compat_devices import default_machine
+from jaxshape.memory.chunking import sizing
 from jaxshape.rewrite.errors import OptimizationError, Refusal
 
 _MAX_SECONDS = 3  # for one program
@@ -121,6 +121,16 @@ def _taking_close_calls(trial):
     return mock.patch.object(pipeline, "model_for", lambda platform: replace(model_for(platform), referee=referee))
 
 
+@contextlib.contextmanager
+def _with_small_cache():
+    """Arrays of a kilobyte overflow it, so that `tile_for_cache` takes programs of the sizes that are drawn."""
+    with (
+        mock.patch.dict(sizing._CACHES, cpu=sizing.Caches(size=512, fresh_seconds=1e-6, kernel_seconds=0)),
+        mock.patch("jaxshape.memory.tiling.compiled_peak", lambda *_: mock.Mock(likely=np.inf)),  # XLA stores all
+    ):
+        yield
+
+
 def _rewrite(jaxpr, options):
     with mock.patch("jaxshape.memory.limit.compiled_peak", lambda *_: None):  # the estimate stands, as for a GPU
         frame.outcomes.append(pipeline.rewrite(expanded(jaxpr), options, default_machine()))
@@ -151,7 +161,7 @@ def interpreted(case):
             return "unchanged" if _is_unchanged() and trial.transformation not in DERIVATIVES else "agreed"
         if tolerance and case.is_ill_conditioned(want):
             return "ill-conditioned"
-        return _settled(case, jaxpr_as_fun(ours)(*case.args), tolerance)
+        return _settled(case, replayed(ours)(*case.args), tolerance)
 
 
 def compiled(case):
@@ -159,10 +169,10 @@ def compiled(case):
     if trial.options in ("shapes", "buckets"):
         ours = optimize(trial.transformed(case.function))
     elif trial.is_inside:
-        ours = optimize(lambda *args: jaxpr_as_fun(case.jaxpr)(*args))
+        ours = optimize(replayed(case.jaxpr))
     else:
         ours = jax.jit(trial.transformed(optimize(case.function)))
-    if trial.options in ("default", "disable", "rules") and trial.is_inside:
+    if trial.options in ("default", "disable", "rules", "small cache") and trial.is_inside:
         ours.lower(*case.args)
         if _is_unchanged():
             return "unchanged"
@@ -176,16 +186,29 @@ def compiled(case):
         return "agreed"
     if case.is_ill_conditioned(want):
         return "ill-conditioned"
-    if not case.difference(got, jax.jit(jaxpr_as_fun(case.jaxpr))(*case.args), case.tolerance):
+    if not case.difference(got, jax.jit(replayed(case.jaxpr))(*case.args), case.tolerance):
         return "agreed with jax.jit alone"
     return _settled(case, got, case.tolerance)
 
 
 def _settled(case, got, tolerance):
     """Op-by-op JAX has the last word."""
-    difference = case.difference(got, jaxpr_as_fun(case.jaxpr)(*case.args), tolerance)
+    difference = case.difference(got, replayed(case.jaxpr)(*case.args), tolerance)
     assert not difference, difference
     return "agreed with op-by-op JAX"
+
+
+def _is_taken_by_jit(case):
+    """JAX traces some programs that it cannot lower, such as an `argmax` in types that have been turned off since."""
+    trial = case.trial
+    try:
+        if trial.is_inside and trial.options not in ("shapes", "buckets"):
+            jax.jit(replayed(case.jaxpr)).lower(*case.args)
+        else:
+            jax.jit(trial.transformed(case.function if trial.is_inside else jax.jit(case.function))).lower(*case.args)
+    except (TypeError, ValueError):
+        return False
+    return True
 
 
 def _is_finite(arrays):
@@ -195,13 +218,18 @@ def _is_finite(arrays):
 def run(trial):
     """Returns what became of the trial, and raises on a fault."""
     frame.outcomes.clear()
-    with jax.enable_x64(trial.is_x64), np.errstate(all="ignore"):
+    cache = _with_small_cache() if trial.options == "small cache" else contextlib.nullcontext()
+    with jax.enable_x64(trial.is_x64), np.errstate(all="ignore"), cache:
         try:
             case = Case(trial)
         except (TypeError, ValueError, IndexError, NotImplementedError, OverflowError, ZeroDivisionError):
             return "not valid in JAX"  # such as the gradient of a `while`
         except MemoryError:
             return "too large"
+        except Exception as error:
+            if "Ordered IO effects not supported" not in str(error):  # which JAX raises as a plain `Exception`
+                raise
+            return "not valid in JAX"
         if any(
             x.primitive.name == "select_and_scatter_add" and np.min(x.params["padding"]) < 0 for x in case.equations
         ):
@@ -219,6 +247,10 @@ def run(trial):
                 if trial.options != "close calls" or "still changed the graph" not in str(error):
                     raise
                 return "close calls undo each other"  # `tune` leaves out such a candidate
+            except (TypeError, ValueError):
+                if _is_taken_by_jit(case):
+                    raise
+                return "not valid in JAX"
         return "over the memory limit"
 
 

@@ -13,6 +13,7 @@ from support import primitives
 
 from jaxshape.ir import compat
 from jaxshape.ir.compat_loops import scan_layout, split_while_inputs
+from jaxshape.ir.properties import with_types_of
 
 _CALLS = {"keep": "call_jaxpr", "optimized": "call_jaxpr", "remat2": "jaxpr", "jit": "jaxpr"}
 _READ_BITS = {"bitcast_convert_type", "top_k"}
@@ -39,6 +40,11 @@ def _from_jax(x):
     return keys_of(jax.random.key_data(x))
 
 
+def _is_partitionable(eqn):
+    with eqn.ctx.manager:
+        return jax.config.jax_threefry_partitionable
+
+
 class Interpreter:
     """`rewrite(call_jaxpr, options)` gives what runs for an optimized call. `is_wide` rounds to double precision."""
 
@@ -51,7 +57,7 @@ class Interpreter:
         given = [_from_jax(x) if isinstance(x, jax.Array) else x for x in (*closed.consts, *arguments)]
         values = {v: self._rounded(x, v.aval) for v, x in zip(variables, given, strict=True)}
         read = lambda atom: self._rounded(atom.val, atom.aval) if type(atom) is Literal else values[atom]
-        with np.errstate(all="ignore"):
+        with np.errstate(all="ignore"), with_types_of(jaxpr):
             for eqn in closed.jaxpr.eqns:
                 results = self._apply(eqn, [read(atom) for atom in eqn.invars])
                 for v, x in zip(eqn.outvars, results if eqn.primitive.multiple_results else [results], strict=True):
@@ -69,7 +75,12 @@ class Interpreter:
             operands = [operands[0].astype(eqn.invars[0].aval.dtype)]
         if name == "lu" and self._is_wide:  # a singular matrix may give a pivot of exactly 0 in both precisions
             operands = [operands[0] * np.random.default_rng(0).normal(1, 1e-9, operands[0].shape)]
-        if name in PRIMITIVES and (results := PRIMITIVES[name](*operands, **params)) is not NotImplemented:
+        is_older = name in ("random_bits", "random_split") and not _is_partitionable(eqn)
+        if (
+            name in PRIMITIVES
+            and not is_older
+            and (results := PRIMITIVES[name](*operands, **params)) is not NotImplemented
+        ):
             return results
         if name == "optimized" and self._rewrite:
             return self(self._rewrite(params["call_jaxpr"], params["options"]), *operands)
@@ -82,7 +93,8 @@ class Interpreter:
         left_to_jax[name] += 1
         bind = lambda *xs: compat.bind(eqn.primitive, xs, params)
         bind = jax.jit(bind) if name == "shard_map" else bind  # op by op, that compiles each operation of its body
-        results = bind(*(_to_jax(x, v.aval) for x, v in zip(operands, eqn.invars, strict=True)))
+        with eqn.ctx.manager:
+            results = bind(*(_to_jax(x, v.aval) for x, v in zip(operands, eqn.invars, strict=True)))
         return jax.tree.map(_from_jax, results)
 
     def _run_scan(self, operands, params):

@@ -16,6 +16,7 @@ _ALIKE = [
     [lax.cumsum_p, lax.cummax_p, lax.cummin_p],
     [lax.argmax_p, lax.argmin_p],
 ]
+_BROADCASTING = {*_ALIKE[0], *_ALIKE[1], *_ALIKE[4], lax.div_p}
 _FLAGS = ("reverse", "lower", "transpose_a", "conjugate_a", "unit_diagonal", "left_side")
 _AXES = ("axes", "dimensions", "permutation", "broadcast_dimensions", "axis", "dimension")
 _BODIES = {"scan": "jaxpr", "remat2": "jaxpr"}  # a changed `while` may never end, and the name of a `jit` is a promise
@@ -64,6 +65,19 @@ def _other_parameter(rng, eqn, earlier):
     return eqn.replace(params=params)
 
 
+def _with_unit_operand(rng, eqn):
+    """The equation, and before it a slice of one operand that leaves it to broadcast some axes."""
+    operands, at = list(eqn.invars), rng.integers(2)
+    whole, share = operands[at].aval, _choice(rng, [0.5, 1])
+    shape = tuple(min(size, 1) if rng.random() < share else size for size in whole.shape)
+    if shape == whole.shape or operands[1 - at].aval.shape != whole.shape:
+        return [eqn]
+    params = {"start_indices": (0,) * whole.ndim, "limit_indices": shape, "strides": None}
+    part, operands[at] = operands[at], compat.Var(whole.update(shape=shape))
+    cut = eqn.replace(primitive=lax.slice_p, invars=[part], outvars=[operands[at]], params=params)
+    return [cut, eqn.replace(invars=operands)]
+
+
 def _is_sound(old, new):
     if not new or (new.primitive, new.invars, new.params) == (old.primitive, old.invars, old.params):
         return False
@@ -85,6 +99,8 @@ def _changed(rng, jaxpr):
             new = old.replace(params={**old.params, key: mutated(rng, old.params[key])})
         elif not old.invars or old.primitive.name == "while" or old.params.get("unique_indices"):
             continue
+        elif old.primitive in _BROADCASTING and rng.random() < 0.3 and len(pair := _with_unit_operand(rng, old)) > 1:
+            return jaxpr.replace(eqns=[*jaxpr.eqns[:at], *pair, *jaxpr.eqns[at + 1 :]])
         else:
             earlier = [*jaxpr.invars, *(x for eqn in jaxpr.eqns[:at] for x in eqn.outvars if type(x) is compat.Var)]
             new = _choice(rng, [_other_primitive, _other_order, _other_operand, _other_parameter])(rng, old, earlier)

@@ -308,6 +308,8 @@ PRIMITIVES = {
     "convert_element_type": _convert,
     "bitcast_convert_type": _bitcast,
     "optimization_barrier": lambda *xs: xs,
+    "io_callback": lambda *xs, callback, **_: callback(*xs),
+    "rng_uniform": lambda low, high, shape: np.random.default_rng().uniform(low, high, shape),
     "iota": lambda shape, dimension, **_: _broadcast(np.arange(shape[dimension]), shape, (dimension,)),
     "broadcast_in_dim": _broadcast,
     "reshape": lambda x, new_sizes, dimensions, **_: (x.transpose(dimensions) if dimensions else x).reshape(new_sizes),

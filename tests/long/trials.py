@@ -17,6 +17,7 @@ from support import primitives
 
 from jaxshape.catalog import builtin_rules
 from jaxshape.ir import compat
+from jaxshape.ir.properties import with_types_of
 
 DERIVATIVES = ("grad", "checkpoint", "jvp", "hessian")
 _ROWS = {"vmap": 3, "scan": 3, "shard_map": 2}
@@ -26,14 +27,15 @@ _TRANSFORMATIONS = {
     True: {"plain": 60, "grad": 10, "checkpoint": 4, "jvp": 4, "hessian": 2, "vmap": 12, "scan": 6, "shard_map": 8},
 }
 _OPTIONS = {
-    False: {"default": 63, "close calls": 25, "disable": 10, "memory_limit": 2},
+    False: {"default": 55, "close calls": 25, "disable": 10, "small cache": 8, "memory_limit": 2},
     True: {
-        **{"default": 62, "disable": 3, "rules": 2, "donate": 5, "check": 3, "tune": 1, "shapes": 3, "buckets": 4},
-        **{"stepwise": 6, "stepwise, donate": 3, "memory_limit": 6, "stepwise, memory_limit": 2},
+        **{"default": 57, "disable": 3, "rules": 2, "donate": 5, "check": 3, "tune": 1, "shapes": 3, "buckets": 4},
+        **{"stepwise": 6, "stepwise, donate": 3, "memory_limit": 6, "stepwise, memory_limit": 2, "small cache": 5},
     },
 }
 _SCALES = {1: 66, 2: 16, 3: 16, 8: 1.5, 32: 0.5}  # XLA compiles all from 8 on, where it picks other kernels
 _COMPILED_SHARE = 0.035  # of the others
+_SETTINGS = {"": 87, "x64": 8, "older threefry": 2, "rbg": 2, "precision": 1}
 _KIN = 4
 
 
@@ -70,6 +72,16 @@ def _weighted(rng, weights):
     return str(rng.choice(list(weights), p=np.array(list(weights.values())) / sum(weights.values())))
 
 
+def replayed(jaxpr):
+    """As a function. Where that has 64-bit types, it turns them on for itself, or JAX would narrow its constants."""
+
+    def function(*arguments):
+        with with_types_of(jaxpr):
+            return compat.call_jaxpr(jaxpr, *arguments)
+
+    return function
+
+
 @functools.lru_cache(1)
 def _traced(program, is_x64):
     arguments = program.arguments()
@@ -96,7 +108,7 @@ class Trial:
         pieces, most = [(_PIECES, 4), (_WIDE_PIECES, 1), (_EXAMPLES, 1)][rng.choice(3, p=[0.47, 0.23, 0.3])]
         count, scale = rng.choice([1, 2, 3, 4], p=[0.6, 0.3, 0.07, 0.03]), int(_weighted(rng, _SCALES))
         program = replace(Program.random(seed // _KIN, pieces, count=min(count, most)), scale=scale)
-        is_x64 = rng.random() < 0.05
+        program, is_x64 = replace(program, setting=_weighted(rng, _SETTINGS)), rng.random() < 0.05
 
         rng = np.random.default_rng([seed, 2])
         mutations = int(rng.choice([1, 1, 2, 3])) if seed % _KIN else 0
@@ -115,7 +127,7 @@ class Trial:
     def __str__(self):
         steps = ", ".join(f"{piece.__name__}:{seed}" for piece, seed, _ in self.program.steps)
         settings = (f"{name}={value}" for name, value in vars(self).items() if name != "program" and value)
-        return f"{' '.join(settings)} scale={self.program.scale}: {steps}"
+        return f"{' '.join(settings)} scale={self.program.scale} setting={self.program.setting!r}: {steps}"
 
     def smaller(self):
         simpler = [replace(self, options="default"), replace(self, has_extremes=False), replace(self, is_x64=False)]
@@ -135,7 +147,7 @@ class Trial:
         for _ in range(self.mutations):
             jaxpr = with_inner_value(rng, jaxpr) if rng.random() < 0.2 else mutated(rng, jaxpr)
         # A jaxpr does not know the mesh of a `shard_map` that it was not traced in.
-        function = self.program if self.transformation == "shard_map" else functools.partial(compat.call_jaxpr, jaxpr)
+        function = self.program if self.transformation == "shard_map" else replayed(jaxpr)
         return function, jaxpr, self._prepared(arguments, jaxpr)
 
     def _prepared(self, arguments, jaxpr):
