@@ -219,6 +219,26 @@ def test_memory_limit_is_for_one_device():
     assert ours.memory_analysis().temp_size_in_bytes <= 2 * 2**20
 
 
+def test_check_rewrites_for_the_devices_of_the_call():
+    args = _placed(_mesh(), ("f32[2048, 256]", ROWS))  # the result takes 256 KiB on each device, and 2 MiB in all
+    checked = jaxshape.optimize(jnp.sin, check=True, memory_limit="1MiB", strict=True)
+    assert_close(checked(*args), jnp.sin(*args))
+
+
+def test_check_finds_a_wrong_rule_on_several_devices():
+    wrong = jaxshape.rule(lax.sin_p)(lambda node: node.inputs[0])
+    with pytest.raises(jaxshape.MismatchError):
+        jaxshape.optimize(jnp.sin, check=True, rules=[wrong])(*_placed(_mesh(), ("f32[16, 4]", ROWS)))
+
+
+def test_rewrites_in_buckets_stand_trial_too(monkeypatch):
+    monkeypatch.setattr("jaxshape.api.transform.listeners", [(outcomes := []).append])
+    args = _placed(_mesh(1, 8), ("f32[60, 2048]", WHOLE), ("f32[2048, 256]", COLUMNS), ("f32[256]", P("model")))
+    bucketed = jaxshape.optimize(_chain, shapes=("n, 2048", None, None), buckets="pow2", strict=True)
+    assert_close(bucketed(*args), _chain(*args))
+    assert any("the devices would exchange" in x.reason for x in outcomes[-1].context.declined.values())
+
+
 def test_transfers_count_once_for_each_trip():
     mesh = _mesh()
     body = lambda x: lax.fori_loop(0, 5, lambda _, x: jnp.sin(x) + lax.psum(x, "data"), x)

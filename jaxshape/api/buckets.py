@@ -13,7 +13,7 @@ from jaxshape.api.shape_spec import Signature
 from jaxshape.api.sizes import Polymorphic, Trace
 from jaxshape.api.wrapper import Wrapper
 from jaxshape.ir import compat, compat_sizes, specialize
-from jaxshape.ir.compat_devices import default_machine
+from jaxshape.ir.compat_devices import default_machine, has_automatic_axes
 from jaxshape.ir.export import to_jaxpr
 from jaxshape.rewrite.options import Options
 from jaxshape.runtime.buckets import BucketedProgram, Compiler
@@ -157,8 +157,8 @@ class Bucketed(Wrapper):
         return BucketedProgram(jaxpr, self._compiler, self._polymorphic.spec.donated(signature))
 
     def _rewrite(self, jaxpr: compat.ClosedJaxpr) -> compat.ClosedJaxpr:
-        """The algebra comes before the masks, which would hide it. `check` sees only what comes after them."""
-        if self._options.check:
+        """The algebra comes before the masks, which would hide it. `check` and trials see only what comes after."""
+        if self._options.check or any(map(has_automatic_axes, jaxpr.in_avals)):
             return jaxpr
         return to_jaxpr(pipeline.rewrite(jaxpr, self._options, default_machine(), ("first", "main")).after)
 

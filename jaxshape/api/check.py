@@ -17,7 +17,8 @@ from jaxshape.api.wrapper import Wrapper, flat_arguments
 from jaxshape.ir import compat
 from jaxshape.ir.compat import ClosedJaxpr
 from jaxshape.ir.compat_calls import keep_p, optimized_p
-from jaxshape.ir.compat_devices import default_machine
+from jaxshape.ir.compat_devices import Machine
+from jaxshape.ir.compat_traced import boundary
 from jaxshape.measure.call import Call
 from jaxshape.measure.error import largest_difference
 from jaxshape.rewrite.errors import MismatchError
@@ -34,23 +35,26 @@ class Checked(Wrapper):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if not (compat.is_jit_disabled() or compat.is_tracing()):
-            jaxpr = self.jitted.trace(*args, **kwargs).jaxpr
-            if jaxpr not in self._passed:
-                _Check(jaxpr, flat_arguments(self.jitted, args, kwargs), self._options).run()
-                self._passed.add(jaxpr)
+            traced = self.jitted.trace(*args, **kwargs)
+            if traced.jaxpr not in self._passed:
+                leaves = flat_arguments(self.jitted, args, kwargs)
+                _Check(traced.jaxpr, leaves, self._options, boundary(traced).machine(leaves)).run()
+                self._passed.add(traced.jaxpr)
         return self.jitted(*args, **kwargs)
 
 
 class _Check:
     """Runs on copies of refs and without donation, so that the call itself comes after, untouched."""
 
-    def __init__(self, jaxpr: ClosedJaxpr, leaves: Sequence[Any], options: Options) -> None:
+    def __init__(self, jaxpr: ClosedJaxpr, leaves: Sequence[Any], options: Options, machine: Machine) -> None:
         self.jaxpr, self.options, self._inputs = jaxpr, options, [*jaxpr.consts, *leaves]
         (self._call,) = (eqn for eqn in jaxpr.eqns if eqn.primitive is optimized_p)
         self._body = self._call.params["call_jaxpr"]
+        is_all = (self._call.invars, self._call.outvars) == (jaxpr.jaxpr.invars, jaxpr.jaxpr.outvars)
+        self._machine = machine if is_all else machine._replace(layout=None)  # as when the call is lowered
 
     def run(self) -> None:
-        outcome = pipeline.rewrite(self._body, self.options, default_machine())
+        outcome = pipeline.rewrite(self._body, self.options, self._machine)
         if outcome.runnable is self._body:
             return
         self._wanted = self._results(self._body)
@@ -67,7 +71,7 @@ class _Check:
 
     def _fails_without(self, names: Sequence[str]) -> bool:
         options = dataclasses.replace(self.options, disable=self.options.disable | set(names))
-        return self._problem(pipeline.rewrite(self._body, options, default_machine()).rewritten) is not None
+        return self._problem(pipeline.rewrite(self._body, options, self._machine).rewritten) is not None
 
     def _problem(self, body: ClosedJaxpr) -> str | None:
         for index, (got, wanted) in enumerate(zip(self._results(body), self._wanted, strict=True)):
