@@ -15,6 +15,7 @@ from absl import app, flags
 
 import jaxshape
 from jaxshape.measure.call import Call
+from jaxshape.measure.hlo import assigned_bytes
 from jaxshape.measure.memory import resident_bytes, return_freed_memory_at_once
 
 MIB = 2**20
@@ -46,6 +47,14 @@ def milliseconds(function, args):
     return 1e3 * min(times, default=np.nan)
 
 
+def peak_bytes(function, args):
+    """XLA's threads take some MiB when each first meets a kind of kernel, and keep them for all later programs."""
+    call = Call(function, args)
+    for _ in range(3):
+        call.seconds()
+    return max(resident_bytes(call) for _ in range(3))
+
+
 def plot(limits, peaks, times, path):
     from matplotlib import pyplot, ticker
 
@@ -69,11 +78,10 @@ def main(_):
         [jax.random.normal(jax.random.key(s), (TOKENS.value, HEADS.value, 64)) for s in range(3)]
     )
     plain = jax.jit(gradient).lower(*args).compile()
-    full = plain.memory_analysis().temp_size_in_bytes + plain.memory_analysis().output_size_in_bytes
-    limits = [round(limit) for limit in np.geomspace(full, smallest_peak(args), POINTS.value)]
+    limits = [round(limit) for limit in np.geomspace(assigned_bytes(plain), smallest_peak(args), POINTS.value)]
     functions = [plain, *(jaxshape.optimize(gradient, memory_limit=x).lower(*args).compile() for x in limits)]
     times = [milliseconds(function, args) for function in functions]
-    peaks = [max(resident_bytes(Call(function, args)) for _ in range(3)) for function in functions]
+    peaks = [peak_bytes(function, args) for function in functions]
 
     print(f"{'jax.jit':>18}: {peaks[0] / MIB:6.1f} MiB, {times[0]:6.0f} ms")
     for limit, peak, time in zip(limits, peaks[1:], times[1:], strict=True):
