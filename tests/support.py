@@ -1,8 +1,11 @@
 """What many tests ask of a program."""
 
+import os
 import re
+import subprocess
 import sys
 from collections import Counter
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -16,6 +19,10 @@ from jaxshape.rewrite.rule import Example
 def draw(*types):
     """Seeded arrays of types such as "f32[8, 3]"."""
     return Example(None, *types).arguments()
+
+
+def f32(*shape):
+    return jax.ShapeDtypeStruct(shape, np.float32)
 
 
 def equations(jaxpr):
@@ -84,6 +91,14 @@ def count_calls(action, limit=None, error=KeyboardInterrupt, counts=lambda code:
     finally:
         sys.settrace(previous)
     return count
+
+
+def python(*arguments, cwd=None, stdin="", **variables):
+    """Runs a process with these environment variables, which finds this jaxshape and the modules of the tests."""
+    paths = os.pathsep.join([str(Path(jaxshape.__file__).parents[1]), str(Path(__file__).parent)])
+    environment = {**os.environ, "PYTHONPATH": paths, **variables}
+    command = [sys.executable, *arguments]
+    return subprocess.run(command, cwd=cwd, env=environment, input=stdin, capture_output=True, text=True)
 
 
 def lowered(jitted, *args, platform=None):

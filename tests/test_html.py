@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 from jax import lax
+from support import f32
 
 import jaxshape
 from jaxshape.measure.measurement import Measurement
@@ -19,10 +20,6 @@ for _library in ("jinja2", "matplotlib", "pygments", "pygraphviz"):
     pytest.importorskip(_library)
 
 HOSTILE = "<script>window.ran=1</script>"
-
-
-def f32(*shape):
-    return jax.ShapeDtypeStruct(shape, jnp.float32)
 
 
 def words(report):

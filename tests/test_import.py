@@ -1,8 +1,4 @@
-import subprocess
-import sys
-from pathlib import Path
-
-import jaxshape
+from support import python
 
 PROBE = """
 import sys
@@ -15,7 +11,6 @@ print(*{name.partition(".")[0] for name in set(sys.modules) - before} - set(sys.
 
 
 def test_the_import_starts_no_backend_and_loads_no_optional_library():
-    root = Path(jaxshape.__file__).parents[1]
-    done = subprocess.run([sys.executable, "-c", PROBE], cwd=root, capture_output=True, text=True)
+    done = python("-c", PROBE)
     assert done.returncode == 0, done.stderr
     assert {"jaxshape"} <= set(done.stdout.split()) <= {"jaxshape", "jax", "jaxlib", "numpy", "opt_einsum"}

@@ -2,9 +2,6 @@
 
 import gc
 import inspect
-import os
-import subprocess
-import sys
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -14,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 from jax import lax
-from support import assert_close, count_calls, draw, lowered
+from support import assert_close, count_calls, draw, lowered, python
 
 import jaxshape
 from jaxshape.catalog import builtin_rules
@@ -153,13 +150,8 @@ jaxshape.optimize(_program())(*ARGUMENTS)
 
 @pytest.mark.slow
 def test_each_process_lowers_the_same_programs_and_hits_the_persistent_cache(tmp_path):
-    def run(seed):
-        paths = os.pathsep.join([str(Path(__file__).parent), str(Path(jaxshape.__file__).parents[1])])
-        environment = {**os.environ, "PYTHONHASHSEED": seed, "PYTHONPATH": paths}
-        command = [sys.executable, "-c", _SCRIPT, str(tmp_path)]
-        return subprocess.run(command, env=environment, capture_output=True, text=True, check=True)
-
-    first, second = run("1"), run("2")
+    first, second = (python("-c", _SCRIPT, tmp_path, PYTHONHASHSEED=seed) for seed in "12")
+    assert first.returncode == second.returncode == 0, first.stderr + second.stderr
     assert first.stdout.splitlines() == second.stdout.splitlines()
     assert "cache_misses" in first.stderr
     assert "cache_hits" in second.stderr and "cache_misses" not in second.stderr

@@ -1,9 +1,6 @@
 """Programs stay within `memory_limit` with the same results, or are refused."""
 
-import os
 import re
-import subprocess
-import sys
 from pathlib import Path
 
 import jax
@@ -12,7 +9,7 @@ import numpy as np
 import pytest
 from jax import lax
 from jax.nn import log_softmax, logsumexp, softmax
-from support import assert_close, assert_identical, assert_lowers_as_jit, draw, largest_value, report
+from support import assert_close, assert_identical, assert_lowers_as_jit, draw, largest_value, python, report
 
 import jaxshape
 from jaxshape.api.options import parse
@@ -218,18 +215,9 @@ def test_bad_sizes(given):
 
 @pytest.mark.slow
 @pytest.mark.skipif(not can_measure_resident(), reason="needs Linux and the CPU backend")
-def test_a_sweep_stays_within_its_limits_by_resident_memory(tmp_path):
-    root = Path(__file__).parent.parent
-    command = [
-        sys.executable,
-        root / "benchmarks" / "sweeps" / "memory_limit.py",
-        "--tokens=2048",
-        "--heads=1",
-        "--points=3",
-        "--repeats=0",
-    ]
-    environment = {**os.environ, "PYTHONPATH": str(root), "XLA_FLAGS": ""}
-    done = subprocess.run(command, capture_output=True, text=True, env=environment)
+def test_a_sweep_stays_within_its_limits_by_resident_memory():
+    sweep = Path(__file__).parents[1] / "benchmarks" / "sweeps" / "memory_limit.py"
+    done = python(sweep, "--tokens=2048", "--heads=1", "--points=3", "--repeats=0", XLA_FLAGS="")
     assert done.returncode == 0, done.stdout + done.stderr
     assert done.stdout.count("within") == 3
 

@@ -8,15 +8,12 @@ import jax.numpy as jnp
 import pytest
 import training_steps
 from jax import lax
+from support import f32
 
 import jaxshape
 from jaxshape.memory import planner
 from jaxshape.memory.program import Alias
 from jaxshape.memory.validator import InvalidPlanError, validate
-
-
-def f32(*shape):
-    return jax.ShapeDtypeStruct(shape, jnp.float32)
 
 
 def in_place(fun, *args, **options):

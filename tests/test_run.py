@@ -1,13 +1,10 @@
 import os
 import re
-import subprocess
-import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
+from support import python
 
-import jaxshape
 from jaxshape.api.command import main
 
 pytestmark = pytest.mark.slow
@@ -49,9 +46,7 @@ np.save("samples.npy", mcmc.get_samples()["w"])
 
 
 def run(folder, *arguments, stdin=""):
-    environment = os.environ | {"PYTHONPATH": str(Path(jaxshape.__file__).parents[1])}
-    command = [sys.executable, "-m", "jaxshape", "run", *arguments]
-    return subprocess.run(command, cwd=folder, env=environment, input=stdin, capture_output=True, text=True)
+    return python("-m", "jaxshape", "run", *arguments, cwd=folder, stdin=stdin)
 
 
 def test_a_script_runs_as_under_python_and_is_summed_up(tmp_path):

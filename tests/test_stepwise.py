@@ -1,9 +1,6 @@
 """`mode="stepwise"`: real donations between steps, which never touch what the caller can see."""
 
 import gc
-import subprocess
-import sys
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +12,7 @@ from jax import lax
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 from oracle import assert_agree
-from support import assert_close, draw
+from support import assert_close, draw, python
 
 import jaxshape
 from jaxshape.measure.memory import can_measure_resident
@@ -240,8 +237,9 @@ def test_a_training_step_runs_as_planned():
 @pytest.mark.skipif(not can_measure_resident(), reason="needs Linux, glibc and the CPU backend")
 @pytest.mark.parametrize("model", ["mlp", "cnn", "transformer"])
 def test_the_resident_peak_is_near_the_plan(model):
-    command = [sys.executable, str(Path(training_steps.__file__)), model]  # in a process whose allocator it may set
-    planned, measured = map(int, subprocess.run(command, capture_output=True, check=True).stdout.split()[-2:])
+    done = python(training_steps.__file__, model)  # in a process whose allocator it may set
+    assert done.returncode == 0, done.stderr
+    planned, measured = map(int, done.stdout.split()[-2:])
     assert 0.75 * planned < measured <= 1.15 * planned
 
 
