@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from jaxshape.analysis.partitioning import mark_split_axes, objection
+from jaxshape.analysis.partitioning import objection
 from jaxshape.catalog import builtin_rules
 from jaxshape.ir import compat
 from jaxshape.ir.builder import MAX_OPERATIONS, from_jaxpr, is_too_large
@@ -71,8 +71,6 @@ def _attempt(task: _Task, choice: Choice, is_confined: bool) -> Outcome:
     context = Context(task.options, task.machine, is_confined)
     if task.options.tune:
         choice.impose(context)
-    if context.layout:
-        mark_split_axes(task.graph.inputs, context.layout.arguments)
     try:
         after = run_stages(task.jaxpr, task.graph, context, () if choice.as_written else task.stages)
     except Refusal:

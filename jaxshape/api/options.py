@@ -37,7 +37,7 @@ def parse(keywords: Mapping[str, Any], others: Collection[str] = JIT_KEYWORDS) -
             raise TypeError(f"{name} must be True or False, not {own[name]!r}.")
     if not isinstance(own.get("tune", False), bool | os.PathLike):
         raise TypeError(f"tune must be True or False, or the pathlib.Path of a folder, not {own['tune']!r}.")
-    own["memory_limit"] = _bytes(own.get("memory_limit"))
+    own["memory_limit"] = _memory_limit(own.get("memory_limit"))
     own["rules"] = _rules(own.get("rules", ()))
     own["disable"] = _disabled(own.get("disable", ()), own["rules"])
     return Options(**own), {name: value for name, value in keywords.items() if name not in OWN_KEYWORDS}
@@ -48,7 +48,7 @@ def as_tuple(given: Any) -> tuple[Any, ...]:
     return tuple(given) if isinstance(given, Iterable) and not isinstance(given, str) else (given,)
 
 
-def _bytes(given: Any) -> int | None:
+def _memory_limit(given: Any) -> int | None:
     if given is None:
         return None
     advice = f"memory_limit must be a number of bytes or a size like '2GiB' or '500 MB', not {given!r}."

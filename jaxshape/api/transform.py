@@ -14,7 +14,7 @@ from jaxshape.api.options import is_switched_off, parse
 from jaxshape.api.residuals import recut
 from jaxshape.api.unwrap import remember
 from jaxshape.ir import compat
-from jaxshape.ir.compat_calls import Call, keep_p, optimized_p
+from jaxshape.ir.compat_calls import CallPrimitive, keep_p, optimized_p
 from jaxshape.ir.compat_devices import Machine
 from jaxshape.rewrite.options import Options
 from jaxshape.rewrite.outcome import Outcome
@@ -72,7 +72,7 @@ def rewritten_late(fun: Function, options: Options) -> Function:
     return _as_call(fun, optimized_p, options=options)
 
 
-def _as_call(fun: Function, call: Call, **params: Any) -> Function:
+def _as_call(fun: Function, call: CallPrimitive, **params: Any) -> Function:
     if not callable(fun):
         raise TypeError(f"Expected a callable value, got {fun!r}")
 

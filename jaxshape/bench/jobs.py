@@ -62,7 +62,7 @@ def check_and_time(
             warm_shared_caches(case.plain, tuple(case.args), {}, case.options)
 
     result, calls, compile_seconds = Result(path.stem, name), {}, {}
-    for version in _versions_of(case, versions):
+    for version in (x for x in versions if x != "expert" or case.expert is not None):
         announce(f"compiling {VERSIONS[version]}")
         if "compile" in metrics:
             _decorator(version)(lambda x: x @ x + 1)(np.eye(2))  # loads the compiler
@@ -120,10 +120,6 @@ def _build(path: Path, name: str, announce: Announce) -> Any:
         raise TypeError(f"the args of a Case must be a tuple, not a {type(case.args).__name__}")
     jax.block_until_ready(case.args)
     return case
-
-
-def _versions_of(case: Any, versions: Sequence[str]) -> list[str]:
-    return [version for version in versions if version != "expert" or case.expert is not None]
 
 
 def _call(case: Any, version: str) -> Call:

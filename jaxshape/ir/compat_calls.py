@@ -32,7 +32,7 @@ class Split(NamedTuple):
     sources: Sequence[int | None]  # for each residual: its place among the operands, or None if it is saved
 
 
-class Call(Primitive):
+class CallPrimitive(Primitive):
     """Binds as `call.bind(*operands, call_jaxpr=closed_jaxpr, **params)`."""
 
     multiple_results = True
@@ -115,7 +115,7 @@ def _lower(body: Callable[..., ClosedJaxpr], ctx: Any, *operands: Any, **params:
     return results
 
 
-def _register_transformations(call: Call) -> None:
+def _register_transformations(call: CallPrimitive) -> None:
     key_reuse.key_reuse_signatures[call] = key_reuse.dynamic_key_reuse_signature(
         lambda eqn: key_reuse.jaxpr_type_signature(eqn.params["call_jaxpr"].jaxpr)
     )
@@ -129,7 +129,7 @@ def _register_transformations(call: Call) -> None:
 
 
 def _linearize(
-    call: Call,
+    call: CallPrimitive,
     adjust: Callable[..., Split],
     is_vjp: bool,
     present: Sequence[bool],
@@ -161,6 +161,6 @@ def _linearize(
     return results, present_out, residuals, push_forward
 
 
-optimized_p = Call("optimized")
-keep_p = Call("keep")
+optimized_p = CallPrimitive("optimized")
+keep_p = CallPrimitive("keep")
 teach_interpreters([optimized_p, keep_p])

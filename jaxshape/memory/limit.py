@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from jaxshape.analysis.cost import Cost
 from jaxshape.analysis.sizes import is_static
+from jaxshape.analysis.split_axes import mark_split_axes
 from jaxshape.ir import compat
 from jaxshape.ir.compat import ClosedJaxpr
 from jaxshape.ir.compat_compiled import compiled_peak
@@ -31,15 +32,17 @@ _ROOMY = 8  # a program is not compiled to be checked if all its values fit this
 
 def enforce(forms: Sequence[Outcome]) -> Outcome:
     """The first form of the program that is within the limit or can be brought there, once it is."""
-    limit = forms[0].context.options.memory_limit
+    limit, layout = forms[0].context.options.memory_limit, forms[0].context.layout
     assert limit is not None
     _require_static(forms[0].after)
+    if layout:
+        mark_split_axes(forms[0].before.inputs, layout.arguments)
     reached: list[tuple[int, Graph]] = []
     for form in forms:
         start = Candidate(form.after, (), form.context.model)
         if _ROOMY * (start.peak + sum(map(nbytes, (*form.after.inputs, *form.after.nodes)))) <= limit:
             return form
-        before, layout = start.peak, form.context.layout
+        before = start.peak
         if layout or not any(node.primitive in _ALWAYS_STORED and nbytes(node) > limit for node in form.after.nodes):
             if (before := _peak(start, form.runnable, form.context)) <= limit:
                 return form

@@ -126,9 +126,7 @@ def _select(side: str, arrays: list[list[_Shard]], index: int, positions: range)
     shards = arrays[index]
     for position in positions:
         if not 0 <= position < len(shards):
-            raise ValueError(
-                f"shard {position} of {side} {index} does not exist: it has {len(shards)} shards"
-            )
+            raise ValueError(f"shard {position} of {side} {index} does not exist: it has {len(shards)} shards")
     return [shards[position] for position in positions]
 
 

@@ -15,7 +15,7 @@ from typing import NamedTuple
 from jaxshape.analysis.axes import Passage, extent, passages, result_index
 from jaxshape.analysis.axes_in_bodies import Cut
 from jaxshape.analysis.offsets import offset_passages
-from jaxshape.analysis.partitioning import cuts_split_axis
+from jaxshape.analysis.split_axes import cuts_split_axis
 from jaxshape.ir.graph import Graph, Node, ancestors, result_p
 from jaxshape.ir.properties import named
 from jaxshape.memory.chunking import folds

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from jaxshape.ir.builder import body_graph
-from jaxshape.ir.compat import Aval
+from jaxshape.ir.compat import Aval, is_numeric
 from jaxshape.ir.graph import Graph, Node, constant_p, input_p, result_p
 from jaxshape.ir.origin import Source
 from jaxshape.ir.properties import bodies
@@ -119,7 +119,7 @@ class Diff:
         return equals
 
 
-def passages(lines: Sequence[Line]) -> Iterator[tuple[bool, str, str, str]]:
+def stretches(lines: Sequence[Line]) -> Iterator[tuple[bool, str, str, str]]:
     """Neighbours from one place, and all changed or none: whether they are, the place, the first line and the rest."""
     shown = ""
     for (changed, place), run in itertools.groupby(lines, lambda x: (x.changed, short(x.node.origin.source))):
@@ -206,5 +206,5 @@ def _opened(node: Node) -> Iterator[Graph]:
 
 
 def _constant(node: Node) -> str:
-    is_number = not node.shape and isinstance(node.dtype, np.dtype) and node.dtype.kind in "biufc"
+    is_number = not node.shape and is_numeric(node.aval) and node.dtype.kind in "biufc"
     return f"{np.asarray(node.value).item():.6g}" if is_number else "constant"

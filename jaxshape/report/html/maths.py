@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from markupsafe import Markup
 
+from jaxshape.analysis.masks import identity_axes
 from jaxshape.ir.graph import Node, ancestors, constant_p, input_p, result_p
 from jaxshape.ir.origin import Origin, Source
 from jaxshape.passes.linalg.solves import read_solve
@@ -178,17 +179,4 @@ def _callee(node: Node) -> str:
 
 
 def _is_eye(node: Node) -> bool:
-    """Whether this is what `jnp.eye` makes."""
-    while node.operation[0].name in ("convert_element_type", "transpose"):
-        node = node.inputs[0]
-    if node.operation[0].name != "eq" or node.ndim != 2:
-        return False
-    sides = [x.inputs[0] if _adds_zero(x) else x for x in node.inputs]
-    return all(x.operation[0].name == "iota" for x in sides) and sides[0].dimension != sides[1].dimension
-
-
-def _adds_zero(node: Node) -> bool:
-    if node.operation[0].name != "add":
-        return False
-    offset = node.inputs[1]
-    return offset.primitive is constant_p and not offset.shape and offset.value == 0
+    return identity_axes(node) is not None and node.ndim == 2

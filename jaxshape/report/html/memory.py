@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from jaxshape.memory.planner import peak_bytes
 from jaxshape.memory.program import Placement, Program, Step, Value
 
 
@@ -22,7 +23,7 @@ class MemoryView:
         self._makers = {name: step for step in program.steps for name in step.results}
         self.profile = [action.peak_bytes for action in placement]
         self.in_place = [place for place, action in enumerate(placement) if action.aliases]
-        self.peak_bytes = max([0, *self.profile])
+        self.peak_bytes = peak_bytes(placement)
         self.peak_place = max(range(len(placement)), key=self.profile.__getitem__, default=-1)
 
     @property

@@ -20,7 +20,7 @@ from jaxshape.report.comparison import Comparison
 from jaxshape.report.html import charts
 from jaxshape.report.html.diagram import diagram
 from jaxshape.report.html.document import fragment
-from jaxshape.report.html.listing import Diff, heading, passages, short
+from jaxshape.report.html.listing import Diff, heading, short, stretches
 from jaxshape.report.html.maths import Formulas
 from jaxshape.report.html.memory import MemoryView
 from jaxshape.report.html.source import excerpts
@@ -134,7 +134,7 @@ def _templates() -> jinja2.Environment:
         loader=jinja2.PackageLoader(__package__), autoescape=True, trim_blocks=True, lstrip_blocks=True
     )
     templates.filters |= {"bytes": format_bytes, "seconds": format_seconds, "number": format_number, "short": short}
-    templates.filters |= {"heading": heading, "counted": counted, "passages": passages}
+    templates.filters |= {"heading": heading, "counted": counted, "stretches": stretches}
     return templates
 
 

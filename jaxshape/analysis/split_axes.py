@@ -1,0 +1,30 @@
+"""The axes that XLA is likely to split over devices, which chunking had better leave whole."""
+
+from collections.abc import Sequence
+
+from jaxshape.analysis.axes import passages, result_index
+from jaxshape.analysis.cached import analysis
+from jaxshape.ir.compat_devices import Placement
+from jaxshape.ir.graph import Node, input_p
+
+
+def mark_split_axes(inputs: Sequence[Node], placements: Sequence[Placement | None]) -> None:
+    for node, placement in zip(inputs, placements, strict=True):
+        node.facts[Placement] = frozenset(at for at, names in enumerate(placement.axes if placement else ()) if names)
+
+
+@analysis
+def split_axes(value: Node) -> frozenset[int]:
+    """The axes that stem from one along which a marked input is split, and so are likely to be split too."""
+    if value.primitive is input_p:
+        return value.facts.get(Placement, frozenset())
+    if value.has_results:
+        return frozenset()
+    node = value.producer
+    axes = (x.results[result_index(value)] for x in passages(node) if cuts_split_axis(node, x.operands))
+    return frozenset(axis for axis in axes if axis is not None)
+
+
+def cuts_split_axis(node: Node, axes: Sequence[int | None]) -> bool:
+    """Whether parts of the operands, taken along these axes, would have to be fetched from other devices."""
+    return any(axis in split_axes(operand) for operand, axis in zip(node.inputs, axes, strict=True))
