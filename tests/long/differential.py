@@ -118,7 +118,8 @@ def _taking_close_calls(trial):
         is_chosen = zlib.crc32(repr((trial.seed, before, after)).encode()) % 4 > 0
         return verdict or (is_chosen and before != after and after.seconds <= 4 * before.seconds)
 
-    return mock.patch.object(pipeline, "model_for", lambda platform: replace(model_for(platform), referee=referee))
+    refereed = lambda platform: replace(model_for(platform), referee=referee)
+    return mock.patch("jaxshape.rewrite.context.model_for", refereed)
 
 
 @contextlib.contextmanager
