@@ -13,12 +13,12 @@ import jax.numpy as jnp
 from jax import jit
 
 from jaxshape import pipeline
-from jaxshape.api.wrapper import Wrapper, flat_arguments
+from jaxshape.api.wrapper import Wrapper
 from jaxshape.ir import compat
 from jaxshape.ir.compat import ClosedJaxpr
 from jaxshape.ir.compat_calls import keep_p, optimized_p
 from jaxshape.ir.compat_devices import Machine
-from jaxshape.ir.compat_traced import boundary
+from jaxshape.ir.compat_traced import boundary, flat_arguments
 from jaxshape.measure.call import Call
 from jaxshape.measure.error import largest_difference
 from jaxshape.rewrite.errors import MismatchError

@@ -11,9 +11,8 @@ from jaxshape.api.libraries import through_libraries
 from jaxshape.api.options import parse
 from jaxshape.api.sizes import Polymorphic
 from jaxshape.api.unwrap import unwrap
-from jaxshape.api.wrapper import arguments_by_owner
 from jaxshape.ir import compat
-from jaxshape.ir.compat_traced import boundary
+from jaxshape.ir.compat_traced import arguments_by_owner, boundary
 from jaxshape.report.plan import Plan
 from jaxshape.report.report import Report
 from jaxshape.report.staged import Staged

@@ -6,11 +6,11 @@ from weakref import WeakKeyDictionary
 import jax
 
 from jaxshape import pipeline
-from jaxshape.api.wrapper import Wrapper, flat_arguments
+from jaxshape.api.wrapper import Wrapper
 from jaxshape.ir import compat
 from jaxshape.ir.builder import is_too_large
 from jaxshape.ir.compat_devices import Machine
-from jaxshape.ir.compat_traced import Boundary, boundary
+from jaxshape.ir.compat_traced import Boundary, boundary, flat_arguments
 from jaxshape.memory.planner import place
 from jaxshape.memory.steps import split
 from jaxshape.rewrite.options import Options

@@ -29,9 +29,9 @@ class Metric:
         numerator, denominator = self.of(result, top), self.of(result, bottom)
         return numerator / denominator if numerator and denominator else None
 
-    def mean_ratio(self, results: Iterable[Result], top: str, bottom: str) -> float | None:
-        """The geometric mean, over the cases that have both figures."""
-        ratios = [ratio.value for result in results if (ratio := self.ratio(result, top, bottom))]
+    def mean_over_ours(self, results: Iterable[Result], version: str) -> float | None:
+        """The geometric mean of the ratios, over the cases that have both figures."""
+        ratios = [ratio.value for result in results if (ratio := self.ratio(result, version, "ours"))]
         return statistics.geometric_mean(ratios) if ratios else None
 
 

@@ -26,7 +26,7 @@ def rows(metric: Metric | None, versions: Sequence[str], results: Iterable[Resul
 
     def means(label: str, group: Sequence[Result]) -> Iterator[Row]:
         if metric and any(result.status == "ok" for result in group):
-            ratios = [metric.mean_ratio(group, other, "ours") for other in others]
+            ratios = [metric.mean_over_ours(group, other) for other in others]
             yield Row("mean", label, [""] * len(versions) + [format_number(x) if x else "-" for x in ratios])
 
     if metric:
@@ -75,8 +75,8 @@ def notes(run: Run) -> list[str]:
 def summary(run: Run) -> str:
     counts = Counter(result.status for result in run.results)
     text = "Cases: " + (", ".join(f"{count} {status}" for status, count in counts.items()) or "none") + "."
-    if gain := METRICS["speed"].mean_ratio(run.results, "jit", "ours"):
+    if gain := METRICS["speed"].mean_over_ours(run.results, "jit"):
         text += f" jaxshape runs at {format_number(gain)} times the speed of jax.jit"
-        share = METRICS["speed"].mean_ratio(run.results, "expert", "ours")
+        share = METRICS["speed"].mean_over_ours(run.results, "expert")
         text += f", and {format_number(share)} times that of the expert." if share else "."
     return text

@@ -11,6 +11,7 @@ from jax import lax
 
 from jaxshape.ir import compat, properties
 from jaxshape.ir.compat import Aval, Primitive
+from jaxshape.ir.compat_sources import is_defined_by_jax
 from jaxshape.ir.graph import Graph, Node, constant_p, input_p, opaque_p, result_p
 from jaxshape.ir.origin import Origin
 
@@ -102,7 +103,7 @@ class Builder:
         """The outputs of `jaxpr` on these inputs."""
         closed = compat.close(jaxpr) if self._keeps_derivatives else compat.expanded(compat.close(jaxpr))
         body = closed.jaxpr
-        in_library = caller is not None and compat.is_defined_by_jax(closed)
+        in_library = caller is not None and is_defined_by_jax(closed)
         values = {v: self.constant(value, v.aval) for v, value in zip(body.constvars, closed.consts, strict=True)}
         values.update(zip(body.invars, inputs, strict=True))
 

@@ -3,14 +3,13 @@
 import contextlib
 import functools
 import importlib
-import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.extend.core
 import numpy as np
-from jax._src import ad_util, api_util, config, core, dtypes, effects, source_info_util, util
+from jax._src import ad_util, api_util, config, core, dtypes, effects, util
 from jax._src import linear_util as lu
 from jax._src.interpreters import partial_eval as pe
 from jax._src.sharding_impls import UnspecifiedValue
@@ -29,13 +28,7 @@ _Closed: Any = jax.extend.core.ClosedJaxpr
 set_current_trace = core.set_current_trace
 new_equation = core.new_jaxpr_eqn
 equation_context: Callable[[], Any] = core.JaxprEqnContext
-no_source_info = source_info_util.new_source_info
 add_any_p = ad_util.add_any_p
-
-_PACKAGE = os.path.dirname(os.path.dirname(__file__))
-_ENTRY = os.path.join(_PACKAGE, "api")  # where the tracing of a user's function starts
-for _layer in ("api", "report", "runtime", "rules", "passes", "memory", "rewrite", "ir", "pipeline.py"):
-    source_info_util.register_exclusion(os.path.join(_PACKAGE, _layer))
 
 
 def is_jaxpr(value: Any) -> bool:
@@ -121,35 +114,6 @@ def trace(
     info = core.DebugInfo("jit", source, None, None)
     jaxpr = core.Jaxpr(list(constants), inputs, jaxpr.outvars, jaxpr.eqns, jaxpr.effects, info, jaxpr.is_high)
     return _Closed(jaxpr, list(constants.values())), list(captured.values())
-
-
-def static_arguments(jitted: Any) -> tuple[tuple[int, ...], tuple[str, ...]]:
-    """The positions and the names of a jitted function's static arguments, each completed from the other."""
-    return jitted._jit_info.static_argnums, jitted._jit_info.static_argnames
-
-
-def user_frame(source_info: Any) -> Any:
-    """The innermost frame of the traced function in the user's own files, or else in an installed library."""
-    for code, instruction in zip(*source_info.traceback.raw_frames(), strict=True) if source_info.traceback else ():
-        if code.co_filename.startswith(_ENTRY):
-            break
-        if source_info_util.is_user_filename(code.co_filename) and not is_installed(code.co_filename):
-            return source_info_util.raw_frame_to_frame(code, instruction)
-    return source_info_util.user_frame(source_info.traceback)
-
-
-def is_installed(filename: str) -> bool:
-    return any(f"{os.sep}{folder}{os.sep}" in filename for folder in ("site-packages", "dist-packages"))
-
-
-def located_at(source_info: Any) -> contextlib.AbstractContextManager[Any]:
-    names = source_info_util.current_name_stack() + source_info.name_stack
-    return source_info_util.user_context(source_info.traceback, name_stack=names)
-
-
-def is_defined_by_jax(jaxpr: Any) -> bool:
-    filename = close(jaxpr).jaxpr.debug_info.func_filename
-    return filename is not None and filename.startswith(os.path.dirname(jax.__file__) + os.sep)
 
 
 def is_array(aval: Aval) -> bool:

@@ -52,13 +52,6 @@ def default_machine() -> Machine:
     return Machine((platform,))
 
 
-def machine_for(arguments: Sequence[Any], results: Sequence[Any]) -> Machine:
-    """That of a program whose arguments and results have these shardings. None stands for any."""
-    devices = max((x.num_devices for x in (*arguments, *results) if x), default=1)
-    layout = Layout(tuple(map(placement_of, arguments)), tuple(map(placement_of, results)))
-    return Machine(default_machine().platforms, devices, layout if any((*layout.arguments, *layout.results)) else None)
-
-
 def device_count(axis_context: Any) -> int:
     """Over how many devices XLA may partition what is being lowered. A `shard_map` takes its axes away."""
     if hasattr(axis_context, "manual_axes"):

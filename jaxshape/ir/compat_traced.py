@@ -8,7 +8,7 @@ import jax
 from jax._src.sharding_impls import UnspecifiedValue
 
 from jaxshape.ir.compat import ClosedJaxpr, Tracer, expanded
-from jaxshape.ir.compat_devices import Machine, machine_for
+from jaxshape.ir.compat_devices import Layout, Machine, default_machine, placement_of
 
 
 @dataclass(frozen=True)
@@ -26,16 +26,17 @@ class Boundary:
     def machine(self, arguments: Sequence[Any]) -> Machine:
         """What a call with these flat arguments is lowered for."""
         pairs = zip(self.in_shardings, [*self.captured, *arguments], strict=True)
-        return machine_for([wanted or _placed(x) for wanted, x in pairs], self.out_shardings)
+        ins, outs = [wanted or _placed(x) for wanted, x in pairs], self.out_shardings
+        devices = max((x.num_devices for x in (*ins, *outs) if x), default=1)
+        layout = Layout(tuple(map(placement_of, ins)), tuple(map(placement_of, outs)))
+        is_known = any((*layout.arguments, *layout.results))
+        return Machine(default_machine().platforms, devices, layout if is_known else None)
 
 
 def _placed(argument: Any) -> Any:
-    is_placed = isinstance(argument, jax.ShapeDtypeStruct) or (_is_concrete(argument) and argument.committed)
+    is_concrete = isinstance(argument, jax.Array) and not isinstance(argument, Tracer | jax.Ref)
+    is_placed = isinstance(argument, jax.ShapeDtypeStruct) or (is_concrete and argument.committed)
     return argument.sharding if is_placed else None
-
-
-def _is_concrete(value: Any) -> bool:
-    return isinstance(value, jax.Array) and not isinstance(value, Tracer | jax.Ref)
 
 
 def boundary(traced: Any) -> Boundary:
@@ -50,6 +51,18 @@ def boundary(traced: Any) -> Boundary:
 
 def _specified(sharding: Any) -> Any:
     return None if isinstance(sharding, UnspecifiedValue) else sharding
+
+
+def flat_arguments(jitted: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+    """The leaves that are not static, in the order of the inputs of `jitted.trace(*args, **kwargs).jaxpr`."""
+    return jax.tree.leaves([tree for _, tree in arguments_by_owner(jitted, args, kwargs)])
+
+
+def arguments_by_owner(jitted: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[tuple[int | str, Any]]:
+    """The arguments that are not static, each with its position or keyword, in the order that JAX flattens them."""
+    positions, names = jitted._jit_info.static_argnums, jitted._jit_info.static_argnames
+    dynamic = [(at, x) for at, x in enumerate(args) if at not in positions and at - len(args) not in positions]
+    return [*dynamic, *((name, kwargs[name]) for name in sorted(kwargs) if name not in names)]
 
 
 def argument_keywords(fun: Any) -> dict[str, Any]:

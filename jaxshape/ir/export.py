@@ -5,6 +5,7 @@ from typing import Any
 
 from jaxshape.ir import compat
 from jaxshape.ir.compat import ClosedJaxpr
+from jaxshape.ir.compat_sources import located_at
 from jaxshape.ir.graph import Graph, Node, constant_p, result_p
 
 Apply = Callable[[Node, Sequence[Any]], Any]  # from a node and the values of its operands, to its own
@@ -17,7 +18,7 @@ def bind(node: Node, operands: Sequence[Any]) -> Any:
     if node.primitive is result_p:
         return operands[0][node.index]
     primitive, params = node.operation
-    with compat.located_at(node.origin.inlined_source_info), node.origin.context.manager:
+    with located_at(node.origin.inlined_source_info), node.origin.context.manager:
         return compat.bind(primitive, operands, params)
 
 

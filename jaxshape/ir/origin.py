@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from jaxshape.ir import compat
+from jaxshape.ir.compat_sources import is_installed, no_source_info, user_frame
 
 
 class Source(str):
@@ -25,7 +26,7 @@ class Source(str):
 
     @property
     def is_own(self) -> bool:
-        return bool(self.file) and not compat.is_installed(self.file)
+        return bool(self.file) and not is_installed(self.file)
 
     @property
     def text(self) -> str:
@@ -42,7 +43,7 @@ class Origin:
 
     @classmethod
     def unknown(cls) -> "Origin":
-        return cls(compat.no_source_info(), compat.equation_context())
+        return cls(no_source_info(), compat.equation_context())
 
     @property
     def calls(self) -> tuple[str, ...]:
@@ -51,8 +52,8 @@ class Origin:
 
     @functools.cached_property
     def source(self) -> Source:
-        frame = None if self.in_library else compat.user_frame(self.source_info)
-        if self.caller and (not frame or (compat.is_installed(frame.file_name) and self.caller.source.is_own)):
+        frame = None if self.in_library else user_frame(self.source_info)
+        if self.caller and (not frame or (is_installed(frame.file_name) and self.caller.source.is_own)):
             return self.caller.source
         return Source(frame.file_name, frame.start_line, frame.function_name) if frame else Source()
 

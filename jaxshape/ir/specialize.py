@@ -17,6 +17,7 @@ from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
 
 from jaxshape.ir import compat, compat_sizes
+from jaxshape.ir.compat_sources import located_at
 
 Program = ClosedJaxpr | Jaxpr
 Values = Mapping[str, Any]
@@ -33,7 +34,7 @@ def interpret(program: Program, args: Sequence[Any], step: Callable[[JaxprEqn, l
     env.update(zip(jaxpr.invars, args, strict=True))
     read = lambda atom: atom.val if isinstance(atom, Literal) else env[atom]
     for eqn in jaxpr.eqns:
-        with compat.located_at(eqn.source_info), eqn.ctx.manager:
+        with located_at(eqn.source_info), eqn.ctx.manager:
             env.update(zip(eqn.outvars, step(eqn, [read(atom) for atom in eqn.invars]), strict=True))
     return [read(atom) for atom in jaxpr.outvars]
 

@@ -126,11 +126,11 @@ def scratch(node: Node) -> int:
     return max((max(inside.peak - counted, 0) for inside, counted in _bodies(node)), default=0)
 
 
-def largest_at_peak(graph: Graph, count: int) -> list[Node]:
-    """The largest values that are alive at the peak, those inside loops and branches too."""
+def alive_at_peak(graph: Graph) -> list[Node]:
+    """The values that are alive at the peak, those inside loops and branches too, the largest first."""
     values: list[Node] = []
     found: Footprint | None = footprint(graph)
     while found and found.summit:
         values += [value for value in found.alive if value.inputs or value.params]
         found = max((inside for inside, _ in _bodies(found.summit)), key=lambda x: x.peak, default=None)
-    return sorted(values, key=nbytes, reverse=True)[:count]
+    return sorted(values, key=nbytes, reverse=True)

@@ -15,7 +15,7 @@ from jaxshape.ir.origin import Origin
 from jaxshape.ir.properties import named
 from jaxshape.measure.measurement import format_bytes
 from jaxshape.memory.candidate import Candidate
-from jaxshape.memory.footprint import largest_at_peak
+from jaxshape.memory.footprint import alive_at_peak
 from jaxshape.memory.planner import peak_bytes, place
 from jaxshape.memory.search import fit
 from jaxshape.memory.sizes import nbytes
@@ -124,7 +124,7 @@ def _nothing_fits(limit: int, peak: int, smallest: Graph) -> str:
     results = sum(map(nbytes, smallest.outputs))
     values = (
         f"  {format_bytes(nbytes(x)):>10}  {x.aval.str_short(short_dtypes=True)} at {x.origin.source}"
-        for x in largest_at_peak(smallest, 5)
+        for x in alive_at_peak(smallest)[:5]
     )
     return "\n".join(
         [

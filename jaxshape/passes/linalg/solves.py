@@ -12,8 +12,8 @@ from jax import Array, lax
 
 from jaxshape.analysis.masks import identity_axes
 from jaxshape.analysis.sizes import Shape, Size, known_at_most
-from jaxshape.ir import compat
 from jaxshape.ir.builder import body_graph
+from jaxshape.ir.compat_sources import is_defined_by_jax
 from jaxshape.ir.graph import Graph, Node
 from jaxshape.rewrite.rule import Rule, rule
 
@@ -137,7 +137,7 @@ def _read_lu_solve(params: Mapping[str, Any]) -> tuple[bool, int, tuple[int, ...
     call, axes = jaxprs.solve.eqns[0].params, _product_axes(body_graph(jaxprs.matvec))
     if call.get("name") == "_jaxshape_definite_solve":
         return axes and (False, *axes)
-    is_from_jax = call.get("name") == "_lu_solve" and compat.is_defined_by_jax(call["jaxpr"])
+    is_from_jax = call.get("name") == "_lu_solve" and is_defined_by_jax(call["jaxpr"])
     if not (is_from_jax or call.get("name") == "_jaxshape_lu_solve") or lengths.solve != 2:
         return None
     solver = body_graph(jaxprs.solve)

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxshape.ir import compat
+from jaxshape.ir.compat_sources import located_at
 from jaxshape.ir.export import bind
 from jaxshape.ir.graph import Graph, Node, constant_p
 from jaxshape.ir.properties import ELEMENTWISE, REDUCTIONS, VIEWS, named
@@ -162,7 +163,7 @@ def _compute(column: Column, inputs: Sequence[Any], starts: Sequence[Any] | None
     node = column[-1]
     if starts is None:
         return bind(node, inputs)
-    with compat.located_at(node.origin.inlined_source_info):
+    with located_at(node.origin.inlined_source_info):
         if node.primitive is lax.slice_p:
             return lax.dynamic_slice(inputs[0], starts, node.shape, allow_negative_indices=False)
         padding = lax.broadcast(inputs[1], node.shape)

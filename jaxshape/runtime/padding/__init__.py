@@ -5,7 +5,7 @@ its bucket. Its true elements fill the corner at index 0, and the rest holds any
 operation that could read the rest has a rule here that masks it or steers around it.
 """
 
-from jaxshape.runtime.padding import control, indexing, movement, reductions, windows  # noqa: F401
+from jaxshape.runtime.padding import control, indexing, lanes, movement, reductions, windows  # noqa: F401
 from jaxshape.runtime.padding.interpreter import UnmaskableError
 from jaxshape.runtime.padding.program import MaskedProgram
 

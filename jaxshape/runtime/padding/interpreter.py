@@ -10,8 +10,9 @@ from jax import Array, lax
 from jax.extend.core import JaxprEqn, Var
 
 from jaxshape.analysis.sizes import Shape, Size
-from jaxshape.ir import compat, specialize
+from jaxshape.ir import specialize
 from jaxshape.ir.compat_sizes import evaluate_size, size_variables
+from jaxshape.ir.compat_sources import user_frame
 from jaxshape.runtime.padding.softmax import Softmaxes
 
 
@@ -102,7 +103,7 @@ class Site:
 
     def refuse(self, reason: str) -> NoReturn:
         """Inside a function of JAX's own, only a call further out has a line of the user's."""
-        frames = (compat.user_frame(eqn.source_info) for eqn in (self.eqn, *reversed(self.padding.callers)))
+        frames = (user_frame(eqn.source_info) for eqn in (self.eqn, *reversed(self.padding.callers)))
         where = next((f" at {frame.file_name}:{frame.start_line}" for frame in frames if frame), "")
         raise UnmaskableError(f"{self.eqn.primitive.name}{where} {reason}")
 

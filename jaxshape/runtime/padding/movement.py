@@ -12,11 +12,6 @@ from jaxshape.analysis.sizes import Shape, Size, known_equal
 from jaxshape.runtime.padding.interpreter import Padding, Site, padded, positions, select_along, take_along
 
 
-@padded("broadcast_in_dim", "transpose", "squeeze", "iota", "stack", "unstack", "empty")
-def keeps_the_corner(site: Site) -> Any:
-    return site.bind()
-
-
 @padded("device_put")
 def device_put(site: Site) -> Any:
     if any(device is not None for device in site["devices"]):

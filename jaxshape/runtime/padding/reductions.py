@@ -2,36 +2,18 @@
 
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxshape.ir import compat
-from jaxshape.ir.properties import ELEMENTWISE
 from jaxshape.runtime.padding.interpreter import Site, padded
-
-_ALSO_ELEMENTWISE = """
-    add_any bitcast_convert_type copy igamma_grad_a mulhi name optimization_barrier polynomial random_clone
-    random_seed random_unwrap random_wrap stage stop_gradient threefry2x32
-"""
-
-
-@padded(*(primitive.name for primitive in ELEMENTWISE - {lax.sub_p}), *_ALSO_ELEMENTWISE.split())
-def elementwise(site: Site) -> Any:
-    """What happens in the padding stays there."""
-    return site.bind()
 
 
 @padded("sub")
 def subtract(site: Site) -> Any:
+    """The one mask of a softmax goes here."""
     axis = site.softmaxes.shifted.get(site.eqn.outvars[0])
     return site.bind() if axis is None else site.bind(site.masked([axis], -np.inf), site.operands[1])
-
-
-@padded("dim_as_value")
-def size_as_number(site: Site) -> Any:
-    return compat.retyped(site.padding.extent(site["dim"]), site.eqn.outvars[0].aval)
 
 
 def neutral(operation: str, dtype: Any) -> Any:
@@ -101,36 +83,3 @@ def top_k(site: Site) -> Any:
     if jnp.issubdtype(dtype, jnp.floating):
         lowest = lax.bitcast_convert_type(np.array(-1, f"i{dtype.itemsize}"), dtype)
     return site.bind(site.masked([site["axis"]], lowest))
-
-
-# The axes along which each of these mixes elements in a way that no mask undoes.
-_MIXED_AXES: dict[str, Any] = {
-    "fft": lambda site: range(-len(site["fft_lengths"]), 0),
-    "reduce": lambda site: site["dimensions"],
-    "lu_pivots_to_permutation": lambda site: [-1],
-}
-
-
-@padded(*_MIXED_AXES)
-def across_other_axes(site: Site) -> Any:
-    if site.varying(_MIXED_AXES[site.eqn.primitive.name](site)):
-        site.refuse("works along a padded axis")
-    return site.bind()
-
-
-@padded("cholesky", "lu", "qr", "eigh", "eig", "svd", "triangular_solve")
-def batch_of_matrices(site: Site) -> Any:
-    """The matrices in the padding are cleared, since an iterative solver can spin on a NaN."""
-    if site.varying([-2, -1]):
-        site.refuse("works along a padded axis")
-    return site.bind(*(site.masked(range(x.ndim), 0, i) for i, x in enumerate(site.operands)))
-
-
-@padded("random_bits", "random_split", "random_fold_in")
-def draw_for_each_key(site: Site) -> Any:
-    if any(map(site.padding.varies, site.eqn.params.get("shape", ()))):
-        site.refuse("draws random values in a padded shape")
-    # Other generators draw for a whole array of keys at once.
-    if jax.random.key_impl(site.operands[0]) != "threefry2x32":
-        site.refuse("draws random values from a padded array of keys")
-    return site.bind()
