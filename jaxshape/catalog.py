@@ -12,6 +12,7 @@ _PACKAGES = ("jaxshape.rules", "jaxshape.passes", "jaxshape.memory")
 RETIRED: dict[str, tuple[str, ...]] = {
     "invert_tridiagonal": ("invert_by_structure",),
     "add_few_rows": ("combine_few_rows",),
+    "carry_result_of_test": ("read_before_writing",),
 }
 
 

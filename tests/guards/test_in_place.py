@@ -153,21 +153,20 @@ def _write_pair(b, i):
     return _write(b, i, jnp.ones(2))
 
 
-def _sift(heap, swap=lambda b, i: b.at[i].set(b[2 * i]).at[2 * i].set(b[i])):
-    return lax.while_loop(lambda c: c[0][c[1]] < c[0][2 * c[1]], lambda c: (swap(*c), 2 * c[1]), (heap, 1))
+def _sift(heap, swap=lambda b, i: b.at[i].set(b[2 * i]).at[2 * i].set(b[i]), test=lambda b, i: b[i] < b[2 * i]):
+    return lax.while_loop(lambda c: test(*c), lambda c: (swap(*c), 2 * c[1]), (heap, 1))
 
-
-test_carry_result_of_test = near_misses(
-    "carry_result_of_test",
-    only_the_test_reads_beside_the_write=Case(lambda b: _sift(b, lambda b, i: b.at[i].set(b[2 * i])), "f32[1024]"),
-)
 
 test_read_before_writing = near_misses(
     "read_before_writing",
     the_new_buffer_is_read_whole=_exchanging(_write_pair, lambda new, _: new.sum()),
     the_new_buffer_is_stacked=_exchanging(_write_pair, lambda new, _: new),
     the_write_is_a_scatter=_exchanging(lambda b, i: b.at[i + jnp.array([0, 9])].set(1), _read),
-    the_test_would_have_to_make_the_write=Case(_sift, "f32[1024]", disable=["carry_result_of_test"], declines="copied"),
+    the_test_moves_before_the_write_waits=Case(_sift, "f32[1024]", fires=2),
+    the_test_reads_the_whole_buffer=Case(
+        lambda b: _sift(b, test=lambda b, i: b.sum() > i), "f32[1024]", declines="is copied"
+    ),
+    only_the_test_reads_beside_the_write=Case(lambda b: _sift(b, lambda b, i: b.at[i].set(b[2 * i])), "f32[1024]"),
     the_read_is_of_another_size=_exchanging(_write_pair, _read),
     the_read_may_overlap_in_part=_exchanging(_write_pair, lambda new, i: _read(new, i + 1, 2)),
 )

@@ -11,8 +11,8 @@ from jaxshape.analysis.speculation import is_speculatable
 from jaxshape.analysis.structure import varying_axes
 from jaxshape.ir.graph import Node
 from jaxshape.ir.properties import ELEMENTWISE
-from jaxshape.passes.in_place.windows import written_carries
-from jaxshape.passes.loops.loop import Loop, Outputs, on_loop
+from jaxshape.passes.in_place.copies import written_carries
+from jaxshape.passes.loops.loop import Loop, on_loop
 from jaxshape.rewrite.rule import rule
 
 
@@ -57,25 +57,22 @@ def mask_finished_examples(loop: Loop) -> Any:
     if not loop.is_batched or not written_carries(loop):
         return None
     test: Any = loop.test
-    active = loop.carried(loop.passes({**loop.consts, **loop.init}))
-    select = lambda new, old: lax.select(lax.broadcast_in_dim(active, old.shape, range(test.ndim)), new, old)
-
     # A finished example then computes with a counter that it never reached, which must do no harm.
     is_apart = all(_keeps_examples_apart(loop, axis, count) for axis, count in enumerate(test.shape) if count > 1)
     lockstep = _in_lockstep(loop, test.shape) if is_apart and all(map(is_speculatable, loop.nodes)) else []
-    holders, following = {}, {const: loop.view(const) for const in loop.consts}
+
+    active = loop.carried(loop.first_test())
+    select = lambda new, old: lax.select(lax.broadcast_in_dim(active, old.shape, range(test.ndim)), new, old)
+    holders = {}
     for carry in loop.carries:
-        following[carry] = loop.view(loop.next[carry])
+        following, holder = loop.view(loop.next[carry]), loop.view(carry)
         if carry in lockstep:
             shared, holder = loop.carried(loop.init[carry].ravel()[0]), loop.carried(loop.init[carry])
             loop.replace(carry, lax.broadcast(shared, carry.shape))
-            loop.advance(shared, following[carry][(0,) * carry.ndim])
-            loop.advance(holder, select(following[carry], holder))
-            holders[carry] = holder.node
-        else:
-            following[carry] = select(following[carry], loop.view(carry))
-            loop.advance(carry, following[carry])
-    loop.advance(active, active & loop.passes(following) if lockstep else loop.passes(following))
+            loop.advance(shared, following[(0,) * carry.ndim])
+        loop.advance(holder, select(following, holder))
+        holders[carry] = holder.node
+    loop.advance(active, active & loop.next_test() if lockstep else loop.next_test())
     loop.test = active.any().node
-    final, _ = loop.run([holders.get(carry, carry) for carry in loop.used_carries], [])
-    return loop.results(Outputs({carry: final[holders.get(carry, carry)] for carry in loop.used_carries}, {}))
+    final, _ = loop.run([holders[carry] for carry in loop.used_carries], [])
+    return loop.results({carry: final[holders[carry]] for carry in loop.used_carries}, {})

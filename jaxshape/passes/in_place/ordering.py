@@ -5,13 +5,12 @@ from typing import Any
 import jax.numpy as jnp
 from jax import lax
 
-from jaxshape.analysis.constants import uniform_value
 from jaxshape.analysis.offsets import nearest_start
 from jaxshape.ir.graph import Node
-from jaxshape.ir.properties import VIEWS
 from jaxshape.passes.in_place import windows
-from jaxshape.passes.in_place.windows import Window, all_of, is_copied, is_write, read, write, written_carries
-from jaxshape.passes.loops.loop import LOOPS, Loop, Outputs, on_loop
+from jaxshape.passes.in_place.copies import is_copied, written_carries
+from jaxshape.passes.in_place.windows import Window, all_of, read, write
+from jaxshape.passes.loops.loop import LOOPS, Loop, on_loop
 from jaxshape.rewrite.rule import rule
 
 
@@ -65,49 +64,13 @@ def _defer(loop: Loop, carry: Node, writes: list[Node], readers: dict[Node, list
     loop.advance(lagging, current)
     for reader, changes in readers.items():
         loop.replace(reader, _look_through(loop, reader, current, changes))
-    if carry not in loop.used_carries:
-        return loop.rebuilt()
 
     parts = [lagging.node, *(operand.node for operands in waiting.values() for operand in operands)]
     final, stacked = loop.run([*(x for x in loop.used_carries if x is not carry), *parts], loop.used_ys)
     final[carry] = final[lagging.node]
     for change, operands in waiting.items():
         final[carry] = _apply(change, final[carry], [final[operand.node] for operand in operands])
-    return loop.results(Outputs(final, stacked))
-
-
-def _copied_carries(loop: Loop) -> dict[Node, list[Node]]:
-    written = written_carries(loop) if loop.has_static_shapes and not loop.is_batched else {}
-    return {carry: writes for carry, writes in written.items() if is_copied(loop, carry, writes)}
-
-
-def _is_tested(loop: Loop, carry: Node) -> bool:
-    return any(carry in node.inputs for node in loop.testing)
-
-
-def _sift(keeps_going: Any) -> Any:
-    swap = lambda b, i: (b.at[i].set(b[2 * i]).at[2 * i].set(b[i]), 2 * i)
-    return lambda b: lax.while_loop(lambda c: (c[1] < len(b) // 2) & keeps_going(*c), lambda c: swap(*c), (b, 1))
-
-
-@rule(
-    lax.while_p,
-    numerics="exact",
-    gain="none",
-    stage="lowering",
-    platforms=["cpu"],
-    fires=(_sift(lambda b, i: b[i] < b[2 * i]), "f32[2048]"),
-    skips=(_sift(lambda _, i: i != 64), "f32[2048]"),
-)
-@on_loop
-def carry_result_of_test(loop: Loop) -> Any:
-    """A test that reads a copied buffer moves to the end of the step before, so that the write can wait."""
-    if any(_is_tested(loop, carry) for carry in _copied_carries(loop)):
-        passed = loop.carried(loop.passes({**loop.consts, **loop.init}))
-        following = {x: loop.view(loop.next.get(x, x)) for x in (*loop.consts, *loop.carries)}
-        loop.advance(passed, loop.passes(following))
-        loop.test = passed.node
-        return loop.rebuilt()
+    return loop.results(final, stacked)
 
 
 def _exchange(order: Any) -> Any:
@@ -124,69 +87,25 @@ def _exchange(order: Any) -> Any:
 )
 @on_loop
 def read_before_writing(loop: Loop) -> Any:
-    """Each step makes the write of the step before, and then reads. No read is left to see an overwritten buffer."""
+    """Each step makes the write of the step before, and then reads. No read is left to see an overwritten buffer.
+
+    A test that reads the buffer first moves to the end of the step before, where it is a read like any other.
+    """
     objection = None
-    for carry, writes in _copied_carries(loop).items():
-        readers = {
-            user: writes[: i + 1] for i, new in enumerate(writes) for user in loop.users[new] if user not in writes
-        }
+    for carry, writes in written_carries(loop).items() if loop.has_static_shapes and not loop.is_batched else ():
+        if not is_copied(loop, carry, writes):
+            continue
+        readers = {x: writes[: i + 1] for i, new in enumerate(writes) for x in loop.users[new] if x not in writes}
+        tested = {x: writes for x in loop.testing if carry in x.inputs}
         is_handed_on = sum(node in writes for node in loop.returned) > 1
-        can_wait = all(_can_look_through(reader, change) for reader in readers for change in readers[reader])
-        if _is_tested(loop, carry) or is_handed_on or not can_wait:
+        can_wait = all(_can_look_through(x, change) for x, changes in (readers | tested).items() for change in changes)
+        if is_handed_on or not can_wait:
             objection = "a carried buffer is copied at each step: it is needed both before and after its update"
+        elif tested:
+            passed = loop.carried(loop.first_test())
+            loop.advance(passed, loop.next_test())
+            loop.test = passed.node
+            return loop.rebuilt()
         else:
             return _defer(loop, carry, writes, readers)
     return objection
-
-
-def _stands_alone(loop: Loop, reader: Node) -> bool:
-    """Whether XLA finds no later operation to fuse a read into, since it is carried on or goes into a product."""
-    carried, pending = set(loop.next.values()), [reader]
-    for node in pending:  # grows
-        if node in carried or any(user.primitive is lax.dot_general_p for user in loop.users[node]):
-            return True
-        pending += [user for user in loop.users[node] if user.primitive in VIEWS]
-    return False
-
-
-def _is_exposed(loop: Loop, reader: Node) -> bool:
-    """Where a write was left over from the last step, no read is trusted: XLA may merge it with a like one."""
-    is_deferred = reader.inputs[0].inputs[1] in loop.init
-    return _stands_alone(loop, reader) or (is_deferred and all(x.primitive is not lax.max_p for x in reader.inputs))
-
-
-def _read_behind_select(reader: Any, axis: int) -> Any:
-    """A read clamps its start, so both cases are the same."""
-    buffer, *starts = reader.inputs
-    at = lambda start: read(buffer, [*starts[:axis], start, *starts[axis + 1 :]], reader.shape)
-    return jnp.where(starts[axis] < 0, at(jnp.zeros_like(starts[axis])), at(jnp.maximum(starts[axis], 0)))
-
-
-def _follow(keep: Any) -> Any:
-    def step(state: Any, i: Any) -> Any:
-        buffer = state[0].at[i].set(state[1] / 2)
-        return (buffer, keep(buffer[i + 1])), None
-
-    return lambda buffer, at: lax.scan(step, (buffer, buffer[0]), at)[0]
-
-
-@rule(
-    LOOPS,
-    numerics="exact",
-    stage="last",
-    platforms=["cpu"],
-    fires=(_follow(lambda x: x), "f32[2048]", "i32[32]"),
-    skips=(_follow(jnp.tanh), "f32[2048]", "i32[32]"),
-)
-@on_loop
-def keep_write_out_of_read(loop: Loop) -> Any:
-    """XLA repeats a write inside a read that stands alone, which then needs the old buffer. A select prevents that."""
-    has_changed = False
-    for node in loop.nodes if loop.has_static_shapes else ():
-        is_read = node.primitive is lax.dynamic_slice_p and node.inputs[0].primitive is lax.dynamic_update_slice_p
-        if is_read and is_write(node.inputs[0]) and node.inputs[1].dtype.kind == "i" and _is_exposed(loop, node):
-            moving = [axis for axis, start in enumerate(node.inputs[1:]) if uniform_value(start) is None]
-            if moving:
-                loop.replace(node, _read_behind_select(loop.view(node), moving[0]))
-                has_changed = True
-    return loop.rebuilt() if has_changed else None

@@ -8,9 +8,10 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxshape.ir.graph import Node, ancestors
-from jaxshape.passes.in_place.windows import Window, is_copied, written_carries
+from jaxshape.passes.in_place.copies import is_copied, written_carries
+from jaxshape.passes.in_place.windows import Window
 from jaxshape.passes.loops.counters import Line, lines
-from jaxshape.passes.loops.loop import Loop, Outputs, on_loop
+from jaxshape.passes.loops.loop import Loop, on_loop
 from jaxshape.passes.loops.pricing import Pricing
 from jaxshape.rewrite.rule import rule
 
@@ -78,8 +79,6 @@ def _slide(loop: Loop, carry: Node, band: _Band) -> list[Any]:
     last = contents[loop.next[carry]]
     for row, value in carried.items():
         loop.advance(value, last[row + direction])
-    if carry not in loop.used_carries:
-        return loop.rebuilt()
 
     done, kept = loop.node_of(last[leaving]), [value.node for value in carried.values()]
     final, stacked = loop.run([*(x for x in loop.used_carries if x is not carry), *kept], [*loop.used_ys, done])
@@ -90,7 +89,7 @@ def _slide(loop: Loop, carry: Node, band: _Band) -> list[Any]:
         lax.slice_in_dim(start, low + length + len(staying), None, axis=axis),
     )
     final[carry] = jnp.concatenate([before, *parts[::direction], after], axis)
-    return loop.results(Outputs(final, stacked))
+    return loop.results(final, stacked)
 
 
 def _history(h: Any) -> Any:

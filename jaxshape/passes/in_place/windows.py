@@ -9,15 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxshape.analysis.cost import REPEATED
 from jaxshape.analysis.masks import one_hots
 from jaxshape.analysis.sizes import is_static
 from jaxshape.analysis.structure import viewed
-from jaxshape.ir.graph import Node, ancestors
-from jaxshape.ir.properties import UPDATES, named, scattered_window
-from jaxshape.passes.loops.loop import Loop
+from jaxshape.ir.graph import Node
+from jaxshape.ir.properties import UPDATES, scattered_window
 
-_REPEATED = REPEATED | named("ceil clamp cos floor integer_pow round sign sin")
 MIN_BUFFER_BYTES = 1024  # a smaller one is copied in the time that an operation takes to start
 MIN_WINDOWS = 4  # in a buffer
 
@@ -112,29 +109,6 @@ class Window(NamedTuple):
         sizes = node.shape if node.primitive is lax.dynamic_slice_p else node.inputs[1].shape
         axes = [axis for axis, size in enumerate(sizes) if size != whole[axis]]
         return cls(node.inputs[len(node.inputs) - len(whole) :], sizes, axes)
-
-
-def written_carries(loop: Loop) -> dict[Node, list[Node]]:
-    """The buffers that a step changes only by writes, each with those."""
-    return {carry: writes for carry in loop.carries if (writes := writes_between(carry, loop.next[carry]))}
-
-
-def is_copied(loop: Loop, carry: Node, writes: Sequence[Node]) -> bool:
-    """Whether XLA copies a carry at each step, because the write does not wait for every read of the old value."""
-    return any(_is_read_beside(loop, old, new) for old, new in zip([carry, *writes], writes, strict=False))
-
-
-def _is_read_beside(loop: Loop, old: Node, new: Node) -> bool:
-    """A cheap read is fused into each of its users. A costly one is stored, and only its own turn counts."""
-    awaited = set(ancestors([new], loop.is_input))
-    reading, tested = {old}, set(loop.testing)  # a test is over before the step starts
-    for node in loop.nodes:
-        if node is not new and node not in tested and not reading.isdisjoint(node.inputs):
-            if node not in awaited:
-                return True
-            if node.primitive in _REPEATED:
-                reading.add(node)
-    return not reading.isdisjoint(loop.returned)
 
 
 def stepping(step: Any) -> Any:

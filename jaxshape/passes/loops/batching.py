@@ -1,7 +1,7 @@
 """Work that waits for no carry, or that no carry waits for, is done for all steps at once."""
 
-from collections.abc import Collection, Iterable, Sequence
-from itertools import filterfalse
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from itertools import chain, filterfalse
 from typing import Any
 
 import jax
@@ -14,9 +14,9 @@ from jaxshape.ir.export import bind, interpret
 from jaxshape.ir.graph import Node, ancestors, constant_p, result_p
 from jaxshape.ir.properties import ELEMENTWISE, REDUCTIONS, VIEWS, has_only_threefry_keys, named
 from jaxshape.passes.loops.counters import lines
-from jaxshape.passes.loops.loop import Loop, Outputs, on_loop
+from jaxshape.passes.loops.loop import Loop, on_loop
 from jaxshape.passes.loops.pricing import RANDOM, Pricing
-from jaxshape.passes.loops.sums import Sum, running_sums
+from jaxshape.passes.loops.sums import running_sums
 from jaxshape.rewrite.rule import rule
 
 _KEY_STEPS = RANDOM | named("random_wrap random_unwrap")
@@ -49,6 +49,11 @@ def _operands(loop: Loop, nodes: Collection[Node]) -> list[Node]:
     return list(dict.fromkeys(x for node in nodes for x in node.inputs if x in loop.varying and x not in nodes))
 
 
+def _bound(loop: Loop, known: Collection[Node]) -> set[Node]:
+    """What cannot be done before the loop, even if the values of the `known` carries are."""
+    return loop.descendants([*(x for x in loop.init if x not in known), *filterfalse(_is_batchable, loop.nodes)])
+
+
 def _key_chains(loop: Loop) -> list[Node]:
     """The carries that are only ever split or folded, whatever the rest of the loop does."""
     is_plumbing = lambda node: node.primitive in _KEY_PLUMBING
@@ -68,7 +73,7 @@ def _with_cheap_followers(loop: Loop, seeds: Iterable[Node], free: set[Node], so
     chosen = dict.fromkeys(ancestors(seeds, is_given))
     for node in loop.nodes:
         operands = [x for x in node.inputs if x in loop.varying]
-        if node in free and node not in sources and operands and all(x in chosen for x in operands):
+        if node in free and operands and all(x in chosen for x in operands):
             is_in_step = node.primitive in _IN_STEP and node.size == operands[0].size
             if is_in_step or node.primitive is result_p:
                 chosen[node] = None
@@ -97,9 +102,8 @@ def batch_before_loop(loop: Loop) -> Any:
     in_chain = {x for x in ancestors((loop.next[key] for key in chains), loop.is_input) if x in loop.varying}
     in_chain |= {user for node in in_chain for user in loop.users[node] if user.primitive is result_p}
     sources = {*loop.xs, *counters, *chains, *in_chain}
-    bound = loop.descendants([*(set(loop.init) - sources), *(x for x in loop.nodes if not _is_batchable(x))])
-    free = {node for node in loop.nodes if node in loop.varying and node not in bound}
-    seeds = [node for node in loop.nodes if node in free and node not in sources and pricing.is_seed(node)]
+    free = loop.varying - _bound(loop, sources) - sources
+    seeds = [node for node in loop.nodes if node in free and pricing.is_seed(node)]
     if not seeds:
         return None
 
@@ -110,24 +114,25 @@ def batch_before_loop(loop: Loop) -> Any:
         return objection
 
     read = _operands(loop, chosen)
-    keys = [node for node in read if node not in loop.xs and node not in counters]
-    known = loop.run([key for key in chains if key in loop.used_carries], keys, with_effects=False) if keys else None
-    given = {**loop.xs, **{x: counters[x].values(loop.length, x) for x in read if x in counters}}
-    stacked = _at_all_steps(loop, {x: known.stacked[x] if known and x in keys else given[x] for x in read}, edge)
+    waiting = [x for x in read if x not in counters]
+    keys = [key for key in chains if key in loop.used_carries] if set(waiting).difference(loop.xs) else []
+    final, given = loop.run(keys, waiting, with_effects=False)
+    given |= {x: counters[x].values(loop.length, x) for x in read if x in counters}
+    stacked = _at_all_steps(loop, given, edge)
     for node in edge:
         loop.replace(node, loop.scanned(stacked[node]))
-    return loop.rebuilt(Outputs(known.final if known else {}, stacked))
+    return loop.rebuilt(final, stacked)
 
 
-def _joined_product(loop: Loop, dot: Node, bound: set[Node]) -> tuple[int, list[Node]] | None:
-    """If one operand is fixed and the other joined along the contracted axis: which, and its parts that are free."""
-    (inner, batch) = dot.dimension_numbers
-    for side, join in enumerate(dot.inputs):
-        is_joined = join.primitive is lax.concatenate_p and tuple(inner[side]) == (join.dimension,) and not batch[0]
-        if is_joined and join in bound and dot.inputs[1 - side] in loop.consts:
-            free = [part for part in join.inputs if part not in bound and part in loop.varying]
-            return (side, free) if free else None
-    return None
+def _joined_products(loop: Loop) -> Iterator[tuple[Node, int]]:
+    """The products of a fixed operand and one that is joined along the contracted axis, each with the latter's side."""
+    for dot in loop.nodes:
+        if dot.primitive is lax.dot_general_p and dot.dtype in (jnp.float32, jnp.float64):
+            inner, batch = dot.dimension_numbers
+            for side, join in enumerate(dot.inputs):
+                is_joined = join.primitive is lax.concatenate_p and tuple(inner[side]) == (join.dimension,)
+                if is_joined and not batch[0] and dot.inputs[1 - side] in loop.consts:
+                    yield dot, side
 
 
 @rule(
@@ -139,19 +144,14 @@ def _joined_product(loop: Loop, dot: Node, bound: set[Node]) -> tuple[int, list[
 @on_loop
 def split_joined_product(loop: Loop) -> Any:
     """[x, h] W = x W1 + h W2, of which the first term can leave the loop."""
-    dots = [x for x in loop.nodes if x.primitive is lax.dot_general_p and x.dtype in (jnp.float32, jnp.float64)]
-    if not dots or not loop.is_counted:
+    if not loop.is_counted:
         return None
-    counters = lines(loop)
-    bound = loop.descendants([*(x for x in loop.init if x not in counters), *filterfalse(_is_batchable, loop.nodes)])
-    pricing = Pricing(loop)
-    for dot in dots:
-        if not (found := _joined_product(loop, dot, bound)):
-            continue
-        (side, free), axis = found, dot.dimension_numbers[0][1 - found[0]][0]
-        join, weights = dot.inputs[side], dot.inputs[1 - side]
-        share = sum(part.size for part in free) / max(join.size, 1)
-        if not pricing.weigh(share * pricing.traffic([weights]) - 3 * pricing.traffic([dot]), [dot], "before"):
+    for dot, side in _joined_products(loop):
+        join, weights, axis = dot.inputs[side], dot.inputs[1 - side], dot.dimension_numbers[0][1 - side][0]
+        pricing, bound = Pricing(loop), _bound(loop, lines(loop))
+        free = sum(part.size for part in join.inputs if part in loop.varying and part not in bound)
+        gain = free / max(join.size, 1) * pricing.traffic([weights]) - 3 * pricing.traffic([dot])
+        if join in bound and not pricing.weigh(gain, [dot], "before"):
             blocks = lax.split(loop.consts[weights], [part.shape[join.dimension] for part in join.inputs], axis)
             pairs = sorted(zip(join.inputs, blocks, strict=True), key=lambda pair: pair[0] in bound)
             terms = [bind(dot, [loop.view(part), loop.constant(block)][:: 1 - 2 * side]) for part, block in pairs]
@@ -176,7 +176,7 @@ def batch_after_loop(loop: Loop) -> Any:
     pricing, sums = Pricing(loop), running_sums(loop)
     additions = {node for total in sums for node in total.additions}
     awaited = [loop.next[carry] for carry in loop.carries if loop.next[carry] not in additions]
-    awaited += [node for node in loop.nodes if not _is_batchable(node)]
+    awaited += filterfalse(_is_batchable, loop.nodes)
     inside = {*ancestors(awaited, loop.is_input), *additions}
     seeds = [node for node in loop.nodes if node in loop.varying and node not in inside and pricing.is_seed(node)]
     if not seeds:
@@ -189,18 +189,14 @@ def batch_after_loop(loop: Loop) -> Any:
         if is_copies and any(user in chosen for user in loop.users[node]):
             chosen[node] = None
     read = _operands(loop, chosen)
-    stored = [node for node in read if node not in loop.xs]
-    if objection := pricing.objection(chosen, stored=[x for x in stored if x not in loop.used_ys], place="after"):
+    stored = [x for x in read if x not in loop.xs and x not in loop.used_ys]
+    if objection := pricing.objection(chosen, stored, place="after"):
         return objection
-    return _finish_after(loop, chosen, read, stored, sums)
 
-
-def _finish_after(loop: Loop, chosen: Collection[Node], read: list[Node], stored: list[Node], sums: list[Sum]) -> Any:
     terms = {total.carry: total.take(loop, chosen) for total in sums}
-    early_ys, late_ys = ([y for y in loop.used_ys if (y in chosen) == is_late] for is_late in (False, True))
-    final, stacked = loop.run(loop.used_carries, [*early_ys, *stored])
-    wanted = list(dict.fromkeys([*late_ys, *(term for taken in terms.values() for term in taken)]))
-    late = _at_all_steps(loop, {x: loop.xs[x] if x in loop.xs else stacked[x] for x in read}, wanted)
+    final, stacked = loop.run(loop.used_carries, [*(y for y in loop.used_ys if y not in chosen), *read])
+    wanted = [x for x in dict.fromkeys(chain(loop.used_ys, *terms.values())) if x in chosen]
+    stacked |= _at_all_steps(loop, {x: stacked[x] for x in read}, wanted)
     for carry, taken in terms.items():
-        final[carry] = sum((lax.reduce_sum(late[term], [0]) for term in taken), final[carry])
-    return loop.results(Outputs(final, {**stacked, **late}))
+        final[carry] = sum((lax.reduce_sum(stacked[term], [0]) for term in taken), final[carry])
+    return loop.results(final, stacked)

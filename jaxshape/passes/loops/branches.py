@@ -113,7 +113,7 @@ def hoist_from_branches(loop: Loop) -> Any:
         hoisted: dict[Node, Any] = {}
         for graph, part, nodes in zip(graphs, parts, work, strict=True):
             given = {x: loop.consts[y] for x, y in zip(graph.inputs, cond.inputs[1:], strict=True) if y in loop.consts}
-            values = interpret(nodes, given, loop.operation.redo)
+            values = loop.evaluate(nodes, given)
             hoisted |= {node: loop.constant(values[node]) for node in part}
         branches = tuple(_branch(graph, [*graph.inputs, *hoisted], graph.outputs) for graph in graphs)
         results = lax.cond_p.bind(*map(loop.view, cond.inputs), *hoisted.values(), branches=branches)

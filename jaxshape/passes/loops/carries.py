@@ -6,9 +6,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxshape.analysis.constants import uniform_value
-from jaxshape.ir.export import interpret
 from jaxshape.ir.graph import Node
-from jaxshape.passes.loops.loop import LOOPS, Loop, Outputs, on_loop
+from jaxshape.passes.loops.loop import LOOPS, Loop, on_loop
 from jaxshape.rewrite.rule import Stage, rule
 
 EARLY_AND_MAIN: tuple[Stage, ...] = ("early", "main")
@@ -29,8 +28,7 @@ def _with_idle_carry(x: Any) -> Any:
 @on_loop
 def drop_unused_carries(loop: Loop) -> Any:
     """A loop keeps only the carries, operands and stacked outputs that a result or an effect needs."""
-    tests = [] if loop.test is None else [loop.test]
-    needed = set(loop.needed([*loop.used_carries, *loop.used_ys, *loop.effects, *tests]))
+    needed = set(loop.needed([*loop.used_carries, *loop.used_ys, *loop.effects, *loop.tests]))
     if len(set(loop.used_ys)) < len(loop.ys) or not needed.issuperset([*loop.consts, *loop.init, *loop.xs]):
         return loop.rebuilt()
 
@@ -57,8 +55,8 @@ def drop_unchanged_carries(loop: Loop) -> Any:
     unchanged = {carry: loop.init[carry] for carry in loop.carries if _is_unchanged(loop, carry)}
     for carry, value in unchanged.items():
         loop.replace(carry, loop.constant(value))
-    passed = {y: loop.xs[y] for y in loop.used_ys if y in loop.xs}
-    return loop.rebuilt(Outputs(unchanged, passed)) if unchanged or passed else None
+    if unchanged or any(y in loop.xs for y in loop.used_ys):
+        return loop.rebuilt(final=unchanged)
 
 
 @rule(
@@ -81,7 +79,7 @@ def unrolled(loop: Loop) -> list[Any]:
     carried, steps = dict(loop.init), {}
     for step in range(loop.length)[:: -1 if loop.reverse else 1]:
         slices = {x: lax.index_in_dim(value, step, keepdims=False) for x, value in loop.xs.items()}
-        steps[step] = interpret(loop.nodes, {**loop.consts, **carried, **slices}, loop.operation.redo)
+        steps[step] = loop.evaluate(loop.nodes, loop.consts | carried | slices)
         carried = {carry: steps[step][loop.next[carry]] for carry in loop.carries}
     stacked = {y: jnp.stack([steps[step][y] for step in sorted(steps)]) for y in loop.used_ys}
-    return loop.results(Outputs(carried, stacked))
+    return loop.results(carried, stacked)

@@ -11,7 +11,7 @@ from jaxshape.analysis.progressions import progression
 from jaxshape.ir.graph import Node
 from jaxshape.ir.properties import named
 from jaxshape.passes.loops.carries import EARLY_AND_MAIN
-from jaxshape.passes.loops.loop import Loop, Outputs, on_loop
+from jaxshape.passes.loops.loop import Loop, on_loop
 from jaxshape.rewrite.rule import rule
 
 _KEEPING_VALUES = named("broadcast_in_dim convert_element_type reshape squeeze")
@@ -128,7 +128,7 @@ def settle_counters(loop: Loop) -> Any:
     for node in checks:
         loop.replace(node, jnp.full(node.shape, bool(known[node].first)))
     stacked = {y: known[y].values(loop.length, y) for y in loop.used_ys if y in known and is_integer(y)}
-    return loop.rebuilt(Outputs({}, stacked)) if checks or stacked else None
+    return loop.rebuilt(stacked=stacked) if checks or stacked else None
 
 
 def _trips(loop: Loop) -> int | None:

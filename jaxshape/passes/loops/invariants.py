@@ -10,7 +10,6 @@ from jax import lax
 from jaxshape.analysis.cached import analysis
 from jaxshape.analysis.constants import uniform_value
 from jaxshape.analysis.speculation import obstacle
-from jaxshape.ir.export import interpret
 from jaxshape.ir.graph import Node, ancestors, constant_p
 from jaxshape.ir.properties import VIEWS, named
 from jaxshape.passes.loops.carries import EARLY_AND_MAIN
@@ -54,7 +53,7 @@ def _hoist(loop: Loop, is_wanted: Callable[[Node], bool]) -> Any:
     wanted = [node for node in loop.nodes if node not in stays and is_wanted(node)]
     if not wanted:
         return None
-    values = loop.outside(wanted)
+    values = loop.evaluate(ancestors(wanted, loop.is_input), loop.consts)
     for node in wanted:
         loop.replace(node, loop.constant(values[node]))
     return loop.rebuilt()
@@ -103,7 +102,7 @@ def sink_patterns(loop: Loop) -> Any:
     sunk = {const: value.node for const, value in loop.consts.items() if _is_spread(value.node)}
     nodes = ancestors(sunk.values(), lambda node: not _is_spread(node))
     leaves = dict.fromkeys(operand for node in nodes for operand in node.inputs if not _is_spread(operand))
-    inside = interpret(nodes, {x: loop.constant(loop.view(x)) for x in leaves}, loop.operation.redo)
+    inside = loop.evaluate(nodes, {x: loop.constant(loop.view(x)) for x in leaves})
     for const, node in sunk.items():
         loop.replace(const, inside[node])
     return loop.rebuilt() if sunk else None
@@ -119,7 +118,10 @@ def sink_patterns(loop: Loop) -> Any:
 )
 @on_loop
 def hoist_stored_patterns(loop: Loop) -> Any:
-    """A mask that no rule dissolved, and that a product needs in memory, is stored once."""
+    """A mask that no rule dissolved, and that a product needs in memory, is stored once.
+
+    This undoes `sink_patterns`. XLA does the same for a CPU, but a backend need not.
+    """
     if loop.context.options.memory_limit is None:
         is_stored = lambda node: any(user.primitive in _NEED_STORED_OPERANDS for user in loop.users[node])
         return _hoist(loop, lambda node: _is_pattern(node) and is_stored(node))

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 from jax import lax
@@ -18,10 +18,7 @@ from jaxshape.rewrite.values import Operation, View
 
 LOOPS = (lax.scan_p, lax.while_p)
 
-
-class Outputs(NamedTuple):
-    final: dict[Node, Any]  # the last value of each carry
-    stacked: dict[Node, Any]  # the values of a node of the body at all steps
+Values = dict[Node, Any]
 
 
 class Loop:
@@ -45,7 +42,7 @@ class Loop:
         used = operation.used
         self.used_carries = [x for x, is_used in zip(self.carries, used, strict=False) if is_used]
         self.used_ys = [y for y, is_used in zip(self.ys, used[len(self.carries) :], strict=True) if is_used]
-        self.testing = ancestors(self._tests(), self.is_input)  # the nodes of the test, as it was opened
+        self.testing = ancestors(self.tests, self.is_input)  # the nodes of the test, as it was opened
         self.nodes = [*body.nodes, *(node for node in self.testing if node not in body.uses)]
 
     def _open_scan(self) -> Graph:
@@ -67,6 +64,10 @@ class Loop:
     @property
     def context(self) -> Context:
         return self.operation.context
+
+    @property
+    def tests(self) -> list[Node]:
+        return [] if self.test is None else [self.test]
 
     @property
     def is_counted(self) -> bool:
@@ -94,7 +95,7 @@ class Loop:
     @functools.cached_property
     def returned(self) -> list[Node]:
         """What the body, as it was opened, hands on or out."""
-        return [*(self.next[carry] for carry in self.carries), *self.used_ys, *self._tests()]
+        return [*(self.next[carry] for carry in self.carries), *self.used_ys, *self.tests]
 
     @functools.cached_property
     def varying(self) -> set[Node]:
@@ -137,25 +138,30 @@ class Loop:
         """All that read `node` will read `value`, which may build on other replaced nodes, but not on this one."""
         self._replaced[node] = self.node_of(value)
 
-    def outside(self, nodes: Iterable[Node]) -> dict[Node, Any]:
-        """Computes invariant nodes before the loop."""
-        return interpret(ancestors(nodes, self.is_input), dict(self.consts), self.operation.redo)
+    def evaluate(self, nodes: Iterable[Node], given: Mapping[Node, Any]) -> Values:
+        """Does some operations again, on other values."""
+        return interpret(nodes, dict(given), self.operation.redo)
 
-    def passes(self, values: dict[Node, Any]) -> Any:
-        """The test of a `while`, on values of the consts and the carries."""
-        return interpret(self.testing, dict(values), self.operation.redo)[self._tests()[0]]
+    def first_test(self) -> Any:
+        """Whether a `while` starts."""
+        return self.evaluate(self.testing, self.consts | self.init)[self.tests[0]]
 
-    def rebuilt(self, known: Outputs | None = None) -> list[Any]:
-        """The results of the changed loop. It need not give those that are `known`."""
-        known = known or Outputs({}, {})
-        final, stacked = self.run(
-            [x for x in self.used_carries if x not in known.final], [y for y in self.used_ys if y not in known.stacked]
+    def next_test(self) -> Any:
+        """Whether a `while` goes on after this step."""
+        following = {x: self.view(self.next.get(x, x)) for x in (*self.consts, *self.carries)}
+        return self.evaluate(self.testing, following)[self.tests[0]]
+
+    def rebuilt(self, final: Values | None = None, stacked: Values | None = None) -> list[Any]:
+        """The results of the changed loop. It need not give those that are known already."""
+        final, stacked = final or {}, stacked or {}
+        carries, ys = self.run(
+            [x for x in self.used_carries if x not in final], [y for y in self.used_ys if y not in stacked]
         )
-        return self.results(Outputs({**final, **known.final}, {**stacked, **known.stacked}))
+        return self.results(carries | final, ys | stacked)
 
-    def results(self, outputs: Outputs) -> list[Any]:
+    def results(self, final: Values, stacked: Values) -> list[Any]:
         """In the order of the operation's own, with None for some that are not used."""
-        return [*map(outputs.final.get, self.carries), *map(outputs.stacked.get, self.ys)]
+        return [*map(final.get, self.carries), *map(stacked.get, self.ys)]
 
     def needed(self, roots: Iterable[Node], through_carries: bool = True) -> list[Node]:
         """Operands first, all that some nodes depend on, in this step or also in earlier ones."""
@@ -174,11 +180,12 @@ class Loop:
                         roots.append(self.next[node])
         return list(order)
 
-    def run(self, carries: Sequence[Node], ys: Sequence[Node], with_effects: bool = True) -> Outputs:
-        """Emits a loop that does no more than is needed for some final carries and stacked nodes."""
-        ys = list(dict.fromkeys(ys))
+    def run(self, carries: Sequence[Node], ys: Sequence[Node], with_effects: bool = True) -> tuple[Values, Values]:
+        """The last values of some carries, and those of some nodes at all steps, from a loop that does no more."""
+        given = {y: self.xs[y] for y in ys if y in self.xs and y not in self._replaced}
+        ys = [y for y in dict.fromkeys(ys) if y not in given]
         effects = self.effects if with_effects else []
-        needed = self.needed([*effects, *ys, *carries, *self._tests()])
+        needed = self.needed([*effects, *ys, *carries, *self.tests])
         live = {node for node in needed if node not in self._replaced}
         kept, xs = ([node for node in role if node in live] for role in (self.init, self.xs))
         init = [self.init[carry] for carry in kept]
@@ -193,10 +200,7 @@ class Loop:
             results = lax.scan_p.bind(*consts, *init, *(self.xs[node] for node in xs), jaxpr=body, **params)
         else:
             results = []
-        return Outputs(dict(zip(kept, results, strict=False)), dict(zip(ys, results[len(kept) :], strict=True)))
-
-    def _tests(self) -> list[Node]:
-        return [] if self.test is None else [self.test]
+        return dict(zip(kept, results, strict=False)), dict(zip(ys, results[len(kept) :], strict=True)) | given
 
     def _jaxpr(self, inputs: Sequence[Node], outputs: Sequence[Node], effects: Sequence[Node]) -> tuple[Any, list[Any]]:
         """A body, and the values of the consts that it takes before `inputs`."""

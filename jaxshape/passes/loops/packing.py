@@ -12,7 +12,7 @@ from jaxshape.ir.export import bind
 from jaxshape.ir.graph import Node
 from jaxshape.ir.properties import ELEMENTWISE
 from jaxshape.passes.loops.lanes import Lanes, Pack, as_rows, forms, is_operation, is_shared, operands
-from jaxshape.passes.loops.loop import LOOPS, Loop, Outputs, on_loop
+from jaxshape.passes.loops.loop import LOOPS, Loop, on_loop
 from jaxshape.rewrite.rule import rule
 
 MIN_LANES = 8
@@ -72,9 +72,10 @@ def _packed(lanes: Lanes) -> list[Any]:
 
     home = lambda node: vectors[places[node][0]].node if node in places else node
     final, stacked = loop.run([*map(home, loop.used_carries)], [*map(home, loop.used_ys)])
-    unstacked = functools.cache(lambda node, axis: jnp.unstack((final, stacked)[axis][node], axis=axis))
-    result = lambda x, axis: unstacked(home(x), axis)[places[x][1]] if x in places else (final, stacked)[axis][x]
-    return loop.results(Outputs({x: result(x, 0) for x in loop.used_carries}, {y: result(y, 1) for y in loop.used_ys}))
+    for values, nodes, axis in ((final, loop.used_carries, 0), (stacked, loop.used_ys, 1)):
+        for pack in dict.fromkeys(places[x][0] for x in nodes if x in places):
+            values.update(zip(pack, jnp.unstack(values[vectors[pack].node], axis=axis), strict=True))
+    return loop.results(final, stacked)
 
 
 def _oscillators(count: int) -> Any:

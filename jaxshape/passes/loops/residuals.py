@@ -7,11 +7,10 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxshape.ir.compat_loops import scan_layout
-from jaxshape.ir.export import interpret
 from jaxshape.ir.graph import Graph, Node, ancestors, constant_p
 from jaxshape.ir.properties import VIEWS
 from jaxshape.passes.loops.invariants import MASKING
-from jaxshape.passes.loops.loop import Loop, Outputs, is_plain
+from jaxshape.passes.loops.loop import Loop, is_plain
 from jaxshape.rewrite.context import Context
 from jaxshape.rewrite.editor import Editor
 from jaxshape.rewrite.rule import graph_rule
@@ -34,7 +33,7 @@ class _Recipe(NamedTuple):
     def inside(self, loop: Loop) -> Any:
         given = {node: loop.constant(value) for node, value in self.consts.items()}
         given |= {node: loop.scanned(value) for node, value in self.stacked.items()}
-        return interpret(self.nodes, given, loop.operation.redo)[self.value]
+        return loop.evaluate(self.nodes, given)[self.value]
 
 
 def _factors(loop: Loop) -> dict[Node, list[Node]]:
@@ -75,15 +74,15 @@ def _stack_factors(editor: Editor, old: Node, loop: Loop, passed: list[Node]) ->
     if not steps:
         return {}
     dropped = {ys[result] for result in steps}
-    needed = [part for result in steps for part in factors[ys[result]] if part not in loop.xs]
+    needed = [part for result in steps for part in factors[ys[result]]]
     final, stacked = loop.run(loop.used_carries, [*(y for y in loop.used_ys if y not in dropped), *needed])
     recipes = {}
     for result, nodes in steps.items():
         consts = {x: loop.consts[x] for node in nodes for x in node.inputs if x in loop.consts}
-        rows = {x: loop.xs[x] if x in loop.xs else stacked[x] for x in factors[ys[result]]}
+        rows = {x: stacked[x] for x in factors[ys[result]]}
         recipes[result] = _Recipe(ys[result], nodes, consts, rows)
     unread = {ys[result]: jnp.zeros(result.shape, result.dtype) for result in steps}
-    editor.replace(old, loop.results(Outputs(final, stacked | unread)))
+    editor.replace(old, loop.results(final, stacked | unread))
     return recipes
 
 

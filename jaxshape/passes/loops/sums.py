@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxshape.ir.graph import Node
-from jaxshape.passes.loops.loop import Loop, Outputs, on_loop
+from jaxshape.passes.loops.loop import Loop, on_loop
 from jaxshape.passes.loops.pricing import Pricing
 from jaxshape.passes.loops.products import as_product
 from jaxshape.rewrite.rule import rule
@@ -74,13 +74,15 @@ def contract_after_loop(loop: Loop) -> Any:
             saved = 4 * pricing.traffic([term]) - 2 * pricing.traffic(set(product.factors) - set(loop.xs))
             if saved > 0 and term not in loop.returned:
                 products[term], gain = product, gain + saved + loop.context.model.rates["kernel_seconds"]
-    stored = list(dict.fromkeys(x for product in products.values() for x in product.factors if x not in loop.xs))
-    if not products or (objection := pricing.weigh(gain, stored, "after")):
-        return objection if products else None
+    if not products:
+        return None
+    factors = dict.fromkeys(x for product in products.values() for x in product.factors)
+    if objection := pricing.weigh(gain, factors.keys() - loop.xs, "after"):
+        return objection
 
     taken = {total.carry: total.take(loop, products) for total in sums}
-    final, stacked = loop.run(loop.used_carries, [*loop.used_ys, *stored])
+    final, stacked = loop.run(loop.used_carries, [*loop.used_ys, *factors])
     for carry, terms in taken.items():
         for product in map(products.__getitem__, terms):
-            final[carry] += product.summed([loop.xs[x] if x in loop.xs else stacked[x] for x in product.factors])
-    return loop.results(Outputs(final, stacked))
+            final[carry] += product.summed([stacked[x] for x in product.factors])
+    return loop.results(final, stacked)

@@ -54,7 +54,7 @@ def _tile_reader(array: Any, starts: np.ndarray, sizes: Sequence[int], shape: Se
         return None
     first, length, is_forward = int(starts[:, axis].min()), trips * sizes[axis], steps[0, axis] > 0
     is_in_place = axis == 0 and is_forward and length == len(array)
-    if not is_in_place and _bytes(array) * length / array.shape[axis] > _REARRANGED_BYTES:
+    if not is_in_place and array.size * array.dtype.itemsize * length / array.shape[axis] > _REARRANGED_BYTES:
         return None
     tiles = lax.slice_in_dim(array, first, first + length, axis=axis)
     tile = (*array.shape[:axis], sizes[axis], *array.shape[axis + 1 :])
@@ -69,15 +69,8 @@ def _tile_reader(array: Any, starts: np.ndarray, sizes: Sequence[int], shape: Se
 def row_reader(stack: Any, rows: Sequence[int | None], others: Mapping[int, Any]) -> Reader:
     """Reads rows of a stack, and in the few trips that have none, other values."""
     shape = stack.shape[1:]
-    present = [trip for trip, row in enumerate(rows) if row is not None]
-    inner = [row for row in rows[present[0] : present[-1] + 1] if row is not None]
-    is_one_run = len(inner) == present[-1] + 1 - present[0] and set(np.diff(inner)) in ({1}, {-1})
-    if others and is_one_run and _bytes(stack) <= _REARRANGED_BYTES:
-        run = lax.slice_in_dim(stack, min(inner), max(inner) + 1)
-        parts = {trip: other[None] for trip, other in others.items()}
-        parts[present[0]] = run if inner[0] < inner[1] else lax.rev(run, (0,))
-        return Reader([lax.concatenate([parts[trip] for trip in sorted(parts)], 0)], lambda row: row)
-    starts = [(inner[0] if row is None else row, *[0] * len(shape)) for row in rows]
+    any_row = next(row for row in rows if row is not None)
+    starts = [(any_row if row is None else row, *[0] * len(shape)) for row in rows]
     reader = window_reader(stack, starts, (1, *shape), shape)
     if not others:
         return reader
@@ -89,7 +82,3 @@ def row_reader(stack: Any, rows: Sequence[int | None], others: Mapping[int, Any]
         return value
 
     return Reader([np.arange(len(rows), dtype=np.int32), *reader.scanned], read)
-
-
-def _bytes(array: Any) -> int:
-    return array.size * array.dtype.itemsize
