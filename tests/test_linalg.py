@@ -395,3 +395,11 @@ def test_a_structured_solve_without_right_hand_sides():
 )
 def test_reading_that_mixes_the_solved_axis_keeps_the_inverse(fun):
     assert "solve_for_inverse" not in fired(fun, regular(N), np.arange(2))
+
+
+@pytest.mark.parametrize("build", [jnp.diag, lambda d: block_diag(jnp.diag(d[:128]) + 0.01, jnp.diag(d[128:]))])
+def test_cholesky_keeps_the_rows_before_a_nan_whatever_follows_it(build):
+    fun, entries = lambda d: cholesky(build(d)), np.ones(256, np.float32)
+    entries[[9, 200]] = np.nan, -1
+    assert fired(fun, entries) & {"cholesky_of_diagonal", "cholesky_of_blocks"}
+    assert_close(jaxshape.optimize(fun, strict=True)(entries)[:9], fun(entries)[:9])

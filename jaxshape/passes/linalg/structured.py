@@ -118,7 +118,8 @@ def cholesky_of_diagonal(root: Value) -> Any:
     (matrix,) = root.inputs
     if is_diagonal(matrix):
         entries = diagonal(matrix).real
-        has_failed = jnp.any(entries <= 0, -1)[..., None, None]
+        is_reached = jnp.cumsum(jnp.isnan(entries), -1) == 0  # a NaN that was given hides what follows it
+        has_failed = jnp.any(is_reached & (entries <= 0), -1)[..., None, None]
         return jnp.where(has_failed, not_a_number(root.dtype), diagonal_matrix(jnp.sqrt(entries).astype(root.dtype)))
 
 
@@ -136,5 +137,5 @@ def cholesky_of_blocks(root: Value) -> Any:
         first, second = map(lax.linalg.cholesky_p.bind, blocks)
         # A NaN that was given spoils only what follows it.
         fails = lambda block, root: jnp.isnan(root[..., :1, :1]) & ~jnp.isnan(block[..., :1, :1])
-        has_failed = fails(blocks[0], first) | fails(blocks[1], second)
+        has_failed = fails(blocks[0], first) | (fails(blocks[1], second) & ~jnp.isnan(first[..., -1:, -1:]))
         return jnp.where(has_failed, not_a_number(root.dtype), block_diagonal(first, second))
