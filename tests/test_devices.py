@@ -4,6 +4,7 @@ import re
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 from jax import lax
 from jax.extend.core import Literal
@@ -181,6 +182,21 @@ def test_explicit_axes(name):
     fun, shape, arguments = PROGRAMS[name]
     with jax.set_mesh(mesh := _mesh(*shape, kind=AxisType.Explicit)):
         _compare(fun, _placed(mesh, *arguments))
+
+
+@pytest.mark.parametrize("devices", [1, 2])
+@pytest.mark.parametrize("is_placed", [False, True])
+def test_writes_in_a_loop_under_explicit_axes(devices, is_placed):
+    def fun(buffer, at):
+        return lax.scan(lambda b, i: (b.at[i].set(b[i + 1] / 2), b[i]), buffer, at)
+
+    mesh = jax.make_mesh((devices,), ("x",), (AxisType.Explicit,), devices=jax.devices()[:devices])
+    args = [np.asarray(x) for x in draw("f32[2048]", "i32[32]")]
+    want = jax.jit(fun)(*args)
+    with jax.set_mesh(mesh):
+        args = jax.device_put(args, NamedSharding(mesh, WHOLE)) if is_placed else args
+        got = jaxshape.optimize(fun, strict=True)(*args)
+    assert_close(jax.device_get(got), want)
 
 
 def test_explicit_axes_leave_gains_in_what_is_not_split():

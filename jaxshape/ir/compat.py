@@ -162,6 +162,14 @@ def varying_alike(values: Sequence[Any]) -> Sequence[Any]:
     return [_varying(x, axes) for x in values] if axes else values
 
 
+def on_mesh_of(value: Any, other: Any) -> Any:
+    """Under `set_mesh`, the types of new values name the mesh, and that of a NumPy argument does not."""
+    have, wanted = jax.typeof(value), jax.typeof(other).sharding
+    if have.sharding.mesh.empty == wanted.mesh.empty:
+        return value
+    return jax.lax.convert_element_type_p.bind(value, new_dtype=have.dtype, weak_type=have.weak_type, sharding=wanted)
+
+
 def _varying(value: Any, axes: frozenset[Any]) -> Any:
     missing = axes - jax.typeof(value).mat.varying
     return core.pvary(value, tuple(sorted(missing))) if missing else value

@@ -156,6 +156,9 @@ class GraphTrace(compat.Trace):
         if primitive in ELEMENTWISE:  # a rule may redo one on a number that is the same on all devices
             with compat.set_current_trace(self):
                 operands = compat.varying_alike(operands)
+        elif primitive is lax.dynamic_update_slice_p:  # the one that wants its operands on the same mesh, or on none
+            with compat.set_current_trace(self):
+                operands = [operands[0], compat.on_mesh_of(operands[1], operands[0]), *operands[2:]]
         nodes = self.editor.builder.apply(primitive, [self.node_of(x) for x in operands], params, origin)
         if primitive is lax.convert_element_type_p and not nodes[0].ndim and uniform_value(nodes[0]) is not None:
             return self.view(self.editor.builder.constant(uniform_value(nodes[0]), nodes[0].aval))  # a literal

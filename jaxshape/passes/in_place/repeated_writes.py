@@ -3,6 +3,7 @@
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jaxshape.analysis.constants import uniform_value
@@ -33,7 +34,7 @@ def _read_behind_select(reader: Any, axis: int) -> Any:
     """A read clamps its start, so both cases are the same."""
     buffer, *starts = reader.inputs
     at = lambda start: read(buffer, [*starts[:axis], start, *starts[axis + 1 :]], reader.shape)
-    return jnp.where(starts[axis] < 0, at(jnp.zeros_like(starts[axis])), at(jnp.maximum(starts[axis], 0)))
+    return jnp.where(starts[axis] < 0, at(np.zeros((), starts[axis].dtype)), at(jnp.maximum(starts[axis], 0)))
 
 
 def _follow(keep: Any) -> Any:
