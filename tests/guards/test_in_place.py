@@ -93,6 +93,8 @@ test_write_marked_row = near_misses(
     the_size_is_unknown=_marking(lambda i: _is_marked(i)[:, None], "f32[1024, n]"),
     the_positions_may_repeat=_marking(lambda i, positions: positions == i, "f32[1024]", "i32[4]", "i32[1024]"),
     each_row_has_its_own_index=_marking(_is_marked, at="i32[4, 1024]"),
+    each_column_has_its_own_index=_marking(lambda i: jnp.arange(1024)[:, None] == i, "f32[1024, 3]", "i32[4, 3]"),
+    the_size_does_not_fit_the_index=_marking(lambda i: lax.iota(np.int8, 128)[:, None] == i, "f32[128, 8]", "i8[4]"),
     the_positions_wrap_around=_marking(lambda i: lax.iota(np.int8, 1024) == i, at="i8[4]"),
 )
 

@@ -181,8 +181,8 @@ test_batch_after_loop = near_misses(
 )
 
 
-def _summing(product, total="f32", xs="f32[16, 128]"):
-    return Case(_last(lambda total, x: total + product(x)), f"{total}[128, 128]", xs)
+def _summing(product, total="f32", xs="f32[16, 128]", **options):
+    return Case(_last(lambda total, x: total + product(x)), f"{total}[128, 128]", xs, **options)
 
 
 def _gram(x, other):
@@ -194,7 +194,7 @@ test_contract_after_loop = near_misses(
     the_length_is_unknown=_summing(lambda x: jnp.outer(x, x), xs="f32[n, 128]"),
     a_sum_in_another_order_may_overflow=_summing(lambda x: jnp.outer(x, x), "f16", "f16[16, 128]"),
     products_of_integers_are_slow=_summing(lambda x: jnp.outer(x, x), "i32", "i32[16, 128]"),
-    it_is_no_product=_summing(lambda x: x[:, None] - x),
+    it_is_no_product=_summing(lambda x: x[:, None] - x, fires=0, check=_is_silent),
     the_factors_have_no_common_type=_summing(lambda x: _gram(x, x.astype(jnp.float8_e5m2)), xs="f32[16, 2, 128]"),
 )
 

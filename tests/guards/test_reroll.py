@@ -23,6 +23,12 @@ def _layers(width, rows=1, count=64, layer=lambda x, w: x + jax.nn.relu(x @ w - 
     return Case(program, ws, f"f32[{rows}, {width}]", **_ALONE, **options)
 
 
+def _shifted_layers(w, x):
+    for i in range(32):
+        x = jnp.tanh(x @ w + i)
+    return x
+
+
 def _recurrence(w, xs):
     state = xs[0]
     for i in range(24):
@@ -64,6 +70,7 @@ test_roll_python_loop = near_misses(
     stacking_slows_a_small_program=_layers(96, count=32, declines="slow the program"),
     memory_is_limited=_layers(64, 256, count=32, memory_limit=2 << 20, platforms=["tpu"], declines="stacked copies"),
     xla_compiles_equal_layers_once=_layers(8, 64, 32, lambda x, w: jnp.tanh(x @ w + 1), declines="no faster"),
+    xla_compiles_each_constant=Case(_shifted_layers, "f32[8, 8]", "f32[64, 8]", fires=1, **_ALONE),
     xla_compiles_each_sort=_layers(8, 64, 32, lambda x, w: jnp.sort(x @ w + 1), fires=1),
     a_stencil_fuses_into_one_pass=Case(_blur, "f32[1048, 4096]", "f32[49]", declines="unrolled", **_ALONE),
     a_loop_would_copy_the_grid=_stepping(_diffuse, "f32[400, 500]", declines="in each call"),
