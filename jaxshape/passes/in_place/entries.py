@@ -11,6 +11,7 @@ from jaxshape.analysis.structure import viewed
 from jaxshape.ir.graph import input_p
 from jaxshape.passes.in_place import windows
 from jaxshape.passes.in_place.windows import read, stepping, write
+from jaxshape.passes.in_place.zeros import is_worth_indexing, marked_row
 from jaxshape.passes.loops.loop import is_in_loop
 from jaxshape.rewrite.rule import rule
 from jaxshape.rewrite.values import Value
@@ -64,11 +65,10 @@ def write_marked_row(x: Value) -> Any:
     mask, *cases = x.inputs
     if len(cases) != 2 or cases[0].primitive is not input_p or not is_in_loop(x) or not is_static(x.shape):
         return None
-    if not (row := windows.marked_row(mask.node)):
+    if not (row := marked_row(mask.node)):
         return None
     (buffer, new), axis, index = cases, row[0], x.view(row[1]).reshape(())
-    is_large = x.size * x.dtype.itemsize >= 4 * windows.MIN_BUFFER_BYTES and x.shape[axis] >= 4 * windows.MIN_WINDOWS
-    if is_large and buffer.uses == 1:
+    if is_worth_indexing(x.node, {axis: (index.node, 1)}) and buffer.uses == 1:
         old, new = (lax.dynamic_slice_in_dim(y, index, 1, axis, allow_negative_indices=False) for y in (buffer, new))
         update = jnp.where((index >= 0) & (index < x.shape[axis]), new, old)
         return lax.dynamic_update_slice_in_dim(buffer, update, index, axis, allow_negative_indices=False)

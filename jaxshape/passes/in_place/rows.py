@@ -10,7 +10,7 @@ from jax import lax
 from jaxshape.ir.graph import Node, ancestors
 from jaxshape.passes.in_place.copies import is_copied, written_carries
 from jaxshape.passes.in_place.windows import Window
-from jaxshape.passes.loops.counters import Line, lines
+from jaxshape.passes.loops.lines import Line, lines
 from jaxshape.passes.loops.loop import Loop, on_loop
 from jaxshape.passes.loops.pricing import Pricing
 from jaxshape.rewrite.rule import rule

@@ -13,9 +13,17 @@ from jaxshape.analysis.parts import bind
 from jaxshape.analysis.sizes import is_static
 from jaxshape.ir.graph import input_p
 from jaxshape.memory.sizes import nbytes
-from jaxshape.passes.in_place import windows
 from jaxshape.passes.in_place.windows import all_of, read, stepping, write
-from jaxshape.passes.in_place.zeros import DEPTH, SCALINGS, SPARSE, SUMS, WRITES, is_written, support, zeroing
+from jaxshape.passes.in_place.zeros import (
+    DEPTH,
+    SCALINGS,
+    SUMS,
+    WRITES,
+    is_worth_indexing,
+    is_written,
+    support,
+    zeroing,
+)
 from jaxshape.passes.loops.loop import is_in_loop
 from jaxshape.rewrite.rule import rule
 from jaxshape.rewrite.values import Value
@@ -61,9 +69,7 @@ def _pays(total: Any, term: Any) -> bool:
         return False  # small steps to one entry would each be rounded away
     if not is_in_loop(total):
         return term.primitive is lax.scatter_add_p and _is_buffer(total) and term.uses == 1
-    share = np.prod([length / term.shape[axis] for axis, (_, length) in support(term.node).items()])
-    is_large = nbytes(total.node) >= 4 * windows.MIN_BUFFER_BYTES and SPARSE * share <= 1
-    return is_written(term) or (is_large and _is_buffer(total))
+    return is_written(term) or (is_worth_indexing(total.node, support(term.node)) and _is_buffer(total))
 
 
 def _row_gradient(rows: Any) -> Any:

@@ -9,14 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxshape.analysis.masks import one_hots
 from jaxshape.analysis.sizes import is_static
-from jaxshape.analysis.structure import viewed
 from jaxshape.ir.graph import Node
 from jaxshape.ir.properties import UPDATES, scattered_window
 
-MIN_BUFFER_BYTES = 1024  # a smaller one is copied in the time that an operation takes to start
-MIN_WINDOWS = 4  # in a buffer
+_MIN_BUFFER_BYTES = 1024  # a smaller one is copied in the time that an operation takes to start
+_MIN_WINDOWS = 4  # in a buffer
 
 
 def read(buffer: Any, starts: Sequence[Any], sizes: Sequence[int]) -> Any:
@@ -45,7 +43,7 @@ def is_write(node: Any) -> bool:
     """Whether a node changes a small part of a large buffer, in a way that can be switched off."""
     if node.primitive not in UPDATES or not all(is_static(x.shape) and x.size for x in node.inputs):
         return False
-    if node.size * node.dtype.itemsize < MIN_BUFFER_BYTES or MIN_WINDOWS * update_of(node).size > node.size:
+    if node.size * node.dtype.itemsize < _MIN_BUFFER_BYTES or _MIN_WINDOWS * update_of(node).size > node.size:
         return False
     if node.primitive is lax.dynamic_update_slice_p:  # XLA may clamp a start in its own type
         return max(node.shape) <= np.iinfo(node.inputs[2].dtype).max
@@ -85,15 +83,6 @@ def read_like(change: Any, x: Any) -> Any:
         return read(x, change.inputs[2:], update.shape)
     sizes = scattered_window(change.dimension_numbers, x.ndim, update.shape)
     return lax.gather(x, change.inputs[1], lax.GatherDimensionNumbers(*change.dimension_numbers), sizes, mode="clip")
-
-
-def marked_row(mask: Node) -> tuple[int, Node] | None:
-    """The axis and the index, if a mask is `arange(n) == index` along one axis."""
-    test, axes = viewed(mask)
-    for places, axis, _ in one_hots(test):
-        if (index := viewed(places)[0]).size == 1 and index.dtype in (np.int32, np.int64):
-            return axes[axis], index
-    return None
 
 
 class Window(NamedTuple):

@@ -1,5 +1,6 @@
 """Arrays that are zero but for a few entries, as gradients of lookups and multiples of one-hot vectors are."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,10 +10,12 @@ from jax import lax
 from jaxshape.analysis.axes import passage_to
 from jaxshape.analysis.cached import analysis
 from jaxshape.analysis.constants import uniform_value
-from jaxshape.analysis.masks import identity_axes
+from jaxshape.analysis.masks import identity_axes, one_hots
+from jaxshape.analysis.structure import viewed
 from jaxshape.ir.graph import Node
 from jaxshape.ir.properties import named
-from jaxshape.passes.in_place.windows import Window, is_write, marked_row
+from jaxshape.memory.sizes import nbytes
+from jaxshape.passes.in_place.windows import Window, is_write
 
 SUMS = named("add sub")
 SCALINGS = named("div mul neg")
@@ -20,7 +23,10 @@ WRITES = named("dynamic_update_slice scatter-add")
 VIEWS = named("broadcast_in_dim reshape squeeze transpose")
 DEPTH = 8  # operations between a few entries and their reader
 SPARSE = 16  # times fewer entries, since each costs a gather from every factor
+_MIN_MASKED_BYTES = 4096
 _KEEP_A_ZERO = VIEWS | named("convert_element_type neg")
+
+Spans = Mapping[int, tuple[Node, int]]  # the start and the length along some axes
 
 
 def zeroing(node: Node) -> range:
@@ -32,9 +38,24 @@ def zeroing(node: Node) -> range:
     return range(2 if node.primitive in (lax.mul_p, lax.dot_general_p) else node.primitive in _KEEP_A_ZERO)
 
 
+def marked_row(mask: Node) -> tuple[int, Node] | None:
+    """The axis and the index, if a mask is `arange(n) == index` along one axis."""
+    test, axes = viewed(mask)
+    for places, axis, _ in one_hots(test):
+        if (index := viewed(places)[0]).size == 1 and index.dtype in (np.int32, np.int64):
+            return axes[axis], index
+    return None
+
+
+def is_worth_indexing(buffer: Node, spans: Spans) -> bool:
+    """Whether to change only what a mask marks. A pass over the whole buffer is fused, and so cheap."""
+    marked, whole = math.prod(length for _, length in spans.values()), math.prod(buffer.shape[axis] for axis in spans)
+    return nbytes(buffer) >= _MIN_MASKED_BYTES and SPARSE * marked <= whole
+
+
 @analysis
-def support(node: Node) -> Mapping[int, tuple[Node, int]]:
-    """For some axes, the start and the length of the window outside which it is zero."""
+def support(node: Node) -> Spans:
+    """The window outside which it is zero."""
     if node.primitive is lax.eq_p and (row := marked_row(node)):
         return {row[0]: (row[1], 1)}
     if node.primitive is lax.dynamic_slice_p and (pair := identity_axes(node.inputs[0])):

@@ -13,7 +13,7 @@ from jaxshape.analysis.speculation import is_speculatable
 from jaxshape.ir.export import bind, interpret
 from jaxshape.ir.graph import Node, ancestors, constant_p, result_p
 from jaxshape.ir.properties import ELEMENTWISE, REDUCTIONS, VIEWS, has_only_threefry_keys, named
-from jaxshape.passes.loops.counters import lines
+from jaxshape.passes.loops.lines import lines
 from jaxshape.passes.loops.loop import Loop, on_loop
 from jaxshape.passes.loops.pricing import RANDOM, Pricing
 from jaxshape.passes.loops.sums import running_sums
