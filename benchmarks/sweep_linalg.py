@@ -212,6 +212,12 @@ def _tiny_determinants(count, order):
     return Case(slogdet, (_stack(count, order),))
 
 
+@_sweep((256, 3), (4096, 5), (16384, 6))
+def _tiny_log_determinants(count, order):
+    """Nothing but the elimination reads the pivots."""
+    return Case(lambda a: slogdet(a)[1], (_stack(count, order),))
+
+
 @_sweep(*itertools.product((256, 16384), (2, 3, 4, 8), (1, 3, 8)))
 def _tiny_products(count, order, width):
     return Case(jnp.matmul, (normal(count, order, order), normal(count, order, width, seed=1)))

@@ -4,6 +4,8 @@ There are no experts: the claim is that no point is slower than `jax.jit`. A cas
 program and the types of its arguments, such as `argsort__f64x8`.
 """
 
+import itertools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -76,13 +78,18 @@ def _pool(combine, identity, size, stride):
     return lambda x: lax.reduce_window(x, identity, combine, (1, size, size, 1), (1, stride, stride, 1), "SAME")
 
 
+def _smoothing(taps, padding):
+    return lambda x: lax.reduce_window(x, 0.0, lax.add, (1, taps, 1), (1, 1, 1), padding)
+
+
 _DEPTHWISE = "f1x16x16x16_f3x3x1x16 f2x32x32x2_f5x5x1x2 f2x16x16x32_f9x9x1x32 h2x16x16x32_h3x3x1x32"
 _GROUPED = "f2x16x16x32_f3x3x8x32 f2x16x16x32_f3x3x16x32 f2x16x16x16_f3x3x1x128"
 _DENSE = "f2x32x32x1_f3x3x1x16 f2x32x32x3_f3x3x3x5 f2x48x48x4_f3x3x4x4 f4x32x32x64_f1x1x64x2"
 _sweep("convolution", _convolve, f"{_DEPTHWISE} {_GROUPED} {_DENSE}")
 _sweep("convolutions_in_scan", _layers, "f8x32x32x4_f8x3x3x4x4 f8x32x32x3_f8x3x3x3x3")
 _sweep("convolution_gradient", _gradient(_convolve, (0, 1)), f"f1x16x16x16_f3x3x1x16 {_GROUPED}")
-_sweep("strided_gradient", _gradient(lambda x, w: _convolve(x, w, 2), (0, 1)), "f4x32x32x16_f3x3x1x16")
+_STRIDED = "f4x32x32x16_f3x3x1x16 f4x64x64x1_f3x3x1x4 f4x64x64x3_f3x3x3x1 f4x64x64x3_f3x3x3x3"
+_sweep("strided_gradient", _gradient(lambda x, w: _convolve(x, w, 2), (0, 1)), _STRIDED)
 _sweep("channels_first", _gradient(lambda x, w: _convolve(x, w, 1, None), (0, 1)), "f4x32x8x8_f32x1x3x3")
 _sweep("filter", jnp.convolve, "f4096_f3 f4096_f32 f65536_f32 f65536_f33")
 _sweep("blur", jax.scipy.signal.convolve2d, "f64x64_f2x2 f64x64_f15x15 f96x96_f49x49")
@@ -95,6 +102,9 @@ _IMAGES = "f1x32x32x12 f1x32x32x16 f8x48x48x16 f8x48x48x24 f1x128x128x1 f8x64x64
 _sweep("max_pool", _pool(lax.max, -np.inf, 2, 2), _IMAGES)
 _sweep("own_pool", _pool(jnp.maximum, -np.inf, 3, 2), "f1x32x32x8 f8x48x48x32")
 _sweep("average_pool", _pool(lax.add, 0.0, 8, 8), "f2x32x32x16 f1x256x256x1 f8x8x8x64")
+_sweep("neighbour_sums", _pool(lax.add, 0.0, 2, 1), "f8x48x48x6 f8x48x48x8 f8x48x48x32")
+for taps, padding in itertools.product((3, 13), ("SAME", "VALID")):
+    _sweep(f"smooth_{taps}_{padding.lower()}", _smoothing(taps, padding), "f64x2048x1 f8x512x32")
 _sweep("box_filter", _pool(lax.add, 0.0, 31, 1), "f1x32x32x1 f1x128x128x1")
 _sweep("max_pool_gradient", _gradient(_pool(lax.max, -np.inf, 3, 2)), "f1x16x16x1 f2x32x32x16")
 _sweep("average_pool_gradient", _gradient(_pool(lax.add, 0.0, 2, 2)), "f2x32x32x16 f8x32x32x64 f8x64x64x3")
@@ -126,6 +136,7 @@ _sweep("spread", lambda x: x.var(0), "f32768x2 f21846x3 f349000x3 f1000000x3 f16
 _sweep("centroid", lambda x: x.mean(0), "f32768x2 f21846x3 f1000000x3 f100000x4")
 _sweep("bounding_box", lambda x: (x.min(0), x.max(0)), "f32768x2 f21846x3 f1000000x3")
 _sweep("block_maxima", lambda x: x.reshape(-1, 2, 16, 2, x.shape[-1]).max((1, 3)), "f512x32x10 f64x32x64 f2048x32x32")
+_sweep("best_of_copies", lambda x: jnp.broadcast_to(x, (64, *x.shape)).argmax(-1), "f4x4 f128x128")
 _sweep("few_rows_any", lambda x: jnp.any(x > 1, -2), "f9x16384 f1024x9x16")
 _sweep("few_rows_softmax", lambda x: jax.nn.softmax(2 * x, -2), "f9x16384 f2048x9x10 f4x262144")
 _sweep("running_sum", lambda x: jnp.cumsum(x, 0), "f16x512 f16x16384 f65x128 f2048x4 f65536x4 i2048x4")
@@ -140,6 +151,7 @@ _sweep(
 _sweep("int8_product", lambda a, b: a.astype(jnp.int32) @ b.astype(jnp.int32), "b48x48_b48x48 b512x48_b48x512")
 _sweep("byte_product", lambda a, b: (a & 255) @ (b & 255), "i48x48_i48x48 i256x256_i256x256")
 _sweep("complex_product", jnp.matmul, "c256x256_c256x256 f32x32_c32x32 f512x32_c32x512 c512x512_f512x32")
+_sweep("transpose_times_vector", _gradient(lambda a, v: a.T @ v, (0, 1)), "f50000x3_f50000 f10000x16_f10000")
 _SHARED = "f8x256_f256x256_f256x256 f128x64_f64x64_f64x64 f1024x256_f256x256_f256x256"
 _sweep("shared_factor", lambda x, a, b: x @ a + x @ b, _SHARED)
 _sweep("trace_of_entries", lambda x: jnp.trace(jnp.exp(x @ x.T / 64)), "f16x8 f64x8 f1024x64")

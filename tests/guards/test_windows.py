@@ -35,6 +35,7 @@ test_convolve_by_shifts = near_misses(
     it_is_complex=_convolution("c64[1, 1, 8192]", "c64[1, 1, 3]"),
     the_batch_is_grouped=_convolution("f32[2, 1, 8192]", "f32[2, 1, 3]", batch_group_count=2),
     it_is_small=_convolution("f32[1, 1, 64]", "f32[1, 1, 3]"),
+    xla_skips_the_holes=_convolution("f32[4, 4, 1024]", "f32[2, 4, 3]", [(1, 1)], lhs_dilation=(2,)),
     a_barrier_keeps_the_sum_apart=_long_sum(barriers=1),
     a_barrier_would_stop_chunking=_long_sum(barriers=0, memory_limit="1GiB"),
     there_are_more_taps_than_positions=_convolution("f32[4096, 1, 8]", "f32[1, 1, 8]", "VALID"),
@@ -70,6 +71,8 @@ test_name_pool = near_misses(
 test_pool_extremes_by_shifts = near_misses(
     "pool_extremes_by_shifts",
     xla_is_as_fast_with_16_channels=Case(lambda x: _pool(x, (2, 2, 1), (2, 2, 1)), "f32[64, 64, 16]"),
+    xla_pads_a_short_window_as_it_goes=Case(lambda x: _pool(x, (3, 1), (1, 1), "SAME"), "f32[512, 32]"),
+    xla_pads_a_tiny_window_as_it_goes=Case(lambda x: _pool(x, (2, 2, 1), (1, 1, 1), "SAME"), "f32[64, 64, 8]"),
     there_is_one_window=Case(lambda x: _pool(x, (128, 128)), "f32[128, 128]"),
     there_is_one_window_of_many_short_axes=Case(lambda x: _pool(x, (8,) * 5, (1,) * 5), "f32[8, 8, 8, 8, 8]"),
     the_last_axis_has_a_long_stride=Case(lambda x: _pool(x, (8, 8), (8, 8)), "f32[256, 256]"),

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxshape.kernels.windows import isolated
 from jaxshape.passes.linalg.solves import Triangle
 
 
@@ -24,7 +25,7 @@ def lu(matrix: Array) -> tuple[Array, Array, Array]:
             is_larger = lax.gt(size := lax.abs(rows[i][k]), largest)
             largest, pivot = lax.select(is_larger, size, largest), lax.select(is_larger, index(i), pivot)
         # XLA may round its copies of one expression differently, and all of them must agree on the pivot.
-        pivots.append(lax.optimization_barrier(pivot))
+        pivots.append(_computed_once(pivot))
         _exchange(rows, k, pivots[k])
         top = rows[k]
         divisor = lax.select(top[k] == 0, lax.full_like(top[k], 1), top[k])
@@ -59,7 +60,7 @@ def cholesky(matrix: Array) -> Array:
             rest = functools.reduce(lax.sub, map(lax.mul, root[i][:j], root[j][:j]), root[i][j])
             root[i][j] = lax.sqrt(rest) if i == j else lax.div(rest, root[j][j])
             failures += [rest <= 0] if i == j else []
-    has_failed = lax.optimization_barrier(functools.reduce(operator.or_, failures))  # or each entry computes it
+    has_failed = _computed_once(functools.reduce(operator.or_, failures))
     zero = lax.full_like(root[0][0], 0)
     return jnp.where(
         has_failed, jnp.nan, _matrix([row[: i + 1] + [zero] * (order - 1 - i) for i, row in enumerate(root)])
@@ -86,6 +87,11 @@ def permute_rows(b: Array, permutation: Array, is_inverse: bool) -> Array:
             is_source = sources[j] == i if is_inverse else sources[i] == j
             moved[i] = lax.select(jnp.broadcast_to(is_source, rows[j].shape), rows[j], moved[i])
     return _join(moved, -2)
+
+
+def _computed_once(x: Array) -> Array:
+    """Or XLA computes it again for each entry, with all the steps before it. jax 0.10 needs more than the barrier."""
+    return isolated(lax.optimization_barrier(x))
 
 
 def _choose(condition: Array, if_true: Sequence[Array], if_false: Sequence[Array]) -> list[Array]:

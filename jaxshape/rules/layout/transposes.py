@@ -37,7 +37,8 @@ def multiply_vector_untransposed(product: Value) -> Any:
     for side, matrix in enumerate(product.inputs):
         other, axis = product.inputs[1 - side], inner[side][0]
         is_transposed = matrix.primitive is lax.transpose_p and tuple(matrix.permutation) == (1, 0)
-        if is_transposed and matrix.size >= MIN_ELEMENTS and other.size == matrix.shape[axis]:
+        is_large = matrix.size >= MIN_ELEMENTS and min(matrix.shape) >= _MIN_COLUMNS
+        if is_transposed and is_large and other.size == matrix.shape[axis]:
             order = 1 - 2 * side
             numbers = ((1 - axis,), inner[1 - side])[::order], batch
             operands = (matrix.inputs[0], other)[::order]

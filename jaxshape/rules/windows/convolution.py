@@ -106,6 +106,8 @@ def convolve_by_shifts(conv: Value, limits: Limits) -> Any:
         is_faster = max(sizes.depth, fan_out) <= limits["grouped_depth"] and sizes.taps <= limits["unrolled_terms"]
     else:
         is_thin = sizes.taps > 1 and sizes.depth <= limits["dense_depth"]
+        # The holes of a strided convolution's gradient are terms like any other here, and XLA skips them.
+        is_thin &= max(conv.lhs_dilation) == 1 or sizes.depth * sizes.taps <= limits["dilated_terms"]
         is_faster = is_thin and sizes.depth * sizes.taps * sizes.features <= limits["dense_weights"]
     if is_faster and sizes.taps <= sizes.positions:
         # A barrier leaves the readers' loops simpler, but a chunk of the batch cannot pass it.

@@ -41,10 +41,18 @@ def _windows(node: Value) -> list[Window]:
     return [Window(*x) for x in geometry]
 
 
+def _is_unrolled_by_xla(pool: Value, limits: Limits) -> bool:
+    """Its own loop is vectorized for a short window along one axis, and for a tiny one over enough channels."""
+    taps, channels = math.prod(pool.window_dimensions), pool.shape[-1] if pool.window_dimensions[-1] == 1 else 1
+    return taps == max(pool.window_dimensions) <= limits["plain_pool_taps"] or (taps <= 4 and channels >= 8)
+
+
 def _pools_well(pool: Value, limits: Limits) -> bool:
     if not has_keys(pool.dtype) or (is_float(pool.dtype) and pool.dtype.itemsize < 4):
         return False
     if pool.size * math.prod(pool.window_dimensions) < 4 * limits["window_min_size"] or pool.size == 1:
+        return False
+    if np.any(pool.padding) and _is_unrolled_by_xla(pool, limits):  # and ours would first copy the array to pad it
         return False
     axes = list(zip(pool.shape, _windows(pool), strict=True))
     # A window that spans most of its axis is a reduction, with nothing to share between its few positions.
