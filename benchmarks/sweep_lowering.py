@@ -122,12 +122,20 @@ def _diffuse(u):
     return u
 
 
+def _balance(x):
+    x = jnp.exp(x)
+    for axis in (-2, -1) * 4:
+        x /= x.sum(axis, keepdims=True)
+    return x
+
+
 def _spread_columns(x):
     return jnp.zeros((len(x), 4 * x.shape[1])).at[:, np.arange(x.shape[1]) * 7 % (4 * x.shape[1])].set(x)
 
 
 _sweep("pair_forces", jax.grad(_pair_energy), "f91x2 f74x3 f148x3 f128x4 f46x8 f256x8 f256x9")
-_sweep("short_softmax", jax.nn.softmax, "f8192x2 f2048x8 f65536x8")
+_sweep("short_softmax", jax.nn.softmax, "f8192x2 f2048x8 f65536x8 f4096x6x6 f1024x32x6")
+_sweep("sinkhorn", _balance, "f4096x6x6 f256x64x3 f16384x6")
 _sweep("short_sum", lambda x: jnp.sum(x, -1), "f8192x2 f2048x8 f65536x8 i65536x8")
 _sweep("short_any", lambda x: jnp.any(x > 1, -1), "f65536x4")
 _sweep("column_sums", lambda x: x.sum(-2), "f64x16384 f64x16385 f2x20000 f300x20000 f4x20x20000 i64x20000")

@@ -1,3 +1,4 @@
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -17,6 +18,9 @@ def _dot(dtype):
 
 test_split_short_axis = near_misses(
     "split_short_axis",
+    a_softmax_has_two_short_axes=Case(jax.nn.softmax, "f32[4096, 6, 6]"),
+    the_columns_of_a_stack_are_scaled_first=Case(lambda x: (x / x.sum(1, keepdims=True)).sum(2), "f32[256, 64, 6]"),
+    the_columns_are_centred_first=Case(lambda x: (y := x - x.mean(0)) / y.sum(1, keepdims=True), "f32[8192, 6]"),
     a_slow_function_would_run_twice=Case(lambda x: (y := jnp.sin(x) + 1) / y.sum(1)[:, None], "f32[8192, 3]"),
     a_slow_function_has_one_reader=Case(lambda x: jnp.sin(x).sum(1), "f32[8192, 3]", fires=1),
     the_size_is_unknown=Case(lambda x: x.sum(1), "f32[n, 3]"),

@@ -212,6 +212,7 @@ test_unroll_product = near_misses(
     the_points_are_few=Case(jnp.matmul, "f32[512, 3]", "f32[3, 3]"),
     the_points_have_many_images=Case(jnp.matmul, "f32[4096, 3]", "f32[3, 9]"),
     a_slow_function_reads_it=Case(lambda a: jnp.tanh(a @ a + 1), _stack(3), declines="fast kernel"),
+    long_rows_meet_vectors=Case(jnp.matmul, _stack(8), _stack(8, columns=1), declines="fast kernel"),
     a_newer_xla_has_a_kernel=Case(jnp.matmul, *[_stack(3)] * 2, calibration=(0, 12), declines="fast kernel"),
     a_newer_xla_is_fast_at_order_8=Case(jnp.matmul, *[_stack(8)] * 2, calibration=(0, 12), declines="fast kernel"),
     a_computed_operand_is_stored=Case(lambda a: jnp.sin(a) @ a, _stack(6), has={"dynamic_update_slice": 2}),

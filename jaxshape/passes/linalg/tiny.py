@@ -30,6 +30,7 @@ _WIDEST = {1: 8, 2: 8, 3: 8, 4: 8, 5: 2, 6: 1, 7: 1, 8: 1}  # right-hand sides
 _PRODUCTS_FROM = 256
 _LARGEST_SIDE = 8
 _NATIVE_TERMS = 3  # XLA has a kernel of its own for such short products
+_VECTOR_TERMS = 7  # with more, its own loop for real matrices times vectors is as fast
 _SLOW = ELEMENTWISE - SIMPLE - named("div integer_pow")
 _CHEAP_READS = 4  # computing an operand's entries so often costs less than storing them
 
@@ -113,7 +114,8 @@ def unroll_product(product: Value) -> Any:
         return "XLA's own loop multiplies integers by a vector as fast"
     is_native = min(rows, columns) > 1 and terms <= _NATIVE_TERMS and product.dtype.kind != "c"
     is_native = is_native and (limits["fast_native_products"] or (is_stack and _meets_slow_function(product)))
-    if is_native or (is_stack and product.dtype.kind == "f" and terms > limits["real_stack_terms"]):
+    longest = limits["real_stack_terms"] if min(rows, columns) > 1 else _VECTOR_TERMS
+    if is_native or (is_stack and product.dtype.kind == "f" and terms > longest):
         return "this version of XLA has a fast kernel for products of this size"
     if is_stack:
         is_costly = lambda x, reads: reads > _CHEAP_READS and viewed(x.node)[0].primitive in ELEMENTWISE

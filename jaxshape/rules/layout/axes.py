@@ -26,6 +26,7 @@ COMBINERS = {
 # Slow functions that XLA is willing to compute again in each loop that reads them.
 _COSTLY = named("sin cos tan asin acos atan atan2 sinh cosh asinh acosh atanh log1p expm1 pow cbrt lgamma erf_inv")
 _EXPANSION = 8  # how much larger than its sources a value must be, to be computed again in parts
+_MIN_ROWS = 32  # of each matrix in a stack
 _MAX_DEPTH = 32  # of the operations taken apart for one reduction, which keeps the work linear
 
 
@@ -34,6 +35,15 @@ def is_costly(node: Node) -> bool:
     """Whether the elementwise work that makes the value holds a slow function."""
     operands = (x for x in node.inputs if x.shape == node.shape)
     return node.primitive in _COSTLY or (node.primitive in ELEMENTWISE and any(map(is_costly, operands)))
+
+
+@analysis
+def _is_normalized(node: Node) -> bool:
+    """Whether its elementwise work reads a reduction along another axis, as each step of Sinkhorn's iteration does."""
+    if node.primitive in COMBINERS:
+        return node.inputs[0].ndim - 1 not in node.axes
+    is_fused = node.primitive in ELEMENTWISE or node.primitive is lax.broadcast_in_dim_p
+    return is_fused and any(map(_is_normalized, _varying_operands(node)))
 
 
 def _keeps_last_axis(node: Node) -> bool:
@@ -108,6 +118,18 @@ def is_worth_splitting(x: Value, axes: Sequence[int], limits: Limits) -> bool:
     return x.shape[-1] <= limits["short_axis"] and x.size >= limits["pairs_min_size"] and _is_expanded(x.node)
 
 
+def _hindrance(x: Value) -> str | None:
+    """Why XLA would do worse with the components of an array that is not expanded."""
+    is_shared, is_stack = x.uses > 1, x.ndim > 2
+    if is_shared and is_costly(x.node):
+        return "its other readers would compute the array again"
+    if is_shared and is_stack and 1 < x.shape[-2] < _MIN_ROWS:
+        return "its other readers would loop over two short axes"
+    if (is_shared or is_stack) and x.primitive in ELEMENTWISE and _is_normalized(x.node):
+        return "after a reduction along another axis, XLA's own kernel is faster"
+    return None
+
+
 def _distances(x: Array) -> Array:
     return jnp.sum((x[:, None] - x) ** 2, -1)
 
@@ -123,8 +145,8 @@ def split_short_axis(reduction: Value, limits: Limits) -> Any:
     (x,) = reduction.inputs
     if not is_worth_splitting(x, reduction.axes, limits):
         return None
-    if x.uses > 1 and is_costly(x.node) and not _is_expanded(x.node):
-        return "its other readers would compute the array again"
+    if not _is_expanded(x.node) and (reason := _hindrance(x)):
+        return reason
     others = tuple(axis for axis in reduction.axes if axis != x.ndim - 1)
     reduce = lambda part: compat.bind(reduction.primitive, [part], {**reduction.params, "axes": others})
     if len(others) == len(reduction.axes):
