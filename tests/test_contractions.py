@@ -442,3 +442,13 @@ def test_a_slice_of_a_whole_axis_drops_a_start_that_is_one_of_several_results():
     args = draw("f32[64, 64]", "f32[64]")
     assert "reorder_contractions" in fired(fun, *args)
     assert_close(jaxshape.optimize(fun, strict=True)(*args), fun(*args))
+
+
+@pytest.mark.parametrize("batch", [(), (2,)])
+def test_very_many_terms_at_one_place_are_not_added_in_a_row(batch):
+    fun = lambda labels, weights: (jax.nn.one_hot(labels, 64) * weights[..., None]).sum(-2)
+    labels = np.random.default_rng(0).choice(np.int32([-1, 0, 0, 0, 63, 64]), (*batch, 300_001))
+    weights = np.full(labels.shape, 0.1, np.float32)
+    assert primitives(report(fun, labels, weights).after)["scatter-add"] == 1
+    want = np.stack([(labels == label).sum(-1) / 10 for label in range(64)], -1)
+    np.testing.assert_allclose(jaxshape.optimize(fun, strict=True)(labels, weights), want, rtol=5e-5)

@@ -287,3 +287,16 @@ test_sum_before_linear_map = near_misses(
     ),
     padding_is_not_zero=_mapped(lambda x: lax.pad(x, 1.0, [(1, 0, 0), (0, 0, 0)])),
 )
+
+
+def _class_sums(i, x):
+    return jax.nn.one_hot(i, 64, dtype=x.dtype).T @ x
+
+
+_ONE_TABLE = {"scatter-add": 1, "reduce_sum": 0}
+test_runs_of_a_scatter = near_misses(
+    "reorder_contractions",
+    integers_add_exactly=Case(_class_sums, "i32[100000]", "i32[100000, 8]", has=_ONE_TABLE),
+    the_terms_are_few=Case(_class_sums, "i32[50000]", "f32[50000, 8]", has=_ONE_TABLE),
+    their_number_is_unknown=Case(_class_sums, "i32[n]", "f32[n, 8]", has={"reduce_sum": 0}),
+)
