@@ -172,9 +172,9 @@ def test_thin_product_with_a_transpose_and_its_norms(terms):
 
 
 def test_few_rows_on_several_axes():
-    fun = lambda x: [reduce(x.reshape(64, 2, 16, 3, 32), (1, 3)) for reduce in (jnp.sum, jnp.min, jnp.any)]
+    fun = lambda x: [reduce(x.reshape(64, 2, 16, 3, 32), (1, 3)) for reduce in (jnp.sum, jnp.min)]
     (x,) = draw("f32[128, 48, 32]")
-    assert not {"reduce_sum", "reduce_min", "reduce_or"} & set(primitives(report(fun, x).after))
+    assert not {"reduce_sum", "reduce_min"} & set(primitives(report(fun, x).after))
     assert_same_results(fun, x.at[:2, :3].set(0))
 
 

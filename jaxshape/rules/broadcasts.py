@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxshape.analysis.sizes import known_equal, known_nonempty, same_shape, size_as
-from jaxshape.ir.properties import ELEMENTWISE, REDUCTIONS, is_broadcast
+from jaxshape.ir.properties import ELEMENTWISE, REDUCTIONS, is_broadcast, other_axes
 from jaxshape.rewrite.rule import rule
 from jaxshape.rewrite.values import Value
 from jaxshape.rules.reshapes import is_reshape
@@ -80,7 +80,7 @@ def _reduce_essence(x: Value) -> tuple[Any, list[int]]:
     varying = _varying_axes(x.inputs[0])
     axes = tuple(varying.index(axis) for axis in x.axes if axis in varying)
     essence = _essence(x.inputs[0])
-    remaining = [axis for axis in range(x.inputs[0].ndim) if axis not in x.axes]
+    remaining = other_axes(x.inputs[0].ndim, x.axes)
     reduced = x.primitive.bind(essence, **{**x.params, "axes": axes}) if axes else essence
     return reduced, [remaining.index(axis) for axis in varying if axis in remaining]
 

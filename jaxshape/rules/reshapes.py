@@ -6,17 +6,16 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxshape.analysis.sizes import Shape, known_equal, same_count, same_shape
-from jaxshape.ir.properties import is_broadcast
+from jaxshape.ir.properties import is_broadcast, is_plain_reshape
 from jaxshape.rewrite.rule import rule
 from jaxshape.rewrite.values import Value
 
 
 def is_reshape(x: Any) -> bool:
     """Whether `x` keeps all its operand's elements in order. A reshape that may yet fail has to stay."""
-    is_plain = x.primitive is lax.squeeze_p or (x.primitive is lax.reshape_p and x.dimensions is None)
     if is_broadcast(x):  # between empty arrays, equal counts say nothing
         return _extra_units(x.inputs[0].shape, x.shape) is not None
-    return is_plain and same_count(x.inputs[0].shape, x.shape)
+    return is_plain_reshape(x) and same_count(x.inputs[0].shape, x.shape)
 
 
 def _extra_units(short: Shape, long: Shape) -> list[int] | None:

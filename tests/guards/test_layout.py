@@ -18,6 +18,7 @@ def _dot(dtype):
 
 test_split_short_axis = near_misses(
     "split_short_axis",
+    xla_unrolls_a_product=Case(lambda x: x.prod(1), "f32[8192, 3]"),
     a_softmax_has_two_short_axes=Case(jax.nn.softmax, "f32[4096, 6, 6]"),
     the_columns_of_a_stack_are_scaled_first=Case(lambda x: (x / x.sum(1, keepdims=True)).sum(2), "f32[256, 64, 6]"),
     the_columns_are_centred_first=Case(lambda x: (y := x - x.mean(0)) / y.sum(1, keepdims=True), "f32[8192, 6]"),
@@ -118,6 +119,7 @@ NO_PRODUCT = {"dot_general": 0}
 
 test_reduce_wide_rows = near_misses(
     "reduce_wide_rows",
+    a_maximum_that_each_row_reads_is_stored=Case(lambda x: x - x.max(0), WIDE, has={"dynamic_update_slice": 2}),
     nothing_is_reduced=Case(lambda x: lax.reduce_max_p.bind(x, axes=()), WIDE),
     the_axes_are_apart=Case(lambda x: x.sum((0, 2)), "f32[4, 4, 4, 20000]"),
     it_was_measured_for_float32=Case(lambda x: x.sum(0), "i32[40, 20000]"),
@@ -145,6 +147,7 @@ test_reduce_many_points = near_misses(
 test_combine_few_rows = near_misses(
     "combine_few_rows",
     a_newer_xla_is_as_fast_on_wide_rows=Case(lambda x: (x * x).sum(0), "f32[9, 16384]", calibration=(0, 12)),
+    narrow_rows_read_their_own_norm=Case(lambda x: x / jnp.linalg.norm(x, axis=1, keepdims=True), "f32[4096, 3, 16]"),
     the_rows_are_slow_to_compute=Case(lambda x: (jnp.sin(x) + 1).sum(1), "f32[1024, 3, 64]"),
     the_rows_have_another_reader=Case(lambda x: ((y := x * x), y.sum(1)), "f32[1024, 3, 64]"),
     it_sums_one_row=Case(lambda x: (x * x).sum(1), "f32[4096, 1, 64]", disable=["reshapes", "broadcasts"]),

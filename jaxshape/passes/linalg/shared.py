@@ -14,6 +14,7 @@ from jaxshape.analysis.structure import varying_axes
 from jaxshape.analysis.zeros import is_diagonal
 from jaxshape.ir import compat
 from jaxshape.ir.graph import Graph, Node
+from jaxshape.ir.properties import other_axes
 from jaxshape.passes.linalg.arrays import diagonal, spread
 from jaxshape.passes.linalg.costs import solve_cost
 from jaxshape.passes.linalg.solves import SOLVES, Solve, read_solve, solve_rule
@@ -49,7 +50,7 @@ def factor_once(operation: Value | Operation) -> Any:
     if axes := _repeating_axes([matrix], matrix.ndim - 2):
         factors = compat.bind(node.primitive, [_one_copy(matrix, axes)], node.params)
         copies = [
-            lax.broadcast_in_dim(x, aval.shape, [axis for axis in range(aval.ndim) if axis not in axes])
+            lax.broadcast_in_dim(x, aval.shape, other_axes(aval.ndim, axes))
             for x, aval in zip(factors if node.has_results else [factors], node.avals, strict=True)
         ]
         return copies if node.has_results else copies[0]

@@ -118,9 +118,11 @@ def is_worth_splitting(x: Value, axes: Sequence[int], limits: Limits) -> bool:
     return x.shape[-1] <= limits["short_axis"] and x.size >= limits["pairs_min_size"] and _is_expanded(x.node)
 
 
-def _hindrance(x: Value) -> str | None:
+def _hindrance(reduction: Value, x: Value) -> str | None:
     """Why XLA would do worse with the components of an array that is not expanded."""
     is_shared, is_stack = x.uses > 1, x.ndim > 2
+    if reduction.primitive in (lax.reduce_prod_p, lax.reduce_and_p, lax.reduce_or_p):
+        return "XLA's own loop is as fast"
     if is_shared and is_costly(x.node):
         return "its other readers would compute the array again"
     if is_shared and is_stack and 1 < x.shape[-2] < _MIN_ROWS:
@@ -145,7 +147,7 @@ def split_short_axis(reduction: Value, limits: Limits) -> Any:
     (x,) = reduction.inputs
     if not is_worth_splitting(x, reduction.axes, limits):
         return None
-    if not _is_expanded(x.node) and (reason := _hindrance(x)):
+    if not _is_expanded(x.node) and (reason := _hindrance(reduction, x)):
         return reason
     others = tuple(axis for axis in reduction.axes if axis != x.ndim - 1)
     reduce = lambda part: compat.bind(reduction.primitive, [part], {**reduction.params, "axes": others})

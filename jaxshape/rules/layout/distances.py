@@ -7,6 +7,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxshape.analysis.structure import squared_operand, viewed
+from jaxshape.ir.properties import other_axes
 from jaxshape.rewrite.rule import rule
 from jaxshape.rewrite.values import Value
 
@@ -23,8 +24,8 @@ def _squared(node: Value) -> tuple[Value, list[int], list[int]] | None:
         (x, y), (contracted, batch) = node.inputs, node.dimension_numbers
         is_square = x is y and all(tuple(a) == tuple(b) for a, b in (contracted, batch))
         return (x, list(contracted[0]), list(batch[0])) if is_square and node.ndim == len(batch[0]) else None
-    x, axes = squared_operand(node.node.inputs[0]), range(node.inputs[0].ndim)
-    return (node.view(x), list(node.axes), [axis for axis in axes if axis not in node.axes]) if x else None
+    x = squared_operand(node.node.inputs[0])
+    return (node.view(x), list(node.axes), other_axes(node.inputs[0].ndim, node.axes)) if x else None
 
 
 def _unbroadcast(x: Value) -> tuple[Array, list[int]]:

@@ -9,6 +9,7 @@ import numpy as np
 from jax import lax
 
 from jaxshape.analysis.constants import uniform_value
+from jaxshape.analysis.cost import FUSED
 from jaxshape.analysis.factors import Factor, factors, product_of
 from jaxshape.ir.properties import ELEMENTWISE, VIEWS
 from jaxshape.kernels import reductions
@@ -18,6 +19,7 @@ from jaxshape.rewrite.values import Value
 from jaxshape.rules.backend import Limits, cpu_lowering
 from jaxshape.rules.layout.axes import COMBINERS, is_costly
 
+_IN_LIBRARY = lax.reduce_sum_p, lax.reduce_max_p, lax.reduce_min_p  # for float32. The rest fuse as they are
 _RUNNING = {
     lax.cumsum_p: (lax.add, lambda _: 0),
     lax.cumprod_p: (lax.mul, lambda _: 1),
@@ -25,14 +27,18 @@ _RUNNING = {
     lax.cummin_p: (lax.min, greatest),
 }
 _MAX_STORED = 2**20  # elements; XLA's loop needs no buffer, which wins past the caches
+_MIN_SPREAD_WIDTH = 64  # of rows whose reduction each of them reads
 _MAX_SCALE = 16  # a larger factor may be what keeps a product from underflow
 _MAX_PRODUCT_TERMS = 4 * reductions.BLOCK  # a product adds its terms in a row
 
 
+def _is_spread_again(reduction: Value) -> bool:
+    """As the mean and the norm are in a normalization."""
+    return any(user.avals[0].shape == reduction.inputs[0].shape for user in reduction.users_within(FUSED))
+
+
 @cpu_lowering(
-    lax.reduce_sum_p,
-    lax.reduce_max_p,
-    lax.reduce_min_p,
+    _IN_LIBRARY,
     numerics="real",
     fires=(lambda x: x.sum(0), "f32[40, 20000]"),
     skips=(lambda x: x.sum(1), "f32[40, 20000]"),
@@ -49,13 +55,12 @@ def reduce_wide_rows(reduction: Value, limits: Limits) -> Any:
         return jnp.matmul(jnp.ones(count, x.dtype), x.reshape(count, width), precision="highest").reshape(after)
     if count > 1 and width > limits["slow_reduction_width"] and not (x.uses > 1 and is_costly(x.node)):
         rows = jnp.moveaxis(x.reshape(*before, count, *after), len(before), 0)
-        return reductions.fold_rows(rows, COMBINERS[reduction.primitive])
+        folded = reductions.fold_rows(rows, COMBINERS[reduction.primitive])
+        return isolated(folded) if _is_spread_again(reduction) else folded  # or XLA computes it again for each row
 
 
 @cpu_lowering(
-    lax.reduce_sum_p,
-    lax.reduce_max_p,
-    lax.reduce_min_p,
+    _IN_LIBRARY,
     numerics="real",
     fires=(lambda x: x.sum(0), "f32[30000, 3]"),
     skips=(lambda x: x.sum(0), "f32[30000, 8]"),
@@ -74,7 +79,7 @@ def reduce_many_points(reduction: Value, limits: Limits) -> Any:
 
 
 @cpu_lowering(
-    COMBINERS,
+    _IN_LIBRARY,
     numerics="real",
     fires=(lambda x, y: (x * y).sum(1), "f32[1024, 3, 64]", "f32[1024, 3, 64]"),
     skips=(lambda x, y: (x * y).sum(1), "f32[64, 32, 64]", "f32[64, 32, 64]"),
@@ -82,11 +87,13 @@ def reduce_many_points(reduction: Value, limits: Limits) -> Any:
 def combine_few_rows(reduction: Value, limits: Limits) -> Any:
     """A reduction of a few rows is elementwise work, which fuses with what makes them and with what reads it."""
     (x,), axes = reduction.inputs, [axis for axis in reduction.axes if reduction.inputs[0].shape[axis] > 1]
-    if not axes or x.dtype not in (np.float32, np.bool_) or x.primitive not in (*ELEMENTWISE, lax.reshape_p):
+    if not axes or x.dtype != np.float32 or x.primitive not in (*ELEMENTWISE, lax.reshape_p):
         return None
     if is_costly(x.node) or (x.primitive in ELEMENTWISE and x.uses > 1):  # it would be computed twice, or stored anyway
         return None
     count, width = x.size // reduction.size, math.prod(x.shape[max(axes) + 1 :])
+    if width < _MIN_SPREAD_WIDTH and _is_spread_again(reduction):
+        return None
     if count <= limits["few_rows"] < width <= limits["few_rows_max_width"] and x.size >= limits["few_rows_min_size"]:
         rows = [x]
         for axis in axes:

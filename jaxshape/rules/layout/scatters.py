@@ -10,7 +10,7 @@ from jax import Array, lax
 
 from jaxshape.analysis.evaluation import known_array
 from jaxshape.ir import compat
-from jaxshape.ir.properties import COMBINERS, SCATTERS
+from jaxshape.ir.properties import COMBINERS, SCATTERS, other_axes
 from jaxshape.kernels.keys import has_keys
 from jaxshape.rewrite.values import Value
 from jaxshape.rules.backend import Limits, cpu_lowering
@@ -21,8 +21,7 @@ _MAX_SPARSITY = 4  # elements of the operand for each update, since these rules 
 
 def _window_axes(scatter: Value) -> list[int]:
     numbers = scatter.dimension_numbers
-    without = (*numbers.inserted_window_dims, *numbers.operand_batching_dims)
-    return [axis for axis in range(scatter.ndim) if axis not in without]
+    return other_axes(scatter.ndim, numbers.inserted_window_dims, numbers.operand_batching_dims)
 
 
 def _is_dense(scatter: Value, limits: Limits) -> bool:
@@ -76,7 +75,7 @@ def scatter_as_gather(scatter: Value, limits: Limits) -> Any:
     if (source >= 0).sum() < len(places):
         return "an index is repeated"
     before, after = list(numbers.update_window_dims[: indexed[0]]), list(numbers.update_window_dims[indexed[0] :])
-    scattered = [axis for axis in range(updates.ndim) if axis not in numbers.update_window_dims]
+    scattered = other_axes(updates.ndim, numbers.update_window_dims)
     rows = lax.transpose(updates, before + scattered + after)
     rows = rows.reshape(*scatter.shape[: indexed[0]], -1, *scatter.shape[indexed[-1] + 1 :])
     new = rows.at[(slice(None),) * indexed[0] + (np.maximum(source, 0).astype(np.uint32),)].get(
@@ -106,7 +105,7 @@ def scatter_whole_rows(scatter: Value, limits: Limits) -> Any:
     contiguous = math.prod(scatter.shape[indexed[-1] + 1 :])
     if strided < limits["scatter_min_batch"] or contiguous >= limits["scatter_min_batch"]:
         return None
-    scattered = [axis for axis in range(updates.ndim) if axis not in numbers.update_window_dims]
+    scattered = other_axes(updates.ndim, numbers.update_window_dims)
     moved = lax.ScatterDimensionNumbers(
         update_window_dims=tuple(range(len(scattered), updates.ndim)),
         inserted_window_dims=tuple(range(len(indexed))),
