@@ -116,9 +116,9 @@ def _pair_energy(x):
     return jnp.sum(jnp.exp(-jnp.sum((x[:, None] - x) ** 2, -1)))
 
 
-def _diffuse(u):
+def _diffuse(u, axis=0):
     for _ in range(4):
-        u = u + 0.1 * (jnp.roll(u, 1, 0) + jnp.roll(u, -1, 0) - 2 * u)
+        u = u + 0.1 * (jnp.roll(u, 1, axis) + jnp.roll(u, -1, axis) - 2 * u)
     return u
 
 
@@ -170,6 +170,7 @@ _sweep(
     "f256x512_f256x32 f4096x32_f4096x2 f16x8192_f16x32 f16x8192_f16x2 f128x1024_f128x32 f999x999_f999x8",
 )
 _sweep("stencil_chain", _diffuse, "f512 f65536 f256x256")
+_sweep("stencil_chain_along_rows", lambda u: _diffuse(u, 1), "f16x32 f128x64 f128x127 f128x128")
 _sweep(
     "fast_distances",
     lambda x, y: jnp.sum((x[:, None] - y) ** 2, -1),

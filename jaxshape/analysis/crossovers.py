@@ -10,7 +10,11 @@ import math
 from collections.abc import Mapping
 from pathlib import Path
 
+from jax import lax
+
+from jaxshape.analysis.sizes import known_at_most
 from jaxshape.ir import compat
+from jaxshape.ir.graph import Node
 
 
 @functools.cache
@@ -22,3 +26,9 @@ def crossovers_for(platform: str) -> Mapping[str, float]:
         if not found or tuple(map(int, version.split("."))) <= compat.VERSION:
             found |= changes
     return {name: math.inf if size is None else size for name, size in found.items()}
+
+
+def is_stored_join(node: Node) -> bool:
+    """On CPU, a wide concatenation along the last axis of a matrix has a kernel of its own."""
+    is_along_rows = node.primitive is lax.concatenate_p and 0 < node.dimension == node.ndim - 1
+    return is_along_rows and known_at_most(crossovers_for("cpu")["stored_join_width"], node.shape[-1])

@@ -5,6 +5,7 @@ from collections.abc import Callable, Set
 from jax import lax
 
 from jaxshape.analysis.cost import FUSED
+from jaxshape.analysis.crossovers import is_stored_join
 from jaxshape.ir.graph import Node, result_p
 from jaxshape.ir.properties import ELEMENTWISE, REDUCTIONS, named
 from jaxshape.passes.reroll.labels import moves
@@ -14,7 +15,6 @@ from jaxshape.passes.reroll.plan import CHEAP, Plan, Rows
 _IN_REGISTERS = ELEMENTWISE | named("broadcast_in_dim reshape squeeze") | {result_p}  # no element changes its place
 _DUPLICATED = CHEAP | named("concatenate pad split stack unstack") | {result_p}  # into each kernel that reads them
 _SHAREABLE = ELEMENTWISE | REDUCTIONS | _DUPLICATED | named("dot_general conv_general_dilated iota")
-_STORED_WIDTH = 128  # from which a concatenation along the last axis of a matrix has a kernel of its own
 
 
 def shares_kernels(plan: Plan) -> bool:
@@ -31,7 +31,8 @@ def extra_passes(plan: Plan) -> list[Column]:
         return list(plan.carried)
     shifts = {carry: _shifts(plan, carry) for carry in plan.carried}
     is_stencil = lambda carry: sum(node.primitive is lax.slice_p for node in shifts[carry]) > 1
-    if any(is_stencil(x) and _snowballs(plan, x) for x in shifts) and not any(_is_stored(x[0]) for x in plan.computed):
+    is_one_kernel = not any(is_stored_join(column[0]) for column in plan.computed)
+    if is_one_kernel and any(is_stencil(x) and _snowballs(plan, x) for x in shifts):
         return []  # unrolled, each entry is computed again for each neighbour, which costs more than a copy
     return [carry for carry in shifts if shifts[carry] or plan.carried[carry].following in plan.carried]
 
@@ -68,9 +69,4 @@ def _kernel(plan: Plan, carry: Column, is_fused: Callable[[Node], bool]) -> set[
 
 
 def _is_fused(node: Node) -> bool:
-    return (node.primitive in FUSED or node.primitive is result_p) and not _is_stored(node)
-
-
-def _is_stored(node: Node) -> bool:
-    is_along_rows = node.primitive is lax.concatenate_p and 0 < node.dimension == node.ndim - 1
-    return is_along_rows and node.shape[-1] >= _STORED_WIDTH
+    return (node.primitive in FUSED or node.primitive is result_p) and not is_stored_join(node)

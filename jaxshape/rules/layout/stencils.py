@@ -5,7 +5,7 @@ import enum
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxshape.analysis.crossovers import crossovers_for
+from jaxshape.analysis.crossovers import crossovers_for, is_stored_join
 from jaxshape.ir.graph import Graph, Node
 from jaxshape.ir.properties import ELEMENTWISE, VIEWS
 from jaxshape.kernels.windows import stored
@@ -22,7 +22,7 @@ class _Joins(enum.IntEnum):
 
     NONE = 0
     FUSED = 1
-    STORED = 2  # XLA does not fuse one along the last axis of a matrix, which ends the chain
+    STORED = 2  # which ends the chain
 
 
 def _diffuse(u: Array, steps: int) -> Array:
@@ -67,7 +67,7 @@ def _fused_steps(graph: Graph) -> list[Node]:
         join = max((joins.get(x, _Joins.NONE) for x in node.inputs), default=_Joins.NONE)
         last, length = max((chains.get(x, (None, 0)) for x in node.inputs), key=lambda chain: chain[1])
         if node.primitive is lax.concatenate_p:
-            join = max(join, _Joins.STORED if 0 < node.dimension == node.ndim - 1 else _Joins.FUSED)
+            join = max(join, _Joins.STORED if is_stored_join(node) else _Joins.FUSED)
         elif node.primitive in ELEMENTWISE and sum(x.primitive is lax.slice_p for x in graph.users[node]) > 1:
             earlier[node] = last
             last, length = (node, length + 1) if join is _Joins.FUSED else (None, 0)
