@@ -199,6 +199,20 @@ def test_writes_in_a_loop_under_explicit_axes(devices, is_placed):
     assert_close(jax.device_get(got), want)
 
 
+@pytest.mark.parametrize(
+    "fun",
+    [
+        lambda x: jnp.cos(x @ x.T) @ x,
+        jax.grad(lambda x: lax.scan(lambda h, row: (jnp.sin(h + x @ row), None), x[:, 0], x)[0].sum()),
+    ],
+)
+def test_chunks_of_a_numpy_argument_under_explicit_axes(fun):
+    x = np.asarray(draw("f32[512, 2]")[0]) / 8
+    with jax.set_mesh(jax.make_mesh((1,), ("x",), (AxisType.Explicit,), devices=jax.devices()[:1])):
+        got, want = jaxshape.optimize(fun, strict=True, memory_limit="400KiB")(x), jax.jit(fun)(x)
+    assert_close(*jax.device_get((got, want)), 1e-3)
+
+
 def test_explicit_axes_leave_gains_in_what_is_not_split():
     with jax.set_mesh(mesh := _mesh(kind=AxisType.Explicit)):
         args = _placed(mesh, *CHAIN)

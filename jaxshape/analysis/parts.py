@@ -71,7 +71,7 @@ class Part:
 
     def put(self, x: Array, update: Array, axis: int) -> Array:
         """`x` with this range replaced."""
-        start = self.start(x.shape[axis])
+        start, update = self.start(x.shape[axis]), compat.on_mesh_of(update, x)
         return lax.dynamic_update_slice_in_dim(x, update, start, axis, allow_negative_indices=False)
 
 

@@ -164,9 +164,10 @@ def varying_alike(values: Sequence[Any]) -> Sequence[Any]:
 
 def on_mesh_of(value: Any, other: Any) -> Any:
     """Under `set_mesh`, the types of new values name the mesh, and that of a NumPy argument does not."""
-    have, wanted = jax.typeof(value), jax.typeof(other).sharding
-    if have.sharding.mesh.empty == wanted.mesh.empty:
+    have, mesh = jax.typeof(value), jax.typeof(other).sharding.mesh
+    if have.sharding.mesh.empty == mesh.empty:
         return value
+    wanted = jax.NamedSharding(mesh, jax.P(*[None] * have.ndim))
     return jax.lax.convert_element_type_p.bind(value, new_dtype=have.dtype, weak_type=have.weak_type, sharding=wanted)
 
 

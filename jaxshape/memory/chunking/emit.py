@@ -106,7 +106,7 @@ class _Runner:
             operands = [values[cut] for cut in step.reads]
             if passage.reduction == "scan":
                 if node in slots:
-                    pairs = zip(slots[node], states[step], strict=True)
+                    pairs = zip(slots[node], map(compat.on_mesh_of, states[step], slots[node]), strict=True)
                     slots[node] = [lax.dynamic_update_index_in_dim(all, x, trip, 0) for all, x in pairs]
                 results = self._scan(step, states, operands, trip, count)
             elif passage.reduction:
