@@ -129,6 +129,14 @@ def _balance(x):
     return x
 
 
+def _gated(xs, w, u):
+    def step(h, x):
+        keep, gate, new = jnp.split((x @ w + h @ u) / 16, 3, -1)
+        return (jax.nn.sigmoid(keep) * h + jnp.tanh(new * jax.nn.sigmoid(gate)),) * 2
+
+    return lax.scan(step, xs[0], xs)[1]
+
+
 def _spread_columns(x):
     return jnp.zeros((len(x), 4 * x.shape[1])).at[:, np.arange(x.shape[1]) * 7 % (4 * x.shape[1])].set(x)
 
@@ -159,6 +167,8 @@ _sweep(
 _sweep("int8_product", lambda a, b: a.astype(jnp.int32) @ b.astype(jnp.int32), "b48x48_b48x48 b512x48_b48x512")
 _sweep("byte_product", lambda a, b: (a & 255) @ (b & 255), "i48x48_i48x48 i256x256_i256x256")
 _sweep("complex_product", jnp.matmul, "c256x256_c256x256 f32x32_c32x32 f512x32_c32x512 c512x512_f512x32")
+_SEQUENCES = "f16x32x256_f16x32x4 f200x16x256_f200x16x16"
+_sweep("sequences_times_thin", lambda a, b: jnp.einsum("btd,btk->dk", a, b), _SEQUENCES)
 _sweep("transpose_times_vector", _gradient(lambda a, v: a.T @ v, (0, 1)), "f50000x3_f50000 f10000x16_f10000")
 _SHARED = "f8x256_f256x256_f256x256 f128x64_f64x64_f64x64 f1024x256_f256x256_f256x256"
 _sweep("shared_factor", lambda x, a, b: x @ a + x @ b, _SHARED)
@@ -169,6 +179,8 @@ _sweep(
     lambda a, b: a.T @ b,
     "f256x512_f256x32 f4096x32_f4096x2 f16x8192_f16x32 f16x8192_f16x2 f128x1024_f128x32 f999x999_f999x8",
 )
+_CELLS = "f50x1x128_f128x384_f128x384 f50x4x32_f32x96_f32x96 f50x4x128_f128x384_f128x384 f20x16x64_f64x192_f64x192"
+_sweep("gated_cell", _gated, _CELLS)
 _sweep("stencil_chain", _diffuse, "f512 f65536 f256x256")
 _sweep("stencil_chain_along_rows", lambda u: _diffuse(u, 1), "f16x32 f128x64 f128x127 f128x128")
 _sweep(

@@ -171,6 +171,16 @@ def test_thin_product_with_a_transpose_and_its_norms(terms):
     assert_same_results(fun, *args)
 
 
+@pytest.mark.parametrize("spec", ["btd,btk->dk", "btd,ktb->dk", "tbd,bkt->dk"])
+def test_thin_product_over_two_axes(spec):
+    sizes = {"b": 16, "t": 32, "d": 256, "k": 4}
+    args = draw(*(f"f32{[sizes[x] for x in axes]}" for axes in spec[:-4].split(",")))
+    numbers = tuple(tuple(map(axes.index, "tb")) for axes in spec[:-4].split(",")), ((), ())
+    fun = lambda a, b: lax.dot_general(a, b, numbers)
+    assert "multiply_thin_untransposed" in fired(fun, *args)
+    assert_same_results(fun, *args)
+
+
 def test_few_rows_on_several_axes():
     fun = lambda x: [reduce(x.reshape(64, 2, 16, 3, 32), (1, 3)) for reduce in (jnp.sum, jnp.min)]
     (x,) = draw("f32[128, 48, 32]")

@@ -222,6 +222,9 @@ TALL = "f32[80, 64]"
 
 test_multiply_vector_untransposed = near_misses(
     "multiply_vector_untransposed",
+    the_columns_are_a_batch=Case(
+        lambda a, v: lax.dot_general(a.T, v, (((1,), (1,)), ((0,), (0,)))), "f32[80, 64]", "f32[64, 80]", idle=True
+    ),
     it_has_a_batch=Case(
         lambda a, v: lax.dot_general(a.T, v, (((1,), (1,)), ((0,), (0,)))),
         "f32[4096, 1]",
@@ -258,6 +261,11 @@ test_multiply_thin_untransposed = near_misses(
         lambda a, b: lax.dot_general(a, b, (((), ()), ((0, 1), (0, 1)))), SQUARE, SQUARE, disable=["contractions"]
     ),
     it_is_a_stack=Case(lambda a, b: a.mT @ b, "f32[2, 512, 256]", "f32[2, 512, 4]"),
+    each_side_has_two_free_axes=Case(lambda a, b: jnp.tensordot(a, b, (0, 0)), "f32[512, 16, 16]", "f32[512, 2, 2]"),
+    one_side_has_both_axes_of_the_result=Case(lambda a, b: jnp.tensordot(a, b, (0, 0)), "f32[512, 256, 4]", "f32[512]"),
+    both_axes_of_the_result_are_batches=Case(
+        lambda a, b: jnp.einsum("nij,nij->ij", a, b), *["f32[512, 256, 4]"] * 2, disable=["contractions"]
+    ),
 )
 
 _A, _B = "f32[160, 128]", "f32[128, 160]"

@@ -304,3 +304,22 @@ test_pack_carries = near_misses(
     the_rows_are_of_two_arrays=_packing(lambda x, y: [*x, *y], "f32[4, 3]", "f32[4, 3]", **_STACKED),
     the_rows_are_reshaped=_packing(lambda x: [row.reshape(2, 2) for row in x], "f32[8, 4]", **_STACKED),
 )
+
+
+def _cell(gates, x="f32[8, 4, 64]", **expected):
+    return Case(lambda xs: lax.scan(lambda h, x: (jnp.cos(h), gates(h, x)), xs[0], xs)[1], x, **expected)
+
+
+def _halves(x, function=jnp.tanh):
+    return function(x[..., :32]) * x[..., 32:] + function(x[..., 32:])
+
+
+test_store_gates = near_misses(
+    "store_gates",
+    slices_are_gates_too=_cell(lambda h, x: _halves(x + h), fires=1),
+    the_size_is_unknown=_cell(lambda h, x: _halves(x + h), "f32[8, n, 64]"),
+    the_carry_is_stored_already=_cell(lambda h, x: _halves(h)),
+    cheap_functions_lose_little=_cell(lambda h, x: _halves(x + h, jnp.abs)),
+    one_part_is_read=_cell(lambda h, x: jnp.tanh((x + h)[:, :32])),
+    whole_rows_are_cut=_cell(lambda h, x: jnp.tanh((y := x + h)[:2]) * jnp.tanh(y[2:])),
+)

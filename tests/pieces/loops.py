@@ -42,6 +42,20 @@ def recurrent_network(draw):
     return jax.grad(run)(w) if draw.chance(0.5) else run(w)
 
 
+def gated_network(draw):
+    batch, width = draw.size((1, 4)), 96
+    w, u = (draw.fresh((width, 3 * width)) / 64 for _ in "wu")
+    splits = draw.chance(0.5)
+
+    def step(h, x):
+        both = x @ w + h @ u
+        keep, gate, new = jnp.split(both, 3, 1) if splits else (both[:, at::3] for at in range(3))
+        return jax.nn.sigmoid(keep) * h + jax.nn.sigmoid(gate) * jnp.tanh(new), both
+
+    xs = draw.fresh((draw.size((2, 12)), batch, width))
+    return lax.scan(step, xs[0], xs, reverse=draw.chance(0.5))
+
+
 def noise_in_loop(draw):
     key = jax.random.key(draw.fresh((), "uint32"), impl=draw.choice(["threefry2x32"] * 3 + ["rbg"]))
     folds = draw.chance(0.5)

@@ -10,11 +10,11 @@ import numpy as np
 from jax import lax
 from jax.scipy.linalg import solve_triangular
 
-from jaxshape.analysis.cost import FUSED, SIMPLE
+from jaxshape.analysis.cost import FUSED, SLOW
 from jaxshape.analysis.crossovers import crossovers_for
 from jaxshape.analysis.sizes import Shape, is_static
 from jaxshape.analysis.structure import product_places, viewed
-from jaxshape.ir.properties import ELEMENTWISE, named
+from jaxshape.ir.properties import ELEMENTWISE
 from jaxshape.kernels.windows import isolated, stored
 from jaxshape.passes.linalg import unrolled
 from jaxshape.passes.linalg.arrays import spread
@@ -31,7 +31,6 @@ _PRODUCTS_FROM = 256
 _LARGEST_SIDE = 8
 _NATIVE_TERMS = 3  # XLA has a kernel of its own for such short products
 _VECTOR_TERMS = 7  # with more, its own loop for real matrices times vectors is as fast
-_SLOW = ELEMENTWISE - SIMPLE - named("div integer_pow")
 _CHEAP_READS = 4  # computing an operand's entries so often costs less than storing them
 
 tiny_rule = functools.partial(rule, stage="lowering", platforms=["cpu"])
@@ -88,7 +87,7 @@ def unroll_solve(solve: Solve, operation: Value | Operation) -> Any:
 
 def _meets_slow_function(product: Value) -> bool:
     """Behind `isolated`, such a function loses more than the product gains."""
-    return any(user.primitive in _SLOW for user in product.users_within(FUSED))
+    return any(user.primitive in SLOW for user in product.users_within(FUSED))
 
 
 @tiny_rule(

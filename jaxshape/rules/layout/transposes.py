@@ -11,12 +11,13 @@ from jax import lax
 from jaxshape.analysis.parts import bind
 from jaxshape.analysis.sizes import is_static
 from jaxshape.ir.graph import Node, ancestors
-from jaxshape.ir.properties import ELEMENTWISE, is_broadcast
+from jaxshape.ir.properties import ELEMENTWISE, is_broadcast, other_axes
 from jaxshape.rewrite.rule import rule
 from jaxshape.rewrite.values import Value
 from jaxshape.rules.backend import Limits, cpu_lowering
 
 MIN_ELEMENTS = 64 * 64
+_FLOAT = np.dtype("float32")
 _MIN_ENTRIES = 128 * 128
 _MIN_COLUMNS = 16  # XLA sums down fewer at half the speed
 _MAX_REGION = 64  # operations, so that a long chain is not searched from each of its readers
@@ -54,16 +55,17 @@ def multiply_vector_untransposed(product: Value) -> Any:
 )
 def multiply_thin_untransposed(product: Value, limits: Limits) -> Any:
     """AᵀB = (BᵀA)ᵀ. For a thin B this transposes little, and XLA's fast kernel reads A as it lies."""
-    (left, right), (inner, _) = product.inputs, product.dimension_numbers
-    if any(x.ndim != 2 or x.dtype != np.float32 for x in (product, left, right)) or len(inner[0]) != 1:
+    (left, right), ((axes, others), batch) = product.inputs, product.dimension_numbers
+    if product.ndim != 2 or batch[0] or left.ndim != right.ndim or {left.dtype, right.dtype, product.dtype} != {_FLOAT}:
         return None
-    (rows, columns), axis = product.shape, inner[0][0]
+    rows, columns = product.shape
     if left.primitive is lax.transpose_p:
-        left, axis = left.inputs[0], left.permutation[axis]
+        left, axes = left.inputs[0], [left.permutation[axis] for axis in axes]
     is_thin = 1 < columns <= min(limits["thin_product_columns"], rows / 16, right.size / columns / 8)
-    if axis == 0 and is_thin and left.size >= limits["thin_product_min_size"]:
-        thin = lax.optimization_barrier(jnp.moveaxis(right, inner[1][0], 1))  # or XLA undoes it
-        return lax.optimization_barrier(lax.dot(thin, left, precision=product.precision)).T
+    if left.ndim - 1 not in axes and is_thin and left.size >= limits["thin_product_min_size"]:
+        thin = right.transpose(*other_axes(right.ndim, others), *(others[at] for at in np.argsort(axes)))
+        thin = lax.optimization_barrier(thin.reshape(columns, -1))  # or XLA undoes it
+        return lax.optimization_barrier(lax.dot(thin, left.reshape(-1, rows), precision=product.precision)).T
 
 
 @rule(
