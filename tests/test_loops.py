@@ -341,3 +341,11 @@ def test_a_draw_that_leaves_a_loop_keeps_its_settings():
     fun = lambda x: lax.scan(step, x, jnp.arange(200))[1]
     assert "batch_before_loop" in fired(fun, jnp.zeros(8))
     assert_same_results(fun, jnp.zeros(8))
+
+
+def test_a_transposed_input_is_not_stacked_again_for_a_sum_of_products():
+    step = lambda w: lambda total, x: (total + x.T @ jnp.tanh(x @ w), None)
+    fun = lambda xs, w: lax.scan(step(w), jnp.zeros_like(w), xs)[0]
+    args = draw("f32[32, 4, 256]", "f32[256, 32]")
+    assert "scan" not in primitives(report(fun, *args).after)
+    assert_same_results(fun, *args)

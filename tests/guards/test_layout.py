@@ -148,6 +148,7 @@ test_combine_few_rows = near_misses(
     "combine_few_rows",
     a_newer_xla_is_as_fast_on_wide_rows=Case(lambda x: (x * x).sum(0), "f32[9, 16384]", calibration=(0, 12)),
     narrow_rows_read_their_own_norm=Case(lambda x: x / jnp.linalg.norm(x, axis=1, keepdims=True), "f32[4096, 3, 16]"),
+    narrow_rows_go_through_exp=Case(lambda x: jnp.exp(x).sum(1), "f32[4096, 3, 16]"),
     the_rows_are_slow_to_compute=Case(lambda x: (jnp.sin(x) + 1).sum(1), "f32[1024, 3, 64]"),
     the_rows_have_another_reader=Case(lambda x: ((y := x * x), y.sum(1)), "f32[1024, 3, 64]"),
     it_sums_one_row=Case(lambda x: (x * x).sum(1), "f32[4096, 1, 64]", disable=["reshapes", "broadcasts"]),
@@ -222,15 +223,6 @@ TALL = "f32[80, 64]"
 
 test_multiply_vector_untransposed = near_misses(
     "multiply_vector_untransposed",
-    the_columns_are_a_batch=Case(
-        lambda a, v: lax.dot_general(a.T, v, (((1,), (1,)), ((0,), (0,)))), "f32[80, 64]", "f32[64, 80]", idle=True
-    ),
-    it_has_a_batch=Case(
-        lambda a, v: lax.dot_general(a.T, v, (((1,), (1,)), ((0,), (0,)))),
-        "f32[4096, 1]",
-        "f32[1, 4096]",
-        disable=["contractions"],
-    ),
     it_sums_no_axis=Case(
         lambda a, v: lax.dot_general(a.T, v, (((), ()), ((), ()))), TALL, "f32[80]", disable=["contractions"]
     ),

@@ -74,6 +74,9 @@ test_roll_python_loop = near_misses(
     xla_compiles_each_sort=_layers(8, 64, 32, lambda x, w: jnp.sort(x @ w + 1), fires=1),
     a_stencil_fuses_into_one_pass=Case(_blur, "f32[1048, 4096]", "f32[49]", declines="unrolled", **_ALONE),
     a_loop_would_copy_the_grid=_stepping(_diffuse, "f32[400, 500]", declines="in each call"),
+    a_loop_would_copy_the_grid_to_write_its_interior=_stepping(
+        lambda _, u: u.at[1:-1].add(0.1 * (u[2:] + u[:-2] - 2 * u[1:-1])), "f32[512, 256]", declines="in each call"
+    ),
     a_loop_would_copy_the_last_grid=_stepping(
         lambda before, u: jnp.sort(u) / 2 + jnp.sort(u)[::-1] - before, "f32[4000, 500]", 60, declines="in each call"
     ),

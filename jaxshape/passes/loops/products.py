@@ -46,8 +46,15 @@ def as_product(node: Node) -> Product | None:
         indices = [list(range(left.ndim)), [shared.get(axis, left.ndim + axis) for axis in range(right.ndim)]]
         result = [*map(int, batch[0]), *(index for axes in indices for index in axes if index not in shared.values())]
         params = {"precision": node.precision, "preferred_element_type": node.dtype}
-        return Product([left, right], indices, [result[axis] for axis in order], params)
+        (left, rows), (right, columns) = map(_untransposed, node.inputs, indices)
+        return Product([left, right], [rows, columns], [result[axis] for axis in order], params)
     return None
+
+
+def _untransposed(factor: Node, indices: list[int]) -> tuple[Node, list[int]]:
+    if factor.primitive is lax.transpose_p:
+        return factor.inputs[0], [indices[factor.permutation.index(axis)] for axis in range(factor.ndim)]
+    return factor, indices
 
 
 def _unstretched(factor: Node, product: Node) -> tuple[Node, list[int]]:

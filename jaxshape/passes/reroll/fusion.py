@@ -7,7 +7,7 @@ from jax import lax
 from jaxshape.analysis.cost import FUSED
 from jaxshape.analysis.crossovers import is_stored_join
 from jaxshape.ir.graph import Node, result_p
-from jaxshape.ir.properties import ELEMENTWISE, REDUCTIONS, named
+from jaxshape.ir.properties import ELEMENTWISE, REDUCTIONS, UPDATES, named
 from jaxshape.passes.reroll.labels import moves
 from jaxshape.passes.reroll.loop import Column, operands
 from jaxshape.passes.reroll.plan import CHEAP, Plan, Rows
@@ -69,4 +69,6 @@ def _kernel(plan: Plan, carry: Column, is_fused: Callable[[Node], bool]) -> set[
 
 
 def _is_fused(node: Node) -> bool:
+    if node.primitive in UPDATES:  # of most of an array, as that of a grid's interior is
+        return any(2 * operand.size > node.size for operand in node.inputs[1:])
     return (node.primitive in FUSED or node.primitive is result_p) and not is_stored_join(node)

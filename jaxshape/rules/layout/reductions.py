@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 
 from jaxshape.analysis.constants import uniform_value
-from jaxshape.analysis.cost import FUSED
+from jaxshape.analysis.cost import FUSED, SLOW
 from jaxshape.analysis.factors import Factor, factors, product_of
 from jaxshape.ir.properties import ELEMENTWISE, VIEWS
 from jaxshape.kernels import reductions
@@ -27,7 +27,7 @@ _RUNNING = {
     lax.cummin_p: (lax.min, greatest),
 }
 _MAX_STORED = 2**20  # elements; XLA's loop needs no buffer, which wins past the caches
-_MIN_SPREAD_WIDTH = 64  # of rows whose reduction each of them reads
+_MIN_VECTOR_WIDTH = 64  # of rows that take more work than the reduction
 _MAX_SCALE = 16  # a larger factor may be what keeps a product from underflow
 _MAX_PRODUCT_TERMS = 4 * reductions.BLOCK  # a product adds its terms in a row
 
@@ -92,7 +92,7 @@ def combine_few_rows(reduction: Value, limits: Limits) -> Any:
     if is_costly(x.node) or (x.primitive in ELEMENTWISE and x.uses > 1):  # it would be computed twice, or stored anyway
         return None
     count, width = x.size // reduction.size, math.prod(x.shape[max(axes) + 1 :])
-    if width < _MIN_SPREAD_WIDTH and _is_spread_again(reduction):
+    if width < _MIN_VECTOR_WIDTH and (x.primitive in SLOW or _is_spread_again(reduction)):
         return None
     if count <= limits["few_rows"] < width <= limits["few_rows_max_width"] and x.size >= limits["few_rows_min_size"]:
         rows = [x]

@@ -33,7 +33,7 @@ _MAX_REGION = 64  # operations, so that a long chain is not searched from each o
 def multiply_vector_untransposed(product: Value) -> Any:
     """Aᵀv contracts the first axis of A. XLA would write out Aᵀ, in a loop at every step, for one pass over it."""
     inner, batch = product.dimension_numbers
-    if batch[0] or len(inner[0]) != 1 or not all(is_static(x.shape) for x in product.inputs):
+    if len(inner[0]) != 1 or not all(is_static(x.shape) for x in product.inputs):
         return None
     for side, matrix in enumerate(product.inputs):
         other, axis = product.inputs[1 - side], inner[side][0]
