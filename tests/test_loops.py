@@ -349,3 +349,10 @@ def test_a_transposed_input_is_not_stacked_again_for_a_sum_of_products():
     args = draw("f32[32, 4, 256]", "f32[256, 32]")
     assert "scan" not in primitives(report(fun, *args).after)
     assert_same_results(fun, *args)
+
+
+def test_a_choice_of_shared_weights_times_a_transposed_input():
+    fun = jax.vmap(lambda p, x, a, b: x.T @ jnp.where(p, a, b), (0, 0, None, None))
+    args = draw("bool[64]", "f32[64, 256, 2]", "f32[256, 64]", "f32[256, 64]")
+    assert "select_after_product" in fired(fun, *args)
+    assert_same_results(fun, *args)

@@ -96,6 +96,6 @@ def select_after_product(x: Value) -> Any:
             shared = [index for index in product.indices[side] if index not in examples]
             first = tuple(0 if axis in axes else slice(None) for axis in range(select.ndim))
             order, other = 1 - 2 * side, 1 - side
-            indices = [shared, product.indices[other]][::order]
-            results = [product.of([case[first], x.inputs[other]][::order], indices) for case in cases]
+            factor, indices = x.view(product.factors[other]), [shared, product.indices[other]][::order]
+            results = [product.of([case[first], factor][::order], indices) for case in cases]
             return lax.select_n(_along(which, examples, x, product.result), *results)
