@@ -195,4 +195,8 @@ def _random_bits(node: Node, keys: Array, axis: int, part: Part) -> Array:
 def _wide_product(x: Array, factor: int) -> tuple[Array, Array]:
     """The high and low words of a product that may exceed 32 bits, with 64-bit types switched off."""
     high, low = (np.uint32(word) for word in divmod(factor, 2**32))
-    return lax.mulhi(x, low) + x * high, x * low
+    # By halves, since jax 0.10 cannot compile `lax.mulhi` for a mesh.
+    (a, b), (c, d) = ((word >> 16, word & np.uint32(0xFFFF)) for word in (x, low))
+    middle = a * d + (b * d >> 16)
+    carry = (middle >> 16) + ((b * c + (middle & 0xFFFF)) >> 16)
+    return a * c + carry + x * high, x * low

@@ -74,7 +74,14 @@ def check(calls):
     traced = jax.jit(program).trace(arrays)
     unknown = [x for x in equations(traced.jaxpr) if not has_ordinary_params(x.primitive, x.params)]
     assert not unknown, f"{unknown[0].primitive} has unknown parameters among {sorted(unknown[0].params)}"
-    want = traced.lower().compile()(arrays)
+    try:
+        want = traced.lower().compile()(arrays)
+    except jax.errors.JaxRuntimeError:
+        if len(calls) == 1:
+            raise
+        for call in calls:  # jax 0.10 cannot compile `mulhi` beside a `shard_map`
+            check([call])
+        return
     gradients = [gradient for call, (_, gradient) in zip(calls, want, strict=True) if call.has_gradient]
     assert_agree(optimize(program)(arrays), want)
     assert_agree(jax.jit(outer_gradients)(arrays), gradients)
