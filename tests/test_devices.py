@@ -118,6 +118,28 @@ def test_a_gain_that_costs_no_transfer_is_kept():
     assert _saves_work(_step(_lora, 2), _placed(mesh, *_lora_arguments()))
 
 
+def _gated(xs):
+    def step(h, x):
+        gate, new = jnp.split(x, 2, -1)
+        return jax.nn.sigmoid(gate) * h + jnp.tanh(new), None
+
+    return lax.scan(step, xs[0, :, :32], xs)[0]
+
+
+@pytest.mark.parametrize(
+    ("fun", "argument"),
+    [
+        (_gated, ("f32[4, 16, 64]", P(None, "data"))),
+        (lambda x: jnp.tanh(x) @ x + 1, ("f32[4096, 4, 4]", ROWS)),
+        (lambda x: jnp.linalg.cholesky(x + 9 * jnp.eye(3)), ("f32[4096, 3, 3]", ROWS)),
+        (lambda x: jnp.linalg.inv(x + 9 * jnp.eye(3)), ("f32[4096, 3, 3]", ROWS)),
+    ],
+)
+def test_storing_a_value_costs_no_other_gain(fun, argument):
+    args = _placed(_mesh(), argument, *((kind, WHOLE) for kind, _ in CHAIN))
+    assert _saves_work(lambda x, *chain: (fun(x), _chain(*chain)), args)
+
+
 def test_shardings_that_are_given_to_jit_count():
     rows, whole = (NamedSharding(_mesh(), spec) for spec in (ROWS, WHOLE))
     args = draw(*(kind for kind, _ in CHAIN))

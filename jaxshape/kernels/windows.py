@@ -53,7 +53,8 @@ def _spread(x: Array, fill: Array, axis: int, step: int) -> Array:
 def stored(x: Array) -> Array:
     """Keeps XLA from computing `x` again in each reader, by writing one element over itself.
 
-    jax 0.10 drops an optimization barrier before it fuses.
+    jax 0.10 drops an optimization barrier before it fuses. Not for a partitioned program: the element would be sent
+    between devices, for which all the program's rewrites are given up.
     """
     origin = (0,) * x.ndim
     return lax.dynamic_update_slice(x, lax.slice(x, origin, (1,) * x.ndim), origin, allow_negative_indices=False)

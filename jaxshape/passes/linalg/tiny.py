@@ -19,6 +19,7 @@ from jaxshape.kernels.windows import isolated, stored
 from jaxshape.passes.linalg import unrolled
 from jaxshape.passes.linalg.arrays import spread
 from jaxshape.passes.linalg.solves import Solve, solve_factored, solve_rule
+from jaxshape.rewrite.context import Context
 from jaxshape.rewrite.rule import rule
 from jaxshape.rewrite.values import Operation, Value
 
@@ -36,9 +37,9 @@ _CHEAP_READS = 4  # computing an operand's entries so often costs less than stor
 tiny_rule = functools.partial(rule, stage="lowering", platforms=["cpu"])
 
 
-def _pays(fewest: Mapping[int, int], batch: Shape, order: Any, dtype: Any) -> bool:
+def _pays(fewest: Mapping[int, int], batch: Shape, order: Any, dtype: Any, context: Context) -> bool:
     is_known = is_static([*batch, order]) and dtype in (np.float32, np.float64)
-    return is_known and math.prod(batch) >= fewest.get(order, math.inf)
+    return is_known and not context.is_partitioned and math.prod(batch) >= fewest.get(order, math.inf)
 
 
 @tiny_rule(
@@ -50,7 +51,8 @@ def unroll_lu(operation: Operation) -> Any:
     """Many tiny LU factorizations are elementwise code, with the same partial pivoting."""
     (matrix,) = operation.inputs
     *batch, rows, columns = matrix.shape
-    if rows == columns and _pays(_LU, batch, rows, matrix.dtype) and rows <= crossovers_for("cpu")["unrolled_lu_order"]:
+    pays = rows == columns and _pays(_LU, batch, rows, matrix.dtype, operation.context)
+    if pays and rows <= crossovers_for("cpu")["unrolled_lu_order"]:
         return unrolled.lu(matrix)
 
 
@@ -61,7 +63,7 @@ def unroll_lu(operation: Operation) -> Any:
 )
 def unroll_cholesky(root: Value) -> Any:
     """Many tiny Cholesky factorizations are elementwise code."""
-    if _pays(_CHOLESKY, root.shape[:-2], root.shape[-1], root.dtype):
+    if _pays(_CHOLESKY, root.shape[:-2], root.shape[-1], root.dtype, root.context):
         return unrolled.cholesky(root.inputs[0])
 
 
@@ -73,7 +75,7 @@ def unroll_cholesky(root: Value) -> Any:
 )
 def unroll_solve(solve: Solve, operation: Value | Operation) -> Any:
     """Many tiny substitutions are elementwise code."""
-    if not _pays(_SUBSTITUTION, solve.batch_shape, solve.order, solve.rhs.dtype):
+    if not _pays(_SUBSTITUTION, solve.batch_shape, solve.order, solve.rhs.dtype, operation.context):
         return None
     if not is_static(solve.width) or not 0 < solve.width <= _WIDEST[solve.order]:
         return None
@@ -107,7 +109,7 @@ def unroll_product(product: Value) -> Any:
     widest = 4 if terms.bit_count() == 1 else limits["point_product_columns"]  # XLA is slowest at odd lengths
     is_narrow = terms / 2 - 1 <= columns <= widest
     is_points = is_narrow and count * rows >= limits["point_product_min_rows"]
-    if not 1 < terms <= _LARGEST_SIDE or not (is_stack or is_points):
+    if not 1 < terms <= _LARGEST_SIDE or not (is_stack or is_points) or product.context.is_partitioned:
         return None
     if product.dtype.kind in "iu" and min(rows, columns) == 1:
         return "XLA's own loop multiplies integers by a vector as fast"

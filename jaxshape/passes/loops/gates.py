@@ -39,7 +39,7 @@ def _gated(xs: Any) -> Any:
 @on_loop
 def store_gates(loop: Loop) -> Any:
     """An array that is made from this step's inputs is stored before it is cut into gates."""
-    if not loop.has_static_shapes:
+    if not loop.has_static_shapes or loop.context.is_partitioned:
         return None
     slow = [node for node in loop.nodes if node.primitive in SLOW]
     is_on_the_way = lambda node: node.primitive in (*ELEMENTWISE, result_p) or _is_cut(node)
