@@ -187,6 +187,7 @@ def _stack(order, count=256, columns=None, dtype="f32"):
 
 test_unroll_lu = near_misses(
     "unroll_lu",
+    xla_partitions_it=Case(lax.linalg.lu, _stack(3), devices=2),
     a_newer_xla_runs_it_slowly=Case(lax.linalg.lu, _stack(6, 16384), calibration=(0, 12)),
     the_matrices_are_not_square=Case(lax.linalg.lu, _stack(3, columns=2)),
     pivots_of_complex_numbers_differ=Case(lax.linalg.lu, _stack(3, dtype="c64")),
@@ -202,6 +203,7 @@ test_unroll_solve = near_misses(
 
 test_unroll_product = near_misses(
     "unroll_product",
+    xla_partitions_it=Case(jnp.matmul, "f32[256, 4, 4]", "f32[256, 4, 4]", devices=2),
     the_count_is_unknown=Case(jnp.matmul, *[_stack(4, "n")] * 2),
     a_narrow_float_is_summed_wider=Case(jnp.matmul, *[_stack(4, dtype="bf16")] * 2),
     the_matrices_are_few=Case(jnp.matmul, *[_stack(4, 8)] * 2),
