@@ -142,6 +142,8 @@ def _spread_columns(x):
 
 
 _sweep("pair_forces", jax.grad(_pair_energy), "f91x2 f74x3 f148x3 f128x4 f46x8 f256x8 f256x9")
+_CLOUDS = "f3000x10_f3000x10 f3000x3_f3000x3"
+_sweep("kernel_density", lambda x, y: jnp.exp(-jnp.sum((x[:, None] - y) ** 2, -1)).sum(1), _CLOUDS)
 _sweep("short_softmax", jax.nn.softmax, "f8192x2 f2048x8 f65536x8 f4096x6x6 f1024x32x6")
 _sweep("sinkhorn", _balance, "f4096x6x6 f256x64x3 f16384x6")
 _sweep("short_sum", lambda x: jnp.sum(x, -1), "f8192x2 f2048x8 f65536x8 i65536x8")

@@ -13,6 +13,7 @@ RETIRED: dict[str, tuple[str, ...]] = {
     "invert_tridiagonal": ("invert_by_structure",),
     "add_few_rows": ("combine_few_rows",),
     "carry_result_of_test": ("read_before_writing",),
+    "cancel_transposes_around_entries": (),
 }
 
 

@@ -186,10 +186,3 @@ def test_few_rows_on_several_axes():
     (x,) = draw("f32[128, 48, 32]")
     assert not {"reduce_sum", "reduce_min"} & set(primitives(report(fun, x).after))
     assert_same_results(fun, x.at[:2, :3].set(0))
-
-
-def test_transposes_cancel_without_the_rule_that_merges_them():
-    fun = lambda a, v: (a.T * v + 1).sum(0)
-    args = draw("f32[160, 128]", "f32[160]")
-    assert "cancel_transposes_around_entries" in fired(fun, *args, disable=["merge_transposes", "contractions"])
-    assert_same_results(fun, *args, disable=["merge_transposes", "contractions"])

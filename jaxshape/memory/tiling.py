@@ -19,6 +19,7 @@ from jaxshape.rewrite.rule import graph_rule
 _LARGE = 2  # times the cache. Smaller buffers are kept by the allocator, and cost little
 _GAIN = 1.25  # more than for other rules, since large products lose some of their speed in parts
 _THRESHOLDS = 3
+_STREAMED = 4  # if XLA stores so many times less, its kernels are bound by their arithmetic
 # Draws, sorts and the like spend their time on arithmetic, which tiles do not save.
 _MEMORY_BOUND = FUSED | REDUCTIONS | named("dot_general gather scatter-add")
 
@@ -53,8 +54,9 @@ def tile_for_cache(graph: Graph, context: Context) -> Graph | None:
     if best is None or start.seconds < _GAIN * best.seconds:
         return None
     compiled = compiled_peak(to_jaxpr(graph), model.platform)
-    spared = max(start.peak - (compiled.likely if compiled else 0), 0) * cache.fresh_seconds
-    if start.seconds - spared < _GAIN * best.seconds:
+    stored = compiled.likely if compiled else 0
+    spared = max(start.peak - stored, 0) * cache.fresh_seconds
+    if _STREAMED * stored < start.peak or start.seconds - spared < _GAIN * best.seconds:
         context.decline(best.notes[0].origin, "XLA avoids storing the large values by itself")
         return None
     before, after = (model.of_graph(x.graph)._replace(seconds=x.seconds) * (1 / len(best.notes)) for x in (start, best))

@@ -259,16 +259,3 @@ test_multiply_thin_untransposed = near_misses(
         lambda a, b: jnp.einsum("nij,nij->ij", a, b), *["f32[512, 256, 4]"] * 2, disable=["contractions"]
     ),
 )
-
-_A, _B = "f32[160, 128]", "f32[128, 160]"
-
-test_cancel_transposes_around_entries = near_misses(
-    "cancel_transposes_around_entries",
-    nothing_lies_between=Case(lambda a: a.T.sum(0), _A),
-    nothing_is_transposed=Case(lambda a: jnp.exp(a).sum(0), _A),
-    the_operands_lie_differently=Case(lambda a, b: (a.T * b).sum(0), _A, _B),
-    a_value_between_is_needed_anyway=Case(lambda a: (e := jnp.exp(a.T), e.T), _A),
-    the_sum_would_run_down_few_columns=Case(lambda a: abs(a.T).sum(1), "f32[50000, 4]"),
-    it_is_transposed_anyway=Case(lambda a: ((a.T**2).sum(), a.T), _A),
-    the_second_does_not_undo_the_first=Case(lambda a: jnp.exp(a.mT).swapaxes(0, 1), "f32[32, 32, 32]"),
-)

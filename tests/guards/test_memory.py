@@ -45,8 +45,9 @@ test_tile_for_cache = near_misses(
 )
 
 
-def test_nothing_is_tiled_that_xla_does_not_store():
-    with mock.patch.object(tiling, "compiled_peak", return_value=mock.Mock(likely=0)):
+@pytest.mark.parametrize("stored", [0, 2**23])
+def test_nothing_is_tiled_that_xla_does_not_store(stored):
+    with mock.patch.object(tiling, "compiled_peak", return_value=mock.Mock(likely=stored)):
         _tiling(_kernel, declines="by itself").verify(tiling.tile_for_cache)
 
 

@@ -1,26 +1,19 @@
-"""Transposes that XLA's CPU backend carries out, though the work around them could read the arrays as they lie."""
+"""Transposes that XLA's CPU backend carries out, though the products around them could read the arrays as they lie."""
 
-import itertools
-from collections import Counter
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxshape.analysis.parts import bind
 from jaxshape.analysis.sizes import is_static
-from jaxshape.ir.graph import Node, ancestors
-from jaxshape.ir.properties import ELEMENTWISE, is_broadcast, other_axes
+from jaxshape.ir.properties import other_axes
 from jaxshape.rewrite.rule import rule
 from jaxshape.rewrite.values import Value
 from jaxshape.rules.backend import Limits, cpu_lowering
 
-MIN_ELEMENTS = 64 * 64
+_MIN_ELEMENTS = 64 * 64
 _FLOAT = np.dtype("float32")
-_MIN_ENTRIES = 128 * 128
 _MIN_COLUMNS = 16  # XLA sums down fewer at half the speed
-_MAX_REGION = 64  # operations, so that a long chain is not searched from each of its readers
 
 
 @rule(
@@ -38,7 +31,7 @@ def multiply_vector_untransposed(product: Value) -> Any:
     for side, matrix in enumerate(product.inputs):
         other, axis = product.inputs[1 - side], inner[side][0]
         is_transposed = matrix.primitive is lax.transpose_p and tuple(matrix.permutation) == (1, 0)
-        is_large = matrix.size >= MIN_ELEMENTS and min(matrix.shape) >= _MIN_COLUMNS
+        is_large = matrix.size >= _MIN_ELEMENTS and min(matrix.shape) >= _MIN_COLUMNS
         if is_transposed and is_large and other.size == matrix.shape[axis]:
             order = 1 - 2 * side
             numbers = ((1 - axis,), inner[1 - side])[::order], batch
@@ -66,49 +59,3 @@ def multiply_thin_untransposed(product: Value, limits: Limits) -> Any:
         thin = right.transpose(*other_axes(right.ndim, others), *(others[at] for at in np.argsort(axes)))
         thin = lax.optimization_barrier(thin.reshape(columns, -1))  # or XLA undoes it
         return lax.optimization_barrier(lax.dot(thin, left.reshape(-1, rows), precision=product.precision)).T
-
-
-@rule(
-    lax.transpose_p,
-    lax.reduce_sum_p,
-    platforms=["cpu"],
-    fires=(lambda a, v: jnp.where(v > 0, a.T, v).T * a, "f32[160, 128]", "f32[160]"),
-    skips=(lambda a, b: (a.T * b).T, "f32[160, 128]", "f32[128, 160]"),
-)
-def cancel_transposes_around_entries(reader: Value) -> Any:
-    """f(aᵀ, bᵀ)ᵀ = f(a, b), where f works entry by entry, and a sum needs no transposes either.
-
-    Jacobians and `vmap` leave many such.
-    """
-    (end,) = reader.node.inputs
-    region = _entrywise_region(end) if is_static(end.shape) and end.size >= _MIN_ENTRIES else []
-    reads = Counter([end, *(operand for node in region for operand in node.inputs)])
-    leaves = [x for x in reads if x not in region]
-    whole = [x for x in leaves if x.shape == end.shape and not is_broadcast(x)]
-    orders: set[Any] = {x.params.get("permutation") for x in whole}
-    if not region or len(orders) != 1 or None in orders or any(reader.view(x).uses != reads[x] for x in region):
-        return None
-    (permutation,) = orders
-    back = np.argsort(permutation).tolist()
-    if reader.primitive is lax.transpose_p and list(reader.permutation) != back:
-        return None
-    if not reader.ndim and any(reader.view(x).uses > reads[x] for x in whole):
-        return None  # as for the norm of a gradient, which is transposed anyway
-    minor = back[-1]
-    if reader.primitive is lax.reduce_sum_p and minor not in reader.axes and end.shape[minor] < _MIN_COLUMNS:
-        return None
-    values = {x: reader.view(x).transpose(back if x.ndim else ()) for x in leaves if x not in whole}
-    values |= {x: reader.view(x.inputs[0]) for x in whole}
-    for node in region:
-        (values[node],) = bind(node, [values[x] for x in node.inputs])
-    if reader.primitive is lax.transpose_p:
-        return values[end]
-    kept = [source for axis, source in enumerate(permutation) if axis not in reader.axes]
-    total = lax.reduce_sum(values[end], sorted(set(permutation).difference(kept)))
-    return total.transpose([sorted(kept).index(source) for source in kept])
-
-
-def _entrywise_region(end: Node) -> list[Node]:
-    seen = itertools.count()
-    is_outside = lambda x: x.primitive not in ELEMENTWISE or x.shape != end.shape or next(seen) > _MAX_REGION
-    return ancestors([end], is_outside)
