@@ -222,3 +222,11 @@ def test_writes_to_a_reference_keep_their_order(at_any_cost):
 
 def test_a_short_loop_is_left_alone():
     assert_lowers_as_jit(recurrence, *draw("f32[4, 4]", "f32[4, 4]"), **ONLY_REROLL)
+
+
+def test_trips_that_only_repeat_one_computation_are_no_loop():
+    def fun(x):
+        copies = [jnp.sin(x) for _ in range(60)]
+        return copies, [lax.integer_pow(x, power) for power in range(2, 50)]
+
+    assert scan_lengths(fun, *draw("f32[4]")) == []

@@ -245,9 +245,11 @@ def run(trial):
                     raise
                 case.limit = int(smallest[1])
             except OptimizationError as error:
-                if trial.options != "close calls" or "still changed the graph" not in str(error):
+                if trial.options == "close calls" and "still changed the graph" in str(error):
+                    return "close calls undo each other"  # `tune` leaves out such a candidate
+                if _is_taken_by_jit(case):
                     raise
-                return "close calls undo each other"  # `tune` leaves out such a candidate
+                return "not valid in JAX"  # as `vmap` of a `jit` with a local `enable_x64`, whose types do not match
             except (TypeError, ValueError):
                 if _is_taken_by_jit(case):
                     raise

@@ -65,7 +65,7 @@ def find_loops(program: Program, labels: Labels, bytes_of: Callable[[Node], floa
             except Irregular as irregular:
                 parts = _regular_parts(repeat, start, trips, irregular.cuts)
             else:
-                if _reads_only_arrays(loop):
+                if loop.columns and _reads_only_arrays(loop):
                     loops.append(loop)
                     is_free[loop.start : loop.stop] = False
                 continue
