@@ -151,6 +151,9 @@ def interpreted(case):
                 return "unchanged"
         else:
             ours = jax.make_jaxpr(trial.transformed(jaxshape.transform(case.function, **keywords)))(*case.args)
+            jitted = lambda: jax.make_jaxpr(trial.transformed(jax.jit(case.function)))(*case.args)
+            if ours.out_avals != case.jaxpr.out_avals and ours.out_avals == jitted().out_avals:
+                return "not valid in JAX"  # a transformation of `jit` narrows the types of a local `enable_x64`
         assert ours.out_avals == case.jaxpr.out_avals
         want = Interpreter()(case.jaxpr, *case.args)
         if trial.transformation in DERIVATIVES and not _is_finite([*case.args, *want]):
