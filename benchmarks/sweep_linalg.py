@@ -87,7 +87,7 @@ def _inverse_and_determinant_gradient(order):
     return Case(lambda a: (inv(a), jax.grad(lambda a: slogdet(a)[1])(a)), (positive_definite(order),))
 
 
-@_sweep((4,), (512,))
+@_sweep((4,), (32,), (512,))
 def _diagonal_covariance(order):
     def plain(scale, x):
         return jax.scipy.stats.multivariate_normal.logpdf(x, jnp.zeros(order), jnp.diag(scale**2 + 1))

@@ -266,7 +266,8 @@ def test_singular_symmetric_matrix_gives_what_lu_gives():
 
 @pytest.mark.parametrize("entries", [[1, 4, 9], [1, 0, 9], [1, -4, 9], [1, np.nan, 9]])
 def test_diagonal_cholesky_and_determinant(entries):
-    after = rewritten(lambda d: (slogdet(jnp.diag(d)), jnp.isnan(cholesky(jnp.diag(d))).any()), np.float32(entries))
+    entries = np.float32(entries + [1] * 29)
+    after = rewritten(lambda d: (slogdet(jnp.diag(d)), jnp.isnan(cholesky(jnp.diag(d))).any()), entries)
     assert not {"lu", "cholesky"} & set(primitives(after))
 
 

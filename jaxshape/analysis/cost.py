@@ -19,6 +19,7 @@ from jaxshape.ir.properties import ELEMENTWISE, REDUCTIONS, SCATTERS, VIEWS, bod
 RATES_FILE = Path(__file__).with_name("rates.json")  # written by `bench/calibrate.py`
 _RATES_FORMAT = 1
 CLEAR_GAIN = 0.15  # the share of the time that a rewrite must save, to be above the model's own error
+NOTICEABLE = 2e-6  # seconds. A smaller saving is lost in what XLA does by itself
 _LARGE = 4096  # stands for an unknown size
 _UNKNOWN_TRIPS = 16
 

@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxshape.analysis.axes import Passage, extent, passage_to, result_index
-from jaxshape.analysis.cost import FUSED, Cost, CostModel
+from jaxshape.analysis.cost import FUSED, NOTICEABLE, Cost, CostModel
 from jaxshape.analysis.parts import Part, bind, needs_range, on_part
 from jaxshape.analysis.sizes import is_static
 from jaxshape.ir.graph import Graph, Node, result_p
@@ -21,7 +21,6 @@ from jaxshape.rewrite.rule import graph_rule
 _CUTS = named("slice dynamic_slice gather")
 _MAX_SHARE = 0.75  # of a value's rows, over all its readers
 _MAX_SELECTIONS = 4  # for one value, each of which repeats its operation
-_MIN_SAVING = 2e-6  # seconds
 
 
 class Rows(NamedTuple):
@@ -61,7 +60,7 @@ def narrow_to_used_rows(graph: Graph, context: Context) -> Graph | None:
     for members in _regions(cuts, narrowed):
         before, after = _costs(members, narrowed, context.model)
         is_work = any(_is_work(node, *part) for node in members for part in narrowed.get(node, ()))
-        if is_work and before.seconds - after.seconds > _MIN_SAVING and context.model.is_clear_gain(before, after):
+        if is_work and before.seconds - after.seconds > NOTICEABLE and context.model.is_clear_gain(before, after):
             chosen.update(ends := {node: cuts[node] for node in members if node in cuts})
             node, (rows, axis) = next(iter(ends.items()))
             share = f"{rows.count} of {rows.extent} rows of axis {axis}"

@@ -172,6 +172,11 @@ test_divide_by_diagonal = near_misses(
     the_diagonal_is_not_taken_for_ones=Case(lambda d, v: solve_triangular(jnp.diag(d), v), V, V, has={"div": 1}),
 )
 
+test_cholesky_of_diagonal = near_misses(
+    "cholesky_of_diagonal",
+    it_is_small=Case(lambda d: jnp.linalg.cholesky(jnp.diag(d)), "f32[8]"),
+)
+
 test_determinant_by_structure = near_misses(
     "determinant_by_structure",
     the_choice_is_in_no_call=Case(lambda d: lax.select(_is_singular(d), 0.0, d[0]), V),

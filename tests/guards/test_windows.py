@@ -72,6 +72,7 @@ test_pool_extremes_by_shifts = near_misses(
     "pool_extremes_by_shifts",
     xla_is_as_fast_with_16_channels=Case(lambda x: _pool(x, (2, 2, 1), (2, 2, 1)), "f32[64, 64, 16]"),
     xla_pads_a_short_window_as_it_goes=Case(lambda x: _pool(x, (3, 1), (1, 1), "SAME"), "f32[512, 32]"),
+    xla_unrolls_a_short_window=Case(lambda x: _pool(x, (3, 1), (1, 1)), "f32[512, 32]"),
     xla_pads_a_tiny_window_as_it_goes=Case(lambda x: _pool(x, (2, 2, 1), (1, 1, 1), "SAME"), "f32[64, 64, 8]"),
     there_is_one_window=Case(lambda x: _pool(x, (128, 128)), "f32[128, 128]"),
     there_is_one_window_of_many_short_axes=Case(lambda x: _pool(x, (8,) * 5, (1,) * 5), "f32[8, 8, 8, 8, 8]"),

@@ -16,6 +16,7 @@ from jax import lax
 from jaxshape.analysis.axes import Passage, extent, passage_to
 from jaxshape.analysis.cached import analysis
 from jaxshape.analysis.constants import uniform_value
+from jaxshape.analysis.cost import NOTICEABLE
 from jaxshape.analysis.parts import Part, on_part
 from jaxshape.analysis.sizes import is_static
 from jaxshape.ir.graph import Graph, Node, ancestors
@@ -100,9 +101,10 @@ def sum_before_linear_map(graph: Graph, context: Context) -> Graph | None:
             evaluate = _backwards if found.keeps_rows else _forwards
             result = sketch.typed(evaluate(found, region, sketch), found.node.aval)
         old, new = [found.node, *region], ancestors([result], lambda node: node in graph.uses)
-        if context.model.prefers(old, new, ([found.node], [result])):
+        before, after = context.model.total(old), context.model.total(new)
+        if before.seconds - after.seconds > NOTICEABLE and context.model.prefers(old, new, ([found.node], [result])):
             detail = f"{len(region)} operations work on {found.columns} combinations of {found.length} rows"
-            context.record(found.node.origin, context.model.total(old), context.model.total(new), detail)
+            context.record(found.node.origin, before, after, detail)
             replacements[found.node] = result
             taken.update(old)
     return Editor(graph, context).spliced(replacements) if replacements else None

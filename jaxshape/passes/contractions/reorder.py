@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from jax import lax
 
-from jaxshape.analysis.cost import CLEAR_GAIN, Cost, CostModel, is_fused
+from jaxshape.analysis.cost import CLEAR_GAIN, NOTICEABLE, Cost, CostModel, is_fused
 from jaxshape.ir.graph import Graph, Node, ancestors
 from jaxshape.ir.origin import Origin
 from jaxshape.ir.properties import VIEWS
@@ -22,7 +22,6 @@ from jaxshape.rewrite.editor import Editor
 from jaxshape.rewrite.rule import graph_rule
 
 _WORTHWHILE = 0.01  # of the graph's time; for less, the program is better left as `jax.jit` has it
-_NOTICEABLE = 2e-6  # seconds; XLA tidies up small sums and copies by itself
 _DECISIVE = 4  # a gain of this factor is real, whatever its kind
 
 
@@ -178,7 +177,7 @@ class _Reordering:
         if not _is_structural(model, old, new, read) and _DECISIVE * after.seconds > before.seconds:
             return None
         has_product = any(node.primitive is lax.dot_general_p and _summands(model, node) for node in old)
-        if not has_product and before.seconds - after.seconds < _NOTICEABLE:
+        if not has_product and before.seconds - after.seconds < NOTICEABLE:
             return None
         text = shorten(plans[heaviest].text, 160)
         return _Offer(dict(zip(group, results, strict=True)), group[heaviest].origin, before, after, text)

@@ -19,6 +19,7 @@ from jaxshape.rewrite.rule import rule
 from jaxshape.rewrite.values import Operation, Value
 
 _INVERTED_LATE = (Tridiagonal, Blocks)  # products do not see through their inverses
+_DIAGONAL_ROOTS_FROM = 32 * 32  # entries. For fewer, one call of LAPACK is as fast
 _BLOCK_ROOTS_FROM = 256  # the order from which Cholesky's work outweighs moving the blocks
 
 
@@ -110,13 +111,13 @@ def divide_by_diagonal(solve: Solve, _: Any) -> Any:
 
 @rule(
     lax.linalg.cholesky_p,
-    fires=(lambda d: jnp.linalg.cholesky(jnp.diag(d**2 + 1)), "f32[5]"),
-    skips=(lambda a: jnp.linalg.cholesky(a @ a.T), "f32[5, 9]"),
+    fires=(lambda d: jnp.linalg.cholesky(jnp.diag(d**2 + 1)), "f32[32]"),
+    skips=(lambda a: jnp.linalg.cholesky(a @ a.T), "f32[32, 48]"),
 )
 def cholesky_of_diagonal(root: Value) -> Any:
     """cholesky(diag(d)) = diag(sqrt(d)). If any entry is not positive, all is NaN."""
     (matrix,) = root.inputs
-    if is_diagonal(matrix):
+    if is_diagonal(matrix) and root.context.model.count(root.shape) >= _DIAGONAL_ROOTS_FROM:
         entries = diagonal(matrix).real
         is_reached = jnp.cumsum(jnp.isnan(entries), -1) == 0  # a NaN that was given hides what follows it
         has_failed = jnp.any(is_reached & (entries <= 0), -1)[..., None, None]

@@ -41,10 +41,15 @@ def _windows(node: Value) -> list[Window]:
     return [Window(*x) for x in geometry]
 
 
-def _is_unrolled_by_xla(pool: Value, limits: Limits) -> bool:
-    """Its own loop is vectorized for a short window along one axis, and for a tiny one over enough channels."""
+def _is_as_fast_in_xla(pool: Value, limits: Limits) -> bool:
+    """Its own loop is vectorized for a short window along one axis, and for a tiny one over enough channels.
+
+    It pads as it goes, where ours first copies the array.
+    """
     taps, channels = math.prod(pool.window_dimensions), pool.shape[-1] if pool.window_dimensions[-1] == 1 else 1
-    return taps == max(pool.window_dimensions) <= limits["plain_pool_taps"] or (taps <= 4 and channels >= 8)
+    is_short, is_padded = taps == max(pool.window_dimensions) <= limits["plain_pool_taps"], np.any(pool.padding)
+    is_sliding = max(pool.window_strides) == 1 and pool.inputs[0].primitive is not lax.pad_p
+    return bool((is_short and (is_padded or is_sliding)) or (is_padded and taps <= 4 and channels >= 8))
 
 
 def _pools_well(pool: Value, limits: Limits) -> bool:
@@ -52,7 +57,7 @@ def _pools_well(pool: Value, limits: Limits) -> bool:
         return False
     if pool.size * math.prod(pool.window_dimensions) < 4 * limits["window_min_size"] or pool.size == 1:
         return False
-    if np.any(pool.padding) and _is_unrolled_by_xla(pool, limits):  # and ours would first copy the array to pad it
+    if _is_as_fast_in_xla(pool, limits):
         return False
     axes = list(zip(pool.shape, _windows(pool), strict=True))
     # A window that spans most of its axis is a reduction, with nothing to share between its few positions.
