@@ -208,7 +208,7 @@ test_unroll_solve = near_misses(
 
 test_unroll_product = near_misses(
     "unroll_product",
-    xla_partitions_it=Case(jnp.matmul, "f32[256, 4, 4]", "f32[256, 4, 4]", devices=2),
+    xla_partitions_it=Case(jnp.matmul, "f32[256, 4, 4]", "f32[256, 4, 4]", devices=2, idle=True),
     the_count_is_unknown=Case(jnp.matmul, *[_stack(4, "n")] * 2),
     a_narrow_float_is_summed_wider=Case(jnp.matmul, *[_stack(4, dtype="bf16")] * 2),
     the_matrices_are_few=Case(jnp.matmul, *[_stack(4, 8)] * 2),

@@ -318,7 +318,7 @@ test_store_gates = near_misses(
     "store_gates",
     slices_are_gates_too=_cell(lambda h, x: _halves(x + h), fires=1),
     the_size_is_unknown=_cell(lambda h, x: _halves(x + h), "f32[8, n, 64]"),
-    xla_partitions_it=_cell(lambda h, x: _halves(x + h), devices=2),
+    xla_partitions_it=_cell(lambda h, x: _halves(x + h), devices=2, idle=True),
     the_carry_is_stored_already=_cell(lambda h, x: _halves(h)),
     cheap_functions_lose_little=_cell(lambda h, x: _halves(x + h, jnp.abs)),
     one_part_is_read=_cell(lambda h, x: jnp.tanh((x + h)[:, :32])),
