@@ -12,7 +12,7 @@ from jaxshape.analysis.sizes import known_equal
 from jaxshape.analysis.structure import carried_axes, is_numeric, squared_operand, varying_axes, viewed
 from jaxshape.analysis.zeros import is_diagonal
 from jaxshape.ir.graph import Node
-from jaxshape.ir.properties import ELEMENTWISE, named
+from jaxshape.ir.properties import ELEMENTWISE, named, other_axes
 
 _COMMUTATIVE = named("add mul max min eq ne and or xor")
 _EVEN = named("abs cos cosh")
@@ -84,8 +84,7 @@ def _of_operands(node: Node) -> Mirror | None:
         return _entry_by_entry(node)
     places = carried_axes(node)
     if node.primitive is lax.reduce_sum_p:
-        kept = [axis for axis in range(node.inputs[0].ndim) if axis not in node.axes]
-        places = {axis: place for place, axis in enumerate(kept)}
+        places = {axis: place for place, axis in enumerate(other_axes(node.inputs[0].ndim, node.axes))}
     if places and (mirror := mirror_of(node.inputs[0])) and mirror.axes <= places.keys():
         return mirror._replace(axes=frozenset(places[axis] for axis in mirror.axes))
     return None

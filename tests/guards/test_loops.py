@@ -157,6 +157,13 @@ def _joining(step, weights="f32[256, 128]", steps=16):
 
 test_split_joined_product = near_misses(
     "split_joined_product",
+    there_is_no_product=Case(
+        _last(jnp.multiply),
+        "f32[3]",
+        "f32[4, 3]",
+        spares="jaxshape.passes.loops.batching._bound",
+        disable=["batch_before_loop"],
+    ),
     the_length_is_unknown=_joining(lambda h, x, w: jnp.concatenate([x, h]) @ w, steps="n"),
     the_join_is_along_another_axis=_joining(
         lambda h, x, w: (jnp.concatenate([x[None], h[None]]) @ w).max(0), "f32[128, 128]"

@@ -10,6 +10,7 @@ from jax import lax
 
 from jaxshape.analysis.cost import FUSED
 from jaxshape.analysis.speculation import is_speculatable
+from jaxshape.ir.compat import is_key
 from jaxshape.ir.export import bind, interpret
 from jaxshape.ir.graph import Node, ancestors, constant_p, result_p
 from jaxshape.ir.properties import ELEMENTWISE, REDUCTIONS, VIEWS, has_only_threefry_keys, named
@@ -59,7 +60,7 @@ def _key_chains(loop: Loop) -> list[Node]:
     is_plumbing = lambda node: node.primitive in _KEY_PLUMBING
     chains = []
     for carry in loop.carries:
-        if carry.size <= 2 or jax.dtypes.issubdtype(carry.dtype, jax.dtypes.prng_key):
+        if carry.size <= 2 or is_key(carry.dtype):
             steps = ancestors([loop.next[carry]], lambda node: not is_plumbing(node))
             leaves = {x for node in steps for x in node.inputs if not is_plumbing(x)}
             if leaves == {carry} and any(node.primitive in RANDOM for node in steps):
@@ -144,11 +145,12 @@ def _joined_products(loop: Loop) -> Iterator[tuple[Node, int]]:
 @on_loop
 def split_joined_product(loop: Loop) -> Any:
     """[x, h] W = x W1 + h W2, of which the first term can leave the loop."""
-    if not loop.is_counted:
+    products = list(_joined_products(loop)) if loop.is_counted else []
+    if not products:
         return None
-    for dot, side in _joined_products(loop):
+    pricing, bound = Pricing(loop), _bound(loop, lines(loop))
+    for dot, side in products:
         join, weights, axis = dot.inputs[side], dot.inputs[1 - side], dot.dimension_numbers[0][1 - side][0]
-        pricing, bound = Pricing(loop), _bound(loop, lines(loop))
         free = sum(part.size for part in join.inputs if part in loop.varying and part not in bound)
         gain = free / max(join.size, 1) * pricing.traffic([weights]) - 3 * pricing.traffic([dot])
         if join in bound and not pricing.weigh(gain, [dot], "before"):

@@ -42,7 +42,7 @@ def store_gates(loop: Loop) -> Any:
     if not loop.has_static_shapes or loop.context.is_partitioned:
         return None
     slow = [node for node in loop.nodes if node.primitive in SLOW]
-    is_on_the_way = lambda node: node.primitive in (*ELEMENTWISE, result_p) or _is_cut(node)
+    is_on_the_way = lambda node: node.primitive in ELEMENTWISE or node.primitive is result_p or _is_cut(node)
     cuts = {node for node in ancestors(slow, lambda node: not is_on_the_way(node)) if _is_cut(node)}
     wholes = _with_stacked_input(loop)
     has_parts = lambda x: sum(len(user.avals) for user in loop.users[x] if user in cuts) > 1
