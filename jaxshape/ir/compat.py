@@ -69,7 +69,7 @@ def new_jaxpr(
 
 def is_literal(value: Any) -> bool:
     """Whether JAX writes this constant into the equations that read it."""
-    return not np.shape(value) or (config.use_simplified_jaxpr_constants.value and core.is_literalable(value))
+    return not np.shape(value) or core.is_literalable(value)
 
 
 def positional_effects(equation: Any) -> frozenset[Any]:
