@@ -1,18 +1,23 @@
 """Write the maths as the textbook does, and get what an expert would have tuned."""
 
 from jaxshape import equinox, nnx
-from jaxshape.api.compare import compare
-from jaxshape.api.explain import explain, plan
-from jaxshape.api.magic import load_ipython_extension as load_ipython_extension
-from jaxshape.api.optimize import optimize
-from jaxshape.api.transform import keep, transform
-from jaxshape.report.comparison import Comparison
-from jaxshape.report.plan import Plan
-from jaxshape.report.report import Report
+from jaxshape.api.entry import (
+    Comparison,
+    Plan,
+    Report,
+    compare,
+    explain,
+    keep,
+    merge_shards,
+    optimize,
+    plan,
+    remap,
+    split_shards,
+    transform,
+)
+from jaxshape.api.entry import load_ipython_extension as load_ipython_extension
 from jaxshape.rewrite.errors import MismatchError, OptimizationWarning
 from jaxshape.rewrite.rule import rule
-from jaxshape.runtime.remap import remap
-from jaxshape.runtime.shards import merge_shards, split_shards
 
 __all__ = [
     "Comparison",

@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 
-from jaxshape.api import optimize as plain
+from jaxshape.api import entry
 from jaxshape.api.libraries import Inner, in_place_of_jit
 from jaxshape.api.options import parse
 from jaxshape.measure.call import JIT_KEYWORDS
@@ -31,7 +31,7 @@ def optimize(fun: Callable[..., Any] | None = None, /, **keywords: Any) -> Any:
 
 
 def _optimize_filtered(pure: Callable[..., Any], shapes: Any = None, **keywords: Any) -> Any:
-    return Inner(plain.optimize(pure, **keywords)) if shapes is None else _WithShapes(pure, shapes, keywords)
+    return Inner(entry.optimize(pure, **keywords)) if shapes is None else _WithShapes(pure, shapes, keywords)
 
 
 class _WithShapes:
@@ -53,7 +53,7 @@ class _WithShapes:
         if key not in self._by_structure:
             specs = _specs_of_leaves(self._shapes, first, rest)
             groups = [{name: specs.get(name) for name in group} for group in (donated, kept)]
-            self._by_structure[key] = Inner(plain.optimize(self._pure, shapes=(*groups, None), **self._keywords))
+            self._by_structure[key] = Inner(entry.optimize(self._pure, shapes=(*groups, None), **self._keywords))
         return self._by_structure[key]
 
 

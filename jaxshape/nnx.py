@@ -5,7 +5,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from jaxshape.api import optimize as plain
+from jaxshape.api import entry
 from jaxshape.api.libraries import Inner, in_place_of_jit
 from jaxshape.api.options import parse
 from jaxshape.measure.call import JIT_KEYWORDS
@@ -26,5 +26,5 @@ def optimize(fun: Callable[..., Any] | None = None, /, **keywords: Any) -> Any:
         return functools.partial(optimize, **keywords)
     theirs = {name: value for name, value in keywords.items() if name in known}
     ours = {name: value for name, value in keywords.items() if name not in known}
-    with in_place_of_jit(lambda pure, **jit_keywords: Inner(plain.optimize(pure, **jit_keywords, **ours))):
+    with in_place_of_jit(lambda pure, **jit_keywords: Inner(entry.optimize(pure, **jit_keywords, **ours))):
         return nnx.jit(fun, **theirs)

@@ -13,7 +13,8 @@ from jaxshape.ir.properties import has_wide_types, operation_count
 from jaxshape.memory.limit import enforce
 from jaxshape.rewrite.context import Context, Declined, Rewrite
 from jaxshape.rewrite.engine import Engine
-from jaxshape.rewrite.errors import OptimizationError, Refusal
+from jaxshape.rewrite.errors import OptimizationError
+from jaxshape.rewrite.fallback import give_up
 from jaxshape.rewrite.options import Options
 from jaxshape.rewrite.outcome import Outcome
 from jaxshape.rewrite.rule import STAGES, Stage
@@ -44,8 +45,7 @@ def rewrite(
     task = _Task(jaxpr, from_jaxpr(jaxpr), options, machine, stages)
     if is_too_large(jaxpr):
         cause = f"it has {operation_count(jaxpr)} operations, and the limit is {MAX_OPERATIONS}"
-        unmet = "" if options.memory_limit is None else ". Its memory_limit is not enforced"
-        return _give_up(task, OptimizationError(cause + unmet))
+        return task.as_written(give_up(options, OptimizationError(cause)))
     if not options.tune or stages != STAGES:
         return _rewrite(task, Choice())
     tuner, strict = Tuner(jaxpr, options, machine), replace(task, options=replace(options, strict=True))
@@ -73,20 +73,9 @@ def _attempt(task: _Task, choice: Choice, is_confined: bool) -> Outcome:
         choice.impose(context)
     try:
         after = run_stages(task.jaxpr, task.graph, context, () if choice.as_written else task.stages)
-    except Refusal:
-        raise
     except Exception as error:
-        return _give_up(task, error)
+        return task.as_written(give_up(task.options, error, keeps_limit=True))
     return Outcome(task.jaxpr, task.graph, after, context)
-
-
-def _give_up(task: _Task, error: Exception) -> Outcome:
-    """After a failure, the outcome is the original program and a warning, or under `strict` the error."""
-    if task.options.strict:
-        raise error
-    cause = str(error) if isinstance(error, OptimizationError) else f"{type(error).__name__}: {error}"
-    task.options.warn(f"jaxshape runs the function as written, because {cause}")
-    return task.as_written(cause)
 
 
 def _partitioned_rewrites(outcome: Outcome) -> list[Rewrite]:

@@ -14,8 +14,15 @@ if version("jaxlib").startswith("0.10."):
     # The older code generator, which later versions lack, takes a third of the time. CI also runs the default one.
     _FLAGS["--xla_cpu_use_fusion_emitters"] = "false"
 
-_given = os.environ.get("XLA_FLAGS", "")
-_added = [f"{flag}={value}" for flag, value in _FLAGS.items() if flag not in _given]
-os.environ["XLA_FLAGS"] = " ".join([_given, *_added]).strip()
-
 gc.set_threshold(50_000)  # JAX's caches fill the heap, and at the default the collector keeps walking them
+
+
+def pytest_addoption(parser):
+    parser.addoption("--no-xla-flags", action="store_true", help="compile as users do, for one device")
+
+
+def pytest_configure(config):
+    if not config.getoption("--no-xla-flags"):
+        given = os.environ.get("XLA_FLAGS", "")
+        added = [f"{flag}={value}" for flag, value in _FLAGS.items() if flag not in given]
+        os.environ["XLA_FLAGS"] = " ".join([given, *added]).strip()

@@ -3,11 +3,14 @@
 Work is counted in calls of Python functions, which unlike time does not depend on the machine.
 """
 
+import warnings
+
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 from jax import lax
-from support import assert_close, count_calls, draw
+from support import assert_close, count_calls, draw, f32
 
 import jaxshape
 from jaxshape import pipeline
@@ -92,8 +95,10 @@ def test_a_graph_past_the_limit_is_not_imported(options):
 
 def test_no_option_or_report_reads_a_graph_past_the_limit():
     def use():
-        with pytest.warns(jaxshape.OptimizationWarning, match="memory_limit is not enforced"):
-            report = jaxshape.explain(jaxshape.optimize(_doubled(), tune=True, memory_limit="1MiB"), X)
+        with pytest.warns(jaxshape.OptimizationWarning, match="operations, and the limit is"):
+            report = jaxshape.explain(jaxshape.optimize(_doubled(), tune=True), X)
+        with pytest.raises(ValueError, match="cannot enforce memory_limit"):
+            jaxshape.explain(jaxshape.optimize(_doubled(), memory_limit="1MiB"), X)
         for shown in filter(None, [repr(report), report._repr_html_()]):
             assert "runs as written, because it has" in shown and "nothing to gain" not in shown
         with pytest.raises(ValueError, match="cannot be planned"):
@@ -107,6 +112,27 @@ def test_a_stepwise_function_past_the_limit_runs_fused(monkeypatch):
     monkeypatch.setattr("jaxshape.api.stepwise.split", None)
     with pytest.warns(jaxshape.OptimizationWarning, match="operations, and the limit is"):
         assert_close(jaxshape.optimize(lambda x: -jnp.sin(x), mode="stepwise")(X), -jnp.sin(X))
+
+
+def _residual_gradient(depth, ending):
+    def loss(layers, x):
+        for u, v in layers:
+            x = x + x @ u @ v
+        return ending(x)
+
+    ranks = np.random.default_rng(0).integers(2, 9, depth).tolist()
+    return jax.grad(loss), [(f32(64, rank), f32(rank, 64)) for rank in ranks], f32(128, 64)
+
+
+@pytest.mark.parametrize("ending", [jnp.sum, lambda x: x[0, 0], lambda x: (x @ x[0]).sum()], ids=["sum", "one", "dot"])
+def test_structure_that_runs_through_all_layers_takes_linear_work(ending):
+    assert _work(*_residual_gradient(60, ending)) < 3 * _work(*_residual_gradient(30, ending))
+
+
+def test_rewriting_of_sixty_residual_layers_ends():
+    fun, *args = _residual_gradient(60, jnp.sum)
+    with warnings.catch_warnings(action="error"):
+        assert jaxshape.explain(fun, *args).rewrites
 
 
 def test_nesting_up_to_the_limit_is_rewritten():

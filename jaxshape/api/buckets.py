@@ -11,10 +11,12 @@ import jax
 from jaxshape import pipeline
 from jaxshape.api.shape_spec import Signature
 from jaxshape.api.sizes import Polymorphic, Trace
-from jaxshape.api.wrapper import Wrapper
+from jaxshape.api.wrapper import Dispatcher
 from jaxshape.ir import compat, compat_sizes, specialize
 from jaxshape.ir.compat_devices import default_machine, has_automatic_axes
 from jaxshape.ir.export import to_jaxpr
+from jaxshape.rewrite.errors import Refusal
+from jaxshape.rewrite.fallback import fail_open
 from jaxshape.rewrite.options import Options
 from jaxshape.runtime.buckets import BucketedProgram, Compiler
 
@@ -48,9 +50,7 @@ class Buckets:
             greatest = 1 << (value - 1).bit_length()
             return greatest // 2 + 1, greatest
         if value > sizes[-1]:
-            raise ValueError(
-                f'{name} is {value}, past its largest bucket, {sizes[-1]}. List a larger one, or use "pow2".'
-            )
+            raise Refusal(f'{name} is {value}, past its largest bucket, {sizes[-1]}. List a larger one, or use "pow2".')
         place = bisect.bisect_left(sizes, value)
         return sizes[place - 1] + 1 if place else 1, sizes[place]
 
@@ -84,7 +84,7 @@ class _Route(NamedTuple):
     values: dict[str, int]
 
 
-class Bucketed(Wrapper):
+class Bucketed(Dispatcher):
     """Wraps the function for exact sizes, which serves `lower`, `trace` and the calls that cannot be padded."""
 
     def __init__(
@@ -95,8 +95,8 @@ class Bucketed(Wrapper):
         jit_keywords: Mapping[str, Any],
         compile: Callable[..., Any],
     ) -> None:
-        super().__init__(exact)
-        self._polymorphic, self._options = polymorphic, options
+        super().__init__(exact, options)
+        self._polymorphic = polymorphic
         self._has_shardings = any(jax.tree.leaves(jit_keywords.get(name)) for name in _SHARDINGS)
         self._buckets = Buckets(options.buckets, polymorphic.spec.variables)
         self._compiler = Compiler(
@@ -104,26 +104,26 @@ class Bucketed(Wrapper):
             rewrite=self._rewrite,
             jit=functools.partial(compile, **{k: v for k, v in jit_keywords.items() if k not in _OF_ARGUMENTS}),
             warn=self._warn,
+            guard=functools.partial(fail_open, options, keeps_limit=True),
             assumptions=polymorphic.assumptions,
         )
         self._route = compat_sizes.cached_as_traces_are(self._find_route)
         self._narrowed = compat_sizes.cached_as_traces_are(_narrowed)
         self._program = compat_sizes.cached_as_traces_are(self._new_program)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        # An enclosing program is compiled for exact sizes in any case.
-        if compat.is_jit_disabled() or compat_sizes.is_staging():
-            return self.jitted(*args, **kwargs)
+    def prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[[], Any] | None:
+        if compat_sizes.is_staging():  # an enclosing program is compiled for exact sizes in any case
+            return None
         signature, arrays = self._polymorphic.spec.split(args, kwargs)
         route = self._route(signature)
         if route is None:
-            return self.jitted(*args, **kwargs)
+            return None
         if not any(isinstance(x, compat.Tracer) for x in arrays):
-            return route.result_tree.unflatten(route.program.execute(route.values, arrays))
+            return lambda: route.result_tree.unflatten(route.program.execute(route.values, arrays))
         if route.program.jaxpr.effects:
             self._warn("a derivative would run the padded function again, and repeat its effects")
-            return self.jitted(*args, **kwargs)
-        return route.result_tree.unflatten(route.program(route.values, arrays))
+            return None
+        return lambda: route.result_tree.unflatten(route.program(route.values, arrays))
 
     def clear_cache(self) -> None:
         self.jitted.clear_cache()

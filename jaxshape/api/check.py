@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import jit
 
 from jaxshape import pipeline
-from jaxshape.api.wrapper import Wrapper
+from jaxshape.api.wrapper import Dispatcher
 from jaxshape.ir import compat
 from jaxshape.ir.compat import ClosedJaxpr
 from jaxshape.ir.compat_calls import keep_p, optimized_p
@@ -27,20 +27,18 @@ from jaxshape.rewrite.options import Options
 _NOISE_MARGIN = 8
 
 
-class Checked(Wrapper):
+class Checked(Dispatcher):
     def __init__(self, jitted: Any, options: Options) -> None:
-        super().__init__(jitted)
-        self._options = options
+        super().__init__(jitted, options)
         self._passed: weakref.WeakSet[Any] = weakref.WeakSet()
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if not (compat.is_jit_disabled() or compat.is_tracing()):
+    def prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if not compat.is_tracing():
             traced = self.jitted.trace(*args, **kwargs)
             if traced.jaxpr not in self._passed:
                 leaves = flat_arguments(self.jitted, args, kwargs)
                 _Check(traced.jaxpr, leaves, self._options, boundary(traced).machine(leaves)).run()
                 self._passed.add(traced.jaxpr)
-        return self.jitted(*args, **kwargs)
 
 
 class _Check:

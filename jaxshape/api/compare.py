@@ -13,7 +13,6 @@ from jaxshape.api.explain import explain
 from jaxshape.api.libraries import through_libraries
 from jaxshape.api.optimize import optimize
 from jaxshape.api.options import parse
-from jaxshape.api.transform import as_written
 from jaxshape.api.unwrap import unwrap
 from jaxshape.measure import memory
 from jaxshape.measure.call import Call, donates, jit_options, untraced, warm_shared_caches
@@ -21,6 +20,7 @@ from jaxshape.measure.error import largest_difference
 from jaxshape.measure.measurement import Measurement
 from jaxshape.measure.timing import Estimate, time_in_turns
 from jaxshape.report.comparison import Comparison
+from jaxshape.rewrite.fallback import as_written
 
 _TIMING_SECONDS = 1.0
 

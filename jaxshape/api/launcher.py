@@ -38,12 +38,17 @@ class Session:
 
     @functools.cached_property
     def _optimize(self) -> Callable[..., Any]:
-        from jaxshape.api import optimize, transform
-        from jaxshape.report.summary import Summary
+        from jaxshape.api import entry
 
-        self._summary = summary = Summary()
-        transform.listeners.append(summary.add)
-        return functools.partial(optimize.optimize, **self._options)
+        if entry.failure:
+            self._summary = f"jaxshape: nothing was rewritten, because {entry.failure}"
+        else:
+            from jaxshape.api.transform import listeners
+            from jaxshape.report.summary import Summary
+
+            self._summary = summary = Summary()
+            listeners.append(summary.add)
+        return functools.partial(entry.optimize, **self._options)
 
 
 def run(target: str, is_module: bool) -> None:

@@ -9,11 +9,12 @@ from collections.abc import Collection, Iterable, Mapping
 from fractions import Fraction
 from typing import Any
 
-from jaxshape.catalog import RETIRED, builtin_rules
+from jaxshape.catalog import builtin_rules
 from jaxshape.measure.call import JIT_KEYWORDS
-from jaxshape.report.text import suggestion
+from jaxshape.rewrite.errors import OptimizationError
 from jaxshape.rewrite.options import Options
 from jaxshape.rewrite.rule import LEVELS, Rule
+from jaxshape.system.spelling import suggestion
 
 OWN_KEYWORDS = tuple(field.name for field in dataclasses.fields(Options) if field.name != "warned")
 
@@ -76,13 +77,16 @@ def _disabled(given: Any, own_rules: tuple[Rule, ...]) -> frozenset[str]:
     names = as_tuple(given)
     if not names:
         return frozenset()
-    known = sorted({name for rule in (*builtin_rules(), *own_rules) for name in (rule.name, rule.family)})
+    try:
+        known = sorted({name for rule in (*builtin_rules(), *own_rules) for name in (rule.name, rule.family)})
+    except OptimizationError:
+        return frozenset(names)  # no rule will run, and the rewriting reports why
     for name in names:
         if not isinstance(name, str):
             raise TypeError(f"disable takes the names of rules or families, but got {name!r}.")
-        if name not in known and name not in RETIRED:
+        if name not in known:
             raise ValueError(
                 f"disable: no rule or family is named {name!r}.{suggestion(name, known, cutoff=0)} "
                 "`jaxshape rules` lists them all."
             )
-    return frozenset(names).union(*(RETIRED.get(name, ()) for name in names))
+    return frozenset(names)

@@ -24,7 +24,7 @@ from jaxshape.ir.origin import Origin
 from jaxshape.ir.properties import VIEWS, named
 from jaxshape.memory.sizes import nbytes
 from jaxshape.rewrite.context import Context
-from jaxshape.rewrite.errors import OptimizationError
+from jaxshape.rewrite.fallback import fail_open
 from jaxshape.rewrite.options import Options
 
 _CHEAP = VIEWS | named("add sub mul div neg convert_element_type eq lt select_n iota concatenate") | {constant_p}
@@ -33,6 +33,10 @@ _RESIDUAL_SHARE = 16  # residuals may take a sixteenth of a memory limit, since 
 
 def recut(split: Split, constants: list[Any], options: Options) -> Split:
     """`constants` are those of the call, which `split.sources` counts before its operands."""
+    return fail_open(options, lambda: _recut(split, constants, options), lambda: split, keeps_limit=True)
+
+
+def _recut(split: Split, constants: list[Any], options: Options) -> Split:
     if not split.saved or split.forward.effects or split.linear.effects or is_too_large(split.forward):
         return split
     if any(map(has_automatic_axes, split.forward.in_avals)):
@@ -94,10 +98,7 @@ def _vanishing(joint: Graph, options: Options) -> set[Node]:
     """The operations of which rewriting leaves no trace. What replaces a node inherits its origin."""
     context = Context(replace(options, memory_limit=None, tune=False), default_machine())
     jaxpr = to_jaxpr(joint)
-    try:
-        rewritten = pipeline.run_stages(jaxpr, from_jaxpr(jaxpr), context, ("first", "early", "main"))
-    except OptimizationError:
-        return set()  # the same failure is reported when the calls are lowered
+    rewritten = pipeline.run_stages(jaxpr, from_jaxpr(jaxpr), context, ("first", "early", "main"))
     if not context.gains:
         return set()
     alive = {id(_outermost(node.origin).source_info) for node in rewritten.nodes}

@@ -16,7 +16,7 @@ from typing import NoReturn
 
 from absl import app, flags
 
-from jaxshape.api.optimize import optimize
+from jaxshape.api.entry import optimize
 
 _OPTIONS = ("numerics", "disable", "strict", "check", "memory_limit", "tune")
 _LAUNCHER = Path(__file__).with_name("launcher.py")

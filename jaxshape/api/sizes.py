@@ -10,6 +10,7 @@ from jax.extend.core import JaxprEqn
 from jaxshape.analysis.sizes import Size, is_static
 from jaxshape.api.shape_spec import ShapeSpec, Signature
 from jaxshape.ir import compat, compat_comparisons, compat_sizes, specialize
+from jaxshape.rewrite.fallback import fail_open
 from jaxshape.rewrite.options import Options
 
 
@@ -45,9 +46,10 @@ class Polymorphic:
                 return self._fun(*args, **kwargs)
             trace = self.trace(symbolic)
             if isinstance(trace, Trace):
-                if self.flaw(trace, values):
-                    return self._fun(*args, **kwargs)
-                return jax.tree.unflatten(trace.result_tree, specialize.run_at(trace.jaxpr, values, arrays))
+                traced_anew = lambda: self._fun(*args, **kwargs)
+                replayed = lambda: trace.result_tree.unflatten(specialize.run_at(trace.jaxpr, values, arrays))
+                attempt = lambda: traced_anew() if self.flaw(trace, values) else replayed()
+                return fail_open(self._options, attempt, traced_anew, keeps_limit=True)
             results = self._fun(*args, **kwargs)  # a mistake in the function raises here, as under `jax.jit`
             self._give_up(trace)
             return results

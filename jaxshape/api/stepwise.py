@@ -1,12 +1,13 @@
 """`mode="stepwise"`: each call runs on the aliasing plan for its own shapes."""
 
+from collections.abc import Callable
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import jax
 
 from jaxshape import pipeline
-from jaxshape.api.wrapper import Wrapper
+from jaxshape.api.wrapper import Dispatcher
 from jaxshape.ir import compat
 from jaxshape.ir.builder import is_too_large
 from jaxshape.ir.compat_devices import Machine
@@ -18,22 +19,21 @@ from jaxshape.runtime.kernels import Kernels
 from jaxshape.runtime.stepwise import Executable, Run
 
 
-class Stepwise(Wrapper):
+class Stepwise(Dispatcher):
     """Inside a transformation there are no buffers to plan, and the function is the fused one."""
 
     def __init__(self, jitted: Any, options: Options) -> None:
-        super().__init__(jitted)
-        self._options = options
+        super().__init__(jitted, options)
         self._kernels: Kernels | None = None
         self._executables: WeakKeyDictionary[Any, dict[Machine, Executable]] = WeakKeyDictionary()
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if compat.is_jit_disabled() or compat.is_tracing():
-            return self.jitted(*args, **kwargs)
+    def prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[[], Any] | None:
+        if compat.is_tracing():
+            return None
         traced = self.jitted.trace(*args, **kwargs)  # JAX caches it, by the types of the arguments
         leaves, edge = flat_arguments(self.jitted, args, kwargs), boundary(traced)
         if is_too_large(edge.jaxpr):
-            return self.jitted(*args, **kwargs)  # which warns of that
+            return None  # the jitted function reports that
         placed = [x.sharding for x in leaves if isinstance(x, jax.Array) and x.committed]
         if len({frozenset(sharding.device_set) for sharding in placed}) > 1 or not _agree(leaves, edge):
             traced.lower()  # raises JAX's own error, before anything is donated
@@ -44,7 +44,7 @@ class Stepwise(Wrapper):
             steps = split(graph, edge.names, edge.donated)
             self._kernels = self._kernels or Kernels(edge.compiler_options)
             known[machine] = Executable(steps, place(steps.program), self._kernels)
-        return jax.tree.unflatten(traced.out_tree, Run(known[machine], edge, leaves).finish())
+        return lambda: jax.tree.unflatten(traced.out_tree, Run(known[machine], edge, leaves).finish())
 
     def clear_cache(self) -> None:
         self.jitted.clear_cache()

@@ -1,9 +1,7 @@
 """Wraps a function in a call that is rewritten late: when it is lowered, after `vmap` and `grad` are done."""
 
-import contextlib
-import contextvars
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, TypeVar, cast
 
@@ -16,29 +14,20 @@ from jaxshape.api.unwrap import remember
 from jaxshape.ir import compat
 from jaxshape.ir.compat_calls import CallPrimitive, keep_p, optimized_p
 from jaxshape.ir.compat_devices import Machine
+from jaxshape.rewrite.fallback import fail_open, is_paused
 from jaxshape.rewrite.options import Options
 from jaxshape.rewrite.outcome import Outcome
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 _NEEDS_JIT = ("check", "shapes", "buckets", "mode")
+_OF_KEPT_CALLS = Options()
 
 listeners: list[Callable[[Outcome], None]] = []  # are told of each program that is lowered
-_is_paused = contextvars.ContextVar("is_paused", default=False)
-
-
-@contextlib.contextmanager
-def as_written() -> Iterator[None]:
-    """What is lowered inside is not rewritten, even where it calls an optimized function."""
-    token = _is_paused.set(True)
-    try:
-        yield
-    finally:
-        _is_paused.reset(token)
 
 
 def _body(machine: Machine, call_jaxpr: compat.ClosedJaxpr, options: Options) -> compat.ClosedJaxpr:
-    if _is_paused.get():
+    if is_paused.get():
         return call_jaxpr
     outcome = pipeline.rewrite(call_jaxpr, replace(options, mode="fused"), machine)
     for listener in listeners:
@@ -46,6 +35,11 @@ def _body(machine: Machine, call_jaxpr: compat.ClosedJaxpr, options: Options) ->
     return outcome.runnable
 
 
+def _guard(attempt: Callable[[], Any], original: Callable[[], Any], options: Options = _OF_KEPT_CALLS, **_: Any) -> Any:
+    return fail_open(options, attempt, original)
+
+
+optimized_p.guard = keep_p.guard = _guard
 optimized_p.def_body(_body)
 optimized_p.def_split(recut)
 
@@ -78,25 +72,50 @@ def _as_call(fun: Function, call: CallPrimitive, **params: Any) -> Function:
 
     @functools.wraps(fun, updated=())
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        if compat.is_jit_disabled() or compat.is_seeking_nan():
+        if compat.is_jit_disabled():
             return fun(*args, **kwargs)
-        arguments = [_Traced(argument) for argument in (*args, *kwargs.values())]
-        outputs: list[_Traced] = []
+        mistakes: list[Exception] = []
 
-        def flat(*tracers: Any) -> list[Any]:
-            rest = iter(tracers)
-            values = [argument.filled(rest) for argument in arguments]
-            outputs.append(_Traced(fun(*values[: len(args)], **dict(zip(kwargs, values[len(args) :], strict=True)))))
-            return outputs[0].take()
+        def watched(*args: Any, **kwargs: Any) -> Any:
+            try:
+                return fun(*args, **kwargs)
+            except Exception as error:
+                mistakes.append(error)
+                raise
 
-        names = _leaf_names(arguments, [*_positional_names(fun, len(args)), *kwargs])
-        operands = [tracer for argument in arguments for tracer in argument.take()]
-        jaxpr, captured = compat.trace(flat, [jax.typeof(x) for x in operands], like=fun, names=names)
-        return outputs[0].filled(iter(call.bind(*captured, *operands, call_jaxpr=jaxpr, **params)))
+        def staged() -> Callable[[], Any]:
+            return original() if compat.is_seeking_nan() else _staged(watched, fun, args, kwargs, call, params)
+
+        def original() -> Callable[[], Any]:
+            if mistakes:  # the function has raised by itself, and is not traced again
+                raise mistakes[0]
+            result = fun(*args, **kwargs)
+            return lambda: result
+
+        return _guard(staged, original, **params)()
 
     if not hasattr(fun, "__name__"):
         wrapper.__name__ = wrapper.__qualname__ = compat.function_name(fun)
     return cast(Function, wrapper)
+
+
+def _staged(
+    fun: Callable[..., Any], like: Any, args: Any, kwargs: Any, call: CallPrimitive, params: dict[str, Any]
+) -> Callable[[], Any]:
+    """Traces `fun`, and returns a function that binds the call. JAX's errors speak of the function `like`."""
+    arguments = [_Traced(argument) for argument in (*args, *kwargs.values())]
+    outputs: list[_Traced] = []
+
+    def flat(*tracers: Any) -> list[Any]:
+        rest = iter(tracers)
+        values = [argument.filled(rest) for argument in arguments]
+        outputs.append(_Traced(fun(*values[: len(args)], **dict(zip(kwargs, values[len(args) :], strict=True)))))
+        return outputs[0].take()
+
+    names = _leaf_names(arguments, [*_positional_names(like, len(args)), *kwargs])
+    operands = [tracer for argument in arguments for tracer in argument.take()]
+    jaxpr, captured = compat.trace(flat, [jax.typeof(x) for x in operands], like=like, names=names)
+    return lambda: outputs[0].filled(iter(call.bind(*captured, *operands, call_jaxpr=jaxpr, **params)))
 
 
 class _Traced:

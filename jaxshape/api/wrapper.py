@@ -1,8 +1,15 @@
 """The base of optimized functions that have work to do in Python on each call."""
 
+import contextlib
 import functools
 import types
+from collections.abc import Callable
 from typing import Any
+
+import jax
+
+from jaxshape.rewrite.fallback import as_written, fail_open
+from jaxshape.rewrite.options import Options
 
 
 class Wrapper:
@@ -22,10 +29,32 @@ class Wrapper:
 
     def __reduce__(self) -> Any:
         """Pickles as what it was made from, without its caches."""
-        from jaxshape.api.optimize import optimize
+        from jaxshape.api.entry import optimize
 
         fun, keywords = self._jaxshape
         return functools.partial(optimize, **keywords), (fun,)
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
+
+
+class Dispatcher(Wrapper):
+    """Decides on each call how the function runs. If that fails, the jitted function runs as written."""
+
+    def __init__(self, jitted: Any, options: Options) -> None:
+        super().__init__(jitted)
+        self._options = options
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        def original() -> Callable[[], Any]:
+            with as_written() if self._options.memory_limit is None else contextlib.nullcontext():
+                result = self.jitted(*args, **kwargs)
+            return lambda: result
+
+        attempt = lambda: None if jax.config.jax_disable_jit else self.prepare(args, kwargs)
+        run = fail_open(self._options, attempt, original, keeps_limit=True)
+        return run() if run else self.jitted(*args, **kwargs)
+
+    def prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[[], Any] | None:
+        """Returns what makes the call, or None to leave it to the jitted function. Nothing may be donated yet."""
+        raise NotImplementedError

@@ -17,7 +17,6 @@ import numpy as np
 
 import jaxshape
 from jaxshape.api.options import parse
-from jaxshape.api.transform import as_written
 from jaxshape.bench import suites
 from jaxshape.bench.isolation import Announce, summarize
 from jaxshape.bench.results import VERSIONS, Result
@@ -26,6 +25,7 @@ from jaxshape.measure.call import Call, donates, jit_options, untraced, warm_sha
 from jaxshape.measure.error import largest_difference
 from jaxshape.measure.measurement import Measurement
 from jaxshape.measure.timing import time_in_turns
+from jaxshape.rewrite.fallback import as_written
 
 
 def describe_environment(announce: Announce) -> dict[str, str]:

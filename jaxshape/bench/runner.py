@@ -14,7 +14,7 @@ from jaxshape.bench import jobs
 from jaxshape.bench.isolation import Stopped, isolated
 from jaxshape.bench.results import VERSIONS, WHOLE_SUITE, Result, Run
 from jaxshape.measure.measurement import format_bytes
-from jaxshape.report.text import suggestion
+from jaxshape.system.spelling import suggestion
 
 
 class Task(NamedTuple):

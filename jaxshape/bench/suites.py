@@ -8,7 +8,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from jaxshape.report.text import suggestion
+from jaxshape.system.spelling import suggestion
 
 # setup.py installs the checkout's benchmarks/ as this package's workloads/.
 _INSTALLED = Path(__file__).with_name("workloads")

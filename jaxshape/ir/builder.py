@@ -17,7 +17,7 @@ from jaxshape.ir.origin import Origin
 
 MAX_OPERATIONS = 1_000_000
 _COMPARED_BY_VALUE = 256  # elements; larger constants are one node only if they are one object
-_IDENTITIES = ("stop_gradient", "name")  # they speak to transformations, and those are done
+_IDENTITIES = ("stop_gradient", "name", "copy")  # JAX lowers each to nothing
 
 
 class Builder:
@@ -99,8 +99,10 @@ class Builder:
         aval = tuple(avals) if primitive.multiple_results else avals
         return self._emit(primitive, tuple(inputs), params, aval, frozenset(effects), origin)
 
-    def inline(self, jaxpr: Any, inputs: Sequence[Node], caller: Origin | None = None, name: str = "") -> list[Node]:
-        """The outputs of `jaxpr` on these inputs."""
+    def inline(
+        self, jaxpr: Any, inputs: Sequence[Node], caller: Origin | None = None, name: str = "", scope: str = ""
+    ) -> list[Node]:
+        """The outputs of `jaxpr` on these inputs. `name` is that of the call, and `scope` what a profile calls it."""
         closed = compat.close(jaxpr) if self._keeps_derivatives else compat.expanded(compat.close(jaxpr))
         body = closed.jaxpr
         in_library = caller is not None and is_defined_by_jax(closed)
@@ -114,7 +116,7 @@ class Builder:
             primitive, variables = eqn.primitive, eqn.outvars
             aval = tuple(v.aval for v in variables) if primitive.multiple_results else variables[0].aval
             effects = compat.positional_effects(eqn) if eqn.effects else frozenset()
-            origin = Origin(eqn.source_info, eqn.ctx, caller, name, in_library)
+            origin = Origin(eqn.source_info, eqn.ctx, caller, name, in_library, scope)
             results = self._emit(primitive, tuple(map(read, eqn.invars)), eqn.params, aval, effects, origin)
             values.update(zip(variables, results, strict=True))
         return [read(atom) for atom in body.outvars]
@@ -134,7 +136,9 @@ class Builder:
         is_ordinary = not compat.is_annotated(origin.context) and properties.has_ordinary_params(primitive, params)
         may_inline = is_ordinary and not self._keeps_calls and (is_final or primitive.name == "jit")
         if may_inline and (callee := compat.plain_callee(primitive, params)) is not None:
-            return self.inline(callee, inputs, origin, str(params.get("name") or primitive.name))
+            name = str(params.get("name") or primitive.name)
+            scope = {"jit": f"jit({name})", "remat2": "checkpoint"}.get(primitive.name, "")
+            return self.inline(callee, inputs, origin, name, scope)
         if is_final and primitive is compat.add_any_p and compat.is_array(aval):
             primitive = lax.add_p
 

@@ -7,12 +7,13 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
-import jax.extend.core
 import numpy as np
-from jax._src import ad_util, api_util, config, core, dtypes, effects, util
-from jax._src import linear_util as lu
-from jax._src.interpreters import partial_eval as pe
-from jax._src.sharding_impls import UnspecifiedValue
+from jax.core import ShapedArray
+from jax.extend import core, linear_util
+from jax.interpreters.ad import Zero
+from jax.interpreters.partial_eval import trace_to_jaxpr_dynamic
+
+from jaxshape.ir import compat_private as private
 
 VERSION: tuple[int, ...] = jax.__version_info__[:3]
 
@@ -20,15 +21,15 @@ VERSION: tuple[int, ...] = jax.__version_info__[:3]
 Aval = Any
 ClosedJaxpr = Any
 Primitive = core.Primitive
-Trace: Any = core.Trace
-Tracer: Any = core.Tracer
+Trace: Any = jax.core.Trace
+Tracer: Any = jax.core.Tracer
 Literal = core.Literal
 Var = core.Var
-_Closed: Any = jax.extend.core.ClosedJaxpr
+_Closed: Any = core.ClosedJaxpr
 set_current_trace = core.set_current_trace
 new_equation = core.new_jaxpr_eqn
-equation_context: Callable[[], Any] = core.JaxprEqnContext
-add_any_p = ad_util.add_any_p
+equation_context: Callable[[], Any] = private.JaxprEqnContext
+add_any_p = core.primitives.add_jaxvals_p
 
 
 def is_jaxpr(value: Any) -> bool:
@@ -39,7 +40,7 @@ def close(jaxpr: Any) -> ClosedJaxpr:
     """Constants whose values are kept elsewhere, as other libraries' primitives do, become the first inputs."""
     if isinstance(jaxpr, _Closed):
         return jaxpr
-    return _Closed(pe.convert_constvars_jaxpr(jaxpr) if jaxpr.constvars else jaxpr, ())
+    return _Closed(private.convert_constvars_jaxpr(jaxpr) if jaxpr.constvars else jaxpr, ())
 
 
 def expanded(jaxpr: ClosedJaxpr) -> ClosedJaxpr:
@@ -49,7 +50,7 @@ def expanded(jaxpr: ClosedJaxpr) -> ClosedJaxpr:
     """
     if not jaxpr.jaxpr.is_high or any(aval.is_high for aval in (*jaxpr.in_avals, *jaxpr.out_avals)):
         return jaxpr
-    return pe.lower_jaxpr2(jaxpr)
+    return private.lower_jaxpr2(jaxpr)
 
 
 def takes_closed_bodies(primitive: Primitive) -> bool:
@@ -61,7 +62,7 @@ def new_jaxpr(
     constants: Mapping[Var, Any], inputs: list[Var], outputs: list[Any], equations: list[Any], name: str
 ) -> ClosedJaxpr:
     variables = list(constants)
-    found = pe.make_jaxpr_effects(variables, inputs, outputs, equations)
+    found = private.make_jaxpr_effects(variables, inputs, outputs, equations)
     info = core.DebugInfo("jaxshape", name, None, None)
     jaxpr = core.Jaxpr(variables, inputs, outputs, equations, found, info)
     return _Closed(jaxpr, list(constants.values()))
@@ -69,14 +70,14 @@ def new_jaxpr(
 
 def is_literal(value: Any) -> bool:
     """Whether JAX writes this constant into the equations that read it."""
-    return not np.shape(value) or core.is_literalable(value)
+    return not np.shape(value) or private.is_literalable(value)
 
 
 def positional_effects(equation: Any) -> frozenset[Any]:
     """The effects of an equation, with operand positions in place of its variables."""
     return frozenset(
         effect.replace(equation.invars.index(effect.input))
-        if isinstance(effect, effects.JaxprInputEffect) and not isinstance(effect.input, int)
+        if isinstance(effect, private.JaxprInputEffect) and not isinstance(effect.input, int)
         else effect
         for effect in equation.effects
     )
@@ -91,6 +92,12 @@ def call_jaxpr(closed: ClosedJaxpr, *operands: Any) -> list[Any]:
     return core.jaxpr_as_fun(closed)(*operands)
 
 
+def with_zeros(tangents: Sequence[Any], present: Sequence[bool], jaxpr: ClosedJaxpr) -> list[Any]:
+    """A tangent for each output of `jaxpr`: the next of `tangents` where one is `present`, or else a symbolic zero."""
+    rest, pairs = iter(tangents), zip(present, jaxpr.out_avals, strict=True)
+    return [next(rest) if there else Zero(aval.to_tangent_aval()) for there, aval in pairs]
+
+
 def trace(
     fun: Callable[..., Sequence[Any]],
     avals: Sequence[Aval],
@@ -101,14 +108,14 @@ def trace(
 
     Errors speak of the function `like`, and of its arguments by their `names`.
     """
-    source = api_util.fun_sourceinfo(like or fun)
+    source = private.fun_sourceinfo(like or fun)
     info = core.DebugInfo("jit", source, None if names is None else tuple(names), None)
-    jaxpr, _, values = pe.trace_to_jaxpr_dynamic(lu.wrap_init(fun, debug_info=info), list(avals))
+    jaxpr, _, values = trace_to_jaxpr_dynamic(linear_util.wrap_init(fun, debug_info=info), list(avals))
     variables = [*jaxpr.constvars, *jaxpr.invars]
     constants: dict[Var, Any] = {}
     captured: dict[Var, Any] = {}
     for variable, value in zip(variables, values, strict=False):
-        is_constant = isinstance(variable.aval, core.ShapedArray) and not isinstance(value, core.Tracer)
+        is_constant = isinstance(variable.aval, ShapedArray) and not isinstance(value, Tracer)
         (constants if is_constant else captured)[variable] = value
     inputs = [*captured, *variables[len(values) :]]
     info = core.DebugInfo("jit", source, None, None)
@@ -117,7 +124,7 @@ def trace(
 
 
 def is_array(aval: Aval) -> bool:
-    return type(aval) is core.ShapedArray
+    return type(aval) is ShapedArray
 
 
 def is_numeric(aval: Aval) -> bool:
@@ -133,7 +140,7 @@ def is_placed(aval: Aval) -> bool:
     """Whether the type says where its parts live: on explicit mesh axes, or outside device memory."""
     if not is_array(aval):
         return False
-    if aval.memory_space is not core.MemorySpace.Device:
+    if aval.memory_space is not jax.memory.Space.Device:
         return True
     if aval.sharding.mesh.empty:
         return False
@@ -173,7 +180,7 @@ def on_mesh_of(value: Any, other: Any) -> Any:
 
 def _varying(value: Any, axes: frozenset[Any]) -> Any:
     missing = axes - jax.typeof(value).mat.varying
-    return core.pvary(value, tuple(sorted(missing))) if missing else value
+    return private.pvary(value, tuple(sorted(missing))) if missing else value
 
 
 def is_annotated(context: Any) -> bool:
@@ -197,9 +204,11 @@ def plain_callee(primitive: Primitive, params: Mapping[str, Any]) -> Any:
     key = _PLAIN_CALLS.get(primitive.name, "")
     if key not in params or params.get("differentiated"):
         return None
+    if getattr(params.get("inline"), "name", None) == "XLA_LATE":  # XLA is asked to optimize it by itself
+        return None
     shardings = (*params.get("in_shardings", ()), *params.get("out_shardings", ()))
     layouts = (*params.get("in_layouts", ()), *params.get("out_layouts", ()))
-    if any(layouts) or not all(isinstance(sharding, UnspecifiedValue) for sharding in shardings):
+    if any(layouts) or not all(isinstance(sharding, private.UnspecifiedValue) for sharding in shardings):
         return None
     return params[key]
 
@@ -209,13 +218,13 @@ _PURE_MODULES = """
     lax.ann lax.convolution lax.fft lax.lax lax.linalg lax.slicing lax.special lax.windowed_reductions
     lax.control_flow.conditionals lax.control_flow.loops lax.control_flow.solves
 """
-_IMPURE = {"rng_uniform", "optimization_barrier", "create_token", "after_all", "dce_sink", "copy"}
+_IMPURE = {"rng_uniform", "optimization_barrier", "create_token", "after_all", "dce_sink"}
 
 
 @functools.cache
 def pure_primitives() -> frozenset[Primitive]:
     """JAX's own primitives whose results depend on their operands alone, if their bodies' do."""
-    found = {core.pvary_p}
+    found = {private.pvary_p}
     for name in _PURE_MODULES.split():
         with contextlib.suppress(ModuleNotFoundError):  # modules move between versions
             members = vars(importlib.import_module(f"jax._src.{name}")).values()
@@ -229,8 +238,8 @@ def inside(primitive: Primitive, params: Mapping[str, Any]) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         if primitive.name == "shard_map":
             axes = [(name, size) for name, size in params["mesh"].shape.items() if name in manual_axes(params)]
-            stack.enter_context(core.extend_axis_env_nd(axes))
-            stack.enter_context(config._check_vma(params["check_vma"]))
+            stack.enter_context(private.extend_axis_env_nd(axes))
+            stack.enter_context(private.check_vma(params["check_vma"]))
         yield
 
 
@@ -242,13 +251,13 @@ def manual_axes(params: Mapping[str, Any]) -> frozenset[Any]:
 def standard_tracing(x64: bool) -> Iterator[None]:
     """Shields the code of rules from the settings that the user chose for theirs."""
     with (
-        jax.enable_x64(x64 or config.enable_x64.value),
+        jax.enable_x64(x64 or jax.enable_x64.value),
         jax.numpy_rank_promotion("allow"),
         jax.numpy_dtype_promotion("standard"),
         jax.default_matmul_precision(None),
         jax.transfer_guard("allow"),
-        config.check_tracer_leaks(False),
-        core.eval_context(),
+        jax.check_tracer_leaks(False),
+        jax.core.eval_context(),
     ):
         yield
 
@@ -259,7 +268,7 @@ def typed_constant(value: Any, aval: Aval) -> Any:
 
 
 def canonical(value: Any) -> Any:
-    return dtypes.canonicalize_value(value)
+    return private.canonicalize_value(value)
 
 
 def call_flat(fun: Any, operands: Sequence[Any]) -> Sequence[Any]:
@@ -268,29 +277,29 @@ def call_flat(fun: Any, operands: Sequence[Any]) -> Sequence[Any]:
 
 
 def function_name(fun: Callable[..., Any]) -> str:
-    return util.fun_name(fun)
+    return private.fun_name(fun)
 
 
 def positional_parameters(fun: Callable[..., Any]) -> list[str]:
-    signature = api_util.fun_signature(fun)
+    signature = private.fun_signature(fun)
     parameters = signature.parameters.values() if signature else ()
     return [x.name for x in parameters if x.kind in (x.POSITIONAL_ONLY, x.POSITIONAL_OR_KEYWORD)]
 
 
 def is_tracing() -> bool:
-    return not core.trace_state_clean()
+    return not private.trace_state_clean()
 
 
 def evaluate_replacing(closed: ClosedJaxpr, inputs: Sequence[Any], old: Any, new: Any) -> list[Any]:
     """Evaluates a jaxpr with one equation in place of another. Its constants come first among the `inputs`."""
     jaxpr = closed.jaxpr.replace(eqns=[new if eqn is old else eqn for eqn in closed.eqns])
-    return core.eval_jaxpr(jaxpr, inputs[: len(closed.consts)], *inputs[len(closed.consts) :])
+    return jax.core.eval_jaxpr(jaxpr, inputs[: len(closed.consts)], *inputs[len(closed.consts) :])
 
 
 def is_seeking_nan() -> bool:
     """When a jitted function gives a NaN under `jax_debug_nans`, JAX runs it again op by op to find the source."""
-    return (config.debug_nans.value or config.debug_infs.value) and not is_tracing()
+    return (jax.debug_nans.value or jax.debug_infs.value) and not is_tracing()
 
 
 def is_jit_disabled() -> bool:
-    return config.disable_jit.value
+    return bool(jax.config.jax_disable_jit)

@@ -1,7 +1,6 @@
 """The transformations of a primitive that calls a jaxpr, for jax 0.10. Later versions register them on request."""
 
 import functools
-from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -35,19 +34,13 @@ def _check(error: Any, enabled: Any, *operands: Any, call_jaxpr: ClosedJaxpr, **
     return checkify.checkify_jaxpr(call_jaxpr, enabled, error, *operands)
 
 
-def with_zeros(values: Sequence[Any], present: Sequence[bool], jaxpr: ClosedJaxpr) -> list[Any]:
-    rest = iter(values)
-    pairs = zip(present, jaxpr.out_avals, strict=True)
-    return [next(rest) if there else ad.Zero(aval.to_tangent_aval()) for there, aval in pairs]
-
-
 def _jvp(call: Primitive, primals: Any, tangents: Any, *, call_jaxpr: ClosedJaxpr, **params: Any) -> Any:
     present = [type(tangent) is not ad.Zero for tangent in tangents]
     jaxpr, present_out = ad.jvp_jaxpr(call_jaxpr, present, False)
     nonzero = [tangent for tangent in tangents if type(tangent) is not ad.Zero]
     results = call.bind(*primals, *nonzero, call_jaxpr=jaxpr, **params)
     results, tangents_out = split_list(results, [len(present_out)])
-    return results, with_zeros(tangents_out, present_out, call_jaxpr)
+    return results, compat.with_zeros(tangents_out, present_out, call_jaxpr)
 
 
 def _transpose(call: Primitive, cotangents: Any, *operands: Any, call_jaxpr: ClosedJaxpr, **params: Any) -> None:

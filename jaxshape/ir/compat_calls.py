@@ -1,26 +1,26 @@
 """Primitives that call a jaxpr, and that JAX's transformations treat as they would treat the jaxpr itself."""
 
-import contextlib
 import functools
-import importlib
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
-from jax._src import checkify, core
-from jax._src.interpreters import ad, mlir
-from jax._src.util import split_list, subs_list
-from jax.experimental.key_reuse import _core as key_reuse
+from jax.extend import core
+from jax.interpreters import ad, mlir
 
 from jaxshape.ir import compat
+from jaxshape.ir import compat_private as private
 from jaxshape.ir.compat import ClosedJaxpr, Primitive
-from jaxshape.ir.compat_call_rules import register_call_rules, with_zeros
-from jaxshape.ir.compat_devices import Machine, default_machine, device_count, layout_in_module
+from jaxshape.ir.compat_devices import default_machine
 from jaxshape.ir.compat_interpreters import teach_interpreters
-from jaxshape.ir.properties import with_types_of
+from jaxshape.ir.compat_lowering import lower_in_place, machine_of
 
-_call_rules: Any = importlib.import_module("jax._src.lax.eval_jaxpr")
 _HAS_CALL_RULES = compat.VERSION >= (0, 11)
+if _HAS_CALL_RULES:
+    from jax._src.lax.eval_jaxpr import eval_jaxpr_linearize, eval_jaxpr_p  # type: ignore[attr-defined, unused-ignore]
+    from jax.extend.core import register_call_primitive_rules  # type: ignore[attr-defined, unused-ignore]
+else:
+    from jaxshape.ir.compat_call_rules import register_call_rules
 
 
 class Split(NamedTuple):
@@ -33,13 +33,17 @@ class Split(NamedTuple):
 
 
 class CallPrimitive(Primitive):
-    """Binds as `call.bind(*operands, call_jaxpr=closed_jaxpr, **params)`."""
+    """Binds as `call.bind(*operands, call_jaxpr=closed_jaxpr, **params)`.
+
+    Each step that may fail goes through `guard(attempt, original, **params)`, which returns the result of one of them.
+    """
 
     multiple_results = True
     skip_canonicalization = True
 
     def __init__(self, name: str) -> None:
         super().__init__(name)
+        self.guard: Callable[..., Any] = lambda attempt, original, **params: attempt()
         _register_transformations(self)
         self.def_body(lambda machine, call_jaxpr, **params: call_jaxpr)
         self.def_split(lambda split, **params: split)
@@ -50,18 +54,23 @@ class CallPrimitive(Primitive):
 
     def def_body(self, body: Callable[..., ClosedJaxpr]) -> None:
         """`body(machine, call_jaxpr, **params)` gives the jaxpr that runs in place of the call."""
-        self.def_impl(functools.partial(_run, body))
-        _register_lowering(self, functools.partial(_lower, body), cacheable=False)
+        self.def_impl(functools.partial(_run, self, body))
+        _register_lowering(self, functools.partial(_lower, self, body), cacheable=False)
 
     def def_split(self, adjust: Callable[..., Split]) -> None:
         """`adjust(split, constants, **params)` may move work between the two halves of a reverse-mode derivative."""
-        ad.primitive_linearizations[self] = functools.partial(_linearize, self, adjust)
+        private.primitive_linearizations[self] = functools.partial(_linearize, self, adjust)
 
     def bind_with_trace(self, trace: Any, args: Any, avals: Any, params: Any, /) -> Any:
-        if type(trace).__module__.startswith(("jax._src.", "jaxshape.")):
-            return super().bind_with_trace(trace, args, avals, params)
-        with core.set_current_trace(trace):  # another library's interpreter has no rule for this call
-            return core.jaxpr_as_fun(params["call_jaxpr"])(*args)
+        def dissolved() -> list[Any]:
+            with core.set_current_trace(trace):
+                return _evaluate(params["call_jaxpr"], args)
+
+        if not type(trace).__module__.startswith(("jax._src.", "jaxshape.")):
+            return dissolved()  # another library's interpreter has no rule for this call
+        bound = functools.partial(super().bind_with_trace, trace, args, avals, params)
+        is_run = type(trace).__name__ == "EvalTrace"  # a call that has run must not run again
+        return bound() if is_run else self.guard(bound, dissolved, **params)
 
 
 def _register_lowering(primitive: Primitive, lower: Callable[..., Any], **settings: Any) -> None:
@@ -83,47 +92,42 @@ def tied(value: Any, *arguments: Any) -> Any:
     return _tie_p.bind(value, *jax.tree.leaves(arguments))
 
 
-def _run(body: Callable[..., ClosedJaxpr], *operands: Any, **params: Any) -> list[Any]:
-    return core.jaxpr_as_fun(body(default_machine(), **params))(*operands)
-
-
-def _lower(body: Callable[..., ClosedJaxpr], ctx: Any, *operands: Any, **params: Any) -> Any:
-    """Emits the body in place, so that a body left as it is gives the very module that `jax.jit` gives."""
-    module = ctx.module_context
-    devices = device_count(module.axis_context)
-    layout = layout_in_module(operands, ctx.avals_out) if devices > 1 else None
-    closed = body(Machine(tuple(ctx.platforms or module.platforms), devices, layout), **params)
-    jaxpr = closed.jaxpr
-    constants = [
-        mlir._ir_constant(value, const_lowering=ctx.const_lowering, aval=variable.aval)
-        for value, variable in zip(closed.consts, jaxpr.constvars, strict=True)
-    ]
-    # Rules may bring in an operation, such as `argmin`, that JAX lowers by tracing more code.
-    with contextlib.nullcontext() if closed is params["call_jaxpr"] else with_types_of(closed):
-        results, tokens = mlir.jaxpr_subcomp(
-            module,
-            jaxpr,
-            ctx.name_stack,
-            ctx.tokens_in,
-            constants,
-            *operands,
-            dim_var_values=ctx.dim_var_values,
-            const_lowering=ctx.const_lowering,
-            outer_traceback=ctx.traceback,
-        )
-    ctx.set_tokens_out(tokens)
+def _run(call: CallPrimitive, body: Callable[..., ClosedJaxpr], *operands: Any, **params: Any) -> list[Any]:
+    """Runs the call op by op: outside any `jit`, or when JAX looks for the operation that made a NaN."""
+    original = params["call_jaxpr"]
+    chosen = lambda: original if compat.is_seeking_nan() else body(default_machine(), **params)
+    closed = call.guard(chosen, lambda: original, **params)
+    results, seen = _evaluate(closed, operands), set(map(id, (*operands, *closed.consts)))
+    for place, result in enumerate(results if closed is not original else ()):
+        if id(result) in seen:  # rules take a copy for its source, but the caller may donate one and keep the other
+            results[place] = jax.numpy.copy(result)
+        seen.add(id(result))
     return results
 
 
+def _evaluate(closed: ClosedJaxpr, operands: Sequence[Any]) -> list[Any]:
+    """Unlike `jaxpr_as_fun`, this leaves `jax_debug_nans` on."""
+    return list(jax.core.eval_jaxpr(closed.jaxpr, closed.consts, *operands))
+
+
+def _lower(call: CallPrimitive, body: Callable[..., ClosedJaxpr], ctx: Any, *operands: Any, **params: Any) -> Any:
+    original = params["call_jaxpr"]
+
+    def rewritten() -> Any:
+        closed = body(machine_of(ctx, operands), **params)
+        return lower_in_place(ctx, closed, operands, is_rewritten=closed is not original)
+
+    return call.guard(rewritten, lambda: mlir.lower_fun(core.jaxpr_as_fun(original))(ctx, *operands), **params)
+
+
 def _register_transformations(call: CallPrimitive) -> None:
-    key_reuse.key_reuse_signatures[call] = key_reuse.dynamic_key_reuse_signature(
-        lambda eqn: key_reuse.jaxpr_type_signature(eqn.params["call_jaxpr"].jaxpr)
+    private.key_reuse_signatures[call] = private.dynamic_key_reuse_signature(
+        lambda eqn: private.jaxpr_type_signature(eqn.params["call_jaxpr"].jaxpr)
     )
     if _HAS_CALL_RULES:
-        _call_rules.register_call_primitive_rules(call)
-        checkify.error_checks[call] = lambda *args, call_jaxpr, **_: checkify.error_checks[_call_rules.eval_jaxpr_p](
-            *args, call_jaxpr=call_jaxpr
-        )
+        register_call_primitive_rules(call)
+        check = private.error_checks[eval_jaxpr_p]
+        private.error_checks[call] = lambda *args, call_jaxpr, **_: check(*args, call_jaxpr=call_jaxpr)
     else:
         register_call_rules(call)
 
@@ -138,23 +142,24 @@ def _linearize(
     **params: Any,
 ) -> Any:
     layout: Any
-    forward, layout, present_out, sources, linear = ad.linearize_jaxpr(call_jaxpr, present, is_vjp=is_vjp)
+    forward, layout, present_out, sources, linear = private.linearize_jaxpr(call_jaxpr, present, is_vjp=is_vjp)
     if _HAS_CALL_RULES:
         _, plain, structured = layout.unpack()
         if len(structured):
-            return _call_rules.eval_jaxpr_linearize(call, is_vjp, present, *primals, call_jaxpr=call_jaxpr, **params)
+            return eval_jaxpr_linearize(call, is_vjp, present, *primals, call_jaxpr=call_jaxpr, **params)
     split = Split(forward, linear, len(plain) if _HAS_CALL_RULES else layout, sources)
     operands = [*call_jaxpr.consts, *primals]
     if is_vjp:
         split = adjust(split, constants=call_jaxpr.consts, **params)
-    results, saved = split_list(call.bind(*primals, call_jaxpr=split.forward, **params), [len(present_out)])
-    residuals = subs_list(split.sources, operands, saved)
+    outputs = call.bind(*primals, call_jaxpr=split.forward, **params)
+    results, saved = outputs[: len(present_out)], iter(outputs[len(present_out) :])
+    residuals = [next(saved) if source is None else operands[source] for source in split.sources]
 
     def push_forward(residuals: Any, *tangents: Any) -> list[Any]:
         tangents = tangents[len(tangents) - len(present) :]  # newer versions put empty structured residuals first
         nonzero = [ad.instantiate_zeros(x) for x, there in zip(tangents, present, strict=True) if there]
         results = call.bind(*residuals, *nonzero, call_jaxpr=split.linear, **params)
-        return with_zeros(results, present_out, call_jaxpr)
+        return compat.with_zeros(results, present_out, call_jaxpr)
 
     if _HAS_CALL_RULES:
         return results, present_out, residuals, structured.update([]).unflatten(), push_forward

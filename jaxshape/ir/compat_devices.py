@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 from jax import jit
-from jax._src import core, dispatch
-from jax._src import mesh as meshes
-from jax._src.lib.mlir import ir
-from jax._src.lib.mlir.dialects import sdy
+from jax.extend.core import jaxpr_as_fun
+from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import sdy
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from jaxshape.ir import compat
+from jaxshape.ir import compat_private as private
 from jaxshape.ir.compat import ClosedJaxpr
 from jaxshape.ir.properties import with_types_of
 
@@ -72,7 +72,7 @@ def layout_in_module(operands: Sequence[Any], results: Sequence[compat.Aval]) ->
     if not all(compat.is_array(x) for x in results):
         return None
     shapes = [tuple(x.shape) for x in function.type.results if isinstance(x, ir.RankedTensorType)]
-    if not all(x in places for x in sources) or shapes != [core.physical_aval(x).shape for x in results]:
+    if not all(x in places for x in sources) or shapes != [private.physical_aval(x).shape for x in results]:
         return None
     given, wanted = (
         [_from_attributes(x) for x in function.attributes[name]] if name in function.attributes else []
@@ -129,15 +129,15 @@ def lower_alone(jaxpr: ClosedJaxpr, layout: Layout | None) -> Any:
         for aval, placement in zip(jaxpr.in_avals, layout.arguments, strict=True)
     ]
     results = list(map(sharding, jaxpr.out_avals, layout.results))
-    with core.eval_context(), with_types_of(jaxpr):
-        return jit(core.jaxpr_as_fun(jaxpr), out_shardings=results).lower(*arguments)
+    with jax.core.eval_context(), with_types_of(jaxpr):
+        return jit(jaxpr_as_fun(jaxpr), out_shardings=results).lower(*arguments)
 
 
 def _mesh(placement: Placement, aval: compat.Aval, jaxpr: ClosedJaxpr) -> Mesh:
     """Any order of the devices gives the same transfers, but all meshes of one program must have the same."""
     names, sizes = zip(*placement.mesh, strict=True)
-    inner = (getattr(x, "mesh", None) for x, _ in dispatch.get_intermediate_shardings(jaxpr.jaxpr))
-    known = [x for x in (meshes.get_concrete_mesh(), *inner) if isinstance(x, Mesh) and not x.empty]
+    inner = (getattr(x, "mesh", None) for x, _ in private.get_intermediate_shardings(jaxpr.jaxpr))
+    known = [x for x in (private.get_concrete_mesh(), *inner) if isinstance(x, Mesh) and not x.empty]
     devices = known[0].devices if known else np.array(jax.devices()[: math.prod(sizes)])
     typed = aval.sharding.mesh
     types = typed.axis_types if typed.axis_names == names else (AxisType.Auto,) * len(names)

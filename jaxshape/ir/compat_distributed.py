@@ -5,24 +5,26 @@ from collections.abc import Iterator
 from typing import Any
 
 import jax
-from jax._src import core, distributed
+from jax.extend.core import nonempty_axis_env_DO_NOT_USE
+
+from jaxshape.ir.compat_private import distributed_state
 
 
 @contextlib.contextmanager
 def on_one_device(device: Any) -> Iterator[None]:
     """Computes at once and on this device alone, whatever is being traced, and under whatever mesh."""
-    with core.eval_context(), jax.set_mesh(None), jax.default_device(device), jax.transfer_guard("allow"):
+    with jax.core.eval_context(), jax.set_mesh(None), jax.default_device(device), jax.transfer_guard("allow"):
         yield
 
 
 def is_on_a_shard() -> bool:
     """Whether this is the body of a `shard_map`, whose values and collectives need the other devices."""
-    return bool(core.get_axis_env().axis_sizes)
+    return nonempty_axis_env_DO_NOT_USE()
 
 
 def lookup(key: str) -> str | None:
     """What some process has proposed under this key."""
-    client = distributed.global_state.client
+    client = distributed_state.client
     try:
         return client and client.key_value_try_get(f"jaxshape/{key}")
     except jax.errors.JaxRuntimeError as error:
@@ -33,7 +35,7 @@ def lookup(key: str) -> str | None:
 
 def propose(key: str, value: str) -> str:
     """The value that was proposed first, by any process."""
-    client = distributed.global_state.client
+    client = distributed_state.client
     if client is None:
         return value
     try:

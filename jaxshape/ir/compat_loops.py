@@ -4,12 +4,15 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import jax
-from jax._src.effects import control_flow_allowed_effects
+
+from jaxshape.ir.compat_private import control_flow_allowed_effects
 
 T = TypeVar("T")
 
 # Since 0.11, `scan` groups its operands with flat trees where it used to count them.
 _HAS_FLAT_TREES = jax.__version_info__ >= (0, 11)
+if _HAS_FLAT_TREES:
+    from jax._src.flattree import nones, pack  # type: ignore[import-not-found, unused-ignore]
 
 
 class ScanLayout(NamedTuple):
@@ -42,8 +45,6 @@ def scan_layout(params: Mapping[str, Any]) -> ScanLayout:
 def scan_layout_params(*, num_consts: int, num_carry: int, num_xs: int, num_ys: int) -> dict[str, Any]:
     """What a scan needs beside `jaxpr`, `length`, `reverse` and `unroll`."""
     if _HAS_FLAT_TREES:
-        from jax._src.flattree import nones, pack  # type: ignore[import-not-found, unused-ignore]
-
         return {
             "ft_in": pack((nones(num_consts), nones(num_carry), nones(num_xs))),
             "ft_out": pack((nones(num_carry), nones(num_ys))),

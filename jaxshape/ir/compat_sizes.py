@@ -7,16 +7,19 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax._src import core, hijax, util
+from jax._src import hijax
 from jax.extend.core import unsafe_am_i_under_a_jit_DO_NOT_USE
+
+from jaxshape.ir import compat_private as private
 
 # An operation as an object that holds its own types, as `searchsorted` and `ldexp` are since 0.12.
 HighLevelPrimitive: Any = getattr(hijax, "HiPrim", None) or vars(hijax)["VJPHiPrimitive"]
+_variables = private.SymbolicSize._get_vars
 
 
 def size_variables(size: Any) -> set[str]:
     """The names of the variables in a size."""
-    return size._get_vars() if jax.export.is_symbolic_dim(size) else set()
+    return _variables(size) if jax.export.is_symbolic_dim(size) else set()
 
 
 def evaluate_size(size: Any, values: Mapping[str, Any]) -> Any:
@@ -43,8 +46,8 @@ def _evaluate_factor(factor: Any, values: Mapping[str, Any]) -> Any:
     operations: dict[str, Any] = {
         "floordiv": operator.floordiv,
         "mod": operator.mod,
-        "max": jax.numpy.maximum if traced else core.max_dim,
-        "min": jax.numpy.minimum if traced else core.min_dim,
+        "max": jax.numpy.maximum if traced else jax.core.max_dim,
+        "min": jax.numpy.minimum if traced else jax.core.min_dim,
     }
     return operations[factor.operation](a, b)
 
@@ -68,7 +71,7 @@ def holder_of_functions(eqn: Any) -> str | None:
 
 def cached_as_traces_are(fun: Callable[..., Any]) -> Any:
     """By the arguments and by settings such as 64-bit mode, and until `jax.clear_caches`."""
-    return util.cache(max_size=4096)(fun)
+    return private.cache(max_size=4096)(fun)
 
 
 def is_staging() -> bool:

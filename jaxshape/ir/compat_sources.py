@@ -5,8 +5,9 @@ import os
 from typing import Any
 
 import jax
-from jax._src import source_info_util
+from jax.extend import source_info_util
 
+from jaxshape.ir import compat_private as private
 from jaxshape.ir.compat import close
 
 no_source_info = source_info_util.new_source_info
@@ -22,9 +23,9 @@ def user_frame(source_info: Any) -> Any:
     for code, instruction in zip(*source_info.traceback.raw_frames(), strict=True) if source_info.traceback else ():
         if code.co_filename.startswith(_ENTRY):
             break
-        if source_info_util.is_user_filename(code.co_filename) and not is_installed(code.co_filename):
-            return source_info_util.raw_frame_to_frame(code, instruction)
-    return source_info_util.user_frame(source_info.traceback)
+        if private.is_user_filename(code.co_filename) and not is_installed(code.co_filename):
+            return private.raw_frame_to_frame(code, instruction)
+    return private.user_frame(source_info.traceback)
 
 
 def is_installed(filename: str) -> bool:

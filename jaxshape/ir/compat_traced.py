@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
-from jax._src.sharding_impls import UnspecifiedValue
 
 from jaxshape.ir.compat import ClosedJaxpr, Tracer, expanded
 from jaxshape.ir.compat_devices import Layout, Machine, default_machine, placement_of
+from jaxshape.ir.compat_private import UnspecifiedValue
 
 
 @dataclass(frozen=True)

@@ -40,6 +40,7 @@ class Origin:
     caller: "Origin | None" = None  # the call that held it, before that was inlined
     callee: str = ""  # the name of that call
     in_library: bool = False  # JAX caches its functions' traces, so their lines are those of another call
+    scope: str = ""  # what that call adds to the names in a profile, such as `jit(encoder)`
 
     @classmethod
     def unknown(cls) -> "Origin":
@@ -63,4 +64,5 @@ class Origin:
             return self.source_info
         outer = self.caller.inlined_source_info
         traceback = (outer if self.in_library else self.source_info).traceback
-        return outer.replace(traceback=traceback, name_stack=outer.name_stack + self.source_info.name_stack)
+        names = outer.name_stack.extend(self.scope) if self.scope else outer.name_stack
+        return outer.replace(traceback=traceback, name_stack=names + self.source_info.name_stack)

@@ -13,6 +13,7 @@ from jax import lax
 from jaxshape.ir import compat
 from jaxshape.ir.compat import Primitive
 from jaxshape.ir.compat_params import KNOWN_PARAMS, RESTRICTING_PARAMS
+from jaxshape.ir.precision import is_ordinary_product
 
 _ELEMENTWISE = """
     abs acos acosh add and asin asinh atan atan2 atanh bessel_i0e bessel_i1e cbrt ceil clamp clz complex conj
@@ -100,8 +101,8 @@ def with_types_of(jaxpr: Any) -> contextlib.AbstractContextManager[Any]:
 
 def has_ordinary_params(primitive: Primitive, params: Mapping[str, Any]) -> bool:
     """Whether the parameters ask for nothing beyond what rules take the primitive to mean."""
-    if primitive is lax.dot_general_p and not isinstance(params["precision"], tuple | None):
-        return False  # an algorithm of its own
+    if primitive is lax.dot_general_p and not is_ordinary_product(params):
+        return False
     if primitive is lax.broadcast_in_dim_p and sorted(axes := list(params["broadcast_dimensions"])) != axes:
         return False  # it permutes axes too, on which JAX's evaluation and its lowering disagree
     if _owners().get(primitive.name, primitive) is not primitive:
@@ -114,7 +115,7 @@ def has_ordinary_params(primitive: Primitive, params: Mapping[str, Any]) -> bool
 
 @functools.cache
 def _owners() -> dict[str, Primitive]:
-    return {primitive.name: primitive for primitive in (*compat.pure_primitives(), lax.copy_p)}
+    return {primitive.name: primitive for primitive in compat.pure_primitives()}
 
 
 def is_broadcast(x: Any) -> bool:

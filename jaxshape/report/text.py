@@ -1,8 +1,7 @@
 """Wording that the reports and the error messages share."""
 
-import difflib
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 
 from jaxshape.ir.origin import Source
 from jaxshape.rewrite.context import Rewrite
@@ -28,7 +27,3 @@ def described(rewrite: Rewrite) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
-def suggestion(name: str, known: Iterable[str], cutoff: float = 0.6) -> str:
-    return "".join(f" Did you mean {match!r}?" for match in difflib.get_close_matches(name, known, 1, cutoff))

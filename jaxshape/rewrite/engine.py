@@ -17,6 +17,7 @@ from jaxshape.rewrite.errors import OptimizationError, Refusal
 from jaxshape.rewrite.rule import Rule
 
 MAX_SWEEPS = 64
+MAX_TURNS = 6  # in which one graph rule changes a graph. More would make the time grow with the square of the depth
 MAX_GROWTH = 50  # times the nodes of a graph, beyond the first `_SMALL`
 MAX_NESTING = 64  # loops and branches inside each other
 MAX_USER_REWRITES = 4  # for each node of a graph, beyond the first `_FEW`
@@ -44,13 +45,15 @@ class Engine:
         limit = max(_SMALL, MAX_GROWTH * len(graph.nodes))
         start, most_by_users = self._by_users[self.context.enclosing], _FEW + MAX_USER_REWRITES * len(graph.nodes)
         seen: dict[Rule, Graph] = {}  # the last graph in which each rule found nothing
+        turns: Counter[Rule] = Counter()
         for _ in range(MAX_SWEEPS):
             swept = self._sweep(graph)
             if swept is graph:
                 for rule in self._graph_rules:
-                    if seen.get(rule) is not swept:
+                    if seen.get(rule) is not swept and turns[rule] < MAX_TURNS:
                         seen[rule] = swept
                         swept = self._rewrite_graph(rule, swept)
+                        turns[rule] += swept is not seen[rule]
                 if swept is graph:
                     return graph
             graph = swept

@@ -8,8 +8,7 @@ from typing import Any, Literal, get_args
 
 import jax.numpy as jnp
 import numpy as np
-
-from jaxshape.ir.compat import Primitive
+from jax.extend.core import Primitive
 
 Numerics = Literal["exact", "real", "fast"]
 Gain = Literal["certain", "estimated", "none"]

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxshape.analysis.sizes import known_equal, known_nonempty, same_shape, size_as
+from jaxshape.analysis.structure import product_places
 from jaxshape.ir.properties import ELEMENTWISE, REDUCTIONS, is_broadcast, other_axes
 from jaxshape.rewrite.rule import rule
 from jaxshape.rewrite.values import Value
@@ -73,6 +74,26 @@ def compute_before_broadcast(x: Value) -> Any:
     if x.primitive in (lax.select_n_p, lax.clamp_p):  # they do not broadcast their operands
         small = [jnp.broadcast_to(operand, [x.shape[axis] for axis in kept]) for operand in small]
     return lax.broadcast_in_dim(x.primitive.bind(*small, **x.params), x.shape, kept)
+
+
+@rule(
+    lax.dot_general_p,
+    numerics="real",
+    gain="estimated",
+    fires=(lambda x, w: jnp.broadcast_to(x, (64, 32)) @ w, "f32[32]", "f32[32, 32]"),
+    skips=(lambda x, w: jnp.broadcast_to(x[:, None], (64, 32)) @ w, "f32[64]", "f32[32, 32]"),
+)
+def multiply_before_broadcast(product: Value) -> Any:
+    """Equal rows of a factor give equal rows of the product, so one of them is multiplied."""
+    operands = product.inputs
+    for side, x in enumerate(operands):
+        batch = product.dimension_numbers[1][side]
+        copied = set(product_places(product.node, side)).difference(batch, _varying_axes(x))
+        if _is_copying(x) and copied and known_nonempty(x.shape):
+            shape = [1 if axis in copied else size for axis, size in enumerate(x.shape)]
+            operands[side] = lax.broadcast_in_dim(_essence(x), shape, _varying_axes(x))
+    if not all(same_shape(new.shape, old.shape) for new, old in zip(operands, product.inputs, strict=True)):
+        return jnp.broadcast_to(lax.dot_general_p.bind(*operands, **product.params), product.shape)
 
 
 def _reduce_essence(x: Value) -> tuple[Any, list[int]]:

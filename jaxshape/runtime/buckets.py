@@ -32,6 +32,7 @@ class Compiler:
     rewrite: Callable[[ClosedJaxpr], ClosedJaxpr]
     jit: Callable[..., Callable[..., Any]]
     warn: Callable[[str], None]
+    guard: Callable[..., Any]  # `guard(attempt, original)` returns the result of the second if the first fails
     assumptions: Assumptions
 
 
@@ -42,20 +43,27 @@ class BucketedProgram:
         self.jaxpr, self.compiler = jaxpr, compiler
         self._donated = [i for i, is_donated in enumerate(donated) if is_donated]
         self._compiled: dict[Hashable, Callable[..., Any]] = {}
+        self._traced: set[Hashable] = set()
         self._derived: dict[Hashable, BucketedProgram] = {}
 
     def __call__(self, values: Mapping[str, int], args: Sequence[Any]) -> list[Any]:
         return bucketed_p.bind(*args, program=self, values=tuple(values.items()))
 
     def execute(self, values: Mapping[str, int], args: Sequence[Any]) -> list[Any]:
+        at_exact_sizes = lambda *args: specialize.run_at(self.jaxpr, values, args)
+        exact = lambda: self._compile(tuple(values.items()), at_exact_sizes)(*args)
+        return self.compiler.guard(lambda: self._padded_call(values, args) or exact, lambda: exact)()
+
+    def _padded_call(self, values: Mapping[str, int], args: Sequence[Any]) -> Callable[[], list[Any]] | None:
+        """What runs the first form that can be masked, or None if there is none."""
         buckets = self.compiler.capacities(values)
         for form in self._forms:
             try:
-                return self._execute_padded(form, values, buckets, args)
+                return self._padded_call_of(form, values, buckets, args)
             except UnmaskableError as error:
                 cause = str(error)
         self.compiler.warn(cause)
-        return self._compile(tuple(values.items()), lambda *args: specialize.run_at(self.jaxpr, values, args))(*args)
+        return None
 
     def derive(self, key: Hashable, fun: Callable[..., Any], types: Sequence[Any], values: Values) -> "BucketedProgram":
         """The program of `fun`, which transforms this one in the way that `key` names."""
@@ -86,20 +94,28 @@ class BucketedProgram:
             return [MaskedProgram(self.jaxpr)]
         return [MaskedProgram(jaxpr) for jaxpr in dict.fromkeys([self.compiler.rewrite(plain), self.jaxpr])]
 
-    def _execute_padded(
+    def _padded_call_of(
         self, form: MaskedProgram, values: Mapping[str, int], buckets: Mapping[str, int], args: Sequence[Any]
-    ) -> list[Any]:
+    ) -> Callable[[], list[Any]]:
         capacities, padded = {**values, **buckets}, list(args)
         form.check(values, capacities)
         for i, aval in enumerate(self.jaxpr.in_avals):
             if axes := [a for a, size in enumerate(aval.shape) if size_variables(size) & buckets.keys()]:
                 host.check_placement(args[i], axes)
                 padded[i] = host.pad(args[i], _shape_at(aval, capacities))
-        compiled = self._compile((form, *capacities.items()), functools.partial(form.run, capacities))
-        results = compiled(*padded, {name: values[name] for name in buckets})
+        key, extents = (form, *capacities.items()), {name: values[name] for name in buckets}
+        compiled = self._compile(key, functools.partial(form.run, capacities))
+        if key not in self._traced:  # masking may fail, and must do so before anything is donated
+            compiled.trace(*padded, extents)
+            self._traced.add(key)
         shapes = [_shape_at(aval, values) for aval in self.jaxpr.out_avals]
-        with with_types_of(self.jaxpr):
-            return list(map(host.trim, results, shapes))
+
+        def call() -> list[Any]:
+            results = compiled(*padded, extents)
+            with with_types_of(self.jaxpr):
+                return list(map(host.trim, results, shapes))
+
+        return call
 
     def _compile(self, key: Hashable, fun: Callable[..., Any]) -> Callable[..., Any]:
         if key not in self._compiled:

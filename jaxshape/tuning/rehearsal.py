@@ -18,7 +18,7 @@ from jaxshape.ir.properties import bodies
 from jaxshape.measure.call import Call
 
 WHILE_TRIPS = 4  # on made-up data, the loop's own condition might never be met
-_HARMLESS = {"optimization_barrier", "copy", "rng_uniform", "create_token", "after_all"}
+_HARMLESS = {"optimization_barrier", "rng_uniform", "create_token", "after_all"}
 _ON_REFS = {"new_ref", "empty_ref", "free_ref", "freeze", "get", "swap", "addupdate"}  # the refs are copies
 _CALLS = {"jit", "remat2", "keep", "optimized", "custom_linear_solve"}
 

@@ -12,8 +12,9 @@ from jaxshape.analysis.constants import uniform_value
 from jaxshape.analysis.sizes import known_equal, known_nonempty, same_shape
 from jaxshape.ir import compat
 from jaxshape.ir.graph import Node
+from jaxshape.ir.precision import precision_of
 from jaxshape.passes.contractions import blocks, selections
-from jaxshape.passes.contractions.terms import Derived, Draft, Sum, Term, aligned, constant, highest, is_widening
+from jaxshape.passes.contractions.terms import Derived, Draft, Sum, Term, aligned, constant, is_widening
 
 _FLOATS = ("bfloat16", "float16", "float32", "float64", "complex64", "complex128")
 
@@ -128,7 +129,7 @@ def _dot(node: Node, draft: Draft) -> Term | None:
     out = [left_axes[axis] for axis in left_batch]
     out += [index for axis, index in enumerate(left_axes) if axis not in shared.values()]
     out += [index for axis, index in enumerate(right_axes) if axis not in shared]
-    return draft.term(out, highest(*node.precision or ()))
+    return draft.term(out, precision_of(node.params))
 
 
 def _pointwise_convolution(node: Node, draft: Draft) -> Term | None:
@@ -142,7 +143,7 @@ def _pointwise_convolution(node: Node, draft: Draft) -> Term | None:
         arranged = lambda axes, spec: [axes[at] for at in np.argsort(spec)]
         draft.add(image, arranged([batch, inputs, *pixels], specs.lhs_spec))
         draft.add(kernel, arranged([outputs, inputs, *[None] * len(pixels)], specs.rhs_spec))
-        return draft.term(arranged([batch, outputs, *pixels], specs.out_spec), highest(*node.precision or ()))
+        return draft.term(arranged([batch, outputs, *pixels], specs.out_spec), precision_of(node.params))
 
 
 def _sum(node: Node, draft: Draft) -> Term:
@@ -170,7 +171,6 @@ def _select(node: Node, draft: Draft) -> Term | None:
 _DEFINITIONS: dict[str, Callable[[Node, Draft], Term | None]] = {
     "reshape": _view,
     "squeeze": _view,
-    "copy": _view,
     "convert_element_type": _view,  # for these two, `regions` looks at the operand
     "conj": _view,
     "transpose": _transpose,

@@ -12,6 +12,7 @@ from jax import lax
 
 from jaxshape.analysis.cost import Cost, CostModel
 from jaxshape.analysis.sizes import Size, is_static, size_as
+from jaxshape.ir.precision import as_argument
 from jaxshape.passes.contractions.terms import Indices, Selector, View
 
 _RUN = 4096  # terms that a scatter adds in a row
@@ -160,8 +161,8 @@ class Steps:
         batch = tuple(index for index in a.indices if index in b.indices and index not in inner)
         rows, columns = ([x for x in p.indices if x not in (*batch, *inner)] for p in (a, b))
         numbers: Any = [[[x.indices.index(index) for index in group] for x in (a, b)] for group in (inner, batch)]
-        # With the parameters that `jax.numpy` gives, so that a product which the program has already is one node.
-        compute = lambda x, y: lax.dot_general(x, y, numbers, self.precision, preferred_element_type=self.dtype)
+        precision = as_argument(self.precision)
+        compute = lambda x, y: lax.dot_general(x, y, numbers, precision, preferred_element_type=self.dtype)
         work = self.model.product(
             self.count(batch), self.count(rows), self.count(inner), self.count(columns), self.dtype
         )

@@ -13,11 +13,11 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from jaxshape.analysis.sizes import Size, known_equal, known_zero
 from jaxshape.ir.builder import Builder
 from jaxshape.ir.graph import Node
+from jaxshape.ir.precision import Precision, highest
 
 Indices = tuple[int, ...]
 Axis = Any  # the index that runs along it, several of them, or None for a size of 1
@@ -67,7 +67,7 @@ class Term:
     factors: tuple[Factor, ...]
     out: Indices
     dtype: Any
-    precision: lax.Precision | None = None  # the highest that any of its sums had
+    precision: Precision | None = None  # the highest that any of its sums had
 
     @functools.cached_property
     def summed(self) -> frozenset[int]:
@@ -241,10 +241,6 @@ def conjugated(term: Term) -> Term:
     return replace(term, factors=tuple(Factor(conjugate(source), indices) for source, indices in term.factors))
 
 
-def highest(*precisions: lax.Precision | None) -> lax.Precision | None:
-    return max(filter(None, precisions), key=lambda precision: precision.value, default=None)
-
-
 def _holds(dtype: Any, inner: Term) -> bool:
     """Whether `inner` may be computed in `dtype`. Integers of another width would wrap around elsewhere."""
     if dtype == inner.dtype or inner.is_mask or inner.dtype == bool:
@@ -310,7 +306,7 @@ class Draft:
     def add(self, source: Any, axes: Sequence[Axis]) -> None:
         self.factors.append(Factor(source, flat(axes)))
 
-    def term(self, out: Sequence[Axis], precision: lax.Precision | None = None) -> Term:
+    def term(self, out: Sequence[Axis], precision: Precision | None = None) -> Term:
         return Term(self.sizes, covering(self.factors, self.factors), flat(out), self.dtype, precision)
 
 

@@ -53,7 +53,7 @@ def applied(node: Node, operands: Sequence[Formula]) -> Formula | None:
     """None where maths would be no clearer than code."""
     primitive, params = node.operation
     name = primitive.name
-    if name in ("convert_element_type", "copy"):
+    if name == "convert_element_type":
         return operands[0]
     if name in _REGROUPINGS:
         return _regrouped(node, operands[0])
