@@ -118,6 +118,16 @@ def test_a_branch_in_an_inner_jit_counts_for_later_traces():
     assert [optimized(np.ones(n, np.float32), k) for n, k in [(5, 1), (6, 2)]] == [1, 12]
 
 
+@pytest.mark.filterwarnings("error::jaxshape.OptimizationWarning")
+@pytest.mark.parametrize("shift", [1, -2])
+def test_a_remainder_that_jax_hands_on_is_a_size_like_any_other(shift):
+    fun = counted(lambda x: jnp.roll(x, shift, 0))
+    optimized = optimize(fun, shapes=("n, 4",), buckets="pow2")
+    for x in draw("f32[2, 4]", "f32[3, 4]", "f32[5, 4]"):
+        assert_close(optimized(x), np.roll(x, shift, 0), 0)
+    assert fun.traces == 1
+
+
 @pytest.mark.filterwarnings("ignore::jaxshape.OptimizationWarning")
 def test_jax_own_tests_of_parity_count_too():
     loss = lambda x: jnp.abs(jnp.fft.rfft(x)).sum() + jnp.fft.rfftfreq(x.shape[0]).sum() * x[0]

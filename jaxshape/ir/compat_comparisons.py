@@ -7,7 +7,8 @@ for these answers, so its class of sizes gets watching methods for as long as a 
 import contextlib
 import sys
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from types import CodeType, FrameType
 from typing import Any
 
 from jax._src import core
@@ -17,10 +18,12 @@ from jaxshape.ir.compat_sizes import evaluate_size, size_variables
 from jaxshape.ir.specialize import symbolic_sizes
 
 _Size: Any = shape_poly._DimExpr
-_PLAIN = {name: vars(_Size).get(name) for name in ("__eq__", "__ne__", "__bool__")}
+_DIVISIONS = ("__mod__", "__rmod__", "__divmod__", "__rdivmod__")
+_PLAIN = {name: vars(_Size).get(name) for name in ("__eq__", "__ne__", "__bool__", *_DIVISIONS)}
 
 _lock = threading.Lock()
 _watchers: list["Assumptions"] = []
+_remainders: dict[tuple[CodeType, int], Any] = {}  # by the function that took each, and its id
 
 
 class Assumptions:
@@ -34,6 +37,8 @@ class Assumptions:
         with _lock:
             _watchers.append(self)
             _Size.__eq__, _Size.__ne__, _Size.__bool__ = _equal, _unequal, _is_true
+            for name in _DIVISIONS:
+                setattr(_Size, name, _noting_remainder(_PLAIN[name]))
         try:
             yield
         finally:
@@ -52,11 +57,22 @@ class Assumptions:
 
 
 def _restore() -> None:
+    _remainders.clear()
     for name, method in _PLAIN.items():
         if method is None:
             delattr(_Size, name)
         else:
             setattr(_Size, name, method)
+
+
+def _noting_remainder(divide: Any) -> Callable[[Any, Any], Any]:
+    def noting(size: Any, other: Any) -> Any:
+        result = divide(size, other)
+        if isinstance(remainder := result[1] if isinstance(result, tuple) else result, _Size):
+            _remainders[sys._getframe(1).f_code, id(remainder)] = remainder
+        return result
+
+    return noting
 
 
 def _equal(size: Any, other: Any) -> bool:
@@ -76,15 +92,19 @@ def _compare(size: Any, other: Any) -> bool:
         return True
     asker = sys._getframe(2)
     is_comparable = size.scope is other.scope if isinstance(other, _Size) else core.is_constant_dim(other)
-    if is_comparable and _takes_for_proof(asker.f_globals.get("__name__", ""), size):
+    if is_comparable and _takes_for_proof(asker, size):
         for watcher in _watchers.copy():
             watcher.nonzero.setdefault(size - other, f"{asker.f_code.co_filename}:{asker.f_lineno}")
     return False
 
 
-def _takes_for_proof(module: str, size: Any) -> bool:
-    """JAX knows that False means unknown, except where it tests a remainder, as the gradient of `rfft` does."""
+def _takes_for_proof(asker: FrameType, size: Any) -> bool:
+    """JAX knows that False means unknown, except where a function tests a remainder that it took itself.
+
+    The gradient of `rfft` does that. A remainder that is handed on, as by `roll`, is a size like any other.
+    """
+    module = asker.f_globals.get("__name__", "")
     package = module.partition(".")[0]
     if package == "jax" and module not in (core.__name__, shape_poly.__name__):
-        return any(factor.operation == "mod" for term, _ in size._sorted_terms for factor, _ in term._factors)
+        return (asker.f_code, id(size)) in _remainders
     return package not in ("jax", "jaxshape", "opt_einsum")
