@@ -1,5 +1,7 @@
 """Solves, inverses and determinants: what runs, and that it gives what was written."""
 
+import itertools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -13,6 +15,7 @@ import jaxshape
 from jaxshape.analysis.crossovers import crossovers_for
 
 N = 48
+BAD = np.nan, np.inf, -np.inf, 0, -9
 
 
 def normal(*shape, seed=0):
@@ -328,6 +331,42 @@ def test_tiny_failures_stay_in_their_own_matrix():
     rewritten(fun, a)
 
 
+def _spoiled(order):
+    """Matrices with one bad entry, for each place and each kind, among sound ones."""
+    a = definite(512, order)
+    for matrix, (row, column, bad) in zip(a, itertools.product(range(order), range(order), BAD), strict=False):
+        matrix[row, column] = bad
+    return a
+
+
+@pytest.mark.parametrize("order", [1, 2, 4])
+@pytest.mark.parametrize("symmetrize_input", [False, True])
+def test_a_tiny_cholesky_fails_where_jax_does(order, symmetrize_input):
+    fun, a = lambda a: cholesky(a, symmetrize_input=symmetrize_input), _spoiled(order)
+    assert "cholesky" not in primitives(rewritten(fun, a))
+
+
+@pytest.mark.parametrize("order", [1, 2, 4])
+def test_tiny_solves_are_finite_where_those_of_jax_are(order):
+    def fun(a, b):
+        solved = [solve_triangular(a, b, lower=x, unit_diagonal=x) for x in (False, True)]
+        return [jnp.isfinite(x).reshape(len(a), -1).all(1) for x in (*solved, solve(a, b), slogdet(a)[1])]
+
+    a, b = _spoiled(order), normal(512, order, 1)
+    assert not {"lu", "triangular_solve"} & set(primitives(rewritten(fun, a, b)))
+
+
+@pytest.mark.parametrize("build", [jnp.diag, lambda d: block_diag(jnp.diag(d[:128]) + 0.01, jnp.diag(d[128:]))])
+def test_a_structured_cholesky_fails_where_jax_does(build):
+    fun, entries = jax.vmap(lambda d: cholesky(build(d))), np.ones((20, 256), np.float32)
+    for row, (place, bad) in zip(entries, itertools.product([0, 9, 128, 255], BAD), strict=True):
+        row[place] = bad
+    assert fired(fun, entries) & {"cholesky_of_diagonal", "cholesky_of_blocks"}
+    got, want = (np.isnan(wrap(fun)(entries)) for wrap in (jaxshape.optimize, jax.jit))
+    assert not (got & ~want).any()  # a NaN behind a structural zero may vanish
+    assert (got[:, 0, 0] == want[:, 0, 0]).all() and (got.any((1, 2)) == want.any((1, 2))).all()
+
+
 def test_tiny_pivots_break_ties_as_lapack_does():
     a = np.random.default_rng(0).integers(-1, 2, (2048, 3, 3)).astype(np.float32)
     rewritten(jax.lax.linalg.lu, a, tolerance=0)
@@ -399,7 +438,7 @@ def test_reading_that_mixes_the_solved_axis_keeps_the_inverse(fun):
 
 
 @pytest.mark.parametrize("build", [jnp.diag, lambda d: block_diag(jnp.diag(d[:128]) + 0.01, jnp.diag(d[128:]))])
-def test_cholesky_keeps_the_rows_before_a_nan_whatever_follows_it(build):
+def test_the_rows_before_a_nan_are_those_of_jax_whatever_follows_it(build):
     fun, entries = lambda d: cholesky(build(d)), np.ones(256, np.float32)
     entries[[9, 200]] = np.nan, -1
     assert fired(fun, entries) & {"cholesky_of_diagonal", "cholesky_of_blocks"}

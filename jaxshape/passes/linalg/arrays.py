@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxshape.analysis.sizes import Shape
+from jaxshape.ir import compat
 
 
 def spread(x: Array, places: Mapping[int, int], shape: Shape) -> Array:
@@ -48,3 +49,11 @@ def not_a_number(dtype: Any) -> Array:
     """What a failed factorization is filled with."""
     is_complex = jnp.issubdtype(dtype, jnp.complexfloating)
     return jnp.asarray(complex(jnp.nan, jnp.nan) if is_complex else jnp.nan, dtype)
+
+
+def fails_on_nan(platform: str) -> bool:
+    """Whether a NaN pivot fails a Cholesky factorization, as LAPACK defines it.
+
+    Before jax 0.12.2 the CPU's kernel was OpenBLAS's, which goes on, and so spoils only what follows the NaN.
+    """
+    return platform != "cpu" or compat.VERSION >= (0, 12, 2)

@@ -12,7 +12,7 @@ from jaxshape.analysis.constants import uniform_value
 from jaxshape.analysis.zeros import envelope, is_diagonal
 from jaxshape.ir.builder import body_graph
 from jaxshape.ir.compat_loops import solver_operands
-from jaxshape.passes.linalg.arrays import block_diagonal, diagonal, diagonal_matrix, not_a_number
+from jaxshape.passes.linalg.arrays import block_diagonal, diagonal, diagonal_matrix, fails_on_nan, not_a_number
 from jaxshape.passes.linalg.solves import Solve, read_solve, solve_rule
 from jaxshape.passes.linalg.systems import Blocks, Dense, Diagonal, Tridiagonal, best_cut, system_of
 from jaxshape.rewrite.rule import rule
@@ -119,8 +119,11 @@ def cholesky_of_diagonal(root: Value) -> Any:
     (matrix,) = root.inputs
     if is_diagonal(matrix) and root.context.model.count(root.shape) >= _DIAGONAL_ROOTS_FROM:
         entries = diagonal(matrix).real
-        is_reached = jnp.cumsum(jnp.isnan(entries), -1) == 0  # a NaN that was given hides what follows it
-        has_failed = jnp.any(is_reached & (entries <= 0), -1)[..., None, None]
+        if fails_on_nan(root.context.model.platform):
+            fails = ~(entries > 0)
+        else:
+            fails = (entries <= 0) & (jnp.cumsum(jnp.isnan(entries), -1) == 0)  # a NaN hides what follows it
+        has_failed = jnp.any(fails, -1)[..., None, None]
         return jnp.where(has_failed, not_a_number(root.dtype), diagonal_matrix(jnp.sqrt(entries).astype(root.dtype)))
 
 
@@ -136,7 +139,9 @@ def cholesky_of_blocks(root: Value) -> Any:
     if cut:
         blocks = matrix[..., :cut, :cut], matrix[..., cut:, cut:]
         first, second = map(lax.linalg.cholesky_p.bind, blocks)
-        # A NaN that was given spoils only what follows it.
-        fails = lambda block, root: jnp.isnan(root[..., :1, :1]) & ~jnp.isnan(block[..., :1, :1])
-        has_failed = fails(blocks[0], first) | (fails(blocks[1], second) & ~jnp.isnan(first[..., -1:, -1:]))
+        if fails_on_nan(root.context.model.platform):
+            has_failed = jnp.isnan(first[..., :1, :1]) | jnp.isnan(second[..., :1, :1])
+        else:  # a NaN that was given spoils only what follows it
+            fails = lambda block, root: jnp.isnan(root[..., :1, :1]) & ~jnp.isnan(block[..., :1, :1])
+            has_failed = fails(blocks[0], first) | (fails(blocks[1], second) & ~jnp.isnan(first[..., -1:, -1:]))
         return jnp.where(has_failed, not_a_number(root.dtype), block_diagonal(first, second))

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxshape.kernels.windows import isolated
+from jaxshape.passes.linalg.arrays import fails_on_nan
 from jaxshape.passes.linalg.solves import Triangle
 
 
@@ -59,7 +60,8 @@ def cholesky(matrix: Array) -> Array:
         for i in range(j, order):
             rest = functools.reduce(lax.sub, map(lax.mul, root[i][:j], root[j][:j]), root[i][j])
             root[i][j] = lax.sqrt(rest) if i == j else lax.div(rest, root[j][j])
-            failures += [rest <= 0] if i == j else []
+            if i == j:
+                failures.append(~(rest > 0) if fails_on_nan("cpu") else rest <= 0)
     has_failed = _computed_once(functools.reduce(operator.or_, failures))
     zero = lax.full_like(root[0][0], 0)
     return jnp.where(
