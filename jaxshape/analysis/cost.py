@@ -26,7 +26,7 @@ _UNKNOWN_TRIPS = 16
 _MOVES = VIEWS | named("iota concatenate pad dynamic_slice split stack unstack bitcast_convert_type")
 FUSED = ELEMENTWISE | _MOVES
 SIMPLE = named("abs add and convert_element_type eq ge gt le lt max min mul ne neg not or select_n square sub xor")
-SLOW = ELEMENTWISE - SIMPLE - named("div integer_pow")  # such as `tanh`, which lose the most if not vectorized
+SLOW = ELEMENTWISE - SIMPLE - named("div integer_pow fma fmuladd")  # such as `tanh`: the worst if not vectorized
 REPEATED = _MOVES | SIMPLE  # XLA computes these again in each kernel that reads them
 _CUBIC = {
     "cholesky": 2,

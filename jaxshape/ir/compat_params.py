@@ -1,8 +1,9 @@
-"""The parameters of JAX's primitives, as of jax 0.10.2, 0.11.2 and 0.12.1. Rules were written knowing of no others."""
+"""The parameters of JAX's primitives, as of jax 0.10.2, 0.11.2 and 0.12.2. Rules were written knowing of no others."""
 
 from collections.abc import Mapping
 
 # A primitive that is not listed has none. `tests/test_unknown.py` shows what a new version has added.
+# `dot_general_ext` is left out, and so stays opaque: no rule knows its block scales or its sparsity.
 _TABLE = """
     approx_top_k: aggregate_to_topk is_max_k k recall_target reduction_dimension reduction_input_size_override;
     argmax argmin: axes index_dtype;
@@ -43,6 +44,7 @@ _TABLE = """
     ormqr: left transpose;
     pad: padding_config;
     platform_index: platforms;
+    polynomial: unroll;
     pvary reduce_and reduce_or reduce_prod reduce_xor: axes;
     qr: full_matrices pivoting use_magma;
     ragged_dot_general: group_offset out_sharding precision preferred_element_type ragged_dot_dimension_numbers;

@@ -21,7 +21,7 @@ _ELEMENTWISE = """
     integer_pow is_finite le le_to lgamma log log1p logistic lt lt_to eq_to max min mul ne neg nextafter not
     one_minus_square or polygamma population_count pow real reduce_precision regularized_incomplete_beta rem round
     rsqrt select_n shift_left shift_right_arithmetic shift_right_logical sign sin sinh sqrt square sub tan tanh xor
-    zeta acospi asinpi atanpi atan2pi cospi sinpi tanpi exp2m1 log2 log2p1
+    zeta acospi asinpi atanpi atan2pi cospi sinpi tanpi exp2m1 log2 log2p1 fma fmuladd polynomial
 """
 
 

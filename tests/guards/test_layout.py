@@ -16,6 +16,12 @@ def _dot(dtype):
     return lambda a, b: lax.dot_general(a, b, (((1,), (0,)), ((), ())), preferred_element_type=dtype)
 
 
+def _max_over_no_axis(x):
+    """JAX's functions skip such a reduction, so the primitive is bound, with the parameters of this version."""
+    (eqn,) = jax.make_jaxpr(lambda x: lax.reduce_max(x, (0,)))(np.zeros(2, x.dtype)).eqns
+    return eqn.primitive.bind(x, **{**eqn.params, "axes": ()})
+
+
 test_split_short_axis = near_misses(
     "split_short_axis",
     xla_unrolls_a_product=Case(lambda x: x.prod(1), "f32[8192, 3]"),
@@ -28,7 +34,7 @@ test_split_short_axis = near_misses(
     other_devices_may_hold_parts=Case(lambda x: x.sum(1), "f32[16384, 3]", devices=2, idle=True),
     there_is_one_component=Case(lambda x: x.max(1), "f32[16384, 1]"),
     a_narrow_float_is_summed_wider=Case(lambda x: lax.reduce_sum(x, (1,)), "bf16[16384, 3]"),
-    nothing_is_reduced=Case(lambda x: lax.reduce_max_p.bind(_gaps(x), axes=()), "f32[256, 3]"),
+    nothing_is_reduced=Case(lambda x: _max_over_no_axis(_gaps(x)), "f32[256, 3]"),
 )
 
 
@@ -120,7 +126,7 @@ NO_PRODUCT = {"dot_general": 0}
 test_reduce_wide_rows = near_misses(
     "reduce_wide_rows",
     a_maximum_that_each_row_reads_is_stored=Case(lambda x: x - x.max(0), WIDE, has={"dynamic_update_slice": 2}),
-    nothing_is_reduced=Case(lambda x: lax.reduce_max_p.bind(x, axes=()), WIDE),
+    nothing_is_reduced=Case(_max_over_no_axis, WIDE),
     the_axes_are_apart=Case(lambda x: x.sum((0, 2)), "f32[4, 4, 4, 20000]"),
     it_was_measured_for_float32=Case(lambda x: x.sum(0), "i32[40, 20000]"),
     a_maximum_is_no_product=Case(lambda x: x.max(0), WIDE, has=NO_PRODUCT),

@@ -288,6 +288,8 @@ _ELEMENTWISE = {
     "sign": lambda x: np.where(x == 0, x, np.sign(x)),
     "select_n": _select,
     "reshard": np.asarray,
+    **dict.fromkeys(["fma", "fmuladd"], lambda x, y, z: _widened(x) * y + z),
+    "polynomial": lambda x, *coefficients: sum(c * _widened(x) ** power for power, c in enumerate(coefficients)),
     "lt_to": lambda a, b: _rank(a) < _rank(b),
     "le_to": lambda a, b: _rank(a) <= _rank(b),
     "shift_left": _shift("u", np.left_shift),
