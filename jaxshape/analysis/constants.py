@@ -25,6 +25,21 @@ def uniform_value(node: Node) -> Any:
     return None
 
 
+def is_hoisted(node: Node) -> bool:
+    """Whether it is a constant that `jax.jit` passes to the executable as an argument.
+
+    JAX chooses those before any rule runs, so an array that a rule computes from one is embedded in the module.
+    Rules therefore leave such work to run time, unless its result is as small as one diagonal.
+    """
+    return node.primitive is constant_p and compat.is_hoisted(node.aval)
+
+
+@analysis
+def reads_hoisted(node: Node) -> bool:
+    """Whether it is a hoisted constant, or is computed from one."""
+    return is_hoisted(node) or any(map(reads_hoisted, node.inputs))
+
+
 def _converted(value: Any, dtype: np.dtype) -> Any:
     """Only where the value stays the same: NumPy and XLA differ on the rest."""
     if np.iscomplexobj(value) or not np.isfinite(value):

@@ -73,6 +73,20 @@ def is_literal(value: Any) -> bool:
     return not np.shape(value) or private.is_literalable(value)
 
 
+def is_hoisted(aval: Aval) -> bool:
+    """Whether a constant of this type becomes an argument of the executable, as large ones do since 0.12.2."""
+    limit = jax.config.values.get("jax_embedded_constants_max_bytes", -1)
+    is_on = jax.config.values.get("jax_use_simplified_jaxpr_constants", True)
+    return is_on and is_numeric(aval) and aval.ndim > 0 and 0 <= limit < aval.size * aval.dtype.itemsize
+
+
+def constant_call(value: Any, aval: Aval) -> Any:
+    """An equation that gives a constant, for a body that can hold none. As a literal it would never be hoisted."""
+    inner = Var(aval)
+    body = new_jaxpr({inner: value}, [], [inner], [], "constant")
+    return new_equation([], [Var(aval)], core.primitives.closed_call_p, {"call_jaxpr": body}, core.no_effects)
+
+
 def positional_effects(equation: Any) -> frozenset[Any]:
     """The effects of an equation, with operand positions in place of its variables."""
     return frozenset(
@@ -229,7 +243,7 @@ def pure_primitives() -> frozenset[Primitive]:
         with contextlib.suppress(ModuleNotFoundError):  # modules move between versions
             members = vars(importlib.import_module(f"jax._src.{name}")).values()
             found |= {member for member in members if isinstance(member, Primitive)}
-    return frozenset(primitive for primitive in found if primitive.name not in _IMPURE)
+    return frozenset(x for x in found if x.name not in _IMPURE and "_async_" not in x.name)  # a start has one end
 
 
 @contextlib.contextmanager

@@ -41,6 +41,9 @@ def to_jaxpr(graph: Graph, name: str = "optimized", inline_constants: bool = Fal
     def write(node: Node, operands: Sequence[Any]) -> Any:
         if node.primitive is result_p:
             return operands[0][node.index]
+        if node.primitive is constant_p and inline_constants and compat.is_hoisted(node.aval):
+            equations.append(compat.constant_call(node.value, node.aval))
+            return equations[-1].outvars[0]
         if node.primitive is constant_p and (inline_constants or compat.is_literal(node.value)):
             return compat.Literal(node.value, node.aval)
         variables = [compat.Var(aval) for aval in node.avals]

@@ -6,6 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import dtypes, lax
 
+from jaxshape.analysis.constants import reads_hoisted
 from jaxshape.analysis.folding import FOLDABLE, is_counted, known_value
 from jaxshape.analysis.sizes import known_empty, same_count
 from jaxshape.ir.properties import ELEMENTWISE, REDUCTIONS, VIEWS, named
@@ -48,7 +49,7 @@ def _folded(x: Value, value: np.ndarray) -> Any:
         return None  # a converted number is how JAX spells a literal, and every analysis reads it as one
     if value.ndim and value.size and value.tobytes() == value.flat[0].tobytes() * value.size:
         return lax.broadcast(x.constant(value.flat[0]), x.shape)
-    return x.constant(value)
+    return None if value.size > 1 and reads_hoisted(x.node) else x.constant(value)
 
 
 @rule(

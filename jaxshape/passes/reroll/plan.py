@@ -8,6 +8,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from jaxshape.analysis.constants import is_hoisted
 from jaxshape.analysis.cost import SIMPLE, CostModel
 from jaxshape.ir.graph import Graph, Node, constant_p
 from jaxshape.ir.properties import VIEWS, named
@@ -30,7 +31,7 @@ class Rows(NamedTuple):
 
 
 class Table(NamedTuple):
-    """Each trip has a constant of its own."""
+    """Each trip has a constant of its own, which the module would hold in any case."""
 
     column: Column
 
@@ -149,7 +150,7 @@ class Planner:
         elif is_invariant(column):
             plan.invariant[column] = None
             self.needed.add(column[0])
-        elif all(node.primitive is constant_p for node in column):
+        elif all(node.primitive is constant_p and not is_hoisted(node) for node in column):
             plan.fed[column] = Table(column)
         else:
             plan.fed[column] = self._rows(plan, column)

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxshape.analysis.constants import reads_hoisted
 from jaxshape.analysis.evaluation import known_array
 from jaxshape.ir import compat
 from jaxshape.ir.properties import COMBINERS, SCATTERS, other_axes
@@ -70,18 +71,21 @@ def scatter_as_gather(scatter: Value, limits: Limits) -> Any:
     places = table.reshape(-1, len(indexed))[:, np.argsort(numbers.scatter_dims_to_operand_dims)].astype(np.int64)
     if (places < 0).any() or (places >= lengths).any():
         return "an index is out of bounds"
-    source = np.full(lengths, -1, np.int32)
+    source: Any = np.full(lengths, -1, np.int32)
     source[tuple(places.T)] = np.arange(len(places))
     if (source >= 0).sum() < len(places):
         return "an index is repeated"
+    if reads_hoisted(indices.node):  # then the table is built at run time, once for the whole batch
+        columns = indices.reshape(-1, len(indexed)).astype(np.int32).T
+        at = tuple(columns[column] for column in np.argsort(numbers.scatter_dims_to_operand_dims).tolist())
+        source = jnp.full(lengths, -1, np.int32).at[at].set(lax.iota(np.int32, len(places)), unique_indices=True)
     before, after = list(numbers.update_window_dims[: indexed[0]]), list(numbers.update_window_dims[indexed[0] :])
     scattered = other_axes(updates.ndim, numbers.update_window_dims)
     rows = lax.transpose(updates, before + scattered + after)
     rows = rows.reshape(*scatter.shape[: indexed[0]], -1, *scatter.shape[indexed[-1] + 1 :])
-    new = rows.at[(slice(None),) * indexed[0] + (np.maximum(source, 0).astype(np.uint32),)].get(
-        mode="promise_in_bounds"
-    )
-    return jnp.where(np.expand_dims(source >= 0, windows), _UPDATES[scatter.primitive.name](operand, new), operand)
+    new = rows.at[(slice(None),) * indexed[0] + (source.clip(0).astype(np.uint32),)].get(mode="promise_in_bounds")
+    is_set = (source >= 0).reshape([1 if axis in windows else size for axis, size in enumerate(scatter.shape)])
+    return jnp.where(is_set, _UPDATES[scatter.primitive.name](operand, new), operand)
 
 
 def _segment_sums(x: Array, segments: Array) -> Array:

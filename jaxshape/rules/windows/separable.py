@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxshape.analysis.constants import reads_hoisted
 from jaxshape.analysis.evaluation import known_array
 from jaxshape.analysis.factors import Factor, factors, product_of
 from jaxshape.kernels import convolution
@@ -70,12 +71,15 @@ def _by_value(conv: Value) -> Profiles | None:
         return None
     peak = np.unravel_index(abs(table).argmax(), table.shape)
     fixed = {axis: slice(peak[axis], peak[axis] + 1) for axis in spatial}
-    through = lambda free: table[*(slice(None) if x == free else fixed.get(x, slice(None)) for x in range(table.ndim))]
-    scale = through(None)
+    through = lambda free: tuple(slice(None) if x == free else fixed.get(x, slice(None)) for x in range(table.ndim))
+    scale = table[through(None)]
     if not scale.all():
         return None
-    profiles: list[Array] = [through(axis) / scale for axis in spatial]
+    profiles: list[Array] = [table[through(axis)] / scale for axis in spatial]
     error = abs(math.prod(profiles, start=scale.astype(np.float64)) - table)
     if (error > 64 * _EPSILON * abs(table)).any() or (error.sum(spatial) > _EPSILON * abs(table).sum(spatial)).any():
         return None
-    return scale, [None if (x == 1).all() else x for x in profiles]
+    source = kernel if reads_hoisted(kernel.node) else table
+    scale = source[through(None)]
+    varies = [(x != 1).any() for x in profiles]
+    return scale, [source[through(axis)] / scale if x else None for axis, x in zip(spatial, varies, strict=True)]
