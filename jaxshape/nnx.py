@@ -5,10 +5,13 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
+import jax
+
 from jaxshape.api import entry
 from jaxshape.api.libraries import Inner, in_place_of_jit
 from jaxshape.api.options import parse
 from jaxshape.measure.call import JIT_KEYWORDS
+from jaxshape.system.imports import unavailable_library
 
 __all__ = ["optimize"]
 
@@ -18,7 +21,13 @@ def optimize(fun: Callable[..., Any] | None = None, /, **keywords: Any) -> Any:
 
     It takes the keywords of `nnx.jit` and those of `jaxshape.optimize`.
     """
-    from flax import nnx
+    try:
+        from flax import nnx
+    except Exception as error:
+        if reason := unavailable_library(error):
+            remedy = f"Install a Flax that supports jax {jax.__version__}, or a JAX that your Flax supports."
+            raise ImportError(f"jaxshape.nnx.optimize needs flax.nnx, but {reason}. {remedy}") from error
+        raise
 
     known = tuple(inspect.signature(nnx.jit).parameters)[1:]
     parse(keywords, others=(*known, *JIT_KEYWORDS))

@@ -1,5 +1,7 @@
 """What many tests ask of a program."""
 
+import contextlib
+import importlib
 import os
 import re
 import subprocess
@@ -9,11 +11,29 @@ from pathlib import Path
 
 import jax
 import numpy as np
+import pytest
 
 import jaxshape
 from jaxshape.ir.properties import bodies
 from jaxshape.measure.error import largest_difference
 from jaxshape.rewrite.rule import Example
+from jaxshape.system.imports import unavailable_library
+
+
+@contextlib.contextmanager
+def skipping_unavailable_libraries():
+    """Skips the test or the module, and says why, if a library is missing or fails to load on this JAX."""
+    try:
+        yield
+    except Exception as error:
+        if reason := unavailable_library(error):
+            pytest.skip(reason, allow_module_level=True)
+        raise
+
+
+def import_or_skip(name):
+    with skipping_unavailable_libraries():
+        return importlib.import_module(name)
 
 
 def draw(*types):

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
-from support import assert_close, draw, lowered, primitives
+from support import assert_close, draw, import_or_skip, lowered, primitives
 
 import jaxshape
 
@@ -173,7 +173,7 @@ def test_check_accepts_an_output_that_is_all_rounding_error():
 
 @pytest.mark.parametrize("options", [{}, {"check": True}, {"shapes": ("n",)}, {"mode": "stepwise"}], ids=str)
 def test_it_survives_cloudpickle_as_a_jitted_function_does(options):
-    cloudpickle = pytest.importorskip("cloudpickle")
+    cloudpickle = import_or_skip("cloudpickle")
     optimized = jaxshape.optimize(lambda x: jaxshape.keep(jnp.negative)(x), **options)
     assert optimized(jnp.ones(2)).tolist() == [-1, -1]
     assert cloudpickle.loads(cloudpickle.dumps(optimized))(jnp.ones(3)).tolist() == [-1, -1, -1]

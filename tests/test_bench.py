@@ -10,6 +10,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+from support import import_or_skip
 
 from jaxshape.api.command import main
 from jaxshape.bench import page, runner, suites
@@ -22,7 +23,7 @@ pytestmark = pytest.mark.slow
 MIB = 2**20
 
 CASES = """
-import os, signal
+import os, signal, sys
 import jax.numpy as jnp
 from case import Case, normal
 
@@ -45,6 +46,10 @@ def wrong_expert():
 def lacks_a_library():
     import no_such_library
 
+def has_an_unfit_library():
+    sys.path.append(os.path.join(os.path.dirname(__file__), "site-packages"))
+    import unfit
+
 def lacks_a_module():
     import jax.no_such_module
 
@@ -66,6 +71,8 @@ def mixed(tmp_path_factory):
     folder = tmp_path_factory.mktemp("mixed")
     (folder / "broken.py").write_text("def f(:")
     (folder / "mine.py").write_text(CASES)
+    (folder / "site-packages").mkdir()
+    (folder / "site-packages" / "unfit.py").write_text("import jax; jax.gone")
     outcome = bench(folder / "broken.py", folder / "mine.py", "--budget=0", f"--json={folder / 'run.json'}")
     outcome.path = folder / "run.json"
     outcome.results = {result.title: result for result in Run.load(outcome.path).results}
@@ -81,6 +88,7 @@ def mixed(tmp_path_factory):
         ("mine/is_no_case", "failed", "return a Case"),
         ("mine/wrong_expert", "wrong", "expert: output 0 is off by 1"),
         ("mine/lacks_a_library", "skipped", "no_such_library is not installed"),
+        ("mine/has_an_unfit_library", "skipped", "unfit cannot be imported: AttributeError"),
         ("mine/lacks_a_module", "failed", "ModuleNotFoundError"),
     ],
 )
@@ -232,7 +240,7 @@ HOSTILE = "<script>document.title='ran'</script> $^$"
 
 @pytest.fixture(scope="module")
 def report(tmp_path_factory):
-    pytest.importorskip("matplotlib")
+    import_or_skip("matplotlib")
     folder = tmp_path_factory.mktemp("report")
     path = saved(folder / "run.json", case(HOSTILE), Result(HOSTILE, "b", "failed", HOSTILE, HOSTILE, [HOSTILE]))
     bench(f"--load={path}", f"--baseline={path}", f"--html={folder / 'run.html'}")

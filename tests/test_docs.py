@@ -6,6 +6,7 @@ import tomllib
 from pathlib import Path
 
 import pytest
+from support import skipping_unavailable_libraries
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -40,7 +41,8 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     script = tmp_path / f"{page.stem}_md.py"
     script.write_text(script_of(page.read_text("utf-8")), "utf-8")
-    runpy.run_path(str(script), run_name="__main__")
+    with skipping_unavailable_libraries():
+        runpy.run_path(str(script), run_name="__main__")
 
 
 @pytest.mark.parametrize("page", PAGES, ids=name_of)

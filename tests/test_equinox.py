@@ -3,11 +3,12 @@ import jax.extend.core
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from support import import_or_skip
 
 import jaxshape
 
-eqx = pytest.importorskip("equinox")
-optax = pytest.importorskip("optax")
+eqx = import_or_skip("equinox")
+optax = import_or_skip("optax")
 
 pytestmark = pytest.mark.filterwarnings("error::jaxshape.OptimizationWarning")
 

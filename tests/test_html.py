@@ -10,14 +10,14 @@ import jax
 import jax.numpy as jnp
 import pytest
 from jax import lax
-from support import f32
+from support import f32, import_or_skip
 
 import jaxshape
 from jaxshape.measure.measurement import Measurement
 from jaxshape.measure.timing import Estimate
 
 for _library in ("jinja2", "matplotlib", "pygments", "pygraphviz"):
-    pytest.importorskip(_library)
+    import_or_skip(_library)
 
 HOSTILE = "<script>window.ran=1</script>"
 
@@ -75,7 +75,7 @@ def test_a_saving_inside_a_scan_counts_for_each_step():
 
 
 def test_threads_draw_the_same_page_and_leave_the_settings_of_matplotlib():
-    settings = pytest.importorskip("matplotlib").rcParams
+    settings = import_or_skip("matplotlib").rcParams
     plan, usual = jaxshape.plan(jnp.exp, f32(3)), settings["font.size"]
     with ThreadPoolExecutor(4) as pool:
         assert len(set(pool.map(lambda _: plan._repr_html_(), range(6)))) == 1
@@ -213,7 +213,7 @@ CONTRASTS = """() => {
 @pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium")
 def test_in_a_browser_pages_are_legible_in_both_themes_and_fetch_nothing(pages):
-    with pytest.importorskip("playwright.sync_api").sync_playwright() as playwright:
+    with import_or_skip("playwright.sync_api").sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
         backgrounds, requests = set(), []
         for theme, width in ("light", 1100), ("dark", 480):

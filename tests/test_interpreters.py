@@ -7,8 +7,8 @@ import sys
 import jax
 import jax.numpy as jnp
 import pytest
-from jax.experimental import jet, pallas, sparse
-from support import assert_close, draw, lowered
+from jax.experimental import jet, pallas
+from support import assert_close, draw, import_or_skip, lowered
 
 import jaxshape
 from jaxshape.system.imports import after_import
@@ -28,8 +28,13 @@ def _kernel(fun, **options):
     return pallas.pallas_call(kernel, out_shape=jax.ShapeDtypeStruct(X.shape, X.dtype), **options)
 
 
+def _sparsify(fun):
+    sparse = import_or_skip("jax.experimental.sparse")  # it needs SciPy, which JAX no longer brings
+    return sparse.sparsify(fun)(sparse.BCOO.fromdense(X, nse=64))
+
+
 INTERPRETERS = {
-    "sparsify": lambda f: sparse.sparsify(f)(sparse.BCOO.fromdense(X, nse=64)),
+    "sparsify": _sparsify,
     "jet": lambda f: jet.jet(f, (X,), ((X, X),)),
     "sequential_vmap": lambda f: jax.vmap(jax.custom_batching.sequential_vmap(f))(X),
     "estimate_cost": lambda f: pallas.estimate_cost(f, X).flops,
@@ -47,7 +52,7 @@ def test_a_kernel_can_call_an_optimized_function():
 
 
 def test_numpyro_sees_which_results_depend_on_which_arguments():
-    provenance = pytest.importorskip("numpyro.ops.provenance")
+    provenance = import_or_skip("numpyro.ops.provenance")
     fun = optimize(lambda a, b: (a + 1, b * 2))
     assert provenance.eval_provenance(lambda a, b: fun(a, b), a=X, b=X) == ({"a"}, {"b"})
 

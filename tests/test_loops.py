@@ -14,6 +14,7 @@ from support import (
     assert_same_results,
     draw,
     fired,
+    import_or_skip,
     largest_value,
     primitives,
     report,
@@ -66,7 +67,7 @@ def test_what_is_not_speculatable_stays_and_explain_says_why(reason):
 
 
 def test_an_error_check_stays_in_its_loop():
-    eqx = pytest.importorskip("equinox")
+    eqx = import_or_skip("equinox")
     program = _maybe_never(lambda a: eqx.error_if(a, a.sum() > 0, "positive"))
     after = report(program, jnp.ones(3), 0).after
     assert _in_loops(after)["pure_callback"] == primitives(after)["pure_callback"] > 0

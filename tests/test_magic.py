@@ -3,11 +3,12 @@
 import sys
 
 import pytest
+from support import import_or_skip
 
 import jaxshape
 
-interactiveshell = pytest.importorskip("IPython.core.interactiveshell")
-UsageError = pytest.importorskip("IPython.core.error").UsageError
+interactiveshell = import_or_skip("IPython.core.interactiveshell")
+UsageError = import_or_skip("IPython.core.error").UsageError
 
 CELL = """
 def power(a, v, times, scale=1.0):
@@ -61,7 +62,7 @@ def test_a_call_around_the_one_that_was_meant_is_refused(shell, cell):
 
 
 def test_the_options_of_the_line_reach_inside_a_library_function(shell, capsys):
-    pytest.importorskip("equinox")
+    import_or_skip("equinox")
     shell.user_ns["f"] = jaxshape.equinox.optimize(lambda x, text: x + len(text))
     cell = "y: float = f(jnp.ones(()), 'ab')"
     assert shell.run_cell_magic("jaxshape", "--explain numerics='exact'", cell).max_error == 0

@@ -2,11 +2,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from support import import_or_skip
 
 import jaxshape
 
-nnx = pytest.importorskip("flax.nnx")
-optax = pytest.importorskip("optax")
+nnx = import_or_skip("flax.nnx")
+optax = import_or_skip("optax")
 
 pytestmark = pytest.mark.filterwarnings("error::jaxshape.OptimizationWarning")
 

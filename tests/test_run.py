@@ -3,7 +3,7 @@ import re
 
 import numpy as np
 import pytest
-from support import python
+from support import import_or_skip, python
 
 from jaxshape.api.command import main
 
@@ -79,7 +79,7 @@ def test_the_script_keeps_its_place_after_a_change_of_folder_and_until_exit(tmp_
 
 
 def test_nuts_finds_the_exact_posterior_within_sampling_error(tmp_path):
-    diagnostics = pytest.importorskip("numpyro.diagnostics")
+    diagnostics = import_or_skip("numpyro.diagnostics")
     rng = np.random.default_rng(0)
     basis, x = rng.standard_normal((300, 3)), rng.random((3, 300)) / 20
     design = basis * x.sum(1)

@@ -1,6 +1,5 @@
 """Runs a job in a process of its own, so that a crash, a hang or a leak there harms nothing here."""
 
-import importlib.util
 import multiprocessing
 import os
 import signal
@@ -13,6 +12,8 @@ from collections.abc import Callable
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, Literal, TypeVar
+
+from jaxshape.system.imports import unavailable_library
 
 T = TypeVar("T")
 Announce = Callable[[str], None]  # a job tells what it is about to do, for the report of its failure
@@ -87,12 +88,7 @@ def summarize(error: BaseException) -> str:
 def _reason_to_skip(error: Exception) -> str | None:
     if isinstance(error, unittest.SkipTest):
         return str(error) or "skipped by the case"
-    if isinstance(error, ModuleNotFoundError) and error.name:
-        library = error.name.partition(".")[0]
-        # A module that is missing from an installed library is a failure.
-        if library not in sys.modules and importlib.util.find_spec(library) is None:
-            return f"{library} is not installed"
-    return None
+    return unavailable_library(error)
 
 
 def _describe_exit(code: int | None) -> str:

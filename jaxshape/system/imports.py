@@ -1,13 +1,40 @@
-"""Acts on a module when someone else imports it. `api/launcher.py` loads this file before JAX, so it imports none."""
+"""Imports of other libraries: acts on a module when someone else imports it, and tells why an import failed.
+
+`api/launcher.py` loads this file before JAX, so it imports none.
+"""
 
 import importlib.util
 import sys
+import traceback
 from collections.abc import Callable, Mapping
 from importlib.machinery import ModuleSpec
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 Action = Callable[[ModuleType], None]
+
+_PACKAGE = Path(__file__).resolve().parents[1]
+
+
+def unavailable_library(error: BaseException) -> str | None:
+    """Says which library cannot be imported and why, or None if `error` has another cause.
+
+    A library that does not suit the installed JAX may raise any exception as it loads. A name that is missing from
+    a library that loads is the importer's mistake, and a failure of our own code is ours.
+    """
+    if isinstance(error, ModuleNotFoundError) and error.name:
+        library = error.name.partition(".")[0]
+        if library not in sys.modules and importlib.util.find_spec(library) is None:
+            return f"{library} is not installed"
+    loading = None
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        file = Path(frame.f_code.co_filename).resolve()
+        if file.is_relative_to(_PACKAGE):
+            loading = None
+        elif frame.f_code.co_name == "<module>" and {"site-packages", "dist-packages"}.intersection(file.parts):
+            loading = loading or frame.f_globals["__name__"]
+    return loading and f"{loading} cannot be imported: {type(error).__name__}: {error}".splitlines()[0]
 
 
 def after_import(actions: Mapping[str, Action]) -> None:
