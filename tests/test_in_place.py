@@ -10,6 +10,7 @@ from jax import lax
 from support import assert_close, assert_lowers_as_jit, draw, fired
 
 import jaxshape
+from jaxshape.analysis.crossovers import crossovers_for
 
 ROWS = 500
 
@@ -90,9 +91,27 @@ def _places():
 def test_no_step_goes_over_the_whole_buffer(program):
     args = *draw(f"f32[{ROWS}, 4]"), _places()
     theirs, ours = (f.lower(*args).compile() for f in (jax.jit(program), jaxshape.optimize(program, strict=True)))
-    assert _whole_buffer_operations(theirs)
+    is_left_to_xla = program in (_delay_line, _queue) and crossovers_for("cpu")["orders_reads_first"]
+    assert bool(_whole_buffer_operations(theirs)) != is_left_to_xla
     assert not _whole_buffer_operations(ours)
     assert_close(ours(*args), theirs(*args), 1e-6)
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda old, new, i: old[i + 1],
+        lambda old, new, i: (old[i + 1], new[i + 2]),
+        lambda old, new, i: old[i + 1] + new[i + 2],
+        lambda old, new, i: jnp.tanh(old[i + 1]) + new[i + 2],
+        lambda old, new, i: old[i + 1].sum() + new[i + 2],
+    ],
+)
+def test_a_write_waits_only_where_xla_would_copy(read):
+    program = lambda buffer, at: lax.scan(lambda b, i: (new := b.at[i].set(1), read(b, new, i)), buffer, at)
+    args = *draw(f"f32[{ROWS}, 4]"), _places()
+    is_copied = bool(_whole_buffer_operations(jax.jit(program).lower(*args).compile()))
+    assert ("read_before_writing" in fired(program, *args)) == is_copied
 
 
 @pytest.mark.parametrize("program", [_temporal_differences, _descent])
@@ -116,7 +135,8 @@ def test_sparse_steps_that_cancel_leave_the_buffer_as_it_is():
 
 def test_a_loop_that_does_not_run_leaves_its_buffer_alone():
     def program(buffer, n):
-        return lax.fori_loop(0, n, lambda i, c: (c[0].at[i].set(1), c[1] + c[0][i + 1]), (buffer, buffer[0]))
+        step = lambda i, c: (new := c[0].at[i].set(1), c[1] + c[0][i + 1] * new[i + 2])
+        return lax.fori_loop(0, n, step, (buffer, buffer[0]))
 
     buffer = draw(f"f32[{ROWS}, 4]")[0]
     assert "read_before_writing" in fired(program, buffer, 0)

@@ -2,9 +2,12 @@
 
 from collections.abc import Sequence
 
-from jaxshape.analysis.cost import REPEATED
+from jax import lax
+
+from jaxshape.analysis.cost import FUSED, REPEATED
+from jaxshape.analysis.crossovers import crossovers_for
 from jaxshape.ir.graph import Node, ancestors
-from jaxshape.ir.properties import named
+from jaxshape.ir.properties import UPDATES, named
 from jaxshape.passes.in_place.windows import writes_between
 from jaxshape.passes.loops.loop import Loop
 
@@ -18,7 +21,9 @@ def written_carries(loop: Loop) -> dict[Node, list[Node]]:
 
 def is_copied(loop: Loop, carry: Node, writes: Sequence[Node]) -> bool:
     """Whether XLA copies a carry at each step, because the write does not wait for every read of the old value."""
-    return any(_is_read_beside(loop, old, new) for old, new in zip([carry, *writes], writes, strict=False))
+    is_ordered = loop.context.model.platform == "cpu" and crossovers_for("cpu")["orders_reads_first"]
+    conflicts = _is_read_after if is_ordered else _is_read_beside
+    return any(conflicts(loop, old, new) for old, new in zip([carry, *writes], writes, strict=False))
 
 
 def _is_read_beside(loop: Loop, old: Node, new: Node) -> bool:
@@ -32,3 +37,23 @@ def _is_read_beside(loop: Loop, old: Node, new: Node) -> bool:
             if node.primitive in _REPEATED:
                 reading.add(node)
     return not reading.isdisjoint(loop.returned)
+
+
+def _is_read_after(loop: Loop, old: Node, new: Node) -> bool:
+    """Since jax 0.12.2 XLA runs the reads first, unless one is fused into a kernel that may wait for the write.
+
+    A write to another buffer may, since that buffer's reads run first too.
+    """
+    awaited = set(ancestors([new], loop.is_input))
+    reading, later, tested = {old}, {new}, set(loop.testing)
+    for node in loop.nodes:
+        if node is new or node in tested:
+            continue
+        if not later.isdisjoint(node.inputs):
+            later.add(node)
+        if not reading.isdisjoint(node.inputs):
+            if node in later or (node.primitive in UPDATES and node not in awaited):
+                return True
+            if node.primitive in (_REPEATED if node in awaited else FUSED | {lax.gather_p}):
+                reading.add(node)
+    return any(node in reading and node.shape == old.shape for node in loop.returned)

@@ -74,7 +74,7 @@ def _defer(loop: Loop, carry: Node, writes: list[Node], readers: dict[Node, list
 
 
 def _exchange(order: Any) -> Any:
-    return lambda b, at: lax.scan(lambda b, i: (new := b.at[i].set(1), order(b, new)[i + 1]), b, at)
+    return lambda b, at: lax.scan(lambda b, i: (new := b.at[i].set(1), order(b, new)[i + 1] + new[i + 2]), b, at)
 
 
 @rule(

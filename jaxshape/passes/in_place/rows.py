@@ -99,7 +99,7 @@ def _history(h: Any) -> Any:
 @rule(
     lax.scan_p,
     numerics="exact",
-    fires=(lambda h: lax.scan(lambda h, t: (h.at[t].add(h[t + 1]), h[t]), h, jnp.arange(63)), "f32[64, 8]"),
+    fires=(lambda h: lax.fori_loop(0, 63, lambda t, h: h.at[t].set(0).at[t + 1].add(h[t]), h), "f32[64, 8]"),
     skips=(jax.jit(lambda h: _history(h[:3])), "f32[64, 8]"),
 )
 @on_loop
