@@ -56,3 +56,9 @@ def test_a_constant_of_a_rare_type_lowers():
         return a @ a @ v, scales, lax.scaled_dot(a[:4, :4], a[:4, :4])
 
     jaxshape.optimize(fun, strict=True).lower(MATRIX, VECTOR)
+
+
+@pytest.mark.filterwarnings("error::jaxshape.OptimizationWarning")
+def test_a_polynomial_is_elementwise_however_this_version_spells_it():
+    fun, x = lambda x: jnp.polyval(jnp.array([2.0, -1.0, 3.0]), x).sum(), jnp.arange(5.0)
+    assert jaxshape.optimize(fun, shapes=("n",), buckets="pow2")(x) == 65
