@@ -1,6 +1,7 @@
 """Programs stay within `memory_limit` with the same results, or are refused."""
 
 import re
+from fractions import Fraction
 from pathlib import Path
 
 import jax
@@ -201,13 +202,23 @@ def test_a_failed_search_does_not_run_the_original(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("given", "count"), [("2GiB", 2**31), ("1.5 kb", 1500), ("64MiB", 2**26), ("100", 100), (4e6, 4_000_000)]
+    ("given", "count"),
+    [("2GiB", 2**31), ("1.5 kb", 1500), ("100", 100), (4e6, 4_000_000), (Fraction(7, 2), 3), (2**60 - 1, 2**60 - 1)],
 )
 def test_sizes(given, count):
     assert parse({"memory_limit": given})[0].memory_limit == count
 
 
-@pytest.mark.parametrize("given", ["lots", "2G", "-1MiB", "", 0, -5, float("nan"), float("inf"), True, [1]])
+@pytest.mark.parametrize("given", [10**400, 10**5000, Fraction(10**400, 3), 1e308, "9" * 24 + "TiB"], ids=type)
+def test_a_limit_beyond_any_machine_is_met(given):
+    assert_lowers_as_jit(lambda x, y: jnp.tanh(x @ y.T) @ y, X, Y, memory_limit=given)
+
+
+@pytest.mark.parametrize(
+    "given",
+    ["lots", "2G", "-1MiB", "", 0, -5, -(10**5000), Fraction(1, 10**5000), np.nan, np.inf, np.half("nan"), True, [1]],
+    ids=type,
+)
 def test_bad_sizes(given):
     with pytest.raises((TypeError, ValueError), match="memory_limit must be"):
         jaxshape.optimize(attention, memory_limit=given)

@@ -52,7 +52,9 @@ def as_tuple(given: Any) -> tuple[Any, ...]:
 def _memory_limit(given: Any) -> int | None:
     if given is None:
         return None
-    advice = f"memory_limit must be a number of bytes or a size like '2GiB' or '500 MB', not {given!r}."
+    is_huge = isinstance(given, numbers.Rational) and max(abs(int(given.numerator)), int(given.denominator)) >= 2**63
+    shown = "a number of that size" if is_huge else repr(given)  # Python refuses to print very long integers
+    advice = f"memory_limit must be a number of bytes or a size like '2GiB' or '500 MB', not {shown}."
     if isinstance(given, str):
         match = re.fullmatch(r"\s*(\d{1,24}\.?\d{0,24})\s*(?:([kmgt])(i?)b|b?)\s*", given, re.IGNORECASE)
         if not match:
@@ -60,9 +62,10 @@ def _memory_limit(given: Any) -> int | None:
         given = Fraction(match[1]) * (1024 if match[3] else 1000) ** " kmgt".index((match[2] or " ").lower())
     if isinstance(given, bool) or not isinstance(given, numbers.Real):
         raise TypeError(advice)
-    if not 1 <= float(given) < math.inf:
+    size: Any = given
+    if not 1 <= size < math.inf:
         raise ValueError(f"{advice} It must be finite, and at least one byte.")
-    return int(float(given))
+    return min(int(size), 2**63)  # more than any machine addresses, and still within the range of floats
 
 
 def _rules(given: Any) -> tuple[Rule, ...]:
