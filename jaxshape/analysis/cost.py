@@ -73,7 +73,7 @@ class CostModel:
         return float(max(evaluate_size(size, values), 0))
 
     def bytes_of(self, node: Node) -> float:
-        return sum([self.count(x.shape) * x.dtype.itemsize for x in node.avals if compat.is_array(x)])
+        return sum([self.count(x.shape) * compat.itemsize(x.dtype) for x in node.avals if compat.is_array(x)])
 
     def kernel(self, flops: float, moved: float, kernels: float = 1) -> Cost:
         """Work that XLA's own loops do."""

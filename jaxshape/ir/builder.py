@@ -147,7 +147,8 @@ class Builder:
             signature = (primitive, frozenset(params.items()), origin.context)
         avals = (*(aval if type(aval) is tuple else [aval]), *(node.aval for node in inputs))
         is_placed = primitive.name != "shard_map" and any(map(compat.is_placed, avals))
-        if is_placed or not is_ordinary or compat.is_mistyped(primitive, avals):
+        is_unknown = not is_ordinary or any(map(compat.has_unknown_dtype, avals))
+        if is_placed or is_unknown or compat.is_mistyped(primitive, avals):
             primitive, params = opaque_p, {"primitive": primitive, "params": params}
         return self.results(self.add(Node(primitive, inputs, params, aval, origin, effects, signature)))
 

@@ -150,6 +150,20 @@ def is_key(dtype: Any) -> bool:
     return jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key)
 
 
+def has_unknown_dtype(aval: Aval) -> bool:
+    """Whether it is an array, or a ref to one, of an extended dtype other than a key's."""
+    aval = getattr(aval, "inner_aval", aval)
+    return is_array(aval) and not isinstance(aval.dtype, np.dtype) and not is_key(aval.dtype)
+
+
+def itemsize(dtype: Any) -> int:
+    """The bytes of one element. An extended dtype need not tell, so those of its stored form are counted."""
+    if isinstance(dtype, np.dtype):
+        return dtype.itemsize
+    stored = core.physical_element_aval(dtype)
+    return stored.size * itemsize(stored.dtype)
+
+
 def is_placed(aval: Aval) -> bool:
     """Whether the type says where its parts live: on explicit mesh axes, or outside device memory."""
     if not is_array(aval):

@@ -22,7 +22,7 @@ def nbytes(node: Node) -> int:
 def bytes_of(aval: Aval) -> int:
     """On one device. A ref counts as what it holds, and a token as nothing."""
     aval = getattr(aval, "inner_aval", aval)
-    return elements_of(aval) * aval.dtype.itemsize if compat.is_array(aval) else 0
+    return elements_of(aval) * compat.itemsize(aval.dtype) if compat.is_array(aval) else 0
 
 
 def elements_of(aval: Aval) -> int:

@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 
+from jaxshape.ir.compat import itemsize
 from jaxshape.ir.compat_arrays import buffers
 from jaxshape.measure.measurement import format_bytes, format_seconds
 from jaxshape.runtime.stepwise import Run
@@ -76,5 +77,5 @@ def _addresses(value: Any) -> set[int]:
 
 def _size(value: Any) -> int:
     if isinstance(value, jax.Ref):
-        return value.size * value.dtype.itemsize
+        return value.size * itemsize(value.dtype)
     return max((size for _, size in buffers(value)), default=0)

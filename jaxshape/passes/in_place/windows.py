@@ -10,6 +10,7 @@ import numpy as np
 from jax import lax
 
 from jaxshape.analysis.sizes import is_static
+from jaxshape.ir.compat import itemsize
 from jaxshape.ir.graph import Node
 from jaxshape.ir.properties import UPDATES, scattered_window
 
@@ -43,7 +44,7 @@ def is_write(node: Any) -> bool:
     """Whether a node changes a small part of a large buffer, in a way that can be switched off."""
     if node.primitive not in UPDATES or not all(is_static(x.shape) and x.size for x in node.inputs):
         return False
-    if node.size * node.dtype.itemsize < _MIN_BUFFER_BYTES or _MIN_WINDOWS * update_of(node).size > node.size:
+    if node.size * itemsize(node.dtype) < _MIN_BUFFER_BYTES or _MIN_WINDOWS * update_of(node).size > node.size:
         return False
     if node.primitive is lax.dynamic_update_slice_p:  # XLA may clamp a start in its own type
         return max(node.shape) <= np.iinfo(node.inputs[2].dtype).max

@@ -54,7 +54,7 @@ def _tile_reader(array: Any, starts: np.ndarray, sizes: Sequence[int], shape: Se
         return None
     first, length, is_forward = int(starts[:, axis].min()), trips * sizes[axis], steps[0, axis] > 0
     is_in_place = axis == 0 and is_forward and length == len(array)
-    if not is_in_place and array.size * array.dtype.itemsize * length / array.shape[axis] > _REARRANGED_BYTES:
+    if not is_in_place and array.size * compat.itemsize(array.dtype) * length / array.shape[axis] > _REARRANGED_BYTES:
         return None
     tiles = lax.slice_in_dim(array, first, first + length, axis=axis)
     tile = (*array.shape[:axis], sizes[axis], *array.shape[axis + 1 :])
