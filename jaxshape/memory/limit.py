@@ -20,6 +20,7 @@ from jaxshape.memory.planner import peak_bytes, place
 from jaxshape.memory.search import fit
 from jaxshape.memory.sizes import nbytes
 from jaxshape.memory.steps import split
+from jaxshape.memory.workspace import kernel_workspace
 from jaxshape.rewrite.context import Context, Rewrite
 from jaxshape.rewrite.errors import Refusal
 from jaxshape.rewrite.outcome import Outcome
@@ -40,7 +41,8 @@ def enforce(forms: Sequence[Outcome]) -> Outcome:
     reached: list[tuple[int, Graph]] = []
     for form in forms:
         start = Candidate(form.after, (), form.context.model)
-        if _ROOMY * (start.peak + sum(map(nbytes, (*form.after.inputs, *form.after.nodes)))) <= limit:
+        values = start.peak + sum(map(nbytes, (*form.after.inputs, *form.after.nodes)))
+        if _ROOMY * values + _workspace(form.after, form.context) <= limit:
             return form
         before = start.peak
         if layout or not any(node.primitive in _ALWAYS_STORED and nbytes(node) > limit for node in form.after.nodes):
@@ -52,7 +54,8 @@ def enforce(forms: Sequence[Outcome]) -> Outcome:
                 _record(start, before, candidate, peak, form.context)
                 return replace(form, after=candidate.graph)
             reached.append((peak, candidate.graph))
-    raise Refusal(_nothing_fits(limit, *min(reached, key=lambda pair: pair[0])))
+    peak, smallest = min(reached, key=lambda pair: pair[0])
+    raise Refusal(_nothing_fits(limit, peak, smallest, _workspace(smallest, forms[0].context)))
 
 
 def _attempts(start: Candidate, limit: int, spread: float, context: Context) -> Iterator[tuple[int, Candidate]]:
@@ -88,10 +91,16 @@ def _search(start: Candidate, budget: int, context: Context) -> Candidate:
 def _peak(candidate: Candidate, jaxpr: ClosedJaxpr, context: Context) -> int:
     """What XLA takes, if the program can be compiled here by itself. Otherwise the estimate."""
     compiled = compiled_peak(jaxpr, candidate.model.platform, context.layout)
-    fused = candidate.peak if compiled is None else compiled.at_most
+    workspace = _workspace(candidate.graph, context)
+    fused = candidate.peak + workspace if compiled is None else compiled.at_most
     if context.options.mode == "stepwise":  # which stores the values that XLA would fuse away
-        return max(fused, peak_bytes(place(split(candidate.graph).program)))
+        return max(fused, peak_bytes(place(split(candidate.graph).program)) + workspace)
     return fused
+
+
+def _workspace(graph: Graph, context: Context) -> int:
+    """What library kernels add to the estimate. Only those of the CPU are known to allocate by themselves."""
+    return kernel_workspace(graph) if context.model.platform == "cpu" else 0
 
 
 def _require_static(graph: Graph) -> None:
@@ -120,7 +129,8 @@ def _record(start: Candidate, before: int, result: Candidate, after: int, contex
         )
 
 
-def _nothing_fits(limit: int, peak: int, smallest: Graph) -> str:
+def _nothing_fits(limit: int, peak: int, smallest: Graph, workspace: int) -> str:
+    kernels = f" and the workspace of library kernels up to {format_bytes(workspace)}" if workspace else ""
     results = sum(map(nbytes, smallest.outputs))
     values = (
         f"  {format_bytes(nbytes(x)):>10}  {x.aval.str_short(short_dtypes=True)} at {x.origin.source}"
@@ -130,7 +140,7 @@ def _nothing_fits(limit: int, peak: int, smallest: Graph) -> str:
         [
             f"memory_limit={limit} ({format_bytes(limit)}) cannot be met. The smallest peak that chunking and "
             f"recomputation reach is {peak} bytes ({format_bytes(peak)}), of which the results take "
-            f"{format_bytes(results)}. The largest values at that peak:",
+            f"{format_bytes(results)}{kernels}. The largest values at that peak:",
             *values,
             "Raise the limit to that peak, or make these values smaller.",
         ]

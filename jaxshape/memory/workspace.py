@@ -1,18 +1,50 @@
-"""The memory that products and convolutions take beside their operands and results."""
+"""The memory that library kernels take beside their operands and results."""
 
 from collections.abc import Container, Sequence
 
+import jax.numpy as jnp
 from jax import lax
 
-from jaxshape.ir.graph import Node
-from jaxshape.ir.properties import other_axes
+from jaxshape.analysis.cached import analysis
+from jaxshape.ir import compat
+from jaxshape.ir.builder import body_graph
+from jaxshape.ir.compat import Aval
+from jaxshape.ir.compat_workspace import KERNELS, Kernel, concurrent_bytes, kernel_bytes
+from jaxshape.ir.graph import Graph, Node
+from jaxshape.ir.properties import bodies, other_axes
+from jaxshape.measure.hlo import Array
 from jaxshape.memory.sizes import bytes_of
 
 Axes = Sequence[int]
 
 
+def kernel_workspace(graph: Graph) -> int:
+    """The most that sorts, FFTs, LAPACK and foreign calls allocate at one time on CPU, in loops and branches too."""
+    return concurrent_bytes((node, node.inputs, _kernel_workspace(node)) for node in graph.nodes)
+
+
+@analysis
+def _kernel_workspace(node: Node) -> int:
+    primitive, params = node.operation
+    is_known = primitive.name in KERNELS and primitive in compat.pure_primitives()
+    if not is_known and not primitive.name.endswith(("callback", "ffi_call")):
+        return max((kernel_workspace(body_graph(body)) for body in bodies(params)), default=0)
+    operands = _arrays([x.aval for x in node.inputs])
+    if not is_known:
+        return kernel_bytes(Kernel("unknown", operands, _arrays(node.avals)))
+    rank = len(operands[0].shape)
+    axis = next((params[name] for name in ("dimension", "axis", "reduction_dimension") if name in params), -1)
+    axes = range(rank - len(params["fft_lengths"]), rank) if "fft_lengths" in params else [axis]
+    return kernel_bytes(Kernel(primitive.name, operands, _arrays(node.avals), axes))
+
+
+def _arrays(avals: Sequence[Aval]) -> list[Array]:
+    arrays = filter(compat.is_array, avals)
+    return [Array(x.shape, compat.itemsize(x.dtype), jnp.issubdtype(x.dtype, jnp.integer)) for x in arrays]
+
+
 def workspace_bytes(node: Node, views: Container[Node]) -> int:
-    """An estimate, from what XLA does on CPU: it copies each array whose axes are not in its kernel's order."""
+    """An estimate for a product or a convolution. On CPU, XLA copies each array whose axes are out of order."""
     primitive, params = node.operation
     if primitive is lax.dot_general_p:
         return _product(node, views, *params["dimension_numbers"])
