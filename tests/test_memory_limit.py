@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from jax import lax
 from jax.nn import log_softmax, logsumexp, softmax
-from support import assert_close, assert_identical, assert_lowers_as_jit, draw, largest_value, python, report
+from support import assert_close, assert_identical, assert_lowers_as_jit, draw, f32, largest_value, python, report
 
 import jaxshape
 from jaxshape.api.options import parse
@@ -164,6 +164,15 @@ def test_huge_programs_are_planned_without_their_data():
     points = jax.ShapeDtypeStruct((200_003, 16), jnp.float32)
     after = report(lambda x: jnp.exp(x @ x.T) @ x, points, memory_limit="1GiB").after
     assert 4 * largest_value(after) < 2**29
+
+
+def test_a_batched_scan_is_cut_by_time_where_its_gradient_has_no_other_axis():
+    def loss(w, u, xs):
+        step = lambda h, x: (h := jnp.tanh(h @ w + x), h)
+        return jnp.mean(lax.scan(step, jnp.zeros((128, 128)), xs @ u)[1] ** 2)
+
+    gradient = jaxshape.optimize(jax.grad(loss, (0, 1)), memory_limit="16MiB", strict=True)
+    assert assigned(gradient.lower(f32(128, 128), f32(4, 128), f32(1009, 128, 4)).compile()) <= 16 * 2**20
 
 
 def test_explain_shows_peaks_axes_and_recomputation():

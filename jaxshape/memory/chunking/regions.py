@@ -100,6 +100,7 @@ class _Planner:
         self.checkpointed: set[Node] = set()  # scans that some loop runs a stretch of time at a time
         self.waiting: set[Node] = set()  # values that depend on a sink that is still to run
         self.virtual: set[Node] = set()
+        self.read_by_time: set[Node] = set()  # what leads, through virtual values, to a scan with no other axis
         pinned = set(graph.outputs)
         for node in reversed(graph.nodes):
             # To rearrange a value that is stored anyway takes no more than another of its size.
@@ -107,6 +108,9 @@ class _Planner:
                 pinned.update(node.inputs)
             if not node.has_results and node not in pinned and nbytes(node) >= large and _ways(node.producer):
                 self.virtual.add(node)
+            has_only_time = {passage.reduction for passage in passages(node)} == {"scan"}
+            if has_only_time or (node in self.read_by_time and (node.has_results or node in self.virtual)):
+                self.read_by_time.update(node.inputs)
 
     def run(self, first: Node) -> None:
         pending = [first]
@@ -168,7 +172,12 @@ class _Planner:
             if self._add(loop := Loop(), Step(sink, passage), set()):
                 self._grow(loop)
                 loops.append(self._pruned(loop))
-        return min(loops, key=lambda loop: (loop.crosses_devices(), self.waste(loop)), default=None)
+        return min(loops, key=lambda x: (x.crosses_devices(), self._prevents_replay(x), self.waste(x)), default=None)
+
+    def _prevents_replay(self, loop: Loop) -> bool:
+        """Whether it cuts a scan by rows, which leaves no checkpoints for a later one that reads it by time."""
+        scans = (step for step in loop.steps if step.node.primitive.name == "scan")
+        return any(node in self.read_by_time and passage.reduction != "scan" for node, passage in scans)
 
     def _add(self, loop: Loop, first: Step, failed: set[Step]) -> bool:
         """Adds a step and all that it needs in parts, or nothing if some value would be needed whole."""
