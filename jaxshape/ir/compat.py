@@ -160,8 +160,8 @@ def itemsize(dtype: Any) -> int:
     """The bytes of one element. An extended dtype need not tell, so those of its stored form are counted."""
     if isinstance(dtype, np.dtype):
         return dtype.itemsize
-    stored = dtype._rules.physical_element_aval(dtype)
-    return int(np.prod(stored.shape)) * itemsize(stored.dtype)
+    stored = private.physical_aval(ShapedArray((), dtype))
+    return stored.size * itemsize(stored.dtype)
 
 
 def is_placed(aval: Aval) -> bool:

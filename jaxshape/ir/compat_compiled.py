@@ -6,10 +6,9 @@ import re
 from collections import Counter
 from typing import NamedTuple
 
-from jax._src import core
-
 from jaxshape.ir.compat import VERSION, ClosedJaxpr, is_array
 from jaxshape.ir.compat_devices import Layout, default_machine, lower_alone
+from jaxshape.ir.compat_distributed import is_on_a_shard
 from jaxshape.ir.compat_workspace import TARGETS, Kernel, concurrent_bytes, kernel_bytes, thread_count
 from jaxshape.measure.hlo import Instruction, assigned_bytes, computations, instructions
 
@@ -48,7 +47,7 @@ class Peak(NamedTuple):
 def compiled_peak(jaxpr: ClosedJaxpr, platform: str, layout: Layout | None = None) -> Peak | None:
     """On one device. None if the jaxpr cannot be compiled here by itself, or the backend does not tell."""
     is_alone = all(is_array(aval) and aval.sharding.mesh.empty for aval in (*jaxpr.in_avals, *jaxpr.out_avals))
-    if not (is_alone or layout) or (platform,) != default_machine().platforms or core.nonempty_axis_env():
+    if not (is_alone or layout) or (platform,) != default_machine().platforms or is_on_a_shard():
         return None
     compiled = lower_alone(jaxpr, layout).compile()
     if (assigned := assigned_bytes(compiled)) is None:
