@@ -11,7 +11,7 @@ import numpy as np
 from jax.core import ShapedArray
 from jax.extend import core, linear_util
 from jax.interpreters.ad import Zero
-from jax.interpreters.partial_eval import trace_to_jaxpr_dynamic
+from jax.interpreters.partial_eval import dce_jaxpr, trace_to_jaxpr_dynamic
 
 from jaxshape.ir import compat_private as private
 
@@ -51,6 +51,12 @@ def expanded(jaxpr: ClosedJaxpr) -> ClosedJaxpr:
     if not jaxpr.jaxpr.is_high or any(aval.is_high for aval in (*jaxpr.in_avals, *jaxpr.out_avals)):
         return jaxpr
     return private.lower_jaxpr2(jaxpr)
+
+
+def without_dead_code(closed: ClosedJaxpr) -> ClosedJaxpr:
+    """Without the unused results and carries of its loops, as `jax.jit` prunes a program before it lowers it."""
+    pruned, _ = dce_jaxpr(closed.jaxpr, [True] * len(closed.out_avals), instantiate=True)
+    return closed.replace(jaxpr=pruned)
 
 
 def takes_closed_bodies(primitive: Primitive) -> bool:

@@ -4,7 +4,7 @@ import functools
 from dataclasses import dataclass
 
 from jaxshape.analysis.partitioning import Partitioned, partition
-from jaxshape.ir.compat import ClosedJaxpr
+from jaxshape.ir.compat import ClosedJaxpr, without_dead_code
 from jaxshape.ir.export import to_jaxpr
 from jaxshape.ir.graph import Graph
 from jaxshape.rewrite.context import Context
@@ -20,7 +20,11 @@ class Outcome:
 
     @functools.cached_property
     def rewritten(self) -> ClosedJaxpr:
-        return self.original if self.after is self.before else to_jaxpr(self.after)
+        """Under a memory limit it is pruned, as was the form whose peak was checked."""
+        if self.after is self.before:
+            return self.original
+        exported = to_jaxpr(self.after)
+        return exported if self.context.options.memory_limit is None else without_dead_code(exported)
 
     @property
     def runnable(self) -> ClosedJaxpr:
