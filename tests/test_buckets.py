@@ -165,6 +165,7 @@ def test_a_size_past_the_largest_bucket_is_refused_before_donation():
         ({"buckets": "pow3"}, ValueError, "pow2"),
         ({"buckets": {"n": ()}}, ValueError, "positive integers"),
         ({"buckets": {"n": (4, 0)}}, ValueError, "positive integers"),
+        ({"buckets": {"n": (4, 10**400)}}, ValueError, "larger than any array"),
         ({"buckets": (4, 8)}, TypeError, "mapping"),
     ],
 )

@@ -22,6 +22,7 @@ CLEAR_GAIN = 0.15  # the share of the time that a rewrite must save, to be above
 NOTICEABLE = 2e-6  # seconds. A smaller saving is lost in what XLA does by itself
 _LARGE = 4096  # stands for an unknown size
 _UNKNOWN_TRIPS = 16
+CHECK_KERNELS = 8
 
 _MOVES = VIEWS | named("iota concatenate pad dynamic_slice split stack unstack bitcast_convert_type")
 FUSED = ELEMENTWISE | _MOVES
@@ -96,6 +97,10 @@ class CostModel:
         """A gather or a scatter of `rows` windows that hold `elements` in all."""
         return self.kernel(elements, moved) + Cost(seconds=rows * self.rates["indexed_row_seconds"])
 
+    def check(self, results: Iterable[Node]) -> Cost:
+        """What it costs to test these results of a checked rewrite at run time: some tiny kernels, and one reading."""
+        return sum((self.kernel(0, self.bytes_of(node), kernels=CHECK_KERNELS) for node in results), Cost())
+
     def of(self, node: Node) -> Cost:
         """The cost of one node. An operation that XLA fuses writes nothing: its reader pays if it cannot fuse."""
         if self not in node.facts:
@@ -121,10 +126,15 @@ class CostModel:
         return before.seconds - after.seconds > CLEAR_GAIN * max(before.seconds - launches, 0)
 
     def prefers(
-        self, old: Collection[Node], new: Collection[Node], stored: Sequence[Sequence[Node]] = ((), ())
+        self,
+        old: Collection[Node],
+        new: Collection[Node],
+        stored: Sequence[Sequence[Node]] = ((), ()),
+        is_checked: bool = False,
     ) -> bool:
         """Whether `new` is clearly cheaper than `old`, and does no more work whatever the unknown sizes are."""
-        if not self.is_clear_gain(self.total(old, stored[0]), self.total(new, stored[1])):
+        check = self.check(stored[1]) if is_checked else Cost()
+        if not self.is_clear_gain(self.total(old, stored[0]), self.total(new, stored[1]) + check):
             return False
         return all(_is_no_worse(model, old, new) for model in self._corners([*old, *new]))
 
@@ -264,6 +274,7 @@ _ESTIMATES: dict[str, Callable[[CostModel, Node], Cost]] = {
     "conv_general_dilated": _convolution,
     "gather": _gather,
     "dynamic_update_slice": lambda model, node: model.kernel(0, 2 * model.bytes_of(node.inputs[1])),
+    "checked": lambda model, node: model.kernel(0, 0),
     "sort": _sort,
     "triangular_solve": _triangular_solve,
     "custom_linear_solve": lambda model, node: _bodies(model, [node.jaxprs.solve])[0],

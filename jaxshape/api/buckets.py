@@ -13,6 +13,7 @@ from jaxshape.api.shape_spec import Signature
 from jaxshape.api.sizes import Polymorphic, Trace
 from jaxshape.api.wrapper import Dispatcher
 from jaxshape.ir import compat, compat_sizes, specialize
+from jaxshape.ir.checked import without_checks
 from jaxshape.ir.compat_devices import default_machine, has_automatic_axes
 from jaxshape.ir.export import to_jaxpr
 from jaxshape.rewrite.errors import Refusal
@@ -62,6 +63,8 @@ def _listed(name: str, sizes: Any) -> list[int] | None:
     listed = list(sizes) if isinstance(sizes, Iterable) else []
     if not listed or not all(isinstance(size, numbers.Integral) and int(size) >= 1 for size in listed):
         raise ValueError(f'The buckets of {name} must be "pow2" or a list of positive integers, not {sizes!r}.')
+    if max(listed) >= 2**63:
+        raise ValueError(f"A bucket of {name} is larger than any array can be. Sizes must be below 2**63.")
     return sorted(map(int, listed))
 
 
@@ -112,7 +115,8 @@ class Bucketed(Dispatcher):
         self._program = compat_sizes.cached_as_traces_are(self._new_program)
 
     def prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[[], Any] | None:
-        if compat_sizes.is_staging():  # an enclosing program is compiled for exact sizes in any case
+        # An enclosing program is compiled for exact sizes in any case.
+        if compat.is_jit_disabled() or compat_sizes.is_staging():
             return None
         signature, arrays = self._polymorphic.spec.split(args, kwargs)
         route = self._route(signature)
@@ -160,7 +164,8 @@ class Bucketed(Dispatcher):
         """The algebra comes before the masks, which would hide it. `check` and trials see only what comes after."""
         if self._options.check or any(map(has_automatic_axes, jaxpr.in_avals)):
             return jaxpr
-        return to_jaxpr(pipeline.rewrite(jaxpr, self._options, default_machine(), ("first", "main")).after)
+        graph = pipeline.rewrite(jaxpr, self._options, default_machine(), ("first", "main")).after
+        return without_checks(to_jaxpr(graph))
 
     def _warn(self, cause: str) -> None:
         self._options.warn(f"jaxshape compiles for each size in spite of buckets, because {cause}.")

@@ -33,7 +33,7 @@ class Checked(Dispatcher):
         self._passed: weakref.WeakSet[Any] = weakref.WeakSet()
 
     def prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if not compat.is_tracing():
+        if not (compat.is_jit_disabled() or compat.is_tracing()):
             traced = self.jitted.trace(*args, **kwargs)
             if traced.jaxpr not in self._passed:
                 leaves = flat_arguments(self.jitted, args, kwargs)

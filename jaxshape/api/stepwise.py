@@ -28,7 +28,7 @@ class Stepwise(Dispatcher):
         self._executables: WeakKeyDictionary[Any, dict[Machine, Executable]] = WeakKeyDictionary()
 
     def prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[[], Any] | None:
-        if compat.is_tracing():
+        if compat.is_jit_disabled() or compat.is_tracing():
             return None
         traced = self.jitted.trace(*args, **kwargs)  # JAX caches it, by the types of the arguments
         leaves, edge = flat_arguments(self.jitted, args, kwargs), boundary(traced)

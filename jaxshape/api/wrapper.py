@@ -6,8 +6,6 @@ import types
 from collections.abc import Callable
 from typing import Any
 
-import jax
-
 from jaxshape.rewrite.fallback import as_written, fail_open
 from jaxshape.rewrite.options import Options
 
@@ -51,8 +49,7 @@ class Dispatcher(Wrapper):
                 result = self.jitted(*args, **kwargs)
             return lambda: result
 
-        attempt = lambda: None if jax.config.jax_disable_jit else self.prepare(args, kwargs)
-        run = fail_open(self._options, attempt, original, keeps_limit=True)
+        run = fail_open(self._options, lambda: self.prepare(args, kwargs), original, keeps_limit=True)
         return run() if run else self.jitted(*args, **kwargs)
 
     def prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[[], Any] | None:

@@ -131,9 +131,9 @@ class Builder:
         origin: Origin,
     ) -> list[Node]:
         is_final = not self._keeps_derivatives
-        if is_final and primitive.name in _IDENTITIES and aval == inputs[0].aval:
-            return [inputs[0]]
         is_ordinary = not compat.is_annotated(origin.context) and properties.has_ordinary_params(primitive, params)
+        if is_final and is_ordinary and primitive.name in _IDENTITIES and aval == inputs[0].aval:
+            return [inputs[0]]
         may_inline = is_ordinary and not self._keeps_calls and (is_final or primitive.name == "jit")
         if may_inline and (callee := compat.plain_callee(primitive, params)) is not None:
             name = str(params.get("name") or primitive.name)

@@ -336,4 +336,4 @@ def is_seeking_nan() -> bool:
 
 
 def is_jit_disabled() -> bool:
-    return bool(jax.config.jax_disable_jit)
+    return jax.config.jax_disable_jit  # type: ignore[attr-defined]

@@ -13,7 +13,7 @@ from jaxshape.ir import compat_private as private
 from jaxshape.ir.compat import ClosedJaxpr, Primitive
 from jaxshape.ir.compat_devices import default_machine
 from jaxshape.ir.compat_interpreters import teach_interpreters
-from jaxshape.ir.compat_lowering import lower_in_place, machine_of
+from jaxshape.ir.compat_lowering import lower_in_place, machine_of, register_lowering
 
 _HAS_CALL_RULES = compat.VERSION >= (0, 11)
 if _HAS_CALL_RULES:
@@ -55,7 +55,7 @@ class CallPrimitive(Primitive):
     def def_body(self, body: Callable[..., ClosedJaxpr]) -> None:
         """`body(machine, call_jaxpr, **params)` gives the jaxpr that runs in place of the call."""
         self.def_impl(functools.partial(_run, self, body))
-        _register_lowering(self, functools.partial(_lower, self, body), cacheable=False)
+        register_lowering(self, functools.partial(_lower, self, body), cacheable=False)
 
     def def_split(self, adjust: Callable[..., Split]) -> None:
         """`adjust(split, constants, **params)` may move work between the two halves of a reverse-mode derivative."""
@@ -73,15 +73,9 @@ class CallPrimitive(Primitive):
         return bound() if is_run else self.guard(bound, dissolved, **params)
 
 
-def _register_lowering(primitive: Primitive, lower: Callable[..., Any], **settings: Any) -> None:
-    if "shard_map_collective_rule" in mlir.register_lowering.__code__.co_varnames:
-        settings["shard_map_collective_rule"] = lambda *_, **__: None
-    mlir.register_lowering(primitive, lower, **settings)
-
-
 _tie_p = Primitive("tie")
 _tie_p.def_abstract_eval(lambda value, *_: value)
-_register_lowering(_tie_p, lambda _, value, *__: [value])
+register_lowering(_tie_p, lambda _, value, *__: [value])
 
 
 def tied(value: Any, *arguments: Any) -> Any:

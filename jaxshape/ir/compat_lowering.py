@@ -1,15 +1,21 @@
 """Lowers a jaxpr in the place of a call, and takes back what was emitted if that fails."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from jax.extend.mlir import ir
 from jax.interpreters import mlir
 
-from jaxshape.ir.compat import ClosedJaxpr
+from jaxshape.ir.compat import ClosedJaxpr, Primitive
 from jaxshape.ir.compat_devices import Machine, device_count, layout_in_module
 from jaxshape.ir.properties import with_types_of
+
+
+def register_lowering(primitive: Primitive, lower: Callable[..., Any], **settings: Any) -> None:
+    if "shard_map_collective_rule" in mlir.register_lowering.__code__.co_varnames:
+        settings["shard_map_collective_rule"] = lambda *_, **__: None
+    mlir.register_lowering(primitive, lower, **settings)
 
 
 def machine_of(ctx: Any, operands: Sequence[Any]) -> Machine:

@@ -4,7 +4,7 @@ import functools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from jaxshape.ir.compat import Aval, Primitive
 from jaxshape.ir.origin import Origin
@@ -95,6 +95,22 @@ class Node:
 
 
 @dataclass(frozen=True, eq=False)
+class Check:
+    """Marks the nodes of one rewrite that is accurate only on some data, and says what must be tested at run time."""
+
+    of_range: bool = True  # it multiplies in another order, so a new intermediate value may overflow or underflow
+    of_sums: bool = False  # it takes a sum later than the program does, so the terms may cancel
+
+
+class Edit(NamedTuple):
+    """How a graph was made from another."""
+
+    source: "Graph"
+    successors: Mapping[Node, Any]  # for a node of `source`, the one that has its value now
+    checks: Mapping[Node, Check]  # of new nodes
+
+
+@dataclass(frozen=True, eq=False)
 class Graph:
     """`nodes` holds all that is not an input, in program order: operands first, and effects as they happen."""
 
@@ -102,6 +118,7 @@ class Graph:
     nodes: tuple[Node, ...]
     outputs: tuple[Node, ...]
     history: tuple[Node, ...] = ()  # of a graph just imported: a node for each equation, equal and dead ones too
+    edit: Edit | None = None  # kept until its stage ends
 
     @classmethod
     def of(cls, inputs: Sequence[Node], nodes: Sequence[Node], outputs: Sequence[Node]) -> "Graph":

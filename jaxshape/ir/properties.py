@@ -41,6 +41,8 @@ UPDATES = SCATTERS | {lax.dynamic_update_slice_p}
 # What the scatters that do not simply overwrite make of the old value and the update, by name.
 COMBINERS = {f"scatter-{name}": getattr(lax, name) for name in ("add", "sub", "mul", "min", "max")}
 
+OWN_PURE: set[Primitive] = set()  # jaxshape's own pure primitives add themselves
+
 _WIDE = frozenset(map(np.dtype, ["float64", "int64", "uint64", "complex128"]))
 # The parameters that hold code which runs as it stands. Other bodies, such as a sort's comparator, are left alone.
 BODIES = {
@@ -68,8 +70,8 @@ def bodies(params: Mapping[str, Any]) -> Iterator[Any]:
 
 
 def is_pure(primitive: Primitive, params: Mapping[str, Any]) -> bool:
-    is_known = primitive in compat.pure_primitives() or compat.plain_callee(primitive, params) is not None
-    return is_known and all(map(_is_pure_body, bodies(params)))
+    is_known = primitive in compat.pure_primitives() or primitive in OWN_PURE
+    return (is_known or compat.plain_callee(primitive, params) is not None) and all(map(_is_pure_body, bodies(params)))
 
 
 def _is_pure_body(jaxpr: Any) -> bool:

@@ -22,7 +22,8 @@ def section(title: str, notes: Notes) -> Iterator[str]:
 
 
 def described(rewrite: Rewrite) -> str:
-    return rewrite.rule + (f": {rewrite.detail}" if rewrite.detail else "")
+    name = rewrite.rule + (", checked at run time" if rewrite.is_checked else "")
+    return name + (f": {rewrite.detail}" if rewrite.detail else "")
 
 
 def counted(count: int, noun: str) -> str:

@@ -24,6 +24,7 @@ class Rewrite:
     detail: str = ""
     is_tidying: bool = field(default=False, repr=False)  # XLA does as much by itself
     is_local: bool = field(default=False, repr=False)  # it is in code for one device
+    is_checked: bool = field(default=False, repr=False)  # it is tested at run time, and undone where the test fails
     runs: float = field(default=1, repr=False)  # in each call of the function
 
     @property
@@ -87,9 +88,16 @@ class Context:
     def permits(self, rule: Rule) -> bool:
         return (rule.platforms is None or self.model.platform in rule.platforms) and self.options.permits(rule)
 
-    def record(self, origin: Origin, before: Cost | None = None, after: Cost | None = None, detail: str = "") -> None:
+    def record(
+        self,
+        origin: Origin,
+        before: Cost | None = None,
+        after: Cost | None = None,
+        detail: str = "",
+        is_checked: bool = False,
+    ) -> None:
         rule, costs = self.rule, (before or Cost(), after or Cost())
-        marks = rule.gain == "none", not self.is_partitioned
+        marks = rule.gain == "none", not self.is_partitioned, is_checked
         self.declined.pop((rule.name, origin), None)
         self.rewrites.append(Rewrite(rule.name, rule.family, origin, *costs, detail, *marks, runs=self.runs))
 

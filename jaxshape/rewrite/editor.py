@@ -3,17 +3,17 @@
 import contextlib
 import itertools
 from collections import Counter
-from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from jaxshape.ir import compat
 from jaxshape.ir.builder import Builder
-from jaxshape.ir.graph import Graph, Node, ancestors, result_p
+from jaxshape.ir.graph import Check, Edit, Graph, Node, ancestors, result_p
 from jaxshape.ir.origin import Origin
 from jaxshape.ir.properties import BODIES
 from jaxshape.rewrite.context import Context
-from jaxshape.rewrite.values import GraphTrace
+from jaxshape.rewrite.values import Checked, GraphTrace
 
 _NEAR = 32  # operations, so that a long chain is not followed from each of its links
 
@@ -41,6 +41,7 @@ class Editor:
         self.has_shown_readers = False  # since the last `focus`. All else that a rule can see of a node is fixed
         self._new: dict[Node, Any] = {node: node for node in graph.inputs}
         self._old: dict[Node, Node] = dict(self._new)
+        self._checks: dict[Node, Check] = {}
         self._trace = GraphTrace(self)
 
     def new(self, old: Node) -> Node:
@@ -93,8 +94,9 @@ class Editor:
         with compat.set_current_trace(self._trace), origin.context.manager:
             yield
 
-    def checked(self, like: Node, replacement: Any) -> list[Node | None]:
+    def nodes_of(self, like: Node, replacement: Any) -> list[Node | None]:
         """The nodes of a replacement, which must have the types of `like`. Call it inside `tracing`."""
+        replacement = replacement.value if isinstance(replacement, Checked) else replacement
         is_sequence = isinstance(replacement, list | tuple)
         values = list(replacement) if is_sequence else [replacement]
         if len(values) != len(like.avals) or (is_sequence and not like.has_results):
@@ -112,7 +114,14 @@ class Editor:
 
     def replace(self, old: Node, replacement: Any) -> None:
         """Lets a value, or a list of them for a node with several, stand for `old`. Call it inside `tracing`."""
-        self.assign(old, self.checked(old, replacement))
+        results = self.nodes_of(old, replacement)
+        if isinstance(replacement, Checked):
+            self.mark(ancestors(filter(None, results), lambda node: node in self.uses), replacement.check)
+        self.assign(old, results)
+
+    def mark(self, nodes: Iterable[Node], check: Check) -> None:
+        """Notes that these new nodes come from a checked rewrite."""
+        self._checks.update(dict.fromkeys(nodes, check))
 
     def assign(self, old: Node, results: Sequence[Any]) -> None:
         if old.has_results:
@@ -172,8 +181,11 @@ class Editor:
                     self.replace(old, replacement(old, self.view(new)))
         return self.finish()
 
-    def spliced(self, sketches: Mapping[Node, Node]) -> Graph:
-        """The graph with some nodes replaced by others, which were built elsewhere on top of their ancestors."""
+    def spliced(self, sketches: Mapping[Node, Node], checks: Mapping[Node, Check] | None = None) -> Graph:
+        """The graph with some nodes replaced by others, which were built elsewhere on top of their ancestors.
+
+        `checks` has those of the replaced nodes that need one.
+        """
         made: dict[Node, Node] = {}
         new = lambda node: made.get(node) or self._new[node]
         for old in self.graph.nodes:
@@ -182,8 +194,11 @@ class Editor:
                 continue
             for node in ancestors([sketches[old]], lambda node: node in self.graph.uses or node in made):
                 made[node] = self.builder.add(node, map(new, node.inputs))
+            if checks and old in checks:
+                self.mark(map(new, ancestors([sketches[old]], lambda node: node in self.graph.uses)), checks[old])
             self._stand_for(old, new(sketches[old]))
         return self.finish()
 
     def finish(self) -> Graph:
-        return self.builder.graph(self.graph.inputs, [self._new[node] for node in self.graph.outputs])
+        graph = self.builder.graph(self.graph.inputs, [self._new[node] for node in self.graph.outputs])
+        return Graph(graph.inputs, graph.nodes, graph.outputs, edit=Edit(self.graph, self._new, self._checks))

@@ -11,10 +11,13 @@ from jaxshape.ir.export import to_body
 from jaxshape.ir.graph import Graph, Node
 from jaxshape.ir.properties import BODIES
 from jaxshape.measure.measurement import format_seconds
+from jaxshape.rewrite.checks import with_checks
 from jaxshape.rewrite.context import Context
 from jaxshape.rewrite.editor import Change, Editor
 from jaxshape.rewrite.errors import OptimizationError, Refusal
+from jaxshape.rewrite.lineage import has_checks
 from jaxshape.rewrite.rule import Rule
+from jaxshape.rewrite.values import Checked
 
 MAX_SWEEPS = 64
 MAX_TURNS = 6  # in which one graph rule changes a graph. More would make the time grow with the square of the depth
@@ -26,8 +29,8 @@ _FEW = 1000
 
 
 class Engine:
-    def __init__(self, rules: Sequence[Rule], context: Context) -> None:
-        self.context = context
+    def __init__(self, rules: Sequence[Rule], context: Context, may_check: bool = True) -> None:
+        self.context, self._rules, self._may_check = context, rules, may_check
         self._graph_rules = [rule for rule in rules if not rule.primitives]
         self._node_rules: dict[Primitive, list[Rule]] = defaultdict(list)
         for rule in rules:
@@ -39,24 +42,40 @@ class Engine:
         self._by_users: Counter[tuple[Node, ...]] = Counter()  # rewrites, by the operations around them
 
     def run(self, graph: Graph) -> Graph:
-        """The same object if nothing applied. Graph rules wait until the rules on nodes have settled."""
+        """The same object if nothing applied."""
+        recorded, versions = len(self.context.rewrites), self._versions(graph)
+        if len(versions) == 1:
+            return graph
+        if (result := with_checks(versions, self.context)) is not None:
+            return result
+        del self.context.rewrites[recorded:]
+        return Engine(self._rules, self.context, may_check=False).run(graph)
+
+    def _versions(self, graph: Graph) -> list[Graph]:
+        """The graph, and what each change made of it. Graph rules wait until the rules on nodes have settled."""
+        versions = [graph]
+
+        def has_changed(result: Graph) -> bool:
+            if is_new := result is not versions[-1]:
+                versions.append(result)
+            return is_new
+
         if self._is_barred():
-            return self._sweep(graph)
+            has_changed(self._sweep(graph))
+            return versions
         limit = max(_SMALL, MAX_GROWTH * len(graph.nodes))
         start, most_by_users = self._by_users[self.context.enclosing], _FEW + MAX_USER_REWRITES * len(graph.nodes)
         seen: dict[Rule, Graph] = {}  # the last graph in which each rule found nothing
         turns: Counter[Rule] = Counter()
         for _ in range(MAX_SWEEPS):
-            swept = self._sweep(graph)
-            if swept is graph:
+            if not has_changed(self._sweep(graph)):
                 for rule in self._graph_rules:
-                    if seen.get(rule) is not swept and turns[rule] < MAX_TURNS:
-                        seen[rule] = swept
-                        swept = self._rewrite_graph(rule, swept)
-                        turns[rule] += swept is not seen[rule]
-                if swept is graph:
-                    return graph
-            graph = swept
+                    if seen.get(rule) is not versions[-1] and turns[rule] < MAX_TURNS:
+                        seen[rule] = versions[-1]
+                        turns[rule] += has_changed(self._rewrite_graph(rule, versions[-1]))
+                if versions[-1] is graph:
+                    return versions
+            graph = versions[-1]
             if len(graph.nodes) > limit:
                 raise OptimizationError(f"{self._busy_rules()} grew the graph past {limit} operations")
             if (count := self._by_users[self.context.enclosing] - start) > most_by_users:
@@ -72,11 +91,15 @@ class Engine:
         return f"the rules {', '.join(names)}"
 
     def _rewrite_graph(self, rule: Rule, graph: Graph) -> Graph:
-        self.context.rule = rule
+        self.context.rule, recorded = rule, len(self.context.rewrites)
         try:
-            return rule.function(graph, self.context) or graph
+            result = rule.function(graph, self.context) or graph
         except Exception as error:
             _blame(rule, error)
+        if not self._may_check and has_checks(graph, result):
+            del self.context.rewrites[recorded:]
+            return graph
+        return result
 
     def _sweep(self, graph: Graph) -> Graph:
         node_rules = {} if self._is_barred() else self._node_rules
@@ -123,7 +146,10 @@ class Engine:
                 change = None if replacement is None else self._weigh(editor, new, replacement)
             except Exception as error:
                 _blame(rule, error, f" at {new.origin.source}")
-            if change and self._accept(rule, editor, change):
+            check = replacement.check if isinstance(replacement, Checked) else None
+            if change and (self._may_check or not check) and self._accept(rule, editor, change, bool(check)):
+                if check:
+                    editor.mark(change.added, check)
                 editor.commit(old, change)
                 self._by_users[self.context.enclosing] += rule.family == "user"
                 return True
@@ -137,24 +163,24 @@ class Engine:
         if isinstance(replacement, str):
             self.context.decline(node.origin, replacement)
             return None
-        results = editor.checked(node, replacement)
+        results = editor.nodes_of(node, replacement)
         if all(result is None or result.producer is node for result in results) and any(results):
             return None
         return editor.weigh(node, results)
 
-    def _accept(self, rule: Rule, editor: Editor, change: Change) -> bool:
+    def _accept(self, rule: Rule, editor: Editor, change: Change, is_checked: bool) -> bool:
         model, node = self.context.model, change.replaced
         stored = (
             [node],
             [result for result in change.results if result is not None and result in change.added],
         )
         before, after = model.total(change.removed, stored[0]), model.total(change.added, stored[1])
-        if rule.gain == "estimated" and not model.prefers(change.removed, change.added, stored):
+        if rule.gain == "estimated" and not model.prefers(change.removed, change.added, stored, is_checked):
             self._unprofitable[rule, node] = _use_counts(editor, node)
             times = f"{format_seconds(after.seconds)} against {format_seconds(before.seconds)} as written"
             self.context.decline(node.origin, f"no clear gain: an estimated {times}")
             return False
-        self.context.record(node.origin, before, after)
+        self.context.record(node.origin, before, after, is_checked=is_checked)
         return True
 
     def _rewrite_body(self, body: Any) -> Any:

@@ -2,21 +2,40 @@
 
 import dataclasses
 from collections.abc import Container, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 from jax import lax
 
 from jaxshape.analysis.constants import uniform_value
 from jaxshape.ir import compat
+from jaxshape.ir.checked import provided_p
 from jaxshape.ir.compat import Primitive
-from jaxshape.ir.graph import Node
+from jaxshape.ir.graph import Check, Node
 from jaxshape.ir.origin import Origin
 from jaxshape.ir.properties import ELEMENTWISE
 
 if TYPE_CHECKING:
     from jaxshape.rewrite.context import Context
     from jaxshape.rewrite.editor import Editor
+
+
+class Checked(NamedTuple):
+    value: Any
+    check: Check
+
+
+def checked(value: Any, *, of_range: bool = True, of_sums: bool = False, provided: Any = None) -> Checked:
+    """A replacement that is tested at run time. Where the test fails, the value is computed as written.
+
+    Args:
+      of_range: test that no new intermediate product or sum overflows or underflows.
+      of_sums: test that the terms of each new addition or subtraction do not cancel.
+      provided: a boolean scalar that must be true as well. Only this is tested under `numerics="fast"`.
+    """
+    if provided is not None:
+        value = jax.tree.map(lambda x: provided_p.bind(x, provided), value)
+    return Checked(value, Check(of_range, of_sums))
 
 
 class View:

@@ -117,7 +117,7 @@ class BucketedProgram:
 
         return call
 
-    def _compile(self, key: Hashable, fun: Callable[..., Any]) -> Callable[..., Any]:
+    def _compile(self, key: Hashable, fun: Callable[..., Any]) -> Any:
         if key not in self._compiled:
             self._compiled[key] = self.compiler.jit(specialize.named_as(self.jaxpr, fun), donate_argnums=self._donated)
         return self._compiled[key]

@@ -100,13 +100,13 @@ def _abstract(spec, scope):
 @contextlib.contextmanager
 def _proposers():
     """The rules that build a replacement, also one that the engine then turns down."""
-    rules, checked = set(), Editor.checked
+    rules, nodes_of = set(), Editor.nodes_of
 
     def noting(editor, *arguments):
         rules.add(editor.context.rule)
-        return checked(editor, *arguments)
+        return nodes_of(editor, *arguments)
 
-    with mock.patch.object(Editor, "checked", noting):
+    with mock.patch.object(Editor, "nodes_of", noting):
         yield rules
 
 

@@ -121,6 +121,7 @@ test_merging_terms = near_misses(
         TALL,
         WIDE,
         V,
+        numerics="fast",  # at this size, the check would cost more than there is to gain
         has={"add": 1},
         check=lambda outcome: all(x.size < N * N for x in outcome.after.nodes if x.primitive is lax.dot_general_p),
     ),
@@ -297,6 +298,6 @@ _ONE_TABLE = {"scatter-add": 1, "reduce_sum": 0}
 test_runs_of_a_scatter = near_misses(
     "reorder_contractions",
     integers_add_exactly=Case(_class_sums, "i32[100000]", "i32[100000, 8]", has=_ONE_TABLE),
-    the_terms_are_few=Case(_class_sums, "i32[50000]", "f32[50000, 8]", has=_ONE_TABLE),
-    their_number_is_unknown=Case(_class_sums, "i32[n]", "f32[n, 8]", has={"reduce_sum": 0}),
+    the_terms_are_few=Case(_class_sums, "i32[500]", "f32[500, 64]", has=_ONE_TABLE),
+    their_number_may_be_large=Case(_class_sums, "i32[n]", "f32[n, 8]", has={"scatter-add": 1, "reduce_sum": 1}),
 )

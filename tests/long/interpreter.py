@@ -120,6 +120,9 @@ class Interpreter:
     def _run_cond(self, operands, params):
         return self(params["branches"][int(np.clip(operands[0], 0, len(params["branches"]) - 1))], *operands[1:])
 
+    def _run_checked(self, operands, params):
+        return operands[1] if operands[0] else self(params["fallback"].jaxpr, *operands[2:])[0]
+
     def _run_shard_map(self, operands, params):
         """Over one mesh axis."""
         if any(name.startswith("psum") for name in primitives(params["jaxpr"])):

@@ -16,8 +16,10 @@ from jaxshape.ir.graph import Graph, Node, ancestors, input_p
 from jaxshape.passes.contractions.definitions import is_definable
 from jaxshape.passes.contractions.reorder import reordered_on_trial
 from jaxshape.passes.loops.loop import LOOPS, Loop, is_plain
+from jaxshape.rewrite.checks import with_checks
 from jaxshape.rewrite.context import Context
 from jaxshape.rewrite.editor import Editor
+from jaxshape.rewrite.lineage import has_checks
 from jaxshape.rewrite.rule import graph_rule
 from jaxshape.rewrite.values import Operation
 
@@ -108,6 +110,9 @@ def _reformed(loop: Node, graph: Graph, context: Context) -> _Reformed | None:
     opened = builder.graph([*body.inputs, *leaves.values()], [values[node] for node in body.outputs])
     if (reordered := reordered_on_trial(opened, context)) is None:
         return None
+    is_checked = has_checks(opened, reordered)
+    if (reordered := with_checks([opened, reordered], context)) is None:
+        return None
 
     changing = set(body.inputs).difference(constants)
     for node in reordered.nodes:
@@ -120,7 +125,7 @@ def _reformed(loop: Node, graph: Graph, context: Context) -> _Reformed | None:
         after = sum((model.of(node) for node in reordered.nodes if node not in changing), after * trips)
     if not model.is_clear_gain(before, after):
         return None
-    context.record(loop.origin, before, after, "a matrix is applied by its factors")
+    context.record(loop.origin, before, after, "a matrix is applied by its factors", is_checked)
     return _Reformed(reordered, list(leaves))
 
 

@@ -19,7 +19,7 @@ from jaxshape.analysis.constants import uniform_value
 from jaxshape.analysis.cost import NOTICEABLE
 from jaxshape.analysis.parts import Part, on_part
 from jaxshape.analysis.sizes import is_static
-from jaxshape.ir.graph import Graph, Node, ancestors
+from jaxshape.ir.graph import Check, Graph, Node, ancestors
 from jaxshape.ir.properties import ELEMENTWISE, VIEWS, named
 from jaxshape.rewrite.context import Context
 from jaxshape.rewrite.editor import Editor
@@ -82,7 +82,7 @@ def _jacobian_product(w: Any, x: Any) -> Any:
 @graph_rule(
     numerics="real",
     gain="estimated",
-    fires=(_jacobian_product, "f32[64, 64]", "f32[64]"),
+    fires=(_jacobian_product, "f32[128, 128]", "f32[128]"),
     skips=(lambda a, b, v: jnp.tanh(a @ b) @ v, "f32[64, 64]", "f32[64, 64]", "f32[64]"),
 )
 def sum_before_linear_map(graph: Graph, context: Context) -> Graph | None:
@@ -90,6 +90,7 @@ def sum_before_linear_map(graph: Graph, context: Context) -> Graph | None:
     if _PRODUCTS.isdisjoint(graph.primitives):
         return None
     places = {node: place for place, node in enumerate(graph.nodes)}
+    is_checked = not context.options.allows("fast")
     sketch, replacements, taken = Editor(Graph((), (), ()), context), {}, set()
     for found in (x for node in reversed(graph.nodes) for x in _contractions(node) if node not in taken):
         region = _region(found, graph, places)
@@ -102,12 +103,14 @@ def sum_before_linear_map(graph: Graph, context: Context) -> Graph | None:
             result = sketch.typed(evaluate(found, region, sketch), found.node.aval)
         old, new = [found.node, *region], ancestors([result], lambda node: node in graph.uses)
         before, after = context.model.total(old), context.model.total(new)
-        if before.seconds - after.seconds > NOTICEABLE and context.model.prefers(old, new, ([found.node], [result])):
+        is_gain = context.model.prefers(old, new, ([found.node], [result]), is_checked)
+        if is_gain and before.seconds - after.seconds > NOTICEABLE:
             detail = f"{len(region)} operations work on {found.columns} combinations of {found.length} rows"
-            context.record(found.node.origin, before, after, detail)
+            context.record(found.node.origin, before, after, detail, is_checked)
             replacements[found.node] = result
             taken.update(old)
-    return Editor(graph, context).spliced(replacements) if replacements else None
+    checks = {node: Check(of_sums=True) for node in replacements if is_checked}
+    return Editor(graph, context).spliced(replacements, checks) if replacements else None
 
 
 def _contractions(node: Node) -> Iterator[_Contraction]:
@@ -162,8 +165,8 @@ def _step(node: Node, axes: _Axes, length: int) -> _Step | None:
         return None
     if node.primitive is lax.gather_p and node.mode == lax.GatherScatterMode.FILL_OR_DROP and node.fill_value != 0:
         return None
-    if node.primitive in (lax.add_p, lax.sub_p, lax.scatter_add_p) and not _is_rounded(node):
-        return None  # its terms may cancel exactly, as they would not once each is summed
+    if node.primitive in (lax.add_p, lax.sub_p, lax.scatter_add_p) and not _follows_product(node):
+        return None  # there is nothing to gain behind it, and its terms may cancel
 
     linear: dict[int, _Axes | None] = {}
     for place in places:
@@ -188,9 +191,9 @@ def _is_zero(node: Node) -> bool:
 
 
 @analysis
-def _is_rounded(node: Node) -> bool:
+def _follows_product(node: Node) -> bool:
     is_passed_on = node.primitive in _TOGETHER or node.primitive in _ALONE
-    return node.primitive in _PRODUCTS or (is_passed_on and any(map(_is_rounded, node.inputs)))
+    return node.primitive in _PRODUCTS or (is_passed_on and any(map(_follows_product, node.inputs)))
 
 
 def _leaves(region: dict[Node, _Step], sketch: Editor) -> dict[tuple[Node, int], tuple[Any, _Axes]]:

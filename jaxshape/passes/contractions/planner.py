@@ -9,9 +9,10 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from jaxshape.analysis.cost import Cost, CostModel, is_fused
+from jaxshape.analysis.cost import CHECK_KERNELS, Cost, CostModel, is_fused
 from jaxshape.analysis.sizes import known_less
 from jaxshape.ir.graph import Node
+from jaxshape.passes.contractions.cancellation import is_residual
 from jaxshape.passes.contractions.definitions import computing_type
 from jaxshape.passes.contractions.order import best_order
 from jaxshape.passes.contractions.steps import Steps, Tensor, distinct
@@ -27,6 +28,7 @@ class Planner:
         self._plans: dict[Term | Sum, Tensor] = {}
         self._costs: dict[Hashable, Cost] = {}
         self._choices = 0
+        self.late_sums: set[Node] = set()  # made by the plans that were built, from terms that may cancel
 
     def cost(self, term: Term) -> Cost:
         """The layers of a model repeat, so terms that differ only in their nodes are planned once."""
@@ -60,7 +62,8 @@ class Planner:
         yield from self._selected(term, selectors) if selectors else [self._multiplied(term)]
         arrays = sum(bool(x.indices) for x in term.factors) - len(selectors)
         for place, (source, _) in enumerate(term.factors):
-            if type(source) is Sum and source.is_distributable and term.summed and arrays <= _WHOLLY_DISTRIBUTED:
+            is_open = type(source) is Sum and source.is_distributable and not is_residual(term, source)
+            if is_open and term.summed and arrays <= _WHOLLY_DISTRIBUTED:
                 yield self._distributed(term, place)
 
     def _tensor(self, steps: Steps, factor: Factor) -> Tensor:
@@ -127,7 +130,15 @@ class Planner:
         terms = [substitute(whole, place, addend) for addend in total.terms]
         parts = [_IMPOSSIBLE if x is None else self._arranged(x) for x in terms]
         result = steps.added([steps.given(part, out) for part in parts], total.signs)
-        return replace(result, cost=result.cost + cost)
+        if not total.may_cancel:
+            return replace(result, cost=result.cost + cost)
+
+        def noted() -> Any:
+            self.late_sums.add(result.value().node)
+            return result.value()
+
+        test = self._model.kernel(0, steps.count(out) * steps.dtype.itemsize, kernels=CHECK_KERNELS)
+        return replace(result, value=noted, cost=result.cost + cost + test)
 
     def _selected(self, term: Term, selectors: Sequence[Factor]) -> Iterator[Tensor]:
         """Selectors never meet data as matrices: what they leave out may be NaN."""
@@ -236,7 +247,8 @@ def _outline(term: Term, names: dict[Any, int]) -> Hashable:
 
     def outline(source: Any) -> Hashable:
         if type(source) is Sum:
-            return tuple(_outline(x, names) for x in source.terms), source.signs, source.is_distributable
+            terms = tuple(_outline(x, names) for x in source.terms)
+            return terms, source.signs, source.is_distributable, source.may_cancel
         if type(source) is Selector:
             covered = frozenset(names.setdefault(x, len(names)) for x in source.covers)
             return source.may_miss, source.stride, source.start, covered

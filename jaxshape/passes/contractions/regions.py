@@ -11,7 +11,14 @@ from jax import lax
 from jaxshape.analysis.sizes import same_count
 from jaxshape.ir.graph import Graph, Node
 from jaxshape.ir.properties import named
-from jaxshape.passes.contractions.cancellation import are_apart, is_compressed, is_dense, is_rounded
+from jaxshape.passes.contractions.cancellation import (
+    are_apart,
+    are_crossed,
+    is_compressed,
+    is_dense,
+    is_product,
+    with_differences,
+)
 from jaxshape.passes.contractions.definitions import define, is_definable, keeps_values
 from jaxshape.passes.contractions.separation import separated
 from jaxshape.passes.contractions.terms import (
@@ -24,6 +31,7 @@ from jaxshape.passes.contractions.terms import (
     covering,
     is_squared,
     may_cancel,
+    only_picks,
     opened,
     renamed,
     substitute,
@@ -56,7 +64,12 @@ class Regions:
     def opened(self, term: Term, node: Node, inner: Term) -> Term | None:
         if term.weight + sum(x is node for x in term.leaves()) * (inner.weight - 1) > MAX_FACTORS:
             return None
-        result = opened(term, node, inner, self._is_fast or not jnp.issubdtype(term.dtype, jnp.inexact))
+        is_free = self._is_fast or not jnp.issubdtype(term.dtype, jnp.inexact)
+        if not is_free and not only_picks(term):
+            if (guarded := with_differences(inner)) is None:
+                return None
+            inner = guarded
+        result = opened(term, node, inner, is_free)
         return result if result and not self._squares_product(term, inner, result) else None
 
     def is_elementwise(self, term: Term) -> bool:
@@ -128,13 +141,16 @@ class Regions:
         # A shared operand is judged by what it is made of, since it may yet be opened.
         known, as_it_is = [self._unshared(x) for x in total.terms], replace(total, is_distributable=True)
         if self._is_fast or not jnp.issubdtype(node.dtype, jnp.inexact):
-            return as_it_is if any(is_compressed(x) or is_rounded(x) for x in known) else None
+            return as_it_is if any(is_compressed(x) or is_product(x) for x in known) else None
+        sides = list(map(addends, known, total.signs))
+        if are_apart(*sides):
+            return as_it_is
+        if apart := separated(*map(addends, total.terms, total.signs)):
+            return apart
         # Two readings of one product cancel with their errors, as in k - diag(diag(k)).
-        if any(map(is_rounded, known)) and not set.intersection(*map(self._products_read, total.terms)):
-            return as_it_is
-        if are_apart(*map(addends, known, total.signs)):
-            return as_it_is
-        return separated(*map(addends, total.terms, total.signs))
+        has_product = any(map(is_product, known)) and not set.intersection(*map(self._products_read, total.terms))
+        is_crossed = all(are_crossed(a.term, b.term) or are_apart([a], [b]) for a, b in itertools.product(*sides))
+        return replace(as_it_is, may_cancel=True) if has_product or is_crossed else None
 
     def _products_read(self, term: Term) -> set[Node]:
         """Those whose entries reach the result with their rounding errors, also by way of a few other terms."""

@@ -10,13 +10,15 @@ from typing import NamedTuple
 from jax import lax
 
 from jaxshape.analysis.cost import CLEAR_GAIN, NOTICEABLE, Cost, CostModel, is_fused
-from jaxshape.ir.graph import Graph, Node, ancestors
+from jaxshape.analysis.meeting import meet_unsummed
+from jaxshape.ir.graph import Check, Graph, Node, ancestors
 from jaxshape.ir.origin import Origin
 from jaxshape.ir.properties import VIEWS
 from jaxshape.measure.measurement import format_seconds
+from jaxshape.passes.contractions.novelty import has_new_products
 from jaxshape.passes.contractions.planner import Planner
 from jaxshape.passes.contractions.regions import Regions, is_outer_product
-from jaxshape.passes.contractions.terms import Selector, Sum, Term
+from jaxshape.passes.contractions.terms import Selector, Sum, Term, unsummed_leaves
 from jaxshape.rewrite.context import Context
 from jaxshape.rewrite.editor import Editor
 from jaxshape.rewrite.rule import graph_rule
@@ -28,8 +30,8 @@ _DECISIVE = 4  # a gain of this factor is real, whatever its kind
 @graph_rule(
     numerics="real",
     gain="estimated",
-    fires=(lambda a, b, v: a @ b @ v, "f32[64, 64]", "f32[64, 64]", "f32[64]"),
-    skips=(lambda a, b, v: (a - b) @ v, "f32[64, 64]", "f32[64, 64]", "f32[64]"),
+    fires=(lambda a, b, v: a @ b @ v, "f32[128, 128]", "f32[128, 128]", "f32[128]"),
+    skips=(lambda a, b, v: (a - b) @ v, "f32[128, 128]", "f32[128, 128]", "f32[128]"),
 )
 def reorder_contractions(graph: Graph, context: Context) -> Graph | None:
     """A sum of products is evaluated in its cheapest order: (a b) v = a (b v), trace(a b) = sum(a * b').
@@ -55,6 +57,7 @@ class _Offer(NamedTuple):
     before: Cost
     after: Cost
     text: str
+    check: Check | None
 
 
 class _Reordering:
@@ -78,8 +81,10 @@ class _Reordering:
         if not offers or saving < _WORTHWHILE * self._model.of_graph(self._graph).seconds:
             return None
         for offer in offers:
-            self._context.record(offer.origin, offer.before, offer.after, offer.text)
-        return Editor(self._graph, self._context).spliced({k: v for offer in offers for k, v in offer.results.items()})
+            self._context.record(offer.origin, offer.before, offer.after, offer.text, bool(offer.check))
+        results = {root: result for offer in offers for root, result in offer.results.items()}
+        checks = {root: offer.check for offer in offers for root in offer.results if offer.check}
+        return Editor(self._graph, self._context).spliced(results, checks)
 
     def _choose_roots(self, terms: Mapping[Node, Term], weighs: bool) -> None:
         """From the outputs back, so that all readers of a value are known when its turn comes."""
@@ -110,6 +115,7 @@ class _Reordering:
         if not is_private:  # only a reader that sums can gain, and nothing from what is as large as its factors
             is_elementwise = self._regions.is_elementwise(term)
             summing = [root for root in readers if self._roots[root].has_sums and not is_elementwise]
+            summing = [root for root in summing if not self._is_compared(node, term, root, readers, is_needed)]
             readers, is_needed = summing, is_needed or len(summing) < len(readers)
         cost = self._planner.cost
         if not is_private and (not readers or self._is_hopeless(term, readers, is_needed)):
@@ -127,6 +133,18 @@ class _Reordering:
         for root in chosen:
             self._roots[root] = trials[root] or term
         return chosen
+
+    def _is_compared(self, node: Node, term: Term, root: Node, readers: Sequence[Node], is_needed: bool) -> bool:
+        """Whether entries of `node` that `root` picks meet entries that another reader picks in another way.
+
+        The same entry would then have two roundings, and could be greater than itself.
+        """
+        picks = lambda reader: node in unsummed_leaves(self._roots[reader])
+        if self._context.options.allows("fast") or node.dtype.kind in "biu" or not term.has_sums or not picks(root):
+            return False
+        form = lambda term: ([x.indices for x in term.factors], term.sizes, term.out)
+        others = [x for x in readers if picks(x) and form(self._roots[x]) != form(self._roots[root])]
+        return is_needed or (bool(others) and meet_unsummed(self._graph, [root], others))
 
     def _is_hopeless(self, term: Term, readers: Sequence[Node], is_needed: bool) -> bool:
         """Whether the factors outweigh their product, so that its readers would lose more than it costs to make.
@@ -168,7 +186,8 @@ class _Reordering:
         new = ancestors(results, lambda node: node in self._graph.uses)
         after = model.total(new, [node for node in results if node not in self._graph.uses])
         heaviest = max(range(len(group)), key=lambda place: model.of(group[place]).seconds)
-        if not model.prefers(old, new, (group, results)):
+        check = self._check(old, new, read)
+        if not model.prefers(old, new, (group, results), bool(check)):
             if after.seconds < before.seconds:
                 times = f"{format_seconds(after.seconds)} against {format_seconds(before.seconds)} as written"
                 reason = "it depends on sizes that are not known" if model.is_clear_gain(before, after) else times
@@ -180,7 +199,14 @@ class _Reordering:
         if not has_product and before.seconds - after.seconds < NOTICEABLE:
             return None
         text = shorten(plans[heaviest].text, 160)
-        return _Offer(dict(zip(group, results, strict=True)), group[heaviest].origin, before, after, text)
+        return _Offer(dict(zip(group, results, strict=True)), group[heaviest].origin, before, after, text, check)
+
+    def _check(self, old: Sequence[Node], new: Sequence[Node], read: set[Node]) -> Check | None:
+        """What must be tested at run time, or None if the new order is as accurate as the old on all data."""
+        if self._context.options.allows("fast"):
+            return None
+        check = Check(has_new_products(old, new, read), not self._planner.late_sums.isdisjoint(new))
+        return check if check.of_range or check.of_sums else None
 
 
 def _is_structural(model: CostModel, old: Sequence[Node], new: Sequence[Node], read: Collection[Node]) -> bool:

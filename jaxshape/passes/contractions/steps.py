@@ -13,10 +13,8 @@ from jax import lax
 from jaxshape.analysis.cost import Cost, CostModel
 from jaxshape.analysis.sizes import Size, is_static, size_as
 from jaxshape.ir.precision import as_argument
+from jaxshape.kernels.scatters import sums_by_place
 from jaxshape.passes.contractions.terms import Indices, Selector, View
-
-_RUN = 4096  # terms that a scatter adds in a row
-_MIN_RUNS = 16
 
 
 @dataclass(eq=False, slots=True)
@@ -254,7 +252,7 @@ class Steps:
 
         def scattered(value: Any) -> Any:
             places, updates = self._places(selector, positions, order), self._spread(value, x.indices, order + rest)
-            return _added_up(places, updates, self.shape(out), len(batch))
+            return sums_by_place(places, updates, self.sizes[target], len(batch))
 
         work = self.model.indexing(self.count(order), self.count(order + rest), 3 * self._bytes(order + rest))
         cost = self.stored(x).cost + work + self.model.kernel(0, self._bytes(out))
@@ -285,28 +283,6 @@ class Steps:
 
         masked = self._fused(out, compute, f"where({x.text})", x)
         return replace(masked, cost=masked.cost + self.model.kernel(self.count(out), 0, kernels=0))
-
-
-def _added_up(places: Any, updates: Any, shape: tuple[Size, ...], axis: int) -> Any:
-    """The updates, each added at its place along `axis`. The axes before that are a batch.
-
-    A scatter adds in a row, and its error grows with the count, where that of a product or a sum hardly does.
-    So each run of very many updates gets a table of its own.
-    """
-    batch, length, count = tuple(range(axis)), shape[axis], math.prod(places.shape[axis:])
-    numbers = lax.ScatterDimensionNumbers(tuple(range(places.ndim, updates.ndim)), (axis,), (axis,), batch, batch)
-    into = lambda shape, at: lax.scatter_add(
-        jnp.zeros(shape, updates.dtype), at[..., None], updates, numbers, mode="drop"
-    )
-    if updates.dtype.kind in "iu" or not is_static((length, count)):
-        return into(shape, places)
-    run = max(_RUN, 1 << (16 * length).bit_length())  # so that the tables are small beside the updates
-    if not _MIN_RUNS * run < count < 2**31:
-        return into(shape, places)
-    runs, before, after = -(-count // run), shape[:axis], shape[axis + 1 :]
-    starts = lax.div(lax.iota(np.int32, count), np.int32(run)).reshape(places.shape[axis:]) * length
-    tables = into((*before, runs * length, *after), jnp.where(places < length, places + starts, -1))
-    return lax.reduce_sum(tables.reshape(*before, runs, length, *after), [axis])
 
 
 def _padded_along(value: Any, axis: int, before: Size, after: Size, between: int = 0) -> Any:

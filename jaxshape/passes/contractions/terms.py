@@ -36,6 +36,7 @@ class Sum:
     terms: tuple["Term", ...]
     signs: tuple[int, ...]
     is_distributable: bool
+    may_cancel: bool = False  # then a plan that distributes it is checked at run time
 
 
 @dataclass(frozen=True, eq=False)
@@ -166,6 +167,12 @@ def may_cancel(term: Term) -> bool:
     return not is_gram and any(set(x.indices) & term.summed for x in term.factors if not _is_picked(term, x))
 
 
+def only_picks(term: Term) -> bool:
+    """Whether each entry of the result is an entry of its one array, or zero."""
+    data = [x for x in term.factors if type(x.source) is not Selector]
+    return len(data) == 1 and type(data[0].source) is Node and _is_picked(term, data[0])
+
+
 def _is_picked(term: Term, factor: Factor) -> bool:
     """Whether each summed index of `factor` is one of which a selector picks a single place."""
     picked = {x.indices[-1] for x in term.factors if type(x.source) is Selector}
@@ -205,9 +212,9 @@ class Addend(NamedTuple):
 
 
 def addends(term: Term, sign: int) -> list[Addend]:
-    """The terms that it is the sum of, once the sums that allow it are multiplied out."""
+    """The terms that it is the sum of, once the sums that cannot cancel are multiplied out."""
     for place, (source, _) in enumerate(term.factors):
-        if type(source) is Sum and source.is_distributable:
+        if type(source) is Sum and source.is_distributable and not source.may_cancel:
             parts = [substitute(term, place, inner) for inner in source.terms]
             if None not in parts and sum(type(x.source) is Sum for x in term.factors) == 1:
                 signed = zip(filter(None, parts), source.signs, strict=True)

@@ -10,6 +10,7 @@ from jax import lax
 
 from jaxshape.analysis.cost import FUSED
 from jaxshape.analysis.speculation import is_speculatable
+from jaxshape.ir.checked import checked_p
 from jaxshape.ir.compat import is_key
 from jaxshape.ir.export import bind, interpret
 from jaxshape.ir.graph import Node, ancestors, constant_p, result_p
@@ -25,7 +26,7 @@ _KEY_PLUMBING = _KEY_STEPS | VIEWS | named("unstack split") | {constant_p, resul
 _IN_STEP = ELEMENTWISE | named("bitcast_convert_type")
 # Under `vmap` these do the same work in fewer calls. A `cond` would run both branches, and a `while` its longest trip.
 _BATCHABLE = (
-    FUSED | REDUCTIONS | _KEY_STEPS | {constant_p, result_p}
+    FUSED | REDUCTIONS | _KEY_STEPS | {constant_p, result_p, checked_p}
     | named("dot_general conv_general_dilated gather triangular_solve custom_linear_solve fft")
 )  # fmt: skip
 

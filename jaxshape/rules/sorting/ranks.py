@@ -40,7 +40,7 @@ def select_used_ranks(graph: Graph, context: Context) -> Graph | None:
         new = editor.copy(node)
         if node.primitive is lax.sort_p and (plan := _plan(node, graph, context, limits)):
             with editor.tracing(node.origin):
-                results = editor.checked(new, _in_their_places(editor.view(new), plan))
+                results = editor.nodes_of(new, _in_their_places(editor.view(new), plan))
                 editor.commit(node, change := editor.weigh(new, results))
             read = f"{sum(len(run) for run in plan)} of {node.inputs[0].shape[node.dimension]} ranks are read"
             context.record(node.origin, context.model.of(node), context.model.total(change.added), read)

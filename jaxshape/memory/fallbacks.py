@@ -1,0 +1,36 @@
+"""Keeps the fallback of a checked rewrite from taking the memory that the rewrite saved."""
+
+from typing import Any
+
+from jaxshape.analysis.sizes import is_static
+from jaxshape.ir.builder import from_jaxpr
+from jaxshape.ir.checked import Fallback, checked_p
+from jaxshape.ir.export import to_jaxpr
+from jaxshape.memory.candidate import Candidate
+from jaxshape.memory.search import fit
+from jaxshape.memory.sizes import nbytes
+from jaxshape.rewrite.rule import rule
+from jaxshape.rewrite.values import Value
+
+_NEGLIGIBLE = 2**18  # bytes
+_ENOUGH = 2**23  # bytes, in which products run at nearly their full speed
+_SHARE = 32  # the fallback may take this fraction of its peak as written
+
+
+@rule(
+    checked_p,
+    gain="none",
+    stage="last",
+    fires=(lambda a, v: a @ a @ v, "f32[512, 512]", "f32[512]"),
+    skips=(lambda a, v: a @ a @ v, "f32[128, 128]", "f32[128]"),
+)
+def chunk_fallback(checked: Value) -> Any:
+    """The fallback of a checked rewrite runs in parts. XLA reserves its memory in every call, even if it never runs."""
+    context, graph = checked.context, from_jaxpr(checked.fallback.jaxpr)
+    is_known = all(is_static(aval.shape) for node in (*graph.inputs, *graph.nodes) for aval in node.avals)
+    if checked.fallback.is_chunked or not is_known:
+        return None
+    start, result = Candidate(graph, (), context.model), nbytes(checked.node)
+    room = max(min((start.peak - result) // _SHARE, _ENOUGH), _NEGLIGIBLE, result // 4)
+    if (best := fit(start, result + room, context)) is not start:
+        return checked_p.bind(*checked.inputs, fallback=Fallback(to_jaxpr(best.graph, "as_written"), is_chunked=True))

@@ -1,0 +1,66 @@
+"""Whether a new order makes intermediate values that the written one does not, which may overflow or underflow."""
+
+import functools
+import operator
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from jax import lax
+
+from jaxshape.analysis.constants import uniform_value
+from jaxshape.ir.graph import Node
+from jaxshape.ir.properties import named
+
+_SQUARES = named("square integer_pow")
+_PRODUCTS = _SQUARES | named("mul div dot_general conv_general_dilated")
+_SUMS = named("dot_general conv_general_dilated reduce_sum scatter-add")
+
+
+class _Product(NamedTuple):
+    factors: frozenset[tuple[Node, int]]  # the operands of the region that it is made of, and how often
+    size: object = None  # its number of entries, if they are sums
+    is_rounded: bool = False
+
+
+def has_new_products(old: Sequence[Node], new: Sequence[Node], operands: set[Node]) -> bool:
+    """`old` and `new` compute the same values from the `operands`, and stand in program order.
+
+    A partial product is known if the written order multiplies the same operands, and sums them to the same size.
+    """
+    known = set(_products(old, operands).values())
+    known |= {product._replace(size=None) for product in known}
+    made = _products(new, operands)
+    return any(made[x].is_rounded and made[x] not in known for x in _multiplied(new) if x in made)
+
+
+def _multiplied(nodes: Sequence[Node]) -> Iterator[Node]:
+    """The values that are multiplied by more than a sign."""
+    for node in nodes:
+        if node.primitive in _PRODUCTS and not any(map(_is_sign, node.inputs)):
+            yield from node.inputs
+
+
+def _has_a_scale(node: Node) -> bool:
+    return node.dtype.kind not in "biu" and not _is_sign(node)
+
+
+def _is_sign(node: Node) -> bool:
+    return uniform_value(node) in (1, -1)
+
+
+def _products(nodes: Sequence[Node], operands: set[Node]) -> dict[Node, _Product]:
+    found = {x: _Product(frozenset([(x, 1)] if _has_a_scale(x) else [])) for x in operands}
+    for node in nodes:
+        if node in found or node.has_results:
+            continue
+        parts = [found[x] for x in node.inputs if x in found]
+        join = operator.add if node.primitive in _PRODUCTS else operator.or_
+        counts = [Counter(dict(part.factors)) for part in parts * (2 if node.primitive in _SQUARES else 1)]
+        factors = frozenset(functools.reduce(join, counts, Counter()).items())
+        is_product = node.primitive in _PRODUCTS and all(x in found and found[x].factors for x in node.inputs)
+        is_sum = node.primitive in _SUMS and (node.primitive is not lax.dot_general_p or is_product)
+        sizes = [node.size] if is_sum else [part.size for part in parts if part.size is not None]
+        is_rounded = is_product or is_sum or any(part.is_rounded for part in parts)
+        found[node] = _Product(factors, sizes[0] if sizes else None, is_rounded and bool(factors))
+    return found

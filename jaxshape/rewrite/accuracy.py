@@ -1,0 +1,198 @@
+"""The tests that decide at run time whether the fast form of a region was accurate.
+
+They are read off its operations, so a rule needs to write none. Each is a boolean scalar that is False on a NaN.
+Overflow and cancellation are tested on all entries. The sizes of factors are read from a sample.
+"""
+
+import math
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from jax import lax
+
+from jaxshape.analysis.cached import analysis
+from jaxshape.analysis.sizes import is_static
+from jaxshape.analysis.structure import is_numeric, product_places
+from jaxshape.ir.checked import provided_p
+from jaxshape.ir.export import bind
+from jaxshape.ir.graph import Check, Node, input_p
+from jaxshape.ir.properties import VIEWS, named
+from jaxshape.rewrite.editor import Editor
+
+MAX_LOSS = 5  # by which a term may exceed the largest entry of its sum. The error grows by about as much
+_MAX_LOSS_OF_FEW = 16  # for a sum of up to 3 entries, which are often small by chance
+_HEADROOM = 2.0**30  # above the smallest normal number, so that what is flushed to zero is below the last bit
+_SMALL = 4096  # elements, up to which an array is read whole
+_SAMPLE = 256  # elements of a larger one
+_ROWS = 4  # of each factor, from which the size of the terms of a matrix product is estimated
+
+_SUMS = named("add sub")
+_CONTRACTIONS = named("dot_general conv_general_dilated")
+_PRODUCTS = _CONTRACTIONS | named("mul square integer_pow")
+_SCALINGS = _PRODUCTS | named("div triangular_solve custom_linear_solve")
+_ROUNDING = _SCALINGS | _SUMS | named("reduce_sum cumsum reduce_window_sum scatter-add")
+_KEEP_SIZE = (VIEWS - {lax.slice_p}) | named("neg conj convert_element_type")
+
+
+def tests_of(region: Sequence[Node], checks: Collection[Check], editor: Editor) -> Iterator[Any]:
+    """The tests for some old nodes of the editor, of which the last is their result. Call it inside `tracing`."""
+    yield from (editor.value(node.inputs[1]) for node in region if node.primitive is provided_p)
+    if editor.context.options.allows("fast"):
+        return
+    tests = _Tests([node for node in region if _is_inexact(node)], region[-1], editor)
+    if any(check.of_range for check in checks):
+        yield from tests.of_range()
+    if any(check.of_sums for check in checks):
+        yield from tests.of_sums()
+
+
+class _Tests:
+    def __init__(self, region: Sequence[Node], result: Node, editor: Editor) -> None:
+        self._region, self._result, self._editor, self._value = region, result, editor, editor.value
+        self._count = lambda node: editor.context.model.count(node.shape)
+        self._rounded: dict[Node, set[Node]] = {}  # for each value, the last operations of the region that rounded it
+        for node in region:
+            behind = set().union(*(self._rounded.get(x, ()) for x in node.inputs))
+            self._rounded[node] = {node} if node.primitive in _ROUNDING else behind
+
+    def of_range(self) -> Iterator[Any]:
+        """Another order has other intermediate values. None may overflow, nor underflow and then be scaled up."""
+        scalings = [node for node in self._region if node.primitive in _SCALINGS]
+        scaled = dict.fromkeys(_behind_views(x) for node in scalings for x in node.inputs if self._rounded.get(x))
+        if not scaled:
+            return
+        is_result_smaller = _is_inexact(self._result) and self._count(self._result) <= sum(map(self._count, scaled))
+        for node in [self._result] if is_result_smaller else scaled:
+            yield jnp.isfinite(jnp.sum(self._value(node)))  # a sum is quicker than a maximum, which may drop a NaN
+
+        feeding = set(scaled)
+        for node in reversed(self._region):
+            if node in feeding:
+                feeding.update(node.inputs)
+            if node in feeding and node.primitive in _SCALINGS:
+                yield self._is_normal(node)
+        for node in scalings:
+            yield from self._bears_scaling(node)
+            yield from self._bears_exact_weights(node)
+
+    def _is_normal(self, product: Node) -> Any:
+        """Whether it is far from the smallest normal number, or is zero because a factor is."""
+        if product.primitive not in _PRODUCTS:
+            linear = product.inputs[0 if product.primitive is lax.div_p else -1]
+            return (self._size(product) >= _least(product)) | (self._size(linear) == 0)
+        left, right = self._size(product.inputs[0]), self._size(product.inputs[-1])
+        return (left * right >= _least(product)) | (jnp.minimum(left, right) == 0)
+
+    def _bears_scaling(self, product: Node) -> Iterator[Any]:
+        """Entries that were flushed to zero stay negligible under weights of many sizes, as those of a decay."""
+        for place, scaled in enumerate(product.inputs if product.primitive is lax.mul_p else ()):
+            weights = _behind_views(product.inputs[1 - place])
+            if self._rounded.get(scaled) and 1 < self._count(weights) <= self._count(_behind_views(scaled)):
+                yield (_least(product) * self._size(weights) <= self._size(product)) | (self._size(scaled) == 0)
+
+    def _bears_exact_weights(self, product: Node) -> Iterator[Any]:
+        """Exact weights may take differences, which must not cancel a sum that is now rounded before them.
+
+        Other weights have last bits of their own, which move the result as far as that rounding does.
+        """
+        for place, summed in enumerate(product.inputs if product.primitive in _CONTRACTIONS else ()):
+            if self._rounded.get(summed) and not _depends_on_floats(product.inputs[1 - place]):
+                yield self._reaches(product, self._size_of_terms(product))
+
+    def of_sums(self) -> Iterator[Any]:
+        """A sum is taken later than it was written. Its terms must not be much larger than its result."""
+        users = self._editor.graph.users
+        sums = {node for node in self._region if node.primitive in _SUMS}
+        inner = {node for node in sums if len(users[node]) == 1 and users[node][0] in sums and node is not self._result}
+        for total in (node for node in self._region if node in sums and node not in inner):
+            terms = list(total.inputs)
+            for term in terms:
+                terms += term.inputs if term in inner else ()
+            terms = sorted((x for x in terms if x not in inner), key=self._reads_to_bound)
+            sizes = [self._bound(x) for x in terms[:-1]]  # the last cannot be large alone
+            products = [x for x in map(_behind_views, terms) if x.primitive is lax.dot_general_p and x in self._rounded]
+            sizes += map(self._size_of_terms, products)
+            largest = jnp.stack([size.astype(sizes[0].dtype) for size in sizes]).sum()
+            yield jnp.isfinite(largest) & self._reaches(total, largest)
+
+    def _size(self, node: Node) -> Any:
+        """The largest magnitude in a sample."""
+        x = self._value(_behind_views(node))
+        if self._may_sample(x):
+            rows = max(round((_SAMPLE / 32) ** (1 / max(x.ndim - 1, 1))), 2)
+            x = _strided(x, dict.fromkeys(range(x.ndim - 1), rows))
+            x = _strided(x, {x.ndim - 1: _SMALL if x.ndim == 1 else _SAMPLE // math.prod(x.shape[:-1]) + 1})
+        return _largest(x)
+
+    def _may_sample(self, x: Any) -> bool:
+        """A strided slice of a sharded axis would move data between devices."""
+        return is_static(x.shape) and x.size > _SMALL and not self._editor.context.is_partitioned
+
+    def _reaches(self, node: Node, size: Any) -> Any:
+        """Whether some entry is within the allowed loss of `size`. All are read only if none in the sample is."""
+        x, level = self._value(node), size / (MAX_LOSS if self._count(node) > 3 else _MAX_LOSS_OF_FEW)
+        in_sample = self._size(node) >= level
+        if not self._may_sample(x):
+            return in_sample
+        return lax.cond(in_sample, lambda *_: in_sample, lambda x, level: _largest(x) >= level, x, level)
+
+    def _factors(self, node: Node) -> list[Node]:
+        """Arrays whose largest magnitudes multiply to that of `node`: the factors of an outer product, or itself."""
+        node = _behind_views(node)
+        if node.primitive is lax.mul_p:
+            factors = [x for operand in node.inputs for x in self._factors(operand)]
+            if math.prod(map(self._count, factors)) <= self._count(node):
+                return factors
+        return [node]
+
+    def _reads_to_bound(self, node: Node) -> float:
+        return sum(map(self._count, self._factors(node)))
+
+    def _bound(self, node: Node) -> Any:
+        return math.prod(_largest(self._value(x)) for x in self._factors(node))
+
+    def _size_of_terms(self, product: Node) -> Any:
+        """The root of the sum of the squares of a product's terms, which its rounding error is in proportion to."""
+        squares = []
+        for side, x in enumerate(map(self._value, product.inputs)):
+            if product.primitive is lax.dot_general_p and self._may_sample(x):
+                x = _strided(x, dict.fromkeys(_free_axes(product, side), _ROWS))
+            squares.append(jnp.square(jnp.abs(x)).astype(product.dtype))
+        return jnp.sqrt(_largest(bind(product, squares)))
+
+
+def _free_axes(product: Node, side: int) -> set[int]:
+    return set(product_places(product, side)).difference(product.dimension_numbers[1][side])
+
+
+def _strided(x: Any, counts: dict[int, int]) -> Any:
+    """About so many evenly spaced places along some axes. An odd stride does not fall in step with blocks."""
+    strides = [(size // counts[axis]) | 1 if axis in counts else 1 for axis, size in enumerate(x.shape)]
+    return lax.slice(x, (0,) * x.ndim, x.shape, strides)
+
+
+def _largest(x: Any) -> Any:
+    return lax.reduce_max(jnp.abs(x if jnp.issubdtype(x.dtype, jnp.inexact) else x.astype(jnp.float32)), range(x.ndim))
+
+
+def _least(node: Node) -> Any:
+    return jnp.finfo(node.dtype).tiny * jnp.finfo(node.dtype).dtype.type(_HEADROOM)
+
+
+def _behind_views(node: Node) -> Node:
+    while node.primitive in _KEEP_SIZE and _is_inexact(node.inputs[0]):
+        node = node.inputs[0]
+    return node
+
+
+def _is_inexact(node: Node) -> bool:
+    return not node.has_results and is_numeric(node) and bool(jnp.issubdtype(node.dtype, jnp.inexact))
+
+
+@analysis
+def _depends_on_floats(node: Node) -> bool:
+    """Whether it is made from floating-point arguments, other than by comparing them."""
+    if not node.has_results and not _is_inexact(node):
+        return False
+    return node.primitive is input_p or any(map(_depends_on_floats, node.inputs))

@@ -1,0 +1,105 @@
+"""Gives each checked rewrite its test and its fallback, once the rules of a stage have settled.
+
+Until then a checked rewrite is only a mark on its nodes, so other rules see through it, and several rewrites of one
+value share one check. A region ends at the first values that the stage began with. Each such value becomes
+`checked(test, fast value, *operands)`, whose fallback computes it as the stage found it.
+"""
+
+import functools
+import operator
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import jax.numpy as jnp
+
+from jaxshape.analysis.cost import is_fused
+from jaxshape.ir.checked import Fallback, checked_p, provided_p
+from jaxshape.ir.export import to_jaxpr
+from jaxshape.ir.graph import Check, Graph, Node, ancestors, constant_p, input_p
+from jaxshape.ir.properties import VIEWS
+from jaxshape.rewrite.accuracy import tests_of
+from jaxshape.rewrite.context import Context
+from jaxshape.rewrite.editor import Editor
+from jaxshape.rewrite.lineage import Lineage, has_checks, lineage
+
+_SMALL = 4096  # elements. To store so few for a fallback costs less than to compile their recipe again
+
+
+def with_checks(versions: Sequence[Graph], context: Context) -> Graph | None:
+    """The last version of a graph, with its checks. None if a fallback would have to repeat an effect."""
+    graph = versions[-1]
+    if not any(map(has_checks, versions, versions[1:])):
+        return graph if graph.edit is None else replace(graph, edit=None)
+    found = lineage(versions)
+    checks = _spread(graph, found)
+    if any(not node.is_pure for node in checks):
+        return None
+    editor, places = Editor(graph, context), {node: place for place, node in enumerate(graph.nodes)}
+    for node in graph.nodes:
+        if node.primitive is provided_p:
+            editor.assign(node, [editor.new(node.inputs[0])])
+        else:
+            editor.copy(node)
+        if node not in checks or node not in found.originals:
+            continue
+        with editor.tracing(node.origin):
+            tests = list(tests_of(_region(node, checks, found), checks[node], editor))
+        if not tests:
+            continue
+        if (written := _as_written(node, graph, found, places)) is None:
+            return None
+        with editor.tracing(node.origin):
+            operands = [editor.view(_at_hand(x, found, editor)) for x in written.inputs]
+            passed = functools.reduce(operator.and_, map(jnp.asarray, tests))
+            fallback = Fallback(to_jaxpr(written, "as_written"))
+            editor.replace(node, checked_p.bind(passed, editor.value(node), *operands, fallback=fallback))
+    return replace(editor.finish(), edit=None)
+
+
+def _spread(graph: Graph, found: Lineage) -> dict[Node, set[Check]]:
+    """The checks of each node. They pass from a value that the stage did not begin with to all its readers."""
+    checks: dict[Node, set[Check]] = {}
+    for node in graph.nodes:
+        passed_on = (checks[x] for x in node.inputs if x in checks and x not in found.originals)
+        if own := set(found.checks.get(node, ())).union(*passed_on):
+            checks[node] = own
+    return checks
+
+
+def _region(root: Node, checks: Mapping[Node, set[Check]], found: Lineage) -> list[Node]:
+    """The operations behind `root`, as far as they are new or come from the same rewrite."""
+    return ancestors([root], lambda x: x in found.originals and checks[root].isdisjoint(checks.get(x, ())))
+
+
+def _as_written(root: Node, graph: Graph, found: Lineage, places: Mapping[Node, int]) -> Graph | None:
+    """The original form of `root`, from the values that are at hand before it. None if it is not pure."""
+
+    def is_given(old: Node) -> bool:
+        if old.primitive is input_p or (old.primitive is constant_p and old.ndim > 0):
+            return True
+        new = found.successors.get(old)
+        if new is None or not old.inputs or places.get(new, -1) >= places[root]:
+            return False
+        return not old.is_pure or _is_stored(new, graph)
+
+    nodes = ancestors([found.originals[root]], is_given)
+    if not nodes or not all(node.is_pure for node in nodes):
+        return None
+    operands = dict.fromkeys(x for node in nodes for x in node.inputs if is_given(x))
+    return Graph(tuple(operands), tuple(nodes), (found.originals[root],))
+
+
+def _at_hand(old: Node, found: Lineage, editor: Editor) -> Node:
+    return editor.builder.add(old) if old.primitive is constant_p else editor.new(found.successors[old])
+
+
+def _is_stored(node: Node, graph: Graph) -> bool:
+    """Whether a value is in memory in any case, or is small. The fallback computes any other for itself."""
+    if node.primitive in VIEWS:
+        return False
+    if not is_fused(node) or (type(node.size) is int and node.size <= _SMALL) or node in graph.outputs:
+        return True
+    readers = list(graph.users[node])
+    for reader in readers:
+        readers += graph.users[reader] if reader.primitive in VIEWS else ()
+    return any(not is_fused(x) and not x.primitive.name.startswith("reduce_") for x in readers)
