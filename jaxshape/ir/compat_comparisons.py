@@ -11,13 +11,11 @@ from collections.abc import Callable, Iterator, Mapping
 from types import CodeType, FrameType
 from typing import Any
 
-from jax._src import core
-from jax._src.export import shape_poly
-
+from jaxshape.ir.compat_private import SymbolicSize, is_constant_dim
 from jaxshape.ir.compat_sizes import evaluate_size, size_variables
 from jaxshape.ir.specialize import symbolic_sizes
 
-_Size: Any = shape_poly._DimExpr
+_Size: Any = SymbolicSize
 _DIVISIONS = ("__mod__", "__rmod__", "__divmod__", "__rdivmod__")
 _PLAIN = {name: vars(_Size).get(name) for name in ("__eq__", "__ne__", "__bool__", *_DIVISIONS)}
 
@@ -91,7 +89,7 @@ def _compare(size: Any, other: Any) -> bool:
     if _PLAIN["__eq__"](size, other):
         return True
     asker = sys._getframe(2)
-    is_comparable = size.scope is other.scope if isinstance(other, _Size) else core.is_constant_dim(other)
+    is_comparable = size.scope is other.scope if isinstance(other, _Size) else is_constant_dim(other)
     if is_comparable and _takes_for_proof(asker, size):
         for watcher in _watchers.copy():
             watcher.nonzero.setdefault(size - other, f"{asker.f_code.co_filename}:{asker.f_lineno}")
@@ -105,6 +103,6 @@ def _takes_for_proof(asker: FrameType, size: Any) -> bool:
     """
     module = asker.f_globals.get("__name__", "")
     package = module.partition(".")[0]
-    if package == "jax" and module not in (core.__name__, shape_poly.__name__):
+    if package == "jax" and module not in (is_constant_dim.__module__, SymbolicSize.__module__):
         return (asker.f_code, id(size)) in _remainders
     return package not in ("jax", "jaxshape", "opt_einsum")
