@@ -223,7 +223,7 @@ def _is_structural(model: CostModel, old: Sequence[Node], new: Sequence[Node], r
 
 
 def _largest(model: CostModel, nodes: Iterable[Node]) -> float:
-    return max((model.count(node.shape) for node in nodes), default=0)
+    return max((model.count(aval.shape) for node in nodes for aval in node.avals), default=0)
 
 
 def _least_summands(model: CostModel, term: Term) -> float:
@@ -239,4 +239,4 @@ def _summands(model: CostModel, node: Node) -> float:
     if node.primitive is lax.dot_general_p:
         inner = model.count(node.inputs[0].shape[axis] for axis in node.dimension_numbers[0][0])
         return inner * model.count(node.shape) * (inner > 1)
-    return 0 if is_fused(node) else model.count(node.inputs[-1].shape if node.inputs else ())
+    return 0 if is_fused(node) else model.count(node.inputs[-1].avals[0].shape if node.inputs else ())
