@@ -77,7 +77,8 @@ def main() -> None:
     request, sys.argv = json.loads(sys.argv[1]), sys.argv[2:]
     session = Session(request["options"])
     hooks = ModuleType("imports")  # importing it by its name would import jaxshape, and so JAX
-    SourceFileLoader(hooks.__name__, str(Path(__file__).parents[1] / "system" / "imports.py")).exec_module(hooks)
+    hooks.__file__ = str(Path(__file__).parents[1] / "system" / "imports.py")
+    SourceFileLoader(hooks.__name__, hooks.__file__).exec_module(hooks)
     hooks.after_import({"jax": session.replace_jit})
     atexit.register(session.sum_up)
     run(sys.argv[0], request["is_module"])
