@@ -16,6 +16,8 @@ from jax.interpreters import mlir
 from support import assert_close, draw, python
 
 import jaxshape
+from jaxshape.api.command import main
+from jaxshape.rewrite.errors import OptimizationError
 
 A, V = draw("f32[64, 64]", "f32[64]")
 
@@ -39,7 +41,7 @@ def warned_once(action):
         warnings.simplefilter("always")
         result = action()
     assert [x.category for x in caught] == [jaxshape.OptimizationWarning], [str(x.message) for x in caught]
-    assert f"jax {jax.__version__}" in str(caught[0].message)
+    assert any(x in str(caught[0].message) for x in (f"jax {jax.__version__}", "symbolic sizes fail"))
     return result
 
 
@@ -103,6 +105,10 @@ def test_a_failure_in_the_derivative_of_a_call(target, monkeypatch):
         ({"mode": "stepwise"}, "api.stepwise:boundary"),
         ({"mode": "stepwise"}, "api.stepwise:place"),
         ({"mode": "stepwise"}, "pipeline:from_jaxpr"),
+        ({"mode": "stepwise"}, "api.stepwise:Run"),
+        ({"shapes": ("n, n", "n")}, "api.shape_spec:evaluate_size"),
+        ({"shapes": ("n, n", "n")}, "ir.compat_sizes:holder_of_functions"),
+        ({"shapes": ("n, n", "n"), "buckets": "pow2"}, "ir.compat:bind"),
         ({"tune": True}, "tuning.tuner:fingerprint"),
         ({"shapes": ("n, n", "n")}, "ir.specialize:run_at"),
         ({"shapes": ("n, n", "n"), "buckets": "pow2"}, "api.buckets:BucketedProgram"),
@@ -119,6 +125,51 @@ def test_a_failure_of_an_option(options, target, monkeypatch):
 def test_transform_without_a_jit(monkeypatch):
     break_step(monkeypatch, STEPS["export"])
     assert_close(warned_once(lambda: jaxshape.transform(chain())(A, V)), chain()(A, V))
+
+
+def test_a_rewritten_program_that_fails_op_by_op(monkeypatch):
+    break_step(monkeypatch, "ir.compat_calls:_evaluate_rewritten")
+    assert_close(warned_once(lambda: jaxshape.transform(chain())(A, V)), chain()(A, V))
+
+
+def test_a_fault_that_fails_two_steps_warns_once(monkeypatch):
+    break_step(monkeypatch, "ir.compat:canonical")
+    assert_close(warned_once(lambda: jax.grad(jaxshape.optimize(chain()))(A, V)), jax.grad(chain())(A, V))
+
+
+def test_a_failure_is_not_tried_again_on_each_call(monkeypatch):
+    tries = []
+    monkeypatch.setattr("jaxshape.api.stepwise.place", lambda _: tries.append(1) or broken())
+    fun = jaxshape.optimize(chain(), mode="stepwise")
+    warned_once(lambda: [fun(A, V), fun(A, V)])
+    assert len(tries) == 1
+
+
+def test_an_inner_memory_limit_holds_when_the_outer_function_runs_as_written(monkeypatch):
+    break_step(monkeypatch, "api.check:boundary")
+    inner = jaxshape.optimize(lambda a: jnp.sort(a @ a, axis=None), memory_limit=64)
+    with pytest.raises(ValueError, match="memory_limit"):
+        jaxshape.optimize(lambda a: inner(a), check=True)(A)
+
+
+def test_a_result_that_is_no_array_gives_no_warning_under_shapes():
+    with warnings.catch_warnings(action="error"), pytest.raises(TypeError, match="valid"):
+        jaxshape.optimize(lambda x: "text", shapes=("n",))(V)
+
+
+def test_run_starts_a_script(tmp_path):
+    (tmp_path / "script.py").write_text("import jax; print(jax.jit(lambda x: x + 1)(1))")
+    done = python("-m", "jaxshape", "run", "script.py", cwd=tmp_path)
+    assert (done.returncode, done.stdout) == (0, "2\n"), done.stderr
+
+
+def test_a_command_says_why_it_cannot_work(monkeypatch, capsys):
+    def unloadable():
+        raise OptimizationError("its rules cannot be loaded")
+
+    monkeypatch.setattr("jaxshape.api.rules.builtin_rules", unloadable)
+    assert main(["rules"]) == 1
+    assert "cannot be loaded" in capsys.readouterr().err
 
 
 def _invalid(ctx, x):

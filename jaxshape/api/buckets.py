@@ -11,7 +11,7 @@ import jax
 from jaxshape import pipeline
 from jaxshape.api.shape_spec import Signature
 from jaxshape.api.sizes import Polymorphic, Trace
-from jaxshape.api.wrapper import Dispatcher
+from jaxshape.api.wrapper import Dispatcher, Prepared
 from jaxshape.ir import compat, compat_sizes, specialize
 from jaxshape.ir.checked import without_checks
 from jaxshape.ir.compat_devices import default_machine, has_automatic_axes
@@ -114,7 +114,7 @@ class Bucketed(Dispatcher):
         self._narrowed = compat_sizes.cached_as_traces_are(_narrowed)
         self._program = compat_sizes.cached_as_traces_are(self._new_program)
 
-    def prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[[], Any] | None:
+    def prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Prepared | None:
         # An enclosing program is compiled for exact sizes in any case.
         if compat.is_jit_disabled() or compat_sizes.is_staging():
             return None
@@ -122,12 +122,12 @@ class Bucketed(Dispatcher):
         route = self._route(signature)
         if route is None:
             return None
-        if not any(isinstance(x, compat.Tracer) for x in arrays):
-            return lambda: route.result_tree.unflatten(route.program.execute(route.values, arrays))
-        if route.program.jaxpr.effects:
+        is_traced, has_effects = any(isinstance(x, compat.Tracer) for x in arrays), bool(route.program.jaxpr.effects)
+        if is_traced and has_effects:
             self._warn("a derivative would run the padded function again, and repeat its effects")
             return None
-        return lambda: route.result_tree.unflatten(route.program(route.values, arrays))
+        run = route.program if is_traced else route.program.execute
+        return Prepared(lambda: route.result_tree.unflatten(run(route.values, arrays)), has_effects)
 
     def clear_cache(self) -> None:
         self.jitted.clear_cache()

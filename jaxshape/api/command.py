@@ -16,6 +16,8 @@ from collections.abc import Sequence
 
 from absl import app, flags
 
+from jaxshape.rewrite.errors import OptimizationError
+
 SUBCOMMANDS = {
     "bench": "jaxshape.bench.command",
     "rules": "jaxshape.api.rules",
@@ -40,6 +42,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (flags.Error, app.UsageError) as error:
         print(f"jaxshape {name}: {error}\nSee `jaxshape {name} --help`.", file=sys.stderr)
         return _USAGE_STATUS
+    except OptimizationError as error:
+        print(f"jaxshape {name} cannot go on, because {error}", file=sys.stderr)
+        return 1
     except KeyboardInterrupt:
         return _INTERRUPTED_STATUS
     except BrokenPipeError:  # the reader, such as `head`, has seen enough

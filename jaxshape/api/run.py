@@ -16,7 +16,7 @@ from typing import NoReturn
 
 from absl import app, flags
 
-from jaxshape.api.entry import optimize
+from jaxshape.api.options import parse
 
 _OPTIONS = ("numerics", "disable", "strict", "check", "memory_limit", "tune")
 _LAUNCHER = Path(__file__).with_name("launcher.py")
@@ -44,7 +44,7 @@ def main(arguments: Sequence[str], values: flags.FlagValues) -> NoReturn:
         raise app.UsageError(f"there is no file {arguments[0]!r}")
     options = {name: values[name].value for name in _OPTIONS if values[name].value is not None}
     try:
-        optimize(lambda: None, **options)
+        parse(options)
     except (TypeError, ValueError) as error:
         raise app.UsageError(str(error)) from error
 

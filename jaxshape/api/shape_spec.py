@@ -12,6 +12,7 @@ from jaxshape.analysis.sizes import Shape, Size, known_less, known_unequal
 from jaxshape.api.options import as_tuple
 from jaxshape.ir import compat
 from jaxshape.ir.compat_sizes import evaluate_size, size_variables
+from jaxshape.rewrite.errors import Refusal
 
 
 class Signature(NamedTuple):
@@ -92,13 +93,13 @@ class ShapeSpec:
         try:
             return export.symbolic_shape(spelled, scope=self._scope)
         except ValueError as error:
-            raise ValueError(f"shapes holds {spec!r}, which is not a shape spec: {error}") from None
+            raise Refusal(f"shapes holds {spec!r}, which is not a shape spec: {error}") from None
 
     def _fit(self, leaf: _Leaf, actual: Shape) -> Shape:
         """The shape that the spec of `leaf` asks for, with the placeholders filled in from `actual`."""
         rank = len(self._parse(leaf.spec))
         if len(actual) < rank or (len(actual) > rank and "..." not in leaf.spec):
-            raise ValueError(
+            raise Refusal(
                 f"argument {leaf.name} has shape {tuple(actual)}, of rank {len(actual)}, "
                 f"but its spec {leaf.spec!r} has rank {rank}"
             )
@@ -127,7 +128,7 @@ class ShapeSpec:
                     ]
                     raise equation.misfit(f"needs {expected}{''.join(origins)}")
             if len(unsolved) == len(pending):
-                raise ValueError(
+                raise Refusal(
                     f"the variables in {unsolved[0].size} (spec {unsolved[0].leaf.spec!r} of argument "
                     f"{unsolved[0].leaf.name}) cannot be solved for. Give each variable an axis of its own, "
                     'such as "n", "2*n" or "n + 1"'
@@ -149,7 +150,7 @@ class ShapeSpec:
         if len(self._shapes) not in (len(args), len(positions)) or jax.tree.leaves(skipped):
             positions = traced
         if not sum(i < len(args) for i in positions) <= len(self._shapes) <= len(positions):
-            raise ValueError(
+            raise Refusal(
                 f"shapes has {len(self._shapes)} specs, but the call has {len(args)} positional arguments. "
                 "Give one for each, and None where no size varies"
             )
@@ -166,7 +167,7 @@ class ShapeSpec:
             tree: Any = jax.tree.structure(value)
             specs = tree.flatten_up_to(jax.tree.broadcast(spec, value, lambda item: item is None))
         except ValueError as error:
-            raise ValueError(f"the spec {spec!r} does not match the structure of argument {name}") from error
+            raise Refusal(f"the spec {spec!r} does not match the structure of argument {name}") from error
         return [
             _Leaf(f"{name}{jax.tree_util.keystr(path)}", leaf, leaf_spec)
             for (path, leaf), leaf_spec in zip(jax.tree.leaves_with_path(value), specs, strict=True)
@@ -201,8 +202,8 @@ class _Equation:
             )
         return value
 
-    def misfit(self, complaint: str) -> ValueError:
-        return ValueError(
+    def misfit(self, complaint: str) -> Refusal:
+        return Refusal(
             f"argument {self.leaf.name} has size {self.actual} on axis {self.axis}, "
             f"but its spec {self.leaf.spec!r} {complaint}"
         )

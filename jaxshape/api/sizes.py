@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
-from jax.extend.core import JaxprEqn
+from jax.extend.core import JaxprEqn, valid_jaxtype
 
 from jaxshape.analysis.sizes import Size, is_static
 from jaxshape.api.shape_spec import ShapeSpec, Signature
@@ -40,10 +40,11 @@ class Polymorphic:
         @functools.wraps(self._fun, updated=())
         def replay(*args: Any, **kwargs: Any) -> Any:
             signature, arrays = self.spec.split(args, kwargs)
-            symbolic, values = self.spec.solve(signature)
+            solved = fail_open(self._options, lambda: self.spec.solve(signature), lambda: None, keeps_limit=True)
             # A caller with variables of its own, such as `jax.export`, traces once already.
-            if compat.is_jit_disabled() or not all(is_static(aval.shape) for aval in signature.types):
+            if not solved or compat.is_jit_disabled() or not all(is_static(aval.shape) for aval in signature.types):
                 return self._fun(*args, **kwargs)
+            symbolic, values = solved
             trace = self.trace(symbolic)
             if isinstance(trace, Trace):
                 traced_anew = lambda: self._fun(*args, **kwargs)
@@ -51,7 +52,8 @@ class Polymorphic:
                 attempt = lambda: traced_anew() if self.flaw(trace, values) else replayed()
                 return fail_open(self._options, attempt, traced_anew, keeps_limit=True)
             results = self._fun(*args, **kwargs)  # a mistake in the function raises here, as under `jax.jit`
-            self._give_up(trace)
+            if all(map(valid_jaxtype, jax.tree.leaves(results))):  # or else `jax.jit` is about to raise
+                self._give_up(trace)
             return results
 
         replay.__name__ = compat.function_name(self._fun)
@@ -84,13 +86,13 @@ class Polymorphic:
         try:
             with self.assumptions.watching():
                 jaxpr, results = jax.make_jaxpr(flat, return_shape=True)(*signature.types)
+            equations = [item for item in specialize.contents(jaxpr) if isinstance(item, JaxprEqn)]
+            for eqn in equations:
+                if (name := compat_sizes.holder_of_functions(eqn)) and specialize.is_symbolic(eqn):
+                    return NotImplementedError(f"{name} keeps its sizes inside Python functions")
+            numbers = frozenset(eqn.params["dim"] for eqn in equations if eqn.primitive.name == "dim_as_value")
         except Exception as error:
             return error
-        equations = [item for item in specialize.contents(jaxpr) if isinstance(item, JaxprEqn)]
-        for eqn in equations:
-            if (name := compat_sizes.holder_of_functions(eqn)) and specialize.is_symbolic(eqn):
-                return NotImplementedError(f"{name} keeps its sizes inside Python functions")
-        numbers = frozenset(eqn.params["dim"] for eqn in equations if eqn.primitive.name == "dim_as_value")
         return Trace(jaxpr, jax.tree.structure(results), numbers)
 
     def _give_up(self, error: Exception) -> None:

@@ -1,13 +1,12 @@
 """`mode="stepwise"`: each call runs on the aliasing plan for its own shapes."""
 
-from collections.abc import Callable
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import jax
 
 from jaxshape import pipeline
-from jaxshape.api.wrapper import Dispatcher
+from jaxshape.api.wrapper import Dispatcher, Prepared
 from jaxshape.ir import compat
 from jaxshape.ir.builder import is_too_large
 from jaxshape.ir.compat_devices import Machine
@@ -27,7 +26,7 @@ class Stepwise(Dispatcher):
         self._kernels: Kernels | None = None
         self._executables: WeakKeyDictionary[Any, dict[Machine, Executable]] = WeakKeyDictionary()
 
-    def prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[[], Any] | None:
+    def prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Prepared | None:
         if compat.is_jit_disabled() or compat.is_tracing():
             return None
         traced = self.jitted.trace(*args, **kwargs)  # JAX caches it, by the types of the arguments
@@ -44,7 +43,8 @@ class Stepwise(Dispatcher):
             steps = split(graph, edge.names, edge.donated)
             self._kernels = self._kernels or Kernels(edge.compiler_options)
             known[machine] = Executable(steps, place(steps.program), self._kernels)
-        return lambda: jax.tree.unflatten(traced.out_tree, Run(known[machine], edge, leaves).finish())
+        run = lambda: jax.tree.unflatten(traced.out_tree, Run(known[machine], edge, leaves).finish())
+        return Prepared(run, bool(edge.jaxpr.effects))
 
     def clear_cache(self) -> None:
         self.jitted.clear_cache()

@@ -27,7 +27,7 @@ listeners: list[Callable[[Outcome], None]] = []  # are told of each program that
 
 
 def _body(machine: Machine, call_jaxpr: compat.ClosedJaxpr, options: Options) -> compat.ClosedJaxpr:
-    if is_paused.get():
+    if is_paused.get() and options.memory_limit is None:
         return call_jaxpr
     outcome = pipeline.rewrite(call_jaxpr, replace(options, mode="fused"), machine)
     for listener in listeners:

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import importlib
+import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -311,12 +312,16 @@ def call_flat(fun: Any, operands: Sequence[Any]) -> Sequence[Any]:
 
 
 def function_name(fun: Callable[..., Any]) -> str:
-    return private.fun_name(fun)
+    if hasattr(fun, "__name__"):
+        return fun.__name__
+    return function_name(fun.func) if isinstance(fun, functools.partial) else "<unnamed function>"
 
 
 def positional_parameters(fun: Callable[..., Any]) -> list[str]:
-    signature = private.fun_signature(fun)
-    parameters = signature.parameters.values() if signature else ()
+    try:
+        parameters = inspect.signature(fun).parameters.values()
+    except (TypeError, ValueError):  # some built-in functions have no signature
+        return []
     return [x.name for x in parameters if x.kind in (x.POSITIONAL_ONLY, x.POSITIONAL_OR_KEYWORD)]
 
 

@@ -91,8 +91,15 @@ def _run(call: CallPrimitive, body: Callable[..., ClosedJaxpr], *operands: Any, 
     original = params["call_jaxpr"]
     chosen = lambda: original if compat.is_seeking_nan() else body(default_machine(), **params)
     closed = call.guard(chosen, lambda: original, **params)
+    as_written, rewritten = lambda: _evaluate(original, operands), lambda: _evaluate_rewritten(closed, operands)
+    if closed is original:
+        return as_written()
+    return rewritten() if closed.effects else call.guard(rewritten, as_written, **params)  # no effect may run twice
+
+
+def _evaluate_rewritten(closed: ClosedJaxpr, operands: Sequence[Any]) -> list[Any]:
     results, seen = _evaluate(closed, operands), set(map(id, (*operands, *closed.consts)))
-    for place, result in enumerate(results if closed is not original else ()):
+    for place, result in enumerate(results):
         if id(result) in seen:  # rules take a copy for its source, but the caller may donate one and keep the other
             results[place] = jax.numpy.copy(result)
         seen.add(id(result))

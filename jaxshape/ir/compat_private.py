@@ -4,7 +4,7 @@ They are imported one by one, so that a version which lacks one is noticed at on
 (see `api/entry.py`). Add a name here only if no public one serves.
 """
 
-from jax._src.api_util import fun_signature, fun_sourceinfo
+from jax._src.api_util import fun_sourceinfo
 from jax._src.checkify import error_checks
 from jax._src.config import _check_vma as check_vma
 from jax._src.core import (
@@ -27,5 +27,5 @@ from jax._src.interpreters.partial_eval import convert_constvars_jaxpr, lower_ja
 from jax._src.mesh import get_concrete_mesh
 from jax._src.sharding_impls import UnspecifiedValue
 from jax._src.source_info_util import is_user_filename, raw_frame_to_frame, user_frame
-from jax._src.util import cache, fun_name
+from jax._src.util import cache
 from jax.experimental.key_reuse._core import dynamic_key_reuse_signature, jaxpr_type_signature, key_reuse_signatures

@@ -15,6 +15,7 @@ from jaxshape.ir import compat_private as private
 # An operation as an object that holds its own types, as `searchsorted` and `ldexp` are since 0.12.
 HighLevelPrimitive: Any = getattr(hijax, "HiPrim", None) or vars(hijax)["VJPHiPrimitive"]
 _variables = private.SymbolicSize._get_vars
+_cache = private.cache(max_size=4096)
 
 
 def size_variables(size: Any) -> set[str]:
@@ -71,7 +72,7 @@ def holder_of_functions(eqn: Any) -> str | None:
 
 def cached_as_traces_are(fun: Callable[..., Any]) -> Any:
     """By the arguments and by settings such as 64-bit mode, and until `jax.clear_caches`."""
-    return private.cache(max_size=4096)(fun)
+    return _cache(fun)
 
 
 def is_staging() -> bool:

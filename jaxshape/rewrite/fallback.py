@@ -12,12 +12,14 @@ from jaxshape.rewrite.options import Options
 
 Result = TypeVar("Result")
 
+_AS_WRITTEN = "jaxshape runs the function as written"
+
 is_paused = contextvars.ContextVar("is_paused", default=False)
 
 
 @contextlib.contextmanager
 def as_written() -> Iterator[None]:
-    """What is lowered inside is not rewritten, even where it calls an optimized function."""
+    """What is lowered inside is not rewritten, even where it calls an optimized function, unless that has a limit."""
     token = is_paused.set(True)
     try:
         yield
@@ -26,17 +28,22 @@ def as_written() -> Iterator[None]:
 
 
 def fail_open(
-    options: Options, attempt: Callable[[], Result], original: Callable[[], Result], keeps_limit: bool = False
+    options: Options,
+    attempt: Callable[[], Result],
+    original: Callable[[], Result],
+    keeps_limit: bool = False,
+    may_repeat: Callable[[], bool] = lambda: True,
 ) -> Result:
     """Returns `attempt()`. If that fails, returns `original()` and warns.
 
     A mistake in the user's function makes the original fail too. It then raises what `jax.jit` raises, with no warning.
-    `keeps_limit` says that `memory_limit` is still enforced on the original.
+    `keeps_limit` says that `memory_limit` is still enforced on the original. `may_repeat()` is False if the failed
+    attempt may have done what must not be done twice, and then its error is raised.
     """
     try:
         return attempt()
     except Exception as error:
-        if _must_raise(options, error):
+        if _must_raise(options, error) or not may_repeat():
             raise
         failure = error
     result = original()
@@ -54,7 +61,8 @@ def give_up(options: Options, error: Exception, keeps_limit: bool = False) -> st
             f"jaxshape cannot enforce memory_limit on jax {jax.__version__}, because {cause}. "
             "Without that option, the function runs as written."
         ) from error
-    options.warn(f"jaxshape runs the function as written on jax {jax.__version__}, because {cause}")
+    if not any(message.startswith(_AS_WRITTEN) for message in options.warned):  # one fault can fail several steps
+        options.warn(f"{_AS_WRITTEN} on jax {jax.__version__}, because {cause}")
     return cause
 
 

@@ -15,6 +15,7 @@ from jaxshape.ir.properties import bodies, has_wide_types
 from jaxshape.memory.program import Action, Placement
 from jaxshape.memory.steps import Steps
 from jaxshape.memory.validator import validate
+from jaxshape.rewrite.errors import Refusal
 from jaxshape.runtime.kernels import Kernel, Kernels
 
 
@@ -93,7 +94,7 @@ def _check_arguments(given: dict[str, Any], donated: dict[str, Any]) -> None:
     """Refuses, before anything is donated, what would otherwise fail or corrupt half way."""
     for name, value in given.items():
         if isinstance(value, jax.Array) and value.is_deleted():
-            raise ValueError(f"The argument {name} has been deleted or donated.")
+            raise Refusal(f"The argument {name} has been deleted or donated.")
     if not donated:
         return
     owners: dict[int, str] = {}
@@ -102,7 +103,7 @@ def _check_arguments(given: dict[str, Any], donated: dict[str, Any]) -> None:
             other = owners.setdefault(address, name)
             if other != name and (name in donated or other in donated):
                 gone, kept = (name, other) if name in donated else (other, name)
-                raise ValueError(f"The donated argument {gone} shares a buffer with {kept}. Donate a copy, or neither.")
+                raise Refusal(f"The donated argument {gone} shares a buffer with {kept}. Donate a copy, or neither.")
 
 
 def _on_device(value: Any, sharding: Any = None, is_donated: bool = False) -> Any:
