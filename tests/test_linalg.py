@@ -149,7 +149,7 @@ def test_custom_solver_is_left_alone():
 
 def test_one_factorization_serves_a_matrix_and_its_transpose():
     fun = lambda a, v: (solve(a.T, v), solve(a, v), v @ inv(a.T), slogdet(a.T), det(a.T), det(a))
-    assert factored(rewritten(fun, regular(12), normal(12))) == [(12, 12)]
+    assert factored(rewritten(fun, regular(96), normal(96))) == [(96, 96)]
 
 
 def test_gradients_share_one_inverse():

@@ -13,6 +13,7 @@ from jax import lax
 
 from jaxshape.analysis.cached import analysis
 from jaxshape.analysis.sizes import is_static
+from jaxshape.analysis.solves import read_solve
 from jaxshape.analysis.structure import is_numeric, product_places
 from jaxshape.ir.checked import provided_p
 from jaxshape.ir.export import bind
@@ -22,6 +23,7 @@ from jaxshape.rewrite.editor import Editor
 
 MAX_LOSS = 5  # by which a term may exceed the largest entry of its sum. The error grows by about as much
 _MAX_LOSS_OF_FEW = 16  # for a sum of up to 3 entries, which are often small by chance
+_MAX_AMPLIFICATION = 8  # of the rounding errors in a right-hand side, by a solve
 _HEADROOM = 2.0**30  # above the smallest normal number, so that what is flushed to zero is below the last bit
 _SMALL = 4096  # elements, up to which an array is read whole
 _SAMPLE = 256  # elements of a larger one
@@ -30,7 +32,8 @@ _ROWS = 4  # of each factor, from which the size of the terms of a matrix produc
 _SUMS = named("add sub")
 _CONTRACTIONS = named("dot_general conv_general_dilated")
 _PRODUCTS = _CONTRACTIONS | named("mul square integer_pow")
-_SCALINGS = _PRODUCTS | named("div triangular_solve custom_linear_solve")
+_SOLVES = named("triangular_solve tridiagonal_solve custom_linear_solve")
+_SCALINGS = _PRODUCTS | _SOLVES | named("div")
 _ROUNDING = _SCALINGS | _SUMS | named("reduce_sum cumsum reduce_window_sum scatter-add")
 _KEEP_SIZE = (VIEWS - {lax.slice_p}) | named("neg conj convert_element_type")
 
@@ -52,14 +55,18 @@ class _Tests:
         self._region, self._result, self._editor, self._value = region, result, editor, editor.value
         self._count = lambda node: editor.context.model.count(node.shape)
         self._rounded: dict[Node, set[Node]] = {}  # for each value, the last operations of the region that rounded it
+        self._summed: set[Node] = set()  # the values that hold the errors of a new long sum, and no solve's after it
         for node in region:
             behind = set().union(*(self._rounded.get(x, ()) for x in node.inputs))
-            self._rounded[node] = {node} if node.primitive in _ROUNDING else behind
+            self._rounded[node] = {node} if _operation(node) in _ROUNDING else behind
+            is_sum = node.primitive in _CONTRACTIONS | {lax.reduce_sum_p} and _depends_on_floats(node)
+            if (is_sum or not self._summed.isdisjoint(node.inputs)) and not any(map(_is_inverse, node.inputs)):
+                self._summed.update([] if _operation(node) in _SOLVES else [node])
 
     def of_range(self) -> Iterator[Any]:
         """Another order has other intermediate values. None may overflow, nor underflow and then be scaled up."""
-        scalings = [node for node in self._region if node.primitive in _SCALINGS]
-        scaled = dict.fromkeys(_behind_views(x) for node in scalings for x in node.inputs if self._rounded.get(x))
+        scalings = [node for node in self._region if _operation(node) in _SCALINGS]
+        scaled = dict.fromkeys(_behind_views(x) for node in scalings for x in _operands(node) if self._rounded.get(x))
         if not scaled:
             return
         is_result_smaller = _is_inexact(self._result) and self._count(self._result) <= sum(map(self._count, scaled))
@@ -69,17 +76,18 @@ class _Tests:
         feeding = set(scaled)
         for node in reversed(self._region):
             if node in feeding:
-                feeding.update(node.inputs)
-            if node in feeding and node.primitive in _SCALINGS:
+                feeding.update(_operands(node))
+            if node in feeding and _operation(node) in _SCALINGS:
                 yield self._is_normal(node)
         for node in scalings:
             yield from self._bears_scaling(node)
             yield from self._bears_exact_weights(node)
+            yield from self._bears_solve(node)
 
     def _is_normal(self, product: Node) -> Any:
         """Whether it is far from the smallest normal number, or is zero because a factor is."""
         if product.primitive not in _PRODUCTS:
-            linear = product.inputs[0 if product.primitive is lax.div_p else -1]
+            linear = _operands(product)[0 if product.primitive is lax.div_p else -1]
             return (self._size(product) >= _least(product)) | (self._size(linear) == 0)
         left, right = self._size(product.inputs[0]), self._size(product.inputs[-1])
         return (left * right >= _least(product)) | (jnp.minimum(left, right) == 0)
@@ -94,14 +102,36 @@ class _Tests:
     def _bears_exact_weights(self, product: Node) -> Iterator[Any]:
         """Exact weights may take differences, which must not cancel a sum that is now rounded before them.
 
-        Other weights have last bits of their own, which move the result as far as that rounding does.
+        Nor must an inverse. Other weights have last bits of their own, which move the result as far as that rounding.
         """
         for place, summed in enumerate(product.inputs if product.primitive in _CONTRACTIONS else ()):
-            if self._rounded.get(summed) and not _depends_on_floats(product.inputs[1 - place]):
+            weights = product.inputs[1 - place]
+            is_exact = self._rounded.get(summed) and not _depends_on_floats(weights)
+            if is_exact or (summed in self._summed and _is_inverse(weights)):
                 yield self._reaches(product, self._size_of_terms(product))
+
+    def _bears_solve(self, solution: Node) -> Iterator[Any]:
+        """A solve must not amplify the errors of a sum that is now taken before it, as in the normal equations.
+
+        They are modelled by one more right-hand side: as large as the others, with erratic signs.
+        """
+        if _operation(solution) not in _SOLVES or _operands(solution)[-1] not in self._summed:
+            return
+        value = self._value(solution)
+        if solve := read_solve(value):
+            errors = solve.on(_erratic(solve.rhs, solve.axis, solve.free_axes), solve.axis, solve.batch_axes).emit()
+        elif solution.primitive is lax.linalg.tridiagonal_solve_p:
+            *bands, rhs = value.inputs
+            errors = bind(solution, [*bands, _erratic(rhs, rhs.ndim - 2, [rhs.ndim - 1])])
+        else:
+            return
+        yield _largest(errors) / _MAX_AMPLIFICATION <= _largest(value)
 
     def of_sums(self) -> Iterator[Any]:
         """A sum is taken later than it was written. Its terms must not be much larger than its result."""
+        for product in (node for node in self._region if node.primitive is lax.dot_general_p):
+            if any(x in self._rounded and _operation(x) in _SOLVES for x in map(_behind_views, product.inputs)):
+                yield self._reaches(product, self._size_of_terms(product))
         users = self._editor.graph.users
         sums = {node for node in self._region if node.primitive in _SUMS}
         inner = {node for node in sums if len(users[node]) == 1 and users[node][0] in sums and node is not self._result}
@@ -160,6 +190,27 @@ class _Tests:
                 x = _strided(x, dict.fromkeys(_free_axes(product, side), _ROWS))
             squares.append(jnp.square(jnp.abs(x)).astype(product.dtype))
         return jnp.sqrt(_largest(bind(product, squares)))
+
+
+def _operation(node: Node) -> Any:
+    """A solve counts as the operation of its result."""
+    return node.producer.primitive if node.producer.primitive in _SOLVES else node.primitive
+
+
+def _operands(node: Node) -> Sequence[Node]:
+    return node.producer.inputs[-1:] if node.producer.primitive is lax.linear_solve_p else node.inputs
+
+
+def _is_inverse(node: Node) -> bool:
+    return _is_inexact(node) and (solve := read_solve(_behind_views(node))) is not None and solve.is_inverse
+
+
+def _erratic(x: Any, axis: int, others: Sequence[int]) -> Any:
+    """The largest magnitudes over the other axes, times weights between -1 and 1 that have no pattern along `axis`."""
+    sizes = jnp.abs(x).max(tuple(others), keepdims=True, initial=0)
+    places = lax.broadcasted_iota(jnp.uint32, sizes.shape, axis) + 1
+    hashed = lax.bitcast_convert_type(places * places * jnp.uint32(0x9E3779B1), jnp.int32)
+    return (sizes * (hashed.astype(sizes.dtype) / 2.0**31)).astype(x.dtype)
 
 
 def _free_axes(product: Node, side: int) -> set[int]:

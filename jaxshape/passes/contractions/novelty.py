@@ -28,7 +28,8 @@ def has_new_products(old: Sequence[Node], new: Sequence[Node], operands: set[Nod
 
     A partial product is known if the written order multiplies the same operands, and sums them to the same size.
     """
-    known = set(_products(old, operands).values())
+    seen_through = {x for node in old for x in node.inputs if x.inputs}.difference(old)  # as a shared transpose is
+    known = set(_products(old, operands | seen_through).values())
     known |= {product._replace(size=None) for product in known}
     made = _products(new, operands)
     return any(made[x].is_rounded and made[x] not in known for x in _multiplied(new) if x in made)
@@ -57,7 +58,7 @@ def _products(nodes: Sequence[Node], operands: set[Node]) -> dict[Node, _Product
         parts = [found[x] for x in node.inputs if x in found]
         join = operator.add if node.primitive in _PRODUCTS else operator.or_
         counts = [Counter(dict(part.factors)) for part in parts * (2 if node.primitive in _SQUARES else 1)]
-        factors = frozenset(functools.reduce(join, counts, Counter()).items())
+        factors: frozenset[tuple[Node, int]] = frozenset(functools.reduce(join, counts, Counter()).items())
         is_product = node.primitive in _PRODUCTS and all(x in found and found[x].factors for x in node.inputs)
         is_sum = node.primitive in _SUMS and (node.primitive is not lax.dot_general_p or is_product)
         sizes = [node.size] if is_sum else [part.size for part in parts if part.size is not None]

@@ -2,7 +2,7 @@
 
 from jaxshape.analysis.cost import Cost, CostModel
 from jaxshape.analysis.sizes import Shape
-from jaxshape.passes.linalg.solves import Solve
+from jaxshape.analysis.solves import Solve
 
 _SLOWDOWN = 1.5  # of a large substitution, against a product of as many operations
 _SHORT = 64  # the order at which that has grown by 1

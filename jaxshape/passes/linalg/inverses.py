@@ -5,7 +5,7 @@ An inverse is the solve whose right-hand side is the identity.
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -14,7 +14,9 @@ from jax import Array, lax
 
 from jaxshape.analysis.axes import passages
 from jaxshape.analysis.cost import Cost, CostModel
+from jaxshape.analysis.meeting import meet_unsummed
 from jaxshape.analysis.sizes import Shape, is_static, known_at_most
+from jaxshape.analysis.solves import SOLVES, Solve, read_solve
 from jaxshape.analysis.structure import product_places, varying_axes
 from jaxshape.ir import compat
 from jaxshape.ir.compat_loops import scan_layout
@@ -22,13 +24,14 @@ from jaxshape.ir.graph import Graph, Node
 from jaxshape.ir.properties import named
 from jaxshape.passes.linalg.arrays import is_scaling, spread
 from jaxshape.passes.linalg.costs import product_cost, solve_cost
-from jaxshape.passes.linalg.solves import SOLVES, Solve, read_solve
 from jaxshape.rewrite.context import Context
 from jaxshape.rewrite.editor import Editor
 from jaxshape.rewrite.rule import graph_rule
+from jaxshape.rewrite.values import checked
 
 _READERS = named("dot_general dynamic_slice gather reduce_sum slice")
 _ADDITIONS = named("add sub")
+_SELECTIONS = named("dynamic_slice gather slice")
 
 
 class _Step(NamedTuple):
@@ -65,6 +68,7 @@ class _Move:
     batch_axes: tuple[int, ...]
     shape: Shape  # of the new right-hand side
     is_transposed: bool = False
+    is_checked: bool = False  # a product or a scaling changes sides with the solve, so there are new values
 
     @property
     def free_shape(self) -> Shape:
@@ -93,7 +97,8 @@ def solve_for_inverse(graph: Graph, context: Context) -> Graph | None:
     for node in graph.nodes:
         if node in moves:
             with editor.tracing(node.origin):
-                editor.replace(node, _emit(moves[node], editor))
+                result = _emit(moves[node], editor)
+                editor.replace(node, checked(result) if moves[node].is_checked else result)
         else:
             editor.copy(node)
     return editor.finish()
@@ -121,12 +126,26 @@ def _plan(
         reason = f"it is applied to {sum(widths)} vectors, so solving for its own {width} columns is no dearer"
     elif context.options.numerics != "fast" and any(use.has_other_terms for use in uses):
         reason = 'it is a term of a sum that may cancel, as inv(I - a) - I does. numerics="fast" allows that'
+    elif context.options.numerics != "fast" and _selections_meet(readers, graph):
+        reason = "parts of it meet again, and two solves would round one entry in two ways"
     else:
-        context.record(solution.origin, before, after, f"{sum(widths)} right-hand side(s), not {width}")
+        moves = [replace(move, is_checked=_has_new_values(move.use, solve)) for move in moves]
+        detail, is_checked = f"{sum(widths)} right-hand side(s), not {width}", any(x.is_checked for x in moves)
+        context.record(solution.origin, before, after, detail, is_checked)
         return moves
     if solve.is_inverse:
         context.decline(solution.origin, reason)
     return None
+
+
+def _has_new_values(use: _Use, solve: Solve) -> bool:
+    is_scaled = any(step.node.primitive in (lax.mul_p, lax.div_p) for step in use.steps)
+    return is_scaled or not (solve.is_inverse or use.reader.primitive in _SELECTIONS)
+
+
+def _selections_meet(readers: set[Node], graph: Graph) -> bool:
+    selections = {reader for reader in readers if reader.primitive in _SELECTIONS}
+    return len(selections) > 1 and any(meet_unsummed(graph, [x], selections - {x}) for x in selections)
 
 
 def _saved(model: CostModel, solve: Solve, move: _Move) -> Cost:

@@ -10,6 +10,7 @@ from jax.scipy.linalg import solve_triangular
 
 from jaxshape.analysis.cost import Cost
 from jaxshape.analysis.sizes import known_positive
+from jaxshape.analysis.solves import SOLVES, Solve, read_solve
 from jaxshape.analysis.structure import varying_axes
 from jaxshape.analysis.zeros import is_diagonal
 from jaxshape.ir import compat
@@ -17,11 +18,11 @@ from jaxshape.ir.graph import Graph, Node
 from jaxshape.ir.properties import other_axes
 from jaxshape.passes.linalg.arrays import diagonal, spread
 from jaxshape.passes.linalg.costs import solve_cost
-from jaxshape.passes.linalg.solves import SOLVES, Solve, read_solve, solve_rule
+from jaxshape.passes.linalg.solve_rule import solve_rule
 from jaxshape.rewrite.context import Context
 from jaxshape.rewrite.editor import Editor
 from jaxshape.rewrite.rule import graph_rule, rule
-from jaxshape.rewrite.values import Operation, Value
+from jaxshape.rewrite.values import Operation, Value, checked
 
 
 def _repeating_axes(stacks: Any, rank: int) -> list[int]:
@@ -97,7 +98,8 @@ def invert_once(graph: Graph, context: Context) -> Graph | None:
         (_, solve), *others = group.items()
         if others:
             cost = solve_cost(context.model, solve, [solve.order])
-            context.record(others[0][0].origin, sum([cost] * len(group), Cost()), cost)
+            is_scaled = not all(x.is_inverse for x in group.values())
+            context.record(others[0][0].origin, sum([cost] * len(group), Cost()), cost, is_checked=is_scaled)
             chosen.update(group)
     if not chosen:
         return None
@@ -111,7 +113,7 @@ def _has_diagonal_rhs(solve: Solve) -> bool:
     return is_diagonal(rhs)
 
 
-def _scaled_inverse(solve: Any) -> Array:
+def _scaled_inverse(solve: Any) -> Any:
     rhs, rows = solve.rhs, solve.rhs.ndim - 2
     eye = jnp.broadcast_to(jnp.eye(solve.order, dtype=rhs.dtype), rhs.shape)
     inverse = replace(solve, rhs=eye, axis=rows, is_transposed=False).emit()
@@ -119,4 +121,5 @@ def _scaled_inverse(solve: Any) -> Array:
     is_flipped = solve.is_transposed == (solve.axis == rows)
     if solve.triangle:  # the zeros of a triangular inverse stay zeros, also beside a NaN
         scale = jnp.tril(scale) if solve.triangle.lower != is_flipped else jnp.triu(scale)
-    return (inverse.mT if is_flipped else inverse) * scale
+    result = (inverse.mT if is_flipped else inverse) * scale
+    return result if solve.is_inverse else checked(result)

@@ -1,5 +1,6 @@
 """Structure that is known by construction picks the algorithm."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -9,17 +10,29 @@ from jax import lax
 from jax.scipy.linalg import block_diag, solve_triangular
 
 from jaxshape.analysis.constants import uniform_value
+from jaxshape.analysis.sizes import is_static
+from jaxshape.analysis.solves import Solve, read_solve
 from jaxshape.analysis.zeros import envelope, is_diagonal
 from jaxshape.ir.builder import body_graph
 from jaxshape.ir.compat_loops import solver_operands
 from jaxshape.passes.linalg.arrays import block_diagonal, diagonal, diagonal_matrix, fails_on_nan, not_a_number
-from jaxshape.passes.linalg.solves import Solve, read_solve, solve_rule
-from jaxshape.passes.linalg.systems import Blocks, Dense, Diagonal, Tridiagonal, best_cut, system_of
+from jaxshape.passes.linalg.solve_rule import solve_rule
+from jaxshape.passes.linalg.systems import (
+    Blocks,
+    Dense,
+    Diagonal,
+    System,
+    Tridiagonal,
+    best_cut,
+    is_transpose,
+    system_of,
+)
 from jaxshape.rewrite.rule import rule
-from jaxshape.rewrite.values import Operation, Value
+from jaxshape.rewrite.values import Operation, Value, checked
 
 _INVERTED_LATE = (Tridiagonal, Blocks)  # products do not see through their inverses
 _DIAGONAL_ROOTS_FROM = 32 * 32  # entries. For fewer, one call of LAPACK is as fast
+_SHARED_FROM = 96  # the order from which a factorization costs much more than the test of another
 _BLOCK_ROOTS_FROM = 256  # the order from which Cholesky's work outweighs moving the blocks
 
 
@@ -29,8 +42,7 @@ _BLOCK_ROOTS_FROM = 256  # the order from which Cholesky's work outweighs moving
     skips=(lambda a, b: jnp.linalg.solve(a + 4 * jnp.eye(5), b), "f32[5, 5]", "f32[5]"),
 )
 def solve_by_structure(solve: Solve, _: Any) -> Any:
-    """A diagonal, triangular, tridiagonal, block, Kronecker or symmetric matrix needs less than LU, and the
-    transpose of a factored matrix needs no factors of its own."""
+    """A diagonal, triangular, tridiagonal, block, Kronecker or symmetric matrix needs less than LU."""
     return _by_structure(solve, lambda kind: not (solve.is_inverse and kind in _INVERTED_LATE))
 
 
@@ -77,8 +89,46 @@ def determinant_by_structure(select: Value) -> Any:
     """The determinant of a structured matrix comes from its diagonal, its blocks or its factors."""
     matrix = _matrix_of_slogdet(select)
     if matrix is not None and type(system := system_of(matrix)) not in (Dense, Tridiagonal):
-        sign, log = system.slogdet()
-        return (sign if uniform_value(select.inputs[2]) == 0 else log).astype(select.dtype)
+        return _part_of_slogdet(select, system)
+
+
+@rule(
+    lax.linear_solve_p,
+    lax.select_n_p,
+    stage="lowering",
+    fires=(
+        lambda a, b: jnp.linalg.solve(m := a + 32 * jnp.eye(96), jnp.linalg.solve(m.T, b)),
+        "f32[96, 96]",
+        "f32[96]",
+    ),
+    skips=(lambda a, b: jnp.linalg.solve(a.T, b), "f32[96, 96]", "f32[96]"),
+)
+def share_factors_with_transpose(reader: Any) -> Any:
+    """A solve or a determinant of `a.T` reads the LU factors of `a`, if their pivots suit it."""
+    solve = read_solve(reader)
+    matrix: Any = _matrix_of_slogdet(reader) if reader.primitive is lax.select_n_p else solve and solve.matrix
+    if matrix is None or not is_transpose(matrix) or not is_static(matrix.shape) or matrix.shape[-1] < _SHARED_FROM:
+        return None
+    if not any(user.primitive is lax.linalg.lu_p for user in matrix.inputs[0].users):
+        return None
+    system = Dense(matrix.inputs[0])
+    value = (
+        [solve.by(lambda b: system.solve(b, not solve.is_transposed))] if solve else _part_of_slogdet(reader, system)
+    )
+    return checked(value, of_range=False, provided=_has_sound_pivots(matrix.inputs[0]))
+
+
+def _has_sound_pivots(matrix: Value) -> Any:
+    """Whether no row grew more in elimination than those of a random matrix do. Rows of very different sizes force
+    poor pivots, which the transpose would not get."""
+    lu, _, permutation = lax.linalg.lu(matrix)
+    before = jnp.take_along_axis(jnp.abs(matrix).max(-1), permutation, -1)
+    return jnp.all(jnp.abs(jnp.triu(lu)).max(-1) / (2 * math.sqrt(matrix.shape[-1])) <= before)
+
+
+def _part_of_slogdet(select: Value, system: System) -> Any:
+    sign, log = system.determinant().signed_log()
+    return (sign if uniform_value(select.inputs[2]) == 0 else log).astype(select.dtype)
 
 
 def _matrix_of_slogdet(select: Value) -> Any:

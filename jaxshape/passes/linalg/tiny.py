@@ -13,12 +13,13 @@ from jax.scipy.linalg import solve_triangular
 from jaxshape.analysis.cost import FUSED, SLOW
 from jaxshape.analysis.crossovers import crossovers_for
 from jaxshape.analysis.sizes import Shape, is_static
+from jaxshape.analysis.solves import Solve, solve_factored
 from jaxshape.analysis.structure import product_places, viewed
 from jaxshape.ir.properties import ELEMENTWISE
 from jaxshape.kernels.windows import isolated, stored
 from jaxshape.passes.linalg import unrolled
 from jaxshape.passes.linalg.arrays import spread
-from jaxshape.passes.linalg.solves import Solve, solve_factored, solve_rule
+from jaxshape.passes.linalg.solve_rule import solve_rule
 from jaxshape.rewrite.context import Context
 from jaxshape.rewrite.rule import rule
 from jaxshape.rewrite.values import Operation, Value

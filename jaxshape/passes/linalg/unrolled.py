@@ -11,9 +11,9 @@ from collections.abc import Sequence
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxshape.analysis.solves import Triangle
 from jaxshape.kernels.windows import isolated
 from jaxshape.passes.linalg.arrays import fails_on_nan
-from jaxshape.passes.linalg.solves import Triangle
 
 
 def lu(matrix: Array) -> tuple[Array, Array, Array]:
@@ -77,7 +77,8 @@ def substitute(matrix: Array, b: Array, triangle: Triangle, is_transposed: bool)
         for j in steps[:done]:
             rows[i] = lax.sub(rows[i], lax.mul(entry(i, j), rows[j]))
         if not triangle.unit_diagonal:
-            rows[i] = lax.div(rows[i], entry(i, i))
+            # The first row may be a quotient, and XLA turns `x / a / b` into `x / (a * b)`, which can overflow.
+            rows[i] = lax.div(rows[i], entry(i, i)) if done else lax.mul(rows[i], 1 / entry(i, i))
     return _join(rows, -2)
 
 

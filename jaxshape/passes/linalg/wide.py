@@ -9,12 +9,13 @@ from jax.scipy.linalg import solve_triangular
 
 from jaxshape.analysis.crossovers import crossovers_for
 from jaxshape.analysis.sizes import is_static, known_at_most
+from jaxshape.analysis.solves import Solve, solve_factored, substitute_transposed
 from jaxshape.analysis.structure import product_places, varying_axes
 from jaxshape.ir import compat
 from jaxshape.passes.linalg.arrays import scaled_side
 from jaxshape.passes.linalg.costs import product_cost, solve_cost
-from jaxshape.passes.linalg.solves import Solve, solve_factored, solve_rule, substitute_transposed
-from jaxshape.rewrite.values import Operation, Value
+from jaxshape.passes.linalg.solve_rule import solve_rule
+from jaxshape.rewrite.values import Operation, Value, checked
 
 _WIDE = 32  # right-hand sides
 _WIDE_WORK = 2**17  # multiplications
@@ -42,7 +43,7 @@ def solve_for_thin_factor(solve: Solve, operation: Value | Operation) -> Any:
                 operands = [result if place == at else x for place, x in enumerate(step.inputs)]
                 result = compat.bind(step.primitive, operands, step.params)
                 result = jnp.broadcast_to(result, step.shape)
-            return result
+            return checked(result, of_sums=True)
 
 
 def _wrapped_operand(x: Value) -> int | None:

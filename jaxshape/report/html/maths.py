@@ -11,9 +11,9 @@ from typing import NamedTuple
 from markupsafe import Markup
 
 from jaxshape.analysis.masks import identity_axes
+from jaxshape.analysis.solves import read_solve
 from jaxshape.ir.graph import Node, ancestors, constant_p, input_p, result_p
 from jaxshape.ir.origin import Origin, Source
-from jaxshape.passes.linalg.solves import read_solve
 from jaxshape.report.html.listing import Diff, Listing, type_of
 from jaxshape.report.html.notation import Formula, applied, called
 

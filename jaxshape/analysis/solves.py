@@ -15,7 +15,6 @@ from jaxshape.analysis.sizes import Shape, Size, known_at_most
 from jaxshape.ir.builder import body_graph
 from jaxshape.ir.compat_sources import is_defined_by_jax
 from jaxshape.ir.graph import Graph, Node
-from jaxshape.rewrite.rule import Rule, rule
 
 SOLVES = (lax.linear_solve_p, lax.linalg.triangular_solve_p)
 _NARROW = 16  # right-hand sides
@@ -91,21 +90,6 @@ class Solve:
         if self.triangle is None:
             return _solve(tuple(self.factors), self.rhs, self.axis, self.batch_axes, self.is_transposed)
         return self.by(lambda b: substitute(self.factors[0], b, self.triangle, self.is_transposed))
-
-
-def solve_rule(**declaration: Any) -> Callable[[Callable[[Solve, Any], Any]], Rule]:
-    """Declares `function(solve, operation)` as a rule for every spelling of a solve. It returns the solution."""
-
-    def declare(function: Callable[[Solve, Any], Any]) -> Rule:
-        @functools.wraps(function)
-        def on_solve(operation: Any) -> Any:
-            if solve := read_solve(operation):
-                result = function(solve, operation)
-                return result if solve.triangle or isinstance(result, str | None) else [result]
-
-        return rule(SOLVES, **declaration)(on_solve)
-
-    return declare
 
 
 def read_solve(value: Any) -> Solve | None:
