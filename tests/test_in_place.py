@@ -114,9 +114,9 @@ def test_a_write_waits_only_where_xla_would_copy(read):
     assert ("read_before_writing" in fired(program, *args)) == is_copied
 
 
-@pytest.mark.parametrize("program", [_temporal_differences, _descent])
-def test_a_sparse_step_changes_its_entries_alone(program):
-    args = *draw(f"f32[{ROWS}, 4]"), _places()
+@pytest.mark.parametrize(("program", "width"), [(_temporal_differences, 4), (_descent, 16)])
+def test_a_sparse_step_changes_its_entries_alone(program, width):
+    args = *draw(f"f32[{ROWS}, {width}]"), _places()
     ours = jaxshape.optimize(program, strict=True).lower(*args).compile()
     assert not re.search(rf"\[{ROWS},\d+\]\S* (copy|add|subtract)\(", ours.as_text().rpartition("ENTRY")[0])
     assert_close(ours(*args), jax.jit(program)(*args), 1e-5)

@@ -2,13 +2,14 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxshape.kernels.reductions import BLOCK, fold_rows, largest_divisor
 from jaxshape.kernels.windows import Window, isolated, pad_for, pool, stored, taps
 
 _CHEAP_TERMS = 9  # computing so few again in each reader costs less than storing their sum
@@ -75,14 +76,17 @@ def by_taps(
     return lax.fori_loop(0, bands - (not left_over), add_band, band_sum(0, first))
 
 
-def by_axes(lhs: Array, rhs: Array, conv: Convolution, scale: Any, profiles: Sequence[Any]) -> Array:
-    """For a depthwise kernel that is `scale` times one profile for each spatial axis. None stands for ones."""
+def by_axes(lhs: Array, rhs: Array, conv: Convolution, scale: Any, profiles: Mapping[int, Any]) -> Array:
+    """For a depthwise kernel that is `scale` times one profile for each spatial axis, taken in the given order.
+
+    None stands for ones.
+    """
     _, kernel_spec, spec = conv.numbers
     x, numbers = _relayout(lhs, conv.numbers.lhs_spec, spec), conv.numbers._replace(lhs_spec=spec)
     if scale is not None:
         x *= _relayout(jnp.asarray(scale, x.dtype), kernel_spec, (spec[1], spec[0], *spec[2:]))
-    for axis, profile in enumerate(profiles):
-        x = stored(x) if axis else x
+    for passes, (axis, profile) in enumerate(profiles.items()):
+        x = stored(x) if passes else x
         alone = tuple(w if other == axis else Window() for other, w in enumerate(conv.windows))
         if profile is None:
             x = pool(x, lax.add, 0, _on_axes(alone, spec[2:], x.ndim))
@@ -113,10 +117,11 @@ def by_positions(lhs: Array, rhs: Array, conv: Convolution) -> Array:
         seen = seen_from(start, x)
         weights = jnp.where(seen_from(start, inside), kernel, 0) if conv.skips_padding else kernel
         if batch > 1:
-            rows, columns = seen.reshape(-1, groups, batch), weights.reshape(-1, groups, features // groups)
-            return jnp.einsum("ngb,ngf->gbf", rows, columns, precision="highest")
-        products = (seen[..., None] * weights.reshape(*kernel.shape[:-1], groups, -1)).reshape(-1, features)
-        return jnp.matmul(jnp.ones_like(products[:, 0]), products, precision="highest")
+            terms = largest_divisor(kernel.size // features, 8 * BLOCK)  # which a product adds in a row
+            rows, columns = (y.reshape(-1, terms, groups, y.shape[-1] // groups) for y in (seen, weights))
+            return fold_rows(jnp.einsum("mngb,mngf->mgbf", rows, columns, precision="highest"), lax.add)
+        products = seen[..., None] * weights.reshape(*kernel.shape[:-1], groups, -1)
+        return fold_rows(products.reshape(-1, features), lax.add)
 
     starts = np.indices((1, *counts, 1)).reshape(x.ndim, -1).T * [w.stride for w in windows]
     sums = lax.map(at, starts.astype(np.int32)).reshape(*counts, groups, batch, -1)

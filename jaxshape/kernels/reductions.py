@@ -29,6 +29,25 @@ def fold_short_rows(x: Array, combine: Combine) -> Array:
     return isolated(fold_rows(jnp.concatenate([folded, x[whole:]]), combine))
 
 
+def sum_rows(x: Array) -> Array:
+    """The sum of a matrix's rows. A product with ones adds its terms in a row, so it takes at most `BLOCK` of them."""
+    terms = largest_divisor(len(x), BLOCK)
+    if terms > 1:
+        x = jnp.matmul(jnp.ones(terms, x.dtype), x.reshape(terms, -1), precision="highest").reshape(-1, x.shape[1])
+    return fold_rows(x, lax.add)
+
+
+def largest_divisor(count: int, most: int) -> int:
+    return max(divisor for divisor in range(1, most + 1) if count % divisor == 0)
+
+
+def add_compensated(total: Array, term: Array) -> tuple[Array, Array]:
+    """Their sum, and what its rounding has lost, which belongs in the next term."""
+    new = total + term
+    lost = term - (new - total)
+    return new, jnp.where(jnp.isfinite(lost), lost, 0)
+
+
 def running(x: Array, combine: Combine, identity: ArrayLike, reverse: bool) -> Array:
     step = lambda so_far, row: (combine(so_far, row),) * 2
     return lax.scan(step, jnp.full_like(x[0], identity), x, reverse=reverse)[1]
@@ -51,8 +70,6 @@ def running_float_sum(x: Array, reverse: bool) -> Array:
 
         stop = jnp.minimum((block + 1) * BLOCK, len(x))
         partial, sums = lax.fori_loop(block * BLOCK, stop, add_row, (lost, sums))
-        total = base + partial
-        lost = partial - (total - base)
-        return total, jnp.where(jnp.isfinite(lost), lost, 0), sums
+        return *add_compensated(base, partial), sums
 
     return lax.fori_loop(0, -(-len(x) // BLOCK), add_block, (zero, zero, jnp.zeros_like(x)))[2]

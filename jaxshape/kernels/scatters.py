@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array, lax
 
 RUN = 256  # terms that are added in a row
+_SORTED = 400  # entries of a table that are filled in the time in which one place is sorted
 
 
 def sums_by_place(places: Array, updates: Array, length: Any, batch: int = 0) -> Array:
@@ -20,16 +21,43 @@ def sums_by_place(places: Array, updates: Array, length: Any, batch: int = 0) ->
     """
     count = math.prod(places.shape[batch:])
     is_long = type(count) is not int or count > 2 * RUN
-    if updates.dtype.kind in "iu" or not is_long:
+    if updates.dtype.kind in "iu" or (not is_long and count <= 1):
         return _scattered(places, updates, length, batch)
     updates = updates.reshape(*places.shape[:batch], count, *updates.shape[places.ndim :])
     places = places.reshape(*places.shape[:batch], count)
+    if not is_long:  # XLA turns `x + scatter(zeros)` into a scatter on `x`, where each term would be rounded
+        return _scattered(places, _scattered(_first_of_equal(places), updates, count, batch), length, batch)
     if type(length) is int and length <= RUN:
         return _with_a_table_for_each_run(places, updates, length, batch)
     crowds = _scattered(places, jnp.ones(places.shape, np.int32), length, batch)
     plain = lambda places, updates: _scattered(places, updates, length, batch)
     in_runs = lambda places, updates: plain(places, _merged_within_runs(places, updates, batch))
     return lax.cond(crowds.max() > 2 * RUN, in_runs, plain, places, updates)
+
+
+def first_with_same_place(places: Array, length: int) -> Array:
+    """For each of a list of places from 0 to `length`, the position of the first that is equal to it."""
+    count = len(places)
+    positions = lax.iota(np.int32, count)
+    if count * count <= 2 * min(length, _SORTED * count):
+        return _first_of_equal(places)
+    if length <= _SORTED * count:
+        table = jnp.full(length + 1, count, np.int32).at[places].min(positions, mode="promise_in_bounds")
+        return table.at[places].get(mode="promise_in_bounds")
+    in_order, sources = lax.sort((places, positions), num_keys=1, is_stable=True)
+    starts = lax.cummax(jnp.where(in_order != jnp.roll(in_order, 1), positions, 0))
+    return jnp.zeros_like(positions).at[sources].set(sources[starts], unique_indices=True)
+
+
+def sums_at(places: Array, updates: Array, length: int) -> Array:
+    """For each of `length` places, its updates added in a row, as a scatter into zeros adds them."""
+    return _scattered(places, updates, length, 0)
+
+
+def _first_of_equal(places: Array) -> Array:
+    """Compares all pairs along the last axis."""
+    count = places.shape[-1]
+    return jnp.where(places[..., :, None] == places[..., None, :], lax.iota(np.int32, count), np.int32(count)).min(-1)
 
 
 def _scattered(places: Array, updates: Array, length: Any, batch: int) -> Array:
@@ -55,7 +83,6 @@ def _merged_within_runs(places: Array, updates: Array, batch: int) -> Array:
     count = places.shape[-1]
     starts = _run_of_each(count) * RUN
     in_run = jnp.take(places, jnp.minimum(starts[::RUN, None] + lax.iota(np.int32, RUN), count - 1), -1, mode="clip")
-    is_same = in_run[..., :, None] == in_run[..., None, :]
-    first = jnp.where(is_same, lax.iota(np.int32, RUN), np.int32(RUN)).min(-1)
-    first = jnp.take(first.reshape(*places.shape[:-1], -1), lax.iota(np.int32, count), -1, mode="clip")
+    first = _first_of_equal(in_run).reshape(*places.shape[:-1], -1)
+    first = jnp.take(first, lax.iota(np.int32, count), -1, mode="clip")
     return _scattered(starts + first, updates, count, batch)

@@ -1,6 +1,7 @@
 """Computes only the rows that a slice or a gather keeps."""
 
 from collections import defaultdict
+from itertools import combinations
 from math import gcd
 from typing import Any, NamedTuple
 
@@ -10,6 +11,7 @@ from jax import Array, lax
 
 from jaxshape.analysis.axes import Passage, extent, passage_to, result_index
 from jaxshape.analysis.cost import FUSED, NOTICEABLE, Cost, CostModel
+from jaxshape.analysis.meeting import differ_and_meet
 from jaxshape.analysis.parts import Part, bind, needs_range, on_part
 from jaxshape.analysis.sizes import is_static
 from jaxshape.ir.graph import Graph, Node, result_p
@@ -61,8 +63,13 @@ def narrow_to_used_rows(graph: Graph, context: Context) -> Graph | None:
         before, after = _costs(members, narrowed, context.model)
         is_work = any(_is_work(node, *part) for node in members for part in narrowed.get(node, ()))
         if is_work and before.seconds - after.seconds > NOTICEABLE and context.model.is_clear_gain(before, after):
-            chosen.update(ends := {node: cuts[node] for node in members if node in cuts})
+            ends = {node: cuts[node] for node in members if node in cuts}
             node, (rows, axis) = next(iter(ends.items()))
+            forms = {end: (demand.rows.count, demand.rows.extent, demand.axis) for end, demand in ends.items()}
+            if any(_rounds_twice(x, narrowed) for x in members) and differ_and_meet(graph, forms):
+                context.decline(node.origin, "rows that meet again would be rounded in two ways")
+                continue
+            chosen.update(ends)
             share = f"{rows.count} of {rows.extent} rows of axis {axis}"
             context.record(node.origin, before, after, f"{len(members) - len(ends)} operations compute {share}")
     return _Narrowing(graph, context, narrowed).run(chosen) if chosen else None
@@ -74,6 +81,22 @@ def _is_work(node: Node, rows: Rows, passage: Passage) -> bool:
         return False
     is_swap = node.primitive in _CUTS and passage.operands[0] is not None and is_static(node.inputs[0].shape)
     return not (is_swap and is_static(node.shape)) or rows.count * node.inputs[0].size < rows.extent * node.size
+
+
+def _rounds_twice(node: Node, narrowed: Narrowed) -> bool:
+    """Whether two parts may hold one entry. A kernel orders its sums by the shapes that it is given."""
+    parts = narrowed.get(node, ())
+    if len(parts) < 2 or node.primitive in FUSED or node.primitive in _CUTS:
+        return False
+    is_inexact = any(jnp.issubdtype(aval.dtype, jnp.inexact) for aval in node.avals)
+    return is_inexact and not all(a[1] == b[1] and _are_apart(a[0], b[0]) for a, b in combinations(parts, 2))
+
+
+def _are_apart(a: Rows, b: Rows) -> bool:
+    if not (isinstance(a.start, int) and isinstance(b.start, int)):
+        return False
+    ends = a.start + a.stride * (a.count - 1) + 1, b.start + b.stride * (b.count - 1) + 1
+    return ends[0] * b.extent <= b.start * a.extent or ends[1] * a.extent <= a.start * b.extent
 
 
 def _demands(graph: Graph) -> tuple[dict[Node, Demand], Narrowed]:

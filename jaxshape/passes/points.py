@@ -13,6 +13,7 @@ from jax import lax
 from jaxshape.analysis.axes import passage_to
 from jaxshape.analysis.constants import uniform_value
 from jaxshape.analysis.masks import one_hots
+from jaxshape.analysis.meeting import differ_and_meet
 from jaxshape.analysis.parts import bind
 from jaxshape.analysis.progressions import run_of
 from jaxshape.analysis.sizes import is_static
@@ -50,6 +51,9 @@ def compute_used_entries(graph: Graph, context: Context) -> Graph | None:
         work = list(dict.fromkeys(node for region in regions.values() for node in region))
         if all(node.primitive in (lax.broadcast_in_dim_p, lax.transpose_p) for node in work):
             continue
+        if any(differ_and_meet(graph, _readings(node, regions)) for node in work if _rounds_by_shape(node)):
+            context.decline(next(iter(regions)).origin, "entries that meet again would be rounded in two ways")
+            continue
         results = {}
         for gather, region in regions.items():
             with sketch.tracing(gather.origin):
@@ -62,6 +66,15 @@ def compute_used_entries(graph: Graph, context: Context) -> Graph | None:
             context.record(gather.origin, before, after, detail)
             replacements.update(results)
     return Editor(graph, context).spliced(replacements) if replacements else None
+
+
+def _rounds_by_shape(node: Node) -> bool:
+    return node.primitive in (lax.reduce_sum_p, lax.reduce_prod_p) and jnp.issubdtype(node.dtype, jnp.inexact)
+
+
+def _readings(node: Node, regions: Mapping[Node, Region]) -> dict[Node, int]:
+    """The gathers that compute entries of a value for themselves, each with their number."""
+    return {gather: gather.size for gather, region in regions.items() if node in region}
 
 
 @rule(

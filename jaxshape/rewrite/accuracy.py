@@ -59,7 +59,7 @@ class _Tests:
         for node in region:
             behind = set().union(*(self._rounded.get(x, ()) for x in node.inputs))
             self._rounded[node] = {node} if _operation(node) in _ROUNDING else behind
-            is_sum = node.primitive in _CONTRACTIONS | {lax.reduce_sum_p} and _depends_on_floats(node)
+            is_sum = node.primitive in _CONTRACTIONS | {lax.reduce_sum_p} and depends_on_floats(node)
             if (is_sum or not self._summed.isdisjoint(node.inputs)) and not any(map(_is_inverse, node.inputs)):
                 self._summed.update([] if _operation(node) in _SOLVES else [node])
 
@@ -106,7 +106,7 @@ class _Tests:
         """
         for place, summed in enumerate(product.inputs if product.primitive in _CONTRACTIONS else ()):
             weights = product.inputs[1 - place]
-            is_exact = self._rounded.get(summed) and not _depends_on_floats(weights)
+            is_exact = self._rounded.get(summed) and not depends_on_floats(weights)
             if is_exact or (summed in self._summed and _is_inverse(weights)):
                 yield self._reaches(product, self._size_of_terms(product))
 
@@ -242,8 +242,8 @@ def _is_inexact(node: Node) -> bool:
 
 
 @analysis
-def _depends_on_floats(node: Node) -> bool:
+def depends_on_floats(node: Node) -> bool:
     """Whether it is made from floating-point arguments, other than by comparing them."""
     if not node.has_results and not _is_inexact(node):
         return False
-    return node.primitive is input_p or any(map(_depends_on_floats, node.inputs))
+    return node.primitive is input_p or any(map(depends_on_floats, node.inputs))

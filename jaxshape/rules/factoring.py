@@ -6,8 +6,9 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxshape.analysis.sizes import same_shape
+from jaxshape.rewrite.accuracy import depends_on_floats
 from jaxshape.rewrite.rule import rule
-from jaxshape.rewrite.values import Value
+from jaxshape.rewrite.values import Value, checked
 
 
 @rule(
@@ -29,4 +30,7 @@ def factor_matrix_product(total: Value) -> Any:
         shared, a, b = left.inputs[side], left.inputs[1 - side], right.inputs[1 - side]
         if shared is right.inputs[side] and same_shape(a.shape, b.shape) and a.dtype == b.dtype == total.dtype:
             operands = [shared, total.primitive.bind(a, b)]
-            return lax.dot_general_p.bind(*(operands[::-1] if side else operands), **left.params)
+            product = lax.dot_general_p.bind(*(operands[::-1] if side else operands), **left.params)
+            if not jnp.issubdtype(total.dtype, jnp.inexact):
+                return product
+            return checked(product, of_sums=not depends_on_floats(shared.node))  # exact weights may become differences

@@ -87,7 +87,7 @@ class _Runner:
         if passage.reduction == "scan":
             carry = carried_operands(*node.operation, node.inputs)
             return [compat.retyped(self.editor.value(x), aval) for x, aval in zip(carry, node.avals, strict=False)]
-        return folds.start(node, passage, self.editor.value)
+        return folds.start(node, passage, self.editor.value, self.trips)
 
     def _slots(self, scan: Node) -> list[Array]:
         avals = scan_layout(scan.params).split_outputs(scan.avals)[0]

@@ -12,6 +12,7 @@ from jaxshape.analysis.axes import Passage
 from jaxshape.analysis.parts import Part, bind, shifted
 from jaxshape.ir.graph import Node
 from jaxshape.ir.properties import other_axes
+from jaxshape.kernels.reductions import BLOCK, add_compensated
 
 State = list[Array]
 
@@ -43,12 +44,13 @@ def fewest_rows(node: Node, passage: Passage, extent: int) -> int:
     return max(-(-node.k * extent // node.inputs[0].shape[node.axis]), 1)
 
 
-def start(node: Node, passage: Passage, whole: Callable[[Node], Array]) -> State:
+def start(node: Node, passage: Passage, whole: Callable[[Node], Array], parts: int) -> State:
     """The state before the first part. Most joins ignore it, so that none needs an identity."""
     if passage.reduction == "scatter":
         return [whole(node.inputs[0])]
     if passage.reduction == "sum":
-        return [zeros_like_aval(node.aval.update(dtype=_accumulator(node.dtype), weak_type=False))]
+        is_long = parts > BLOCK and jnp.issubdtype(node.dtype, jnp.inexact) and node.dtype.itemsize >= 4
+        return [zeros_like_aval(node.aval.update(dtype=_accumulator(node.dtype), weak_type=False))] * (1 + is_long)
     state = [zeros_like_aval(aval) for aval in node.avals]
     if passage.reduction in ("argmax", "argmin"):
         state.append(zeros_like_aval(node.aval.update(dtype=node.inputs[0].dtype)))
@@ -58,6 +60,8 @@ def start(node: Node, passage: Passage, whole: Callable[[Node], Array]) -> State
 def step(node: Node, passage: Passage, state: State, operands: Sequence[Any], part: Part) -> State:
     """The state after one more part. Its leading arrays are the results so far."""
     match passage.reduction:
+        case "sum" if len(state) > 1:  # a long one also carries what its rounding has lost
+            return list(add_compensated(state[0], state[1] + _wide_sum(node, operands)))
         case "sum":
             return [state[0] + _wide_sum(node, operands)]
         case "scatter":

@@ -1,7 +1,6 @@
 """A sum with an array that is zero but for a few entries changes those entries alone."""
 
-import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -11,9 +10,11 @@ from jax import lax
 
 from jaxshape.analysis.parts import bind
 from jaxshape.analysis.sizes import is_static
-from jaxshape.ir.graph import input_p
+from jaxshape.ir.graph import Node, input_p
+from jaxshape.ir.properties import other_axes
 from jaxshape.memory.sizes import nbytes
-from jaxshape.passes.in_place.windows import all_of, read, stepping, write
+from jaxshape.passes.in_place.merging import can_merge, has_distinct_places, merged
+from jaxshape.passes.in_place.windows import read, stepping, write
 from jaxshape.passes.in_place.zeros import (
     DEPTH,
     SCALINGS,
@@ -29,8 +30,9 @@ from jaxshape.rewrite.rule import rule
 from jaxshape.rewrite.values import Value
 
 _MIN_TABLE_BYTES = 2**20  # outside a loop
-
-Scale = Callable[[Any], Any]
+# What it costs to merge the updates of each place, in entries of a table that a pass gets through in that time.
+_MERGE_START = 4096
+_MERGE_COST = 8  # for each entry of an update. An index counts as so many entries
 
 
 def _is_plain_sum(x: Any) -> bool:
@@ -38,23 +40,33 @@ def _is_plain_sum(x: Any) -> bool:
     return x.primitive in SUMS and x.inputs[0].shape == x.inputs[1].shape
 
 
-def _sparse_terms(x: Any, scale: Scale, depth: int = DEPTH) -> list[tuple[Any, Scale]]:
-    """The sparse terms that `x` is the sum of, each with what scales it. None at all if it has other terms."""
+def _sparse_terms(x: Any, depth: int = DEPTH) -> list[Any]:
+    """The sparse arrays of which `x` is a sum, with scalar weights. None at all if it has other terms."""
     if is_written(x) or support(x.node):
-        return [(x, scale)]
+        return [x]
     if _is_plain_sum(x) and depth:
-        left = _sparse_terms(x.inputs[0], scale, depth - 1)
-        right = left and _sparse_terms(x.inputs[1], lambda y: scale(_signed(x, y)), depth - 1)
-        return right and left + right
+        left = _sparse_terms(x.inputs[0], depth - 1)
+        right = left and _sparse_terms(x.inputs[1], depth - 1)
+        return right and list({term.node: term for term in left + right}.values())
     arrays = [at for at, y in enumerate(x.node.inputs) if y.ndim] if x.primitive in SCALINGS and depth else []
-    if len(arrays) == 1 and arrays[0] in zeroing(x.node):
-        scaled = lambda update: scale(bind(x.node, [update if y.ndim else y for y in x.inputs])[0])
-        return _sparse_terms(x.inputs[arrays[0]], scaled, depth - 1)
-    return []
+    return _sparse_terms(x.inputs[arrays[0]], depth - 1) if len(arrays) == 1 and arrays[0] in zeroing(x.node) else []
 
 
-def _signed(total: Any, second: Any) -> Any:
-    return second if total.primitive is lax.add_p else -second
+def _on_entries(x: Any, terms: Sequence[Any], entries: Sequence[Any]) -> Any:
+    """Some entries of the sum `x`, from those of its terms, by the operations that the program has."""
+
+    def redone(y: Any, given: Mapping[Node, Any]) -> Any:
+        if y.node in given or not y.ndim:
+            return given.get(y.node, y)
+        return bind(y.node, [redone(operand, given) for operand in y.inputs])[0]
+
+    return redone(x, {term.node: value for term, value in zip(terms, entries, strict=True)})
+
+
+def _is_sum_of_scatters(x: Any) -> bool:
+    """Without weights. XLA itself adds their updates one by one to whatever this sum is added to."""
+    is_sum = x.primitive is lax.add_p and all(map(_is_sum_of_scatters, x.inputs))
+    return x.uses == 1 and (is_sum or x.primitive is lax.scatter_add_p)
 
 
 def _is_buffer(x: Any) -> bool:
@@ -66,7 +78,7 @@ def _is_buffer(x: Any) -> bool:
 def _pays(total: Any, term: Any) -> bool:
     """A sum with a mask is fused into its readers, so only a buffer that a loop may overwrite gains."""
     if term.primitive is lax.scatter_add_p and total.dtype.itemsize < 4 and total.dtype.kind not in "iu":
-        return False  # small steps to one entry would each be rounded away
+        return False  # XLA widens the whole table for a scatter
     if not is_in_loop(total):
         return term.primitive is lax.scatter_add_p and _is_buffer(total) and term.uses == 1
     return is_written(term) or (is_worth_indexing(total.node, support(term.node)) and _is_buffer(total))
@@ -84,34 +96,78 @@ def _row_gradient(rows: Any) -> Any:
     skips=(stepping(lambda b, i: b + (jnp.arange(1024) < i)), "f32[1024]", "i32[4]"),
 )
 def add_written_entry(x: Value) -> Any:
-    """To add zeros with a few entries, as in w + c one_hot(i) or the derivative of a read, is to add to those."""
+    """To add zeros with a few entries, as in w + c one_hot(i) or the derivative of a read, is to add to those.
+
+    The steps to one entry are summed first, and it is added to once.
+    """
     if not _is_plain_sum(x) or not is_static(x.shape) or not (is_in_loop(x) or nbytes(x.node) >= _MIN_TABLE_BYTES):
         return None
-    left, right = _sparse_terms(x.inputs[0], lambda y: y), _sparse_terms(x.inputs[1], functools.partial(_signed, x))
-    total = x.inputs[bool(left)]
+    left, right = map(_sparse_terms, x.inputs)
     if bool(left) == bool(right) or (left and x.primitive is lax.sub_p):
         return None
-    if all(_pays(total, term) for term, _ in left or right):
-        return _added(total, left or right)
+    (total, sparse), terms = x.inputs[:: -1 if left else 1], left or right
+    if not all(_pays(total, term) for term in terms):
+        return None
+    step = lambda entries: _on_entries(sparse, terms, entries)
+    signed = step if x.primitive is lax.add_p else lambda entries: -step(entries)
+    if all(term.primitive is not lax.scatter_add_p for term in terms):
+        return _add_windows(total, terms, signed)
+    is_apart = len(terms) == 1 and has_distinct_places(terms[0])
+    if is_apart or x.dtype.kind in "iu" or (x.primitive is lax.add_p and _is_sum_of_scatters(sparse)):
+        return _add_in_turn(total, terms, signed)
+    scatters = [term if term.primitive is lax.scatter_add_p else _as_scatter(term) for term in terms]
+    if not can_merge(scatters):
+        return "steps that overlap in part would be added one by one, and each be rounded"
+    entries = sum(scatter.inputs[2].size + _MERGE_COST * scatter.inputs[1].size for scatter in scatters)
+    if _MERGE_START + _MERGE_COST * len(terms) * entries <= x.size:
+        for scatter, (indices, updates, changed) in zip(scatters, merged(scatters, signed), strict=True):
+            (total,) = bind(scatter.node, [total, indices, updates], **changed)
+        return total
 
 
-def _added(total: Any, terms: Sequence[tuple[Any, Scale]]) -> Any:
-    """Terms with the same window are added to each other first: in one_hot(i) - one_hot(j) they cancel exactly."""
-    steps: list[tuple[Any, list[Any]]] = []
-    for term, scale in terms:
+def _as_scatter(term: Any) -> Any:
+    entries, starts = _window(term)
+    axes = tuple(axis for axis, size in enumerate(entries.shape) if size < term.shape[axis])
+    numbers = lax.ScatterDimensionNumbers(tuple(range(term.ndim)), (), axes)
+    indices = jnp.stack([starts[axis] for axis in axes])
+    return lax.scatter_add(jnp.zeros_like(term), indices, entries, numbers, mode="clip")
+
+
+def _add_in_turn(total: Any, terms: Sequence[Any], step: Any) -> Any:
+    alone = lambda term, entries: step([entries if other is term else jnp.zeros_like(entries) for other in terms])
+    for term in terms:
         if term.primitive is lax.scatter_add_p:
-            (total,) = bind(term.node, [total, term.inputs[1], scale(term.inputs[2])])
-            continue
-        entries, starts = _window(term)
-        update = scale(entries)
-        for at, (earlier, places) in enumerate(steps):
-            if earlier.shape == update.shape:
-                meets = all_of([jnp.equal(*pair) for pair in zip(places, starts, strict=True)])
-                steps[at], update = (jnp.where(meets, earlier + update, earlier), places), jnp.where(meets, 0, update)
-        steps.append((update, starts))
-    for update, starts in steps:
+            (total,) = bind(term.node, [total, term.inputs[1], alone(term, term.inputs[2])])
+        else:
+            total = _add_windows(total, [term], lambda entries, term=term: alone(term, *entries))
+    return total
+
+
+def _add_windows(total: Any, terms: Sequence[Any], step: Any) -> Any:
+    """An entry gets its whole step from the first window that holds it. So one_hot(i) - one_hot(j) cancels exactly."""
+    windows = list(map(_window, terms))
+    for at, (entries, starts) in enumerate(windows):
+        seen = [_seen_from(*window, starts, entries.shape, total.shape) for window in windows]
+        update = step([x if is_inside is True else jnp.where(is_inside, x, 0) for x, is_inside in seen])
+        for _, is_done in seen[:at]:
+            update = jnp.where(is_done, 0, update)
         total = write(total, read(total, starts, update.shape) + update, starts)
     return total
+
+
+def _seen_from(
+    entries: Any, starts: Sequence[Any], corner: Sequence[Any], shape: Sequence[int], whole: Sequence[int]
+) -> tuple[Any, Any]:
+    """The entries of one window at the places of another, and which of those places it holds."""
+    is_inside: Any = True
+    for axis, (own, size, length) in enumerate(zip(entries.shape, shape, whole, strict=True)):
+        if own == size and (size == length or starts[axis] is corner[axis]):
+            continue
+        start, other = (jnp.clip(x[axis], 0, length - n).astype(np.int32) for x, n in ((starts, own), (corner, size)))
+        places = other - start + lax.iota(np.int32, size)
+        is_inside &= lax.expand_dims((places >= 0) & (places < own), other_axes(len(shape), [axis]))
+        entries = jnp.take(entries, places, axis, mode="clip") if own > 1 else entries
+    return jnp.broadcast_to(entries, shape), is_inside
 
 
 def _window(term: Any) -> tuple[Any, list[Any]]:

@@ -11,6 +11,7 @@ from jaxshape.analysis.parts import bind
 from jaxshape.ir.graph import Node
 from jaxshape.ir.properties import ELEMENTWISE
 from jaxshape.passes.in_place import windows
+from jaxshape.passes.in_place.merging import can_merge, has_distinct_places, merged
 from jaxshape.passes.in_place.zeros import DEPTH, SCALINGS, SPARSE, SUMS, VIEWS, is_written, zeroing
 from jaxshape.passes.loops.loop import is_in_loop
 from jaxshape.rewrite.rule import rule
@@ -28,19 +29,31 @@ def _picked_gradient(a: Any, b: Any, i: Any) -> Any:
     skips=(_picked_gradient, "f32[64, 8]", "f32[8, 64]", "i32[512]"),
 )
 def multiply_before_scatter(x: Value) -> Any:
-    """scatter(zeros, i, u) y = scatter(zeros, i, u y[i]), so that y is needed at those places alone."""
+    """scatter(zeros, i, u) y = scatter(zeros, i, u y[i]), so that y is needed at those places alone.
+
+    The updates of one place are summed first, as written: they may cancel, or be added to a large value next.
+    """
     region = _scaled_write(x.node)
     if not region or x.dtype.itemsize < 4 or not (region[0].primitive is lax.scatter_add_p or is_in_loop(x)):
         return None
     written, reads = x.view(region[0]), [operand for node in region for operand in node.inputs]
     updates = windows.update_of(written)
     factors = [y for node in region[1:] for y in node.inputs if y not in region]
-    if SPARSE * updates.size <= x.size and all(x.view(node).uses == reads.count(node) for node in region[:-1]):
-        values = {y: windows.read_like(written, x.view(y)) if y.ndim else x.view(y) for y in factors}
-        values[written.node] = updates
-        for node in region[1:]:
-            (values[node],) = bind(node, [values[y] for y in node.inputs])
-        return bind(written.node, windows.with_update(written, values[x.node]))[0]
+    if SPARSE * updates.size > x.size or any(x.view(node).uses != reads.count(node) for node in region[:-1]):
+        return None
+    operands = written.inputs
+    changed: dict[str, Any] = {}
+    if written.primitive is lax.scatter_add_p and x.dtype.kind not in "iu" and not has_distinct_places(written):
+        if not can_merge([written]):
+            return None
+        ((indices, updates, changed),) = merged([written], lambda sums: sums[0])
+        operands[1] = indices
+    values = {y: windows.read_like(written, x.view(y)) if y.ndim else x.view(y) for y in factors}
+    values[written.node] = updates
+    for node in region[1:]:
+        (values[node],) = bind(node, [values[y] for y in node.inputs])
+    operands[windows.update_place(written)] = values[x.node]
+    return bind(written.node, operands, **changed)[0]
 
 
 @analysis

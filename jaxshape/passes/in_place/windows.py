@@ -26,18 +26,12 @@ def write(buffer: Any, update: Any, starts: Sequence[Any]) -> Any:
     return lax.dynamic_update_slice(buffer, update, starts, allow_negative_indices=False)
 
 
-def _update_place(node: Any) -> int:
+def update_place(node: Any) -> int:
     return 1 if node.primitive is lax.dynamic_update_slice_p else 2
 
 
 def update_of(node: Any) -> Any:
-    return node.inputs[_update_place(node)]
-
-
-def with_update(node: Any, update: Any) -> list[Any]:
-    """The operands of a write, with another update."""
-    at = _update_place(node)
-    return [*node.inputs[:at], update, *node.inputs[at + 1 :]]
+    return node.inputs[update_place(node)]
 
 
 def is_write(node: Any) -> bool:

@@ -1,7 +1,8 @@
 """Work that waits for no carry, or that no carry waits for, is done for all steps at once."""
 
+import functools
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from itertools import chain, filterfalse
+from itertools import filterfalse
 from typing import Any
 
 import jax
@@ -191,15 +192,19 @@ def batch_after_loop(loop: Loop) -> Any:
         is_copies = node.primitive is lax.broadcast_in_dim_p and node in loop.varying
         if is_copies and any(user in chosen for user in loop.users[node]):
             chosen[node] = None
-    read = _operands(loop, chosen)
+    sums = [total for total in sums if any(term in chosen for term in total.terms)]
+    summed = [term for total in sums for term in total.terms]  # all of a step's terms, since they may cancel
+    early = [x for x in summed if x in loop.varying and x not in chosen]
+    read = list(dict.fromkeys([*_operands(loop, chosen), *early]))
     stored = [x for x in read if x not in loop.xs and x not in loop.used_ys]
     if objection := pricing.objection(chosen, stored, place="after"):
         return objection
 
-    terms = {total.carry: total.take(loop, chosen) for total in sums}
+    for total in sums:
+        total.take(loop, total.terms)
     final, stacked = loop.run(loop.used_carries, [*(y for y in loop.used_ys if y not in chosen), *read])
-    wanted = [x for x in dict.fromkeys(chain(loop.used_ys, *terms.values())) if x in chosen]
+    wanted = list(dict.fromkeys([*(y for y in loop.used_ys if y in chosen), *summed]))
     stacked |= _at_all_steps(loop, {x: stacked[x] for x in read}, wanted)
-    for carry, taken in terms.items():
-        final[carry] = sum((lax.reduce_sum(stacked[term], [0]) for term in taken), final[carry])
+    for total in sums:
+        final[total.carry] += lax.reduce_sum(functools.reduce(lax.add, [stacked[x] for x in total.terms]), [0])
     return loop.results(final, stacked)

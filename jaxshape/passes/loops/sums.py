@@ -1,16 +1,20 @@
 """Carries that only add up, such as the gradient of a weight that every step uses."""
 
 import functools
-from collections.abc import Collection
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxshape.ir import compat
+from jaxshape.ir.checked import Fallback, checked_p
 from jaxshape.ir.graph import Node
 from jaxshape.passes.loops.loop import Loop, on_loop
 from jaxshape.passes.loops.pricing import Pricing
-from jaxshape.passes.loops.products import as_product
+from jaxshape.passes.loops.products import Product, as_product
+from jaxshape.rewrite.accuracy import MAX_LOSS
 from jaxshape.rewrite.rule import rule
 
 
@@ -66,14 +70,15 @@ def contract_after_loop(loop: Loop) -> Any:
     if not loop.is_counted:
         return None
     pricing, sums = Pricing(loop), running_sums(loop)
-    products, gain = {}, 0.0
-    for term in (term for total in sums for term in total.terms):
-        product = as_product(term)
-        if product and loop.varying.issuperset(product.factors) and len(loop.users[term]) == 1:
-            # The product and the sum are written and read at each step. So would the stacked factors be.
-            saved = 4 * pricing.traffic([term]) - 2 * pricing.traffic(set(product.factors) - set(loop.xs))
-            if saved > 0 and term not in loop.returned:
-                products[term], gain = product, gain + saved + loop.context.model.rates["kernel_seconds"]
+    products: dict[Node, Product] = {}
+    gain = 0.0
+    for total in sums:
+        found = {term: x for term in total.terms if (x := _movable_product(loop, term))}
+        # A product and the sum are written and read at each step. So would the stacked factors be.
+        stacks = {factor for product in found.values() for factor in product.factors}.difference(loop.xs)
+        saved = 4 * pricing.traffic(found) - 2 * pricing.traffic(stacks)
+        if saved > 0 and len(found) == len(total.terms):  # one that stays might cancel the others at each step
+            products, gain = products | found, gain + saved + len(found) * loop.context.model.rates["kernel_seconds"]
     if not products:
         return None
     factors = dict.fromkeys(x for product in products.values() for x in product.factors)
@@ -83,6 +88,32 @@ def contract_after_loop(loop: Loop) -> Any:
     taken = {total.carry: total.take(loop, products) for total in sums}
     final, stacked = loop.run(loop.used_carries, [*loop.used_ys, *factors])
     for carry, terms in taken.items():
-        for product in map(products.__getitem__, terms):
-            final[carry] += product.summed([stacked[x] for x in product.factors])
+        if terms:
+            final[carry] += _summed([products[term] for term in terms], stacked, loop.context.options.allows("fast"))
     return loop.results(final, stacked)
+
+
+def _movable_product(loop: Loop, term: Node) -> Product | None:
+    product, is_private = as_product(term), len(loop.users[term]) == 1 and term not in loop.returned
+    return product if product and is_private and loop.varying.issuperset(product.factors) else None
+
+
+def _summed(products: Sequence[Product], stacked: Mapping[Node, Any], may_cancel: bool) -> Any:
+    """The sum of the products over all steps. If they cancel each other, it is taken step by step after all."""
+    operands = [stacked[x] for product in products for x in product.factors]
+    totals = [product.summed([stacked[x] for x in product.factors]) for product in products]
+    total = functools.reduce(lax.add, totals)
+    if len(products) == 1 or may_cancel:
+        return total
+
+    def step_by_step(*factors: Any) -> list[Any]:
+        terms = lambda rows: (product.of(rows[2 * at : 2 * at + 2]) for at, product in enumerate(products))
+        step = lambda so_far, rows: (functools.reduce(lax.add, terms(rows), so_far), None)
+        start = jnp.zeros_like(functools.reduce(lax.add, terms([x[0] for x in factors])))
+        return [lax.scan(step, start, factors)[0]]
+
+    with jax.core.eval_context():
+        jaxpr, _ = compat.trace(step_by_step, list(map(jax.typeof, operands)))
+    largest = lambda x: jnp.abs(x).max(initial=0)
+    passed = largest(functools.reduce(lax.max, map(jnp.abs, totals))) / MAX_LOSS <= largest(total)
+    return checked_p.bind(passed & jnp.isfinite(largest(total)), total, *operands, fallback=Fallback(jaxpr))

@@ -29,7 +29,7 @@ _RUNNING = {
 _MAX_STORED = 2**20  # elements; XLA's loop needs no buffer, which wins past the caches
 _MIN_VECTOR_WIDTH = 64  # of rows that take more work than the reduction
 _MAX_SCALE = 16  # a larger factor may be what keeps a product from underflow
-_MAX_PRODUCT_TERMS = 4 * reductions.BLOCK  # a product adds its terms in a row
+_MAX_PRODUCT_TERMS = 4 * reductions.BLOCK
 
 
 def _is_spread_again(reduction: Value) -> bool:
@@ -52,7 +52,7 @@ def reduce_wide_rows(reduction: Value, limits: Limits) -> Any:
     width, count = math.prod(after), math.prod(x.shape[axis] for axis in axes)
     is_stored_sum = reduction.primitive is lax.reduce_sum_p and x.primitive not in ELEMENTWISE
     if is_stored_sum and not before and 1 < count <= _MAX_PRODUCT_TERMS and width > limits["product_sum_width"]:
-        return jnp.matmul(jnp.ones(count, x.dtype), x.reshape(count, width), precision="highest").reshape(after)
+        return reductions.sum_rows(x.reshape(count, width)).reshape(after)
     if count > 1 and width > limits["slow_reduction_width"] and not (x.uses > 1 and is_costly(x.node)):
         rows = jnp.moveaxis(x.reshape(*before, count, *after), len(before), 0)
         folded = reductions.fold_rows(rows, COMBINERS[reduction.primitive])
@@ -103,14 +103,17 @@ def combine_few_rows(reduction: Value, limits: Limits) -> Any:
 
 @cpu_lowering(
     lax.reduce_sum_p,
-    numerics="real",
+    numerics="fast",
     gain="none",
     stage="last",
     fires=(lambda x, y: (x * (2 * y)).sum(1), "f32[256, 256]", "f32[256, 256]"),
     skips=(lambda x, y: (x * (2 + y)).sum(1), "f32[256, 256]", "f32[256, 256]"),
 )
 def scale_after_sum(total: Value, limits: Limits) -> Any:
-    """sum(2 x y) = 2 sum(x y), as gradients of squares have it. XLA would fill an array with the 2 for its kernel."""
+    """sum(2 x y) = 2 sum(x y), as gradients of squares have it. XLA would fill an array with the 2 for its kernel.
+
+    A product just under the normal range is then lost, and a check for that would cost what is gained.
+    """
     (x,) = total.inputs
     if x.dtype != np.float32 or x.size < limits["pairs_min_size"] or x.uses > 1:
         return None

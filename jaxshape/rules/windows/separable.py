@@ -12,14 +12,15 @@ from jaxshape.analysis.constants import reads_hoisted
 from jaxshape.analysis.evaluation import known_array
 from jaxshape.analysis.factors import Factor, factors, product_of
 from jaxshape.kernels import convolution
-from jaxshape.kernels.keys import widened
+from jaxshape.kernels.keys import is_float, widened
 from jaxshape.kernels.windows import pool_steps
 from jaxshape.rewrite.values import Value
 from jaxshape.rules.backend import Limits, cpu_lowering
 from jaxshape.rules.windows.convolution import Sizes, is_plain, lower, skips_padding, windows_of
 
-# A kernel's weight for each channel, and its profile along each spatial axis. None stands for ones.
-Profiles = tuple[Any, list[Any]]
+# A kernel's weight for each channel, and its profile for each spatial axis in the order of the passes. None stands
+# for ones. The first profile has the kernel's size, so every pass has values of the size of the terms as written.
+Profiles = tuple[Any, dict[int, Any]]
 
 _EPSILON = np.finfo(np.float32).eps
 
@@ -42,7 +43,7 @@ def convolve_by_axes(conv: Value, limits: Limits) -> Any:
         return None
     if found := _by_construction(conv) or _by_value(conv):
         scale, profiles = found
-        steps = [pool_steps(w) if x is None else w.size for x, w in zip(profiles, windows_of(conv), strict=True)]
+        steps = [pool_steps(w) if profiles[at] is None else w.size for at, w in enumerate(windows_of(conv))]
         if 2 * sum(steps) <= sizes.taps and max(steps) <= limits["unrolled_terms"]:
             return lower(conv, convolution.by_axes, scale, profiles)
 
@@ -57,10 +58,35 @@ def _by_construction(conv: Value) -> Profiles | None:
         if others:
             return None
         groups[axis].append(factor)
-    scale, *profiles = (
+    products: list[Any] = [
         product_of(group, kernel, kernel.ndim, widened(conv.dtype)) if group else None for group in groups.values()
-    )
-    return scale, profiles
+    ]
+    scale, *profiles = products
+    order = sorted(range(len(spatial)), key=lambda at: _uncancelled(profiles[at], spatial[at]))
+    if profiles[order[0]] is None or not is_float(conv.dtype):
+        return scale, dict(enumerate(profiles))
+    for at in (at for at in order[1:] if profiles[at] is not None):
+        unit = _power_of_two(jnp.abs(profiles[at]).max(spatial[at], keepdims=True))
+        profiles[at], scale = profiles[at] / unit, unit if scale is None else scale * unit
+    profiles[order[0]] = profiles[order[0]] if scale is None else profiles[order[0]] * scale
+    return None, {at: profiles[at] for at in order}
+
+
+def _uncancelled(profile: Any, axis: int) -> float:
+    """The share of an offset that a profile keeps. Differences come first, while their terms are not yet rounded."""
+    if profile is None:
+        return 2.0
+    table = profile if isinstance(profile, np.ndarray) else known_array(profile.node)
+    if table is None or not np.isfinite(table).all() or not table.any():
+        return 0.5
+    return float(abs(table.sum(axis, np.float64)).sum() / abs(table).sum(dtype=np.float64))
+
+
+def _power_of_two(x: Array) -> Array:
+    """The greatest that is at most `x`, to divide by without rounding. It is 1 for zero and what is not finite."""
+    bits = np.dtype(f"uint{8 * x.dtype.itemsize}")
+    power = lax.bitcast_convert_type(lax.bitcast_convert_type(x, bits) & np.array(np.inf, x.dtype).view(bits), x.dtype)
+    return jnp.where(jnp.isfinite(power) & (power > 0), power, 1)
 
 
 def _by_value(conv: Value) -> Profiles | None:
@@ -81,5 +107,9 @@ def _by_value(conv: Value) -> Profiles | None:
         return None
     source = kernel if reads_hoisted(kernel.node) else table
     scale = source[through(None)]
-    varies = [(x != 1).any() for x in profiles]
-    return scale, [source[through(axis)] / scale if x else None for axis, x in zip(spatial, varies, strict=True)]
+    varying = [x if (x != 1).any() else None for x in profiles]
+    first, *others = sorted(range(len(spatial)), key=lambda at: _uncancelled(varying[at], spatial[at]))
+    if varying[first] is None:
+        return scale, dict.fromkeys(range(len(spatial)))
+    ratios = {at: None if varying[at] is None else source[through(spatial[at])] / scale for at in others}
+    return None, {first: source[through(spatial[first])], **ratios}

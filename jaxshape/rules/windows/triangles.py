@@ -12,8 +12,8 @@ from jaxshape.analysis.constants import uniform_value
 from jaxshape.analysis.factors import Factor, factors, product_of
 from jaxshape.analysis.masks import Mask, mask_of
 from jaxshape.analysis.structure import product_places
-from jaxshape.kernels.keys import has_keys, widened
-from jaxshape.rewrite.values import Value
+from jaxshape.kernels.keys import has_keys, is_float, widened
+from jaxshape.rewrite.values import Value, checked
 from jaxshape.rules.backend import Limits, cpu_lowering
 
 
@@ -46,7 +46,7 @@ def _triangle(matrix: Factor, mask: Mask, summed: int) -> Triangle | None:
 )
 def triangle_product_as_running_sum(total: Value, limits: Limits) -> Any:
     """`tril(ones) @ x` is `cumsum(x)`: from either side, for either triangle and any diagonal, with weights on its
-    rows and columns, and written as a masked sum."""
+    rows and columns, and written as a masked sum. Weights change their order, so their range is checked."""
     if not has_keys(total.dtype) or total.dtype == np.bool_ or not all(_fits(x, total) for x in total.inputs):
         return None
     for terms, length in _terms(total):
@@ -65,7 +65,9 @@ def triangle_product_as_running_sum(total: Value, limits: Limits) -> Any:
             continue
         x, weights = (product_of(some, total, summed + 1, widened(total.dtype)) for some in (inner, outer))
         x = jnp.broadcast_to(x, (*x.shape[:-1], length)).swapaxes(row, summed)[..., 0]
-        return jnp.broadcast_to(_times(triangle, rows, x, row) * weights[..., 0], total.shape).astype(total.dtype)
+        sums = jnp.broadcast_to(_times(triangle, rows, x, row) * weights[..., 0], total.shape).astype(total.dtype)
+        is_reordered = outer or sum(uniform_value(term.node) != 1 for term in inner) > 2
+        return checked(sums) if is_reordered and is_float(total.dtype) else sums
 
 
 def _fits(operand: Value, total: Value) -> bool:
