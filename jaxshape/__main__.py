@@ -2,7 +2,7 @@
 
 import sys
 
-from jaxshape.api.command import main
+from jaxshape.tools.command.main import main
 
 if __name__ == "__main__":
     sys.exit(main())

@@ -9,7 +9,7 @@ import jax
 from jaxshape.api import entry
 from jaxshape.api.libraries import Inner, in_place_of_jit
 from jaxshape.api.options import parse
-from jaxshape.measure.call import JIT_KEYWORDS
+from jaxshape.tools.measure.call import JIT_KEYWORDS
 
 __all__ = ["optimize"]
 

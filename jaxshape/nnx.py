@@ -10,8 +10,8 @@ import jax
 from jaxshape.api import entry
 from jaxshape.api.libraries import Inner, in_place_of_jit
 from jaxshape.api.options import parse
-from jaxshape.measure.call import JIT_KEYWORDS
 from jaxshape.system.imports import unavailable_library
+from jaxshape.tools.measure.call import JIT_KEYWORDS
 
 __all__ = ["optimize"]
 

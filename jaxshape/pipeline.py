@@ -2,14 +2,13 @@
 
 from dataclasses import dataclass, replace
 
-from jaxshape.analysis.partitioning import objection
-from jaxshape.catalog import builtin_rules
-from jaxshape.ir import compat
+from jaxshape import compat
+from jaxshape.backends.partitioning import objection
+from jaxshape.compat import ClosedJaxpr
+from jaxshape.compat.devices import Machine
+from jaxshape.compat.jaxprs import has_wide_types, operation_count
 from jaxshape.ir.builder import MAX_OPERATIONS, from_jaxpr, is_too_large
-from jaxshape.ir.compat import ClosedJaxpr
-from jaxshape.ir.compat_devices import Machine
 from jaxshape.ir.graph import Graph
-from jaxshape.ir.properties import has_wide_types, operation_count
 from jaxshape.memory.limit import enforce
 from jaxshape.rewrite.context import Context, Declined, Rewrite
 from jaxshape.rewrite.engine import Engine
@@ -18,9 +17,10 @@ from jaxshape.rewrite.fallback import give_up
 from jaxshape.rewrite.options import Options
 from jaxshape.rewrite.outcome import Outcome
 from jaxshape.rewrite.rule import STAGES, Stage
+from jaxshape.rewrite.schedule import rules_of
 from jaxshape.system.collector import collecting_rarely
-from jaxshape.tuning.choice import Choice
-from jaxshape.tuning.tuner import Tuner
+from jaxshape.tools.tuning.choice import Choice
+from jaxshape.tools.tuning.tuner import Tuner
 
 
 @dataclass(frozen=True)
@@ -102,8 +102,8 @@ def _objection_on_devices(outcome: Outcome) -> str | None:
 
 def run_stages(jaxpr: ClosedJaxpr, graph: Graph, context: Context, stages: tuple[Stage, ...]) -> Graph:
     """`graph` is that of `jaxpr`."""
-    rules = [rule for rule in (*context.options.rules, *builtin_rules()) if context.permits(rule)]
     with compat.standard_tracing(x64=has_wide_types(jaxpr)):
         for stage in stages:
-            graph = Engine([rule for rule in rules if stage in rule.stages], context).run(graph)
+            rules = [*(rule for rule in context.options.rules if stage in rule.stages), *rules_of(stage)]
+            graph = Engine(list(filter(context.permits, rules)), context).run(graph)
     return graph

@@ -14,10 +14,10 @@ import numpy as np
 import pytest
 
 import jaxshape
-from jaxshape.ir.properties import bodies
-from jaxshape.measure.error import largest_difference
+from jaxshape.compat.jaxprs import bodies
 from jaxshape.rewrite.rule import Example
 from jaxshape.system.imports import unavailable_library
+from jaxshape.tools.measure.error import largest_difference
 
 
 @contextlib.contextmanager

@@ -9,7 +9,7 @@ import pytest
 from generator import Program, all_pieces
 from oracle import check_gradients, check_results, shrunk
 
-from jaxshape.catalog import builtin_rules
+from jaxshape.rewrite.schedule import builtin_rules
 
 PIECES = all_pieces()
 

@@ -8,9 +8,9 @@ import numpy as np
 from jax import lax
 
 import jaxshape
-from jaxshape.measure import memory
-from jaxshape.measure.call import Call
-from jaxshape.measure.timing import time_in_turns
+from jaxshape.tools.measure import memory
+from jaxshape.tools.measure.call import Call
+from jaxshape.tools.measure.timing import time_in_turns
 
 
 def _normal(*shape):

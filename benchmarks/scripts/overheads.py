@@ -14,9 +14,9 @@ import numpy as np
 from jax import lax
 
 import jaxshape
-from jaxshape.ir.properties import operation_count
-from jaxshape.measure.call import Call
-from jaxshape.measure.timing import time_in_turns
+from jaxshape.compat.jaxprs import operation_count
+from jaxshape.tools.measure.call import Call
+from jaxshape.tools.measure.timing import time_in_turns
 
 normal = lambda *shape: jax.device_put(np.random.default_rng(shape).standard_normal(shape, "f4") / shape[-1] ** 0.5)
 

@@ -19,10 +19,10 @@ import numpy as np
 from jax import lax
 from jax.lax import linalg
 
-from jaxshape.ir.compat_compiled import cpu_peak
-from jaxshape.measure.call import Call
-from jaxshape.measure.hlo import assigned_bytes
-from jaxshape.measure.memory import resident_bytes, return_freed_memory_at_once
+from jaxshape.compat.compiled import cpu_peak
+from jaxshape.compat.hlo import assigned_bytes
+from jaxshape.tools.measure.call import Call
+from jaxshape.tools.measure.memory import resident_bytes, return_freed_memory_at_once
 
 MIB = 2**20
 SETUP = 4 * MIB  # what the process keeps from a first call: code, stacks, and the buffers of BLAS

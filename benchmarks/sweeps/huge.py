@@ -10,8 +10,8 @@ import numpy as np
 from memory_limit import MIB, gradient
 
 import jaxshape
-from jaxshape.measure.call import Call
-from jaxshape.measure.memory import resident_bytes, return_freed_memory_at_once
+from jaxshape.tools.measure.call import Call
+from jaxshape.tools.measure.memory import resident_bytes, return_freed_memory_at_once
 
 LIMIT = 1024 * MIB
 

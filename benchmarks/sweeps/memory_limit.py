@@ -14,9 +14,9 @@ import numpy as np
 from absl import app, flags
 
 import jaxshape
-from jaxshape.measure.call import Call
-from jaxshape.measure.hlo import assigned_bytes
-from jaxshape.measure.memory import resident_bytes, return_freed_memory_at_once
+from jaxshape.compat.hlo import assigned_bytes
+from jaxshape.tools.measure.call import Call
+from jaxshape.tools.measure.memory import resident_bytes, return_freed_memory_at_once
 
 MIB = 2**20
 TOKENS = flags.DEFINE_integer("tokens", 2048, "The length of the sequence.", lower_bound=2)

@@ -15,8 +15,8 @@ from jax import lax
 from jaxshape.analysis.axes_in_bodies import Axes, Flow, flows
 from jaxshape.analysis.cached import analysis
 from jaxshape.analysis.sizes import is_static
-from jaxshape.ir.compat import Aval, is_array
-from jaxshape.ir.compat_loops import scan_layout
+from jaxshape.compat import Aval, is_array
+from jaxshape.compat.loops import scan_layout
 from jaxshape.ir.graph import Node
 from jaxshape.ir.properties import ELEMENTWISE, REDUCTIONS, SCATTERS, has_only_threefry_keys, other_axes
 

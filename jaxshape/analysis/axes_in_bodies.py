@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeAlias
 
+from jaxshape.compat.loops import scan_layout, split_while_inputs
 from jaxshape.ir.builder import body_graph
-from jaxshape.ir.compat_loops import scan_layout, split_while_inputs
 from jaxshape.ir.graph import Graph, Node, constant_p
 
 Axes: TypeAlias = tuple[int | None, ...]

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 from jax import lax
 
+from jaxshape import compat
 from jaxshape.analysis.cached import analysis
-from jaxshape.ir import compat
 from jaxshape.ir.graph import Node, constant_p
 from jaxshape.ir.properties import VIEWS
 

@@ -3,8 +3,8 @@
 import jax
 import numpy as np
 
+from jaxshape import compat
 from jaxshape.analysis.cached import analysis
-from jaxshape.ir import compat
 from jaxshape.ir.export import evaluate
 from jaxshape.ir.graph import Graph, Node, ancestors, constant_p
 

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from jaxshape import compat
 from jaxshape.analysis.cached import analysis
 from jaxshape.analysis.sizes import is_static
-from jaxshape.ir import compat
 from jaxshape.ir.graph import Node, constant_p
 from jaxshape.ir.properties import named, other_axes
 

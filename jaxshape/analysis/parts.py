@@ -13,11 +13,12 @@ import numpy as np
 from jax import Array, lax
 from jax.extend.random import threefry2x32_p
 
+from jaxshape import compat
 from jaxshape.analysis.axes import Passage, body_passages, passage_to, result_index
 from jaxshape.analysis.axes_in_bodies import Cut, inside, wiring
 from jaxshape.analysis.offsets import read_at_offset
-from jaxshape.ir import compat, export
-from jaxshape.ir.compat_loops import run_scan, split_while_inputs
+from jaxshape.compat.loops import run_scan, split_while_inputs
+from jaxshape.ir import export
 from jaxshape.ir.graph import Graph, Node
 
 _CONTROL_FLOW = ("scan", "while", "cond")

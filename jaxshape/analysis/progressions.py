@@ -6,11 +6,11 @@ from typing import NamedTuple
 import numpy as np
 from jax import lax
 
+from jaxshape import compat
 from jaxshape.analysis.cached import analysis
 from jaxshape.analysis.constants import uniform_value
 from jaxshape.analysis.sizes import Shape, Size, is_static, known_at_most, known_equal, known_less
 from jaxshape.analysis.structure import kept_axes
-from jaxshape.ir import compat
 from jaxshape.ir.graph import Node, constant_p
 
 

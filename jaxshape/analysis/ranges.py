@@ -9,8 +9,8 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
+from jaxshape import compat
 from jaxshape.analysis.cached import analysis
-from jaxshape.ir import compat
 from jaxshape.ir.graph import Node, result_p
 from jaxshape.ir.properties import VIEWS
 

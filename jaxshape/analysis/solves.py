@@ -12,8 +12,8 @@ from jax import Array, lax
 
 from jaxshape.analysis.masks import identity_axes
 from jaxshape.analysis.sizes import Shape, Size, known_at_most
+from jaxshape.compat.sources import is_defined_by_jax
 from jaxshape.ir.builder import body_graph
-from jaxshape.ir.compat_sources import is_defined_by_jax
 from jaxshape.ir.graph import Graph, Node
 
 SOLVES = (lax.linear_solve_p, lax.linalg.triangular_solve_p)

@@ -4,9 +4,10 @@ from jax import lax
 
 from jaxshape.analysis.cached import analysis
 from jaxshape.analysis.sizes import same_count
+from jaxshape.compat.jaxprs import bodies
 from jaxshape.ir.builder import body_graph
 from jaxshape.ir.graph import Node, constant_p, input_p, result_p
-from jaxshape.ir.properties import bodies, is_pure
+from jaxshape.ir.properties import is_pure
 
 
 @analysis

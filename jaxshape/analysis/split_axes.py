@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from jaxshape.analysis.axes import passages, result_index
 from jaxshape.analysis.cached import analysis
-from jaxshape.ir.compat_devices import Placement
+from jaxshape.compat.devices import Placement
 from jaxshape.ir.graph import Node, input_p
 
 

@@ -3,8 +3,8 @@
 import numpy as np
 from jax import lax
 
+from jaxshape import compat
 from jaxshape.analysis.cached import analysis
-from jaxshape.ir import compat
 from jaxshape.ir.graph import Node
 from jaxshape.ir.properties import ELEMENTWISE, is_plain_reshape, other_axes
 

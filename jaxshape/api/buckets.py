@@ -8,18 +8,19 @@ from typing import Any, NamedTuple
 
 import jax
 
-from jaxshape import pipeline
-from jaxshape.api.shape_spec import Signature
-from jaxshape.api.sizes import Polymorphic, Trace
+from jaxshape import compat, pipeline
 from jaxshape.api.wrapper import Dispatcher, Prepared
-from jaxshape.ir import compat, compat_sizes, specialize
+from jaxshape.compat import sizes as compat_sizes
+from jaxshape.compat import specialize
+from jaxshape.compat.devices import default_machine, has_automatic_axes
 from jaxshape.ir.checked import without_checks
-from jaxshape.ir.compat_devices import default_machine, has_automatic_axes
 from jaxshape.ir.export import to_jaxpr
 from jaxshape.rewrite.errors import Refusal
 from jaxshape.rewrite.fallback import fail_open
 from jaxshape.rewrite.options import Options
-from jaxshape.runtime.buckets import BucketedProgram, Compiler
+from jaxshape.shapes.bucketed import BucketedProgram, Compiler
+from jaxshape.shapes.spec import Signature
+from jaxshape.shapes.tracing import Polymorphic, Trace
 
 _SHARDINGS = ("in_shardings", "out_shardings")
 _OF_ARGUMENTS = ("static_argnums", "static_argnames", "donate_argnums", "donate_argnames", *_SHARDINGS)

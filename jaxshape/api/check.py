@@ -12,17 +12,16 @@ import jax
 import jax.numpy as jnp
 from jax import jit
 
-from jaxshape import pipeline
+from jaxshape import compat, pipeline
 from jaxshape.api.wrapper import Dispatcher
-from jaxshape.ir import compat
-from jaxshape.ir.compat import ClosedJaxpr
-from jaxshape.ir.compat_calls import keep_p, optimized_p
-from jaxshape.ir.compat_devices import Machine
-from jaxshape.ir.compat_traced import boundary, flat_arguments
-from jaxshape.measure.call import Call
-from jaxshape.measure.error import largest_difference
+from jaxshape.compat import ClosedJaxpr
+from jaxshape.compat.calls import keep_p, optimized_p
+from jaxshape.compat.devices import Machine
+from jaxshape.compat.traced import boundary, flat_arguments
 from jaxshape.rewrite.errors import MismatchError
 from jaxshape.rewrite.options import Options
+from jaxshape.tools.measure.call import Call
+from jaxshape.tools.measure.error import largest_difference
 
 _NOISE_MARGIN = 8
 

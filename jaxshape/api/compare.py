@@ -14,13 +14,13 @@ from jaxshape.api.libraries import through_libraries
 from jaxshape.api.optimize import optimize
 from jaxshape.api.options import parse
 from jaxshape.api.unwrap import unwrap
-from jaxshape.measure import memory
-from jaxshape.measure.call import Call, donates, jit_options, untraced, warm_shared_caches
-from jaxshape.measure.error import largest_difference
-from jaxshape.measure.measurement import Measurement
-from jaxshape.measure.timing import Estimate, time_in_turns
-from jaxshape.report.comparison import Comparison
 from jaxshape.rewrite.fallback import as_written
+from jaxshape.tools.measure import memory
+from jaxshape.tools.measure.call import Call, donates, jit_options, untraced, warm_shared_caches
+from jaxshape.tools.measure.error import largest_difference
+from jaxshape.tools.measure.measurement import Measurement
+from jaxshape.tools.measure.timing import Estimate, time_in_turns
+from jaxshape.tools.report.comparison import Comparison
 
 _TIMING_SECONDS = 1.0
 

@@ -38,11 +38,11 @@ try:
     from jaxshape.api.magic import load_ipython_extension
     from jaxshape.api.optimize import optimize
     from jaxshape.api.transform import keep, transform
-    from jaxshape.report.comparison import Comparison
-    from jaxshape.report.plan import Plan
-    from jaxshape.report.report import Report
-    from jaxshape.runtime.remap import remap
-    from jaxshape.runtime.shards import merge_shards, split_shards
+    from jaxshape.stepwise.remap import remap
+    from jaxshape.stepwise.shards import merge_shards, split_shards
+    from jaxshape.tools.report.comparison import Comparison
+    from jaxshape.tools.report.plan import Plan
+    from jaxshape.tools.report.report import Report
 except Exception as error:
     failure = OptimizationError(
         f"it needs something that this version lacks ({type(error).__name__}: {error}). "

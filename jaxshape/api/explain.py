@@ -6,17 +6,16 @@ from typing import Any
 import jax
 from jax import jit
 
-from jaxshape import pipeline
+from jaxshape import compat, pipeline
 from jaxshape.api.libraries import through_libraries
 from jaxshape.api.options import parse
-from jaxshape.api.sizes import Polymorphic
 from jaxshape.api.unwrap import unwrap
-from jaxshape.ir import compat
-from jaxshape.ir.compat_traced import arguments_by_owner, boundary
-from jaxshape.report.plan import Plan
-from jaxshape.report.report import Report
-from jaxshape.report.staged import Staged
+from jaxshape.compat.traced import arguments_by_owner, boundary
+from jaxshape.shapes.tracing import Polymorphic
 from jaxshape.system.collector import collecting_rarely
+from jaxshape.tools.report.plan import Plan
+from jaxshape.tools.report.report import Report
+from jaxshape.tools.report.staged import Staged
 
 
 @through_libraries

@@ -10,12 +10,12 @@ from jax import jit  # here and elsewhere, since `optimize` may later take the p
 from jaxshape.api.buckets import Bucketed
 from jaxshape.api.check import Checked
 from jaxshape.api.options import is_switched_off, parse
-from jaxshape.api.sizes import Polymorphic
 from jaxshape.api.stepwise import Stepwise
 from jaxshape.api.transform import rewritten_late
 from jaxshape.api.unwrap import remember
 from jaxshape.rewrite.options import Options
 from jaxshape.rewrite.rule import Numerics
+from jaxshape.shapes.tracing import Polymorphic
 
 
 def optimize(fun: Callable[..., Any] | None = None, /, **keywords: Any) -> Any:

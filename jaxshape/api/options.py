@@ -5,16 +5,16 @@ import math
 import numbers
 import os
 import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Mapping
 from fractions import Fraction
 from typing import Any
 
-from jaxshape.catalog import builtin_rules
-from jaxshape.measure.call import JIT_KEYWORDS
 from jaxshape.rewrite.errors import OptimizationError
-from jaxshape.rewrite.options import Options
+from jaxshape.rewrite.options import Options, as_tuple
 from jaxshape.rewrite.rule import LEVELS, Rule
+from jaxshape.rewrite.schedule import builtin_rules
 from jaxshape.system.spelling import suggestion
+from jaxshape.tools.measure.call import JIT_KEYWORDS
 
 OWN_KEYWORDS = tuple(field.name for field in dataclasses.fields(Options) if field.name != "warned")
 
@@ -42,11 +42,6 @@ def parse(keywords: Mapping[str, Any], others: Collection[str] = JIT_KEYWORDS) -
     own["rules"] = _rules(own.get("rules", ()))
     own["disable"] = _disabled(own.get("disable", ()), own["rules"])
     return Options(**own), {name: value for name, value in keywords.items() if name not in OWN_KEYWORDS}
-
-
-def as_tuple(given: Any) -> tuple[Any, ...]:
-    """An option that takes one thing or several."""
-    return tuple(given) if isinstance(given, Iterable) and not isinstance(given, str) else (given,)
 
 
 def _memory_limit(given: Any) -> int | None:

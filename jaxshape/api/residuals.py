@@ -10,19 +10,18 @@ from typing import Any
 
 import jax
 
-from jaxshape import pipeline
+from jaxshape import compat, pipeline
+from jaxshape.analysis.nbytes import nbytes
 from jaxshape.analysis.sizes import is_static, known_less
-from jaxshape.ir import compat
+from jaxshape.compat import ClosedJaxpr
+from jaxshape.compat.calls import Split
+from jaxshape.compat.devices import default_machine, has_automatic_axes
+from jaxshape.compat.loops import branch_platforms
 from jaxshape.ir.builder import Builder, from_jaxpr, is_too_large
-from jaxshape.ir.compat import ClosedJaxpr
-from jaxshape.ir.compat_calls import Split
-from jaxshape.ir.compat_devices import default_machine, has_automatic_axes
-from jaxshape.ir.compat_loops import branch_platforms
 from jaxshape.ir.export import evaluate, to_jaxpr
 from jaxshape.ir.graph import Graph, Node, ancestors, constant_p
 from jaxshape.ir.origin import Origin
 from jaxshape.ir.properties import VIEWS, named
-from jaxshape.memory.sizes import nbytes
 from jaxshape.rewrite.context import Context
 from jaxshape.rewrite.fallback import fail_open
 from jaxshape.rewrite.options import Options

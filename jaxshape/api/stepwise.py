@@ -5,17 +5,16 @@ from weakref import WeakKeyDictionary
 
 import jax
 
-from jaxshape import pipeline
+from jaxshape import compat, pipeline
 from jaxshape.api.wrapper import Dispatcher, Prepared
-from jaxshape.ir import compat
+from jaxshape.compat.devices import Machine
+from jaxshape.compat.traced import Boundary, boundary, flat_arguments
 from jaxshape.ir.builder import is_too_large
-from jaxshape.ir.compat_devices import Machine
-from jaxshape.ir.compat_traced import Boundary, boundary, flat_arguments
-from jaxshape.memory.planner import place
-from jaxshape.memory.steps import split
 from jaxshape.rewrite.options import Options
-from jaxshape.runtime.kernels import Kernels
-from jaxshape.runtime.stepwise import Executable, Run
+from jaxshape.stepwise.kernels import Kernels
+from jaxshape.stepwise.planner import place
+from jaxshape.stepwise.runner import Executable, Run
+from jaxshape.stepwise.steps import split
 
 
 class Stepwise(Dispatcher):

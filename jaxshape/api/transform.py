@@ -7,13 +7,12 @@ from typing import Any, TypeVar, cast
 
 import jax
 
-from jaxshape import pipeline
+from jaxshape import compat, pipeline
 from jaxshape.api.options import is_switched_off, parse
 from jaxshape.api.residuals import recut
 from jaxshape.api.unwrap import remember
-from jaxshape.ir import compat
-from jaxshape.ir.compat_calls import CallPrimitive, keep_p, optimized_p
-from jaxshape.ir.compat_devices import Machine
+from jaxshape.compat.calls import CallPrimitive, keep_p, optimized_p
+from jaxshape.compat.devices import Machine
 from jaxshape.rewrite.fallback import fail_open, is_paused
 from jaxshape.rewrite.options import Options
 from jaxshape.rewrite.outcome import Outcome

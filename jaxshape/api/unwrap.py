@@ -4,9 +4,9 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from jaxshape.api.options import as_tuple
-from jaxshape.ir import compat
-from jaxshape.ir.compat_traced import argument_keywords
+from jaxshape import compat
+from jaxshape.compat.traced import argument_keywords
+from jaxshape.rewrite.options import as_tuple
 
 
 def remember(wrapper: Any, fun: Callable[..., Any], keywords: dict[str, Any]) -> Any:

@@ -14,11 +14,11 @@ import numpy as np
 from absl import app, flags, logging
 from jax import lax
 
-from jaxshape.analysis.cost import RATES_FILE, model_for, read_rates
-from jaxshape.ir.compat_devices import default_machine
-from jaxshape.measure.call import Call
-from jaxshape.measure.timing import time_in_turns
+from jaxshape.backends.cost import RATES_FILE, model_for, read_rates
+from jaxshape.compat.devices import default_machine
 from jaxshape.system.files import write_whole
+from jaxshape.tools.measure.call import Call
+from jaxshape.tools.measure.timing import time_in_turns
 
 Program = tuple[Any, ...]  # a function, and then its arguments
 

@@ -6,7 +6,7 @@ from matplotlib.ticker import LogLocator, NullLocator
 
 from jaxshape.bench.metrics import Metric
 from jaxshape.bench.results import VERSIONS, Result
-from jaxshape.report.html.figure import COLOURS, as_svg, drawing
+from jaxshape.tools.report.html.figure import COLOURS, as_svg, drawing
 
 _COLOURS = COLOURS | {"expert": COLOURS["warm"], "enzyme": COLOURS["good"]}
 _MARKS = {

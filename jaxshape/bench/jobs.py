@@ -20,12 +20,12 @@ from jaxshape.api.options import parse
 from jaxshape.bench import suites
 from jaxshape.bench.isolation import Announce, summarize
 from jaxshape.bench.results import VERSIONS, Result
-from jaxshape.measure import memory
-from jaxshape.measure.call import Call, donates, jit_options, untraced, warm_shared_caches
-from jaxshape.measure.error import largest_difference
-from jaxshape.measure.measurement import Measurement
-from jaxshape.measure.timing import time_in_turns
 from jaxshape.rewrite.fallback import as_written
+from jaxshape.tools.measure import memory
+from jaxshape.tools.measure.call import Call, donates, jit_options, untraced, warm_shared_caches
+from jaxshape.tools.measure.error import largest_difference
+from jaxshape.tools.measure.measurement import Measurement
+from jaxshape.tools.measure.timing import time_in_turns
 
 
 def describe_environment(announce: Announce) -> dict[str, str]:

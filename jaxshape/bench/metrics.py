@@ -5,8 +5,9 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from jaxshape.bench.results import Result
-from jaxshape.measure.measurement import Measurement, format_bytes, format_seconds
-from jaxshape.measure.timing import Estimate
+from jaxshape.system.units import format_bytes, format_seconds
+from jaxshape.tools.measure.measurement import Measurement
+from jaxshape.tools.measure.timing import Estimate
 
 _MIB = 2**20
 

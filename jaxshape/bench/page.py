@@ -8,7 +8,7 @@ from jaxshape.bench import table
 from jaxshape.bench.metrics import METRICS
 from jaxshape.bench.regression import Changes
 from jaxshape.bench.results import Run
-from jaxshape.report.html.document import fragment, standalone
+from jaxshape.tools.report.html.document import fragment, standalone
 
 PLOTS_HINT = "Plots need Matplotlib: pip install matplotlib"
 

@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, get_args
 
-from jaxshape.measure.measurement import Measurement
-from jaxshape.measure.timing import Estimate
 from jaxshape.system.files import write_whole
+from jaxshape.tools.measure.measurement import Measurement
+from jaxshape.tools.measure.timing import Estimate
 
 FORMAT = "jaxshape-bench"
 FORMAT_VERSION = 1

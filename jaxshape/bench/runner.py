@@ -13,8 +13,8 @@ from typing import NamedTuple
 from jaxshape.bench import jobs
 from jaxshape.bench.isolation import Stopped, isolated
 from jaxshape.bench.results import VERSIONS, WHOLE_SUITE, Result, Run
-from jaxshape.measure.measurement import format_bytes
 from jaxshape.system.spelling import suggestion
+from jaxshape.system.units import format_bytes
 
 
 class Task(NamedTuple):

@@ -7,8 +7,8 @@ from typing import Literal, NamedTuple
 
 from jaxshape.bench.metrics import METRICS, Metric
 from jaxshape.bench.results import VERSIONS, Result, Run
-from jaxshape.measure.measurement import format_number
-from jaxshape.measure.timing import Estimate
+from jaxshape.system.units import format_number
+from jaxshape.tools.measure.timing import Estimate
 
 _CELL_WIDTH = 13
 

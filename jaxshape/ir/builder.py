@@ -9,9 +9,11 @@ import jax
 import numpy as np
 from jax import lax
 
-from jaxshape.ir import compat, properties
-from jaxshape.ir.compat import Aval, Primitive
-from jaxshape.ir.compat_sources import is_defined_by_jax
+from jaxshape import compat
+from jaxshape.compat import Aval, Primitive
+from jaxshape.compat.jaxprs import operation_count
+from jaxshape.compat.sources import is_defined_by_jax
+from jaxshape.ir import properties
 from jaxshape.ir.graph import Graph, Node, constant_p, input_p, opaque_p, result_p
 from jaxshape.ir.origin import Origin
 
@@ -161,7 +163,7 @@ def _identity(value: Any, aval: Aval) -> Hashable:
 
 
 def is_too_large(jaxpr: Any) -> bool:
-    return properties.operation_count(jaxpr) > MAX_OPERATIONS
+    return operation_count(jaxpr) > MAX_OPERATIONS
 
 
 def from_jaxpr(jaxpr: Any) -> Graph:

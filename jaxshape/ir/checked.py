@@ -12,10 +12,11 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import batching
 
-from jaxshape.ir import compat
-from jaxshape.ir.compat import ClosedJaxpr, Primitive
-from jaxshape.ir.compat_lowering import lower_in_place, register_lowering
-from jaxshape.ir.properties import BODIES, OWN_PURE, with_types_of
+from jaxshape import compat
+from jaxshape.compat import ClosedJaxpr, Primitive
+from jaxshape.compat.jaxprs import with_types_of
+from jaxshape.compat.lowering import lower_in_place, register_lowering
+from jaxshape.ir.properties import BODIES, OWN_PURE
 
 
 @dataclass(frozen=True, eq=False)

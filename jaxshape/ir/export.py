@@ -3,9 +3,9 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from jaxshape.ir import compat
-from jaxshape.ir.compat import ClosedJaxpr
-from jaxshape.ir.compat_sources import located_at
+from jaxshape import compat
+from jaxshape.compat import ClosedJaxpr
+from jaxshape.compat.sources import located_at
 from jaxshape.ir.graph import Graph, Node, constant_p, result_p
 
 Apply = Callable[[Node, Sequence[Any]], Any]  # from a node and the values of its operands, to its own

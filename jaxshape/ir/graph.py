@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from jaxshape.ir.compat import Aval, Primitive
+from jaxshape.compat import Aval, Primitive
 from jaxshape.ir.origin import Origin
 
 input_p = Primitive("input")

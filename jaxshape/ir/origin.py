@@ -5,8 +5,8 @@ import linecache
 from dataclasses import dataclass
 from typing import Any
 
-from jaxshape.ir import compat
-from jaxshape.ir.compat_sources import is_installed, no_source_info, user_frame
+from jaxshape import compat
+from jaxshape.compat.sources import is_installed, no_source_info, user_frame
 
 
 class Source(str):

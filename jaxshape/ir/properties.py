@@ -1,18 +1,16 @@
 """What is known of primitives, whatever their operands."""
 
-import contextlib
 import functools
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import Any
 from weakref import WeakKeyDictionary
 
-import jax
-import numpy as np
 from jax import lax
 
-from jaxshape.ir import compat
-from jaxshape.ir.compat import Primitive
-from jaxshape.ir.compat_params import KNOWN_PARAMS, RESTRICTING_PARAMS
+from jaxshape import compat
+from jaxshape.compat import Primitive
+from jaxshape.compat.jaxprs import bodies
+from jaxshape.compat.params import KNOWN_PARAMS, RESTRICTING_PARAMS
 from jaxshape.ir.precision import is_ordinary_product
 
 _ELEMENTWISE = """
@@ -43,7 +41,6 @@ COMBINERS = {f"scatter-{name}": getattr(lax, name) for name in ("add", "sub", "m
 
 OWN_PURE: set[Primitive] = set()  # jaxshape's own pure primitives add themselves
 
-_WIDE = frozenset(map(np.dtype, ["float64", "int64", "uint64", "complex128"]))
 # The parameters that hold code which runs as it stands. Other bodies, such as a sort's comparator, are left alone.
 BODIES = {
     "scan": ("jaxpr",),
@@ -54,19 +51,7 @@ BODIES = {
     "shard_map": ("jaxpr",),
 }
 
-_counts: WeakKeyDictionary[Any, int] = WeakKeyDictionary()
-_widths: WeakKeyDictionary[Any, bool] = WeakKeyDictionary()
 _purity: WeakKeyDictionary[Any, bool] = WeakKeyDictionary()
-
-
-def bodies(params: Mapping[str, Any]) -> Iterator[Any]:
-    """The jaxprs among an operation's parameters."""
-    for value in params.values():
-        if isinstance(value, tuple):
-            if value and compat.is_jaxpr(value[0]):
-                yield from filter(compat.is_jaxpr, value)
-        elif compat.is_jaxpr(value):
-            yield value
 
 
 def is_pure(primitive: Primitive, params: Mapping[str, Any]) -> bool:
@@ -78,27 +63,6 @@ def _is_pure_body(jaxpr: Any) -> bool:
     if jaxpr not in _purity:
         _purity[jaxpr] = not jaxpr.effects and all(is_pure(eqn.primitive, eqn.params) for eqn in jaxpr.eqns)
     return _purity[jaxpr]
-
-
-def operation_count(jaxpr: Any) -> int:
-    """With those of a body once for each operation that holds it, as if it were inlined."""
-    if jaxpr not in _counts:
-        _counts[jaxpr] = sum(1 + sum(map(operation_count, bodies(eqn.params))) for eqn in jaxpr.eqns)
-    return _counts[jaxpr]
-
-
-def has_wide_types(jaxpr: Any) -> bool:
-    """A function may turn on 64-bit types for a part of itself, and is rewritten after it has turned them off."""
-    if jaxpr not in _widths:
-        dtypes = {getattr(x.aval, "dtype", None) for eqn in jaxpr.eqns for x in (*eqn.invars, *eqn.outvars)}
-        inner = (body for eqn in jaxpr.eqns for body in bodies(eqn.params))
-        _widths[jaxpr] = not _WIDE.isdisjoint(dtypes) or any(map(has_wide_types, inner))
-    return _widths[jaxpr]
-
-
-def with_types_of(jaxpr: Any) -> contextlib.AbstractContextManager[Any]:
-    """Inside, JAX does not narrow the types of this jaxpr."""
-    return jax.enable_x64(True) if has_wide_types(jaxpr) else contextlib.nullcontext()
 
 
 def has_ordinary_params(primitive: Primitive, params: Mapping[str, Any]) -> bool:

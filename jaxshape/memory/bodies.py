@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from jaxshape.analysis.axes import passages
+from jaxshape.analysis.nbytes import nbytes
+from jaxshape.compat.loops import called, scan_layout, scan_layout_params, split_while_inputs
 from jaxshape.ir.builder import Builder, body_graph
-from jaxshape.ir.compat_loops import called, scan_layout, scan_layout_params, split_while_inputs
 from jaxshape.ir.export import interpret, to_jaxpr
 from jaxshape.ir.graph import Graph, Node, ancestors
-from jaxshape.memory.sizes import nbytes
 from jaxshape.rewrite.context import Context
 from jaxshape.rewrite.editor import Editor
 

@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from jaxshape.analysis.cost import CostModel
+from jaxshape.backends.cost import CostModel
 from jaxshape.ir.graph import Graph, Node
 from jaxshape.ir.origin import Origin
 from jaxshape.memory.chunking.sizing import NEGLIGIBLE, caches

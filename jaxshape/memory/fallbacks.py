@@ -2,13 +2,13 @@
 
 from typing import Any
 
+from jaxshape.analysis.nbytes import nbytes
 from jaxshape.analysis.sizes import is_static
 from jaxshape.ir.builder import from_jaxpr
 from jaxshape.ir.checked import Fallback, checked_p
 from jaxshape.ir.export import to_jaxpr
 from jaxshape.memory.candidate import Candidate
 from jaxshape.memory.search import fit
-from jaxshape.memory.sizes import nbytes
 from jaxshape.rewrite.rule import rule
 from jaxshape.rewrite.values import Value
 
@@ -19,8 +19,8 @@ _SHARE = 32  # the fallback may take this fraction of its peak as written
 
 @rule(
     checked_p,
+    family="fallbacks",
     gain="none",
-    stage="last",
     fires=(lambda a, v: a @ a @ v, "f32[512, 512]", "f32[512]"),
     skips=(lambda a, v: a @ a @ v, "f32[128, 128]", "f32[128]"),
 )

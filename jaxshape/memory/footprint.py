@@ -4,12 +4,13 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
 from jaxshape.analysis.cached import analysis
-from jaxshape.analysis.cost import FUSED, REPEATED
+from jaxshape.analysis.nbytes import nbytes
+from jaxshape.backends.cost import FUSED, REPEATED
+from jaxshape.compat.jaxprs import bodies
+from jaxshape.compat.loops import carried_operands, scan_layout
 from jaxshape.ir.builder import body_graph
-from jaxshape.ir.compat_loops import carried_operands, scan_layout
 from jaxshape.ir.graph import Graph, Node, constant_p, result_p
-from jaxshape.ir.properties import ELEMENTWISE, UPDATES, bodies, named
-from jaxshape.memory.sizes import nbytes
+from jaxshape.ir.properties import ELEMENTWISE, UPDATES, named
 
 _ALIASES = named("reshape squeeze random_wrap random_unwrap")
 _THREEFRY_WORDS = 4  # arrays of 32-bit words that the hash keeps while it runs

@@ -3,27 +3,27 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from jaxshape.analysis.cost import Cost
+from jaxshape import compat
+from jaxshape.analysis.nbytes import nbytes
 from jaxshape.analysis.sizes import is_static
 from jaxshape.analysis.split_axes import mark_split_axes
-from jaxshape.ir import compat
-from jaxshape.ir.compat import ClosedJaxpr
-from jaxshape.ir.compat_compiled import compiled_peak
+from jaxshape.backends.cost import Cost
+from jaxshape.backends.workspace import kernel_workspace
+from jaxshape.compat import ClosedJaxpr
+from jaxshape.compat.compiled import compiled_peak
 from jaxshape.ir.export import to_jaxpr
 from jaxshape.ir.graph import Graph
 from jaxshape.ir.origin import Origin
 from jaxshape.ir.properties import named
-from jaxshape.measure.measurement import format_bytes
 from jaxshape.memory.candidate import Candidate
 from jaxshape.memory.footprint import alive_at_peak
-from jaxshape.memory.planner import peak_bytes, place
 from jaxshape.memory.search import fit
-from jaxshape.memory.sizes import nbytes
-from jaxshape.memory.steps import split
-from jaxshape.memory.workspace import kernel_workspace
 from jaxshape.rewrite.context import Context, Rewrite
 from jaxshape.rewrite.errors import Refusal
 from jaxshape.rewrite.outcome import Outcome
+from jaxshape.stepwise.planner import peak_bytes, place
+from jaxshape.stepwise.steps import split
+from jaxshape.system.units import format_bytes
 
 _ATTEMPTS = 4  # searches, each with a budget that is corrected by what XLA made of the last
 _HEADROOM = 0.9  # the share of the limit that a search aims for

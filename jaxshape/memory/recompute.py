@@ -14,10 +14,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxshape.ir import compat
+from jaxshape import compat
+from jaxshape.analysis.nbytes import nbytes
 from jaxshape.ir.graph import Graph, Node, ancestors, constant_p
 from jaxshape.memory.candidate import Candidate, Note
-from jaxshape.memory.sizes import nbytes
 from jaxshape.rewrite.context import Context
 from jaxshape.rewrite.editor import Editor
 

@@ -2,17 +2,17 @@
 
 import jax.numpy as jnp
 
-from jaxshape.analysis.cost import FUSED
+from jaxshape import compat
+from jaxshape.analysis.nbytes import nbytes
 from jaxshape.analysis.sizes import is_static
-from jaxshape.ir import compat
-from jaxshape.ir.compat_compiled import compiled_peak
+from jaxshape.backends.cost import FUSED
+from jaxshape.compat.compiled import compiled_peak
 from jaxshape.ir.export import to_jaxpr
 from jaxshape.ir.graph import Graph
 from jaxshape.ir.properties import REDUCTIONS, named
 from jaxshape.memory.candidate import Candidate
 from jaxshape.memory.chunking.chunk import chunk, thresholds
 from jaxshape.memory.chunking.sizing import caches
-from jaxshape.memory.sizes import nbytes
 from jaxshape.rewrite.context import Context
 from jaxshape.rewrite.rule import graph_rule
 
@@ -25,9 +25,9 @@ _MEMORY_BOUND = FUSED | REDUCTIONS | named("dot_general gather scatter-add")
 
 
 @graph_rule(
+    family="tiling",
     numerics="real",
     gain="estimated",
-    stage="last",
     platforms=["cpu"],
     fires=(lambda x, y: jnp.cos(x @ y.T) @ y, "f32[4096, 2]", "f32[4096, 2]"),
     skips=(lambda x, y: jnp.cos(x @ y.T) @ y, "f32[512, 2]", "f32[512, 2]"),

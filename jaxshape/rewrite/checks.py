@@ -12,7 +12,7 @@ from dataclasses import replace
 
 import jax.numpy as jnp
 
-from jaxshape.analysis.cost import is_fused
+from jaxshape.backends.cost import is_fused
 from jaxshape.ir.checked import Fallback, checked_p, provided_p
 from jaxshape.ir.export import to_jaxpr
 from jaxshape.ir.graph import Check, Graph, Node, ancestors, constant_p, input_p

@@ -3,9 +3,9 @@
 import math
 from dataclasses import dataclass, field
 
-from jaxshape.analysis.cost import Cost, CostModel, model_for
-from jaxshape.ir.compat import manual_axes
-from jaxshape.ir.compat_devices import Layout, Machine
+from jaxshape.backends.cost import Cost, CostModel, model_for
+from jaxshape.compat import manual_axes
+from jaxshape.compat.devices import Layout, Machine
 from jaxshape.ir.graph import Node
 from jaxshape.ir.origin import Origin, Source
 from jaxshape.rewrite.options import Options

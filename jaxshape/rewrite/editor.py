@@ -7,7 +7,7 @@ from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Se
 from dataclasses import dataclass
 from typing import Any
 
-from jaxshape.ir import compat
+from jaxshape import compat
 from jaxshape.ir.builder import Builder
 from jaxshape.ir.graph import Check, Edit, Graph, Node, ancestors, result_p
 from jaxshape.ir.origin import Origin

@@ -5,12 +5,11 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
+from jaxshape.compat import Primitive
 from jaxshape.ir.builder import body_graph
-from jaxshape.ir.compat import Primitive
 from jaxshape.ir.export import to_body
 from jaxshape.ir.graph import Graph, Node
 from jaxshape.ir.properties import BODIES
-from jaxshape.measure.measurement import format_seconds
 from jaxshape.rewrite.checks import with_checks
 from jaxshape.rewrite.context import Context
 from jaxshape.rewrite.editor import Change, Editor
@@ -18,6 +17,7 @@ from jaxshape.rewrite.errors import OptimizationError, Refusal
 from jaxshape.rewrite.lineage import has_checks
 from jaxshape.rewrite.rule import Rule
 from jaxshape.rewrite.values import Checked
+from jaxshape.system.units import format_seconds
 
 MAX_SWEEPS = 64
 MAX_TURNS = 6  # in which one graph rule changes a graph. More would make the time grow with the square of the depth
@@ -151,7 +151,7 @@ class Engine:
                 if check:
                     editor.mark(change.added, check)
                 editor.commit(old, change)
-                self._by_users[self.context.enclosing] += rule.family == "user"
+                self._by_users[self.context.enclosing] += rule in self.context.options.rules
                 return True
             if len(made) > length and any(node.effects for node in made[length:]):
                 editor.builder.undo(length)

@@ -2,6 +2,7 @@
 
 import os
 import warnings
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -45,3 +46,8 @@ class Options:
         has_rules = set(inner.rules) <= set(self.rules) and inner.disable <= self.disable
         has_limit = inner.memory_limit is None or inner.memory_limit >= (self.memory_limit or float("inf"))
         return inner.allows(self.numerics) and has_rules and has_limit
+
+
+def as_tuple(given: Any) -> tuple[Any, ...]:
+    """An option that takes one thing or several."""
+    return tuple(given) if isinstance(given, Iterable) and not isinstance(given, str) else (given,)

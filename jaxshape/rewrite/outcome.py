@@ -3,8 +3,8 @@
 import functools
 from dataclasses import dataclass
 
-from jaxshape.analysis.partitioning import Partitioned, partition
-from jaxshape.ir.compat import ClosedJaxpr, without_dead_code
+from jaxshape.backends.partitioning import Partitioned, partition
+from jaxshape.compat import ClosedJaxpr, without_dead_code
 from jaxshape.ir.export import to_jaxpr
 from jaxshape.ir.graph import Graph
 from jaxshape.rewrite.context import Context

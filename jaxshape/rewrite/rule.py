@@ -52,6 +52,7 @@ class Rule:
 
     function: Callable[..., Any]
     primitives: frozenset[Primitive]
+    family: str
     numerics: Numerics
     gain: Gain
     stages: tuple[Stage, ...]
@@ -67,18 +68,13 @@ class Rule:
         return getattr(self.function, "__name__", repr(self.function))
 
     @property
-    def family(self) -> str:
-        """The file or folder of a built-in rule. Users' rules form the family "user"."""
-        path = getattr(self.function, "__module__", "").split(".")
-        return path[2] if path[0] == "jaxshape" and len(path) > 2 else "user"
-
-    @property
     def reason(self) -> str:
         return inspect.getdoc(self.function) or ""
 
 
 def rule(
     *primitives: Primitive | Iterable[Primitive],
+    family: str = "user",
     numerics: Numerics = "real",
     gain: Gain = "certain",
     stage: Stage | tuple[Stage, ...] = "main",
@@ -92,6 +88,7 @@ def rule(
     value written in `jax.numpy` or `lax`, or None if it does not apply, or a string that says why it declined.
 
     Args:
+      family: a name that `disable=` takes for several rules at once.
       numerics: the strictest level at which the rewrite is allowed.
       gain: "certain" is always taken; "estimated" only where the cost model shows a clear gain; "none" tidies up
         for other rules, and alone leaves the compiled program as it is.
@@ -103,11 +100,12 @@ def rule(
     found = frozenset(primitive for group in groups for primitive in group)
     if not found or not all(isinstance(primitive, Primitive) for primitive in found):
         raise TypeError(f"rule takes the primitives to rewrite, as in @rule(lax.add_p), but got {primitives!r}.")
-    return _declare(found, numerics, gain, stage, platforms, fires, skips)
+    return _declare(found, family, numerics, gain, stage, platforms, fires, skips)
 
 
 def graph_rule(
     *,
+    family: str,
     numerics: Numerics,
     fires: Example | tuple[Any, ...] | None,
     skips: Example | tuple[Any, ...] | None,
@@ -116,11 +114,12 @@ def graph_rule(
     platforms: Iterable[str] | None = None,
 ) -> Callable[[Callable[..., Any]], Rule]:
     """Declares `function(graph, context)`, which returns a new graph or None, and weighs its own changes."""
-    return _declare(frozenset(), numerics, gain, stage, platforms, fires, skips)
+    return _declare(frozenset(), family, numerics, gain, stage, platforms, fires, skips)
 
 
 def _declare(
     primitives: frozenset[Primitive],
+    family: str,
     numerics: Numerics,
     gain: Gain,
     stage: Stage | tuple[Stage, ...],
@@ -137,4 +136,4 @@ def _declare(
             raise ValueError(f"{name} must be one of {get_args(allowed)}, not {value!r}.")
     where = None if platforms is None else (platforms,) if isinstance(platforms, str) else tuple(platforms)
     fires, skips = (Example(*x) if isinstance(x, tuple) else Example(x) if callable(x) else x for x in examples)
-    return lambda function: Rule(function, primitives, numerics, gain, stages, where, fires, skips)
+    return lambda function: Rule(function, primitives, family, numerics, gain, stages, where, fires, skips)

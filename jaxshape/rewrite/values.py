@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import jax
 from jax import lax
 
+from jaxshape import compat
 from jaxshape.analysis.constants import uniform_value
-from jaxshape.ir import compat
+from jaxshape.compat import Primitive
 from jaxshape.ir.checked import provided_p
-from jaxshape.ir.compat import Primitive
 from jaxshape.ir.graph import Check, Node
 from jaxshape.ir.origin import Origin
 from jaxshape.ir.properties import ELEMENTWISE

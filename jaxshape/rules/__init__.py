@@ -1,1 +1,1 @@
-"""Local rewrites, one family to a file."""
+"""Rewrites that hold on every backend. `rewrite/schedule.py` gives their order."""

@@ -1,6 +1,6 @@
 """Imports of other libraries: acts on a module when someone else imports it, and tells why an import failed.
 
-`api/launcher.py` loads this file before JAX, so it imports none.
+`tools/command/launcher.py` loads this file before JAX, so it imports none.
 """
 
 import importlib.util

@@ -11,9 +11,9 @@ from jax import lax
 from support import f32, python
 
 import jaxshape
-from jaxshape.ir import compat_workspace
-from jaxshape.measure.call import Call
-from jaxshape.measure.memory import can_measure_resident, resident_bytes, return_freed_memory_at_once
+from jaxshape.compat import workspace as compat_workspace
+from jaxshape.tools.measure.call import Call
+from jaxshape.tools.measure.memory import can_measure_resident, resident_bytes, return_freed_memory_at_once
 
 MIB = 2**20
 SETUP = 4 * MIB  # what the docs allow XLA for the whole process

@@ -33,13 +33,13 @@ from trials import DERIVATIVES, Trial, replayed
 
 import jaxshape
 from jaxshape import pipeline
-from jaxshape.analysis.cost import model_for
 from jaxshape.api.options import parse
-from jaxshape.catalog import builtin_rules
-from jaxshape.ir.compat import expanded
-from jaxshape.ir.compat_devices import default_machine
+from jaxshape.backends.cost import model_for
+from jaxshape.compat import expanded
+from jaxshape.compat.devices import default_machine
 from jaxshape.memory.chunking import sizing
 from jaxshape.rewrite.errors import OptimizationError, Refusal
+from jaxshape.rewrite.schedule import builtin_rules
 
 _MAX_SECONDS = 3  # for one program
 _FOLDER = tempfile.TemporaryDirectory()

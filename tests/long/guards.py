@@ -2,7 +2,7 @@
 
     python tests/long/guards.py [--only=PATH,...] [--tries=N] [TESTS ...]
 
-A guard is one of the conditions under which a function of `rules/`, `passes/` or `memory/` declines: an operand of the
+A guard is one of the conditions under which a function of `rules/`, `backends/cpu/` or `memory/` declines: an operand of the
 `or` in `if a or b: return None`, or of the `and` in `if a and b: return rewritten` where the function declines at its
 end. Each test runs once as it is, which shows the guards that stop something in it. Then each guard is removed, and
 those tests run again until one fails.
@@ -24,8 +24,8 @@ import pytest
 from _pytest.runner import runtestprotocol
 
 ROOT = Path(__file__).resolve().parents[2]
-FOLDERS = [ROOT / "jaxshape" / name for name in ("rules", "passes", "memory")]
-TESTS = [ROOT / "tests" / name for name in ("guards", "test_rule_declarations.py")]
+FOLDERS = [ROOT / "jaxshape" / name for name in ("rules", "backends/cpu", "memory")]
+TESTS = [*ROOT.glob("tests/*/test_*_guards.py"), ROOT / "tests" / "rules" / "test_declarations.py"]
 
 
 class Guard(NamedTuple):
@@ -156,13 +156,13 @@ def _sources(text):
     paths = [Path(x).resolve() for x in text.split(",")]
     for path in paths:
         if not path.exists() or not any(map(path.is_relative_to, FOLDERS)):
-            raise argparse.ArgumentTypeError(f"{path} is no file or folder in jaxshape's rules, passes or memory")
+            raise argparse.ArgumentTypeError(f"{path} is no file or folder in jaxshape's rules, backends/cpu or memory")
     return paths
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("tests", nargs="*", default=TESTS, help="by default, tests/guards and the declarations")
+    parser.add_argument("tests", nargs="*", default=TESTS, help="by default, the guards' tests and the declarations")
     parser.add_argument("--only", type=_sources, action="extend", help="the sources whose guards to remove")
     parser.add_argument("--tries", type=int, help="the most tests to try for one guard")
     parser.add_argument("-k", default="", help="picks tests, as it does for pytest")

@@ -11,9 +11,9 @@ from numpy_primitives import PRIMITIVES
 from numpy_random import keys_of, words_of
 from support import primitives
 
-from jaxshape.ir import compat
-from jaxshape.ir.compat_loops import scan_layout, split_while_inputs
-from jaxshape.ir.properties import with_types_of
+from jaxshape import compat
+from jaxshape.compat.jaxprs import with_types_of
+from jaxshape.compat.loops import scan_layout, split_while_inputs
 
 _CALLS = {"keep": "call_jaxpr", "optimized": "call_jaxpr", "remat2": "jaxpr", "jit": "jaxpr"}
 _READ_BITS = {"bitcast_convert_type", "top_k"}

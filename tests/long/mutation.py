@@ -4,7 +4,7 @@ import numpy as np
 from jax import lax
 from jax.extend.core import Literal
 
-from jaxshape.ir import compat
+from jaxshape import compat
 
 _ALIKE = [
     [lax.add_p, lax.sub_p, lax.mul_p, lax.max_p, lax.min_p],

@@ -15,9 +15,9 @@ from oracle import loss_of
 from pieces import wide
 from support import primitives
 
-from jaxshape.catalog import builtin_rules
-from jaxshape.ir import compat
-from jaxshape.ir.properties import with_types_of
+from jaxshape import compat
+from jaxshape.compat.jaxprs import with_types_of
+from jaxshape.rewrite.schedule import builtin_rules
 
 DERIVATIVES = ("grad", "checkpoint", "jvp", "hessian")
 _ROWS = {"vmap": 3, "scan": 3, "shard_map": 2}

@@ -3,12 +3,12 @@
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 
+from jaxshape.analysis.nbytes import nbytes
 from jaxshape.ir.graph import Graph, Node
 from jaxshape.memory.candidate import Candidate, Note, best_of
 from jaxshape.memory.chunking.emit import emit
 from jaxshape.memory.chunking.regions import Loop, schedule
 from jaxshape.memory.chunking.sizing import Sizing, best_rows
-from jaxshape.memory.sizes import nbytes
 from jaxshape.rewrite.context import Context
 
 _CORRECTIONS = 3

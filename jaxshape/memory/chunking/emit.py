@@ -9,12 +9,12 @@ import numpy as np
 from jax import Array, lax
 from jax.interpreters.ad import zeros_like_aval
 
+from jaxshape import compat
 from jaxshape.analysis.axes import result_index
 from jaxshape.analysis.axes_in_bodies import Cut
 from jaxshape.analysis.parts import Part, on_part
-from jaxshape.ir import compat
+from jaxshape.compat.loops import carried_operands, run_scan, scan_layout
 from jaxshape.ir.builder import body_graph
-from jaxshape.ir.compat_loops import carried_operands, run_scan, scan_layout
 from jaxshape.ir.export import evaluate
 from jaxshape.ir.graph import Graph, Node
 from jaxshape.memory.chunking import folds

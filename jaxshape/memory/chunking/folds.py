@@ -10,9 +10,9 @@ from jax.interpreters.ad import zeros_like_aval
 
 from jaxshape.analysis.axes import Passage
 from jaxshape.analysis.parts import Part, bind, shifted
+from jaxshape.backends.kernels.reductions import BLOCK, add_compensated
 from jaxshape.ir.graph import Node
 from jaxshape.ir.properties import other_axes
-from jaxshape.kernels.reductions import BLOCK, add_compensated
 
 State = list[Array]
 

@@ -14,12 +14,12 @@ from typing import NamedTuple
 
 from jaxshape.analysis.axes import Passage, extent, passages, result_index
 from jaxshape.analysis.axes_in_bodies import Cut
+from jaxshape.analysis.nbytes import nbytes
 from jaxshape.analysis.offsets import offset_passages
 from jaxshape.analysis.split_axes import cuts_split_axis
 from jaxshape.ir.graph import Graph, Node, ancestors, result_p
 from jaxshape.ir.properties import named
 from jaxshape.memory.chunking import folds
-from jaxshape.memory.sizes import nbytes
 
 _MAX_REPEATS = 2  # times the operations of the graph that its loops may hold in all, beyond the first `_FEW`
 _FEW = 1500

@@ -4,12 +4,12 @@ import math
 from itertools import accumulate
 from typing import NamedTuple
 
-from jaxshape.analysis.cost import FUSED, CostModel
-from jaxshape.ir.compat_loops import carried_operands
+from jaxshape.analysis.nbytes import nbytes
+from jaxshape.backends.cost import FUSED, CostModel
+from jaxshape.compat.loops import carried_operands
 from jaxshape.memory.chunking import folds
 from jaxshape.memory.chunking.regions import Loop
 from jaxshape.memory.footprint import scratch
-from jaxshape.memory.sizes import nbytes
 
 
 class Caches(NamedTuple):

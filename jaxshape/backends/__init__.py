@@ -1,0 +1,1 @@
+"""What depends on the hardware: the cost model, kernels, and the rules for each backend."""

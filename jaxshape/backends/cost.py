@@ -1,0 +1,287 @@
+"""What operations cost on a backend, in operations, bytes and seconds."""
+
+import functools
+import json
+import math
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+
+from jaxshape import compat
+from jaxshape.compat.jaxprs import bodies
+from jaxshape.compat.sizes import evaluate_size, size_variables
+from jaxshape.ir.builder import body_graph
+from jaxshape.ir.graph import Graph, Node, constant_p, input_p, opaque_p, result_p
+from jaxshape.ir.properties import ELEMENTWISE, REDUCTIONS, SCATTERS, VIEWS, has_ordinary_params, named
+
+RATES_FILE = Path(__file__).with_name("rates.json")  # written by `bench/calibrate.py`
+_RATES_FORMAT = 1
+CLEAR_GAIN = 0.15  # the share of the time that a rewrite must save, to be above the model's own error
+NOTICEABLE = 2e-6  # seconds. A smaller saving is lost in what XLA does by itself
+_LARGE = 4096  # stands for an unknown size
+_UNKNOWN_TRIPS = 16
+CHECK_KERNELS = 8
+
+_MOVES = VIEWS | named("iota concatenate pad dynamic_slice split stack unstack bitcast_convert_type")
+FUSED = ELEMENTWISE | _MOVES
+SIMPLE = named("abs add and convert_element_type eq ge gt le lt max min mul ne neg not or select_n square sub xor")
+SLOW = ELEMENTWISE - SIMPLE - named("div integer_pow fma fmuladd")  # such as `tanh`: the worst if not vectorized
+REPEATED = _MOVES | SIMPLE  # XLA computes these again in each kernel that reads them
+_CUBIC = {
+    "cholesky": 2,
+    "lu": 4,
+    "geqrf": 8,
+    "qr": 16,
+    "householder_product": 8,
+    "eigh": 100,
+    "svd": 200,
+    "eig": 400,
+}
+
+
+class Cost(NamedTuple):
+    flops: float = 0.0
+    bytes: float = 0.0
+    kernels: float = 0.0
+    seconds: float = 0.0
+
+    def __add__(self, other: "Cost") -> "Cost":  # type: ignore[override]
+        return Cost(self[0] + other[0], self[1] + other[1], self[2] + other[2], self[3] + other[3])
+
+    def __sub__(self, other: "Cost") -> "Cost":
+        return self + other * -1
+
+    def __mul__(self, times: float) -> "Cost":  # type: ignore[override]
+        return Cost(*(part * times for part in self))
+
+
+@dataclass(frozen=True, eq=False)
+class CostModel:
+    platform: str  # "cpu", "cuda", "rocm" or "tpu"; "any" for a program that is lowered for several
+    rates: Mapping[str, float]
+    is_calibrated: bool
+    sizes: Mapping[str, int] = field(default_factory=dict)  # of symbolic sizes; the rest count as large
+    referee: Callable[[Cost, Cost, bool], bool] | None = None  # under `tune`, has the last word on each verdict
+
+    def count(self, shape: Iterable[Any]) -> float:
+        """The product of some sizes."""
+        return math.prod([float(size) if type(size) is int else self._guess(size) for size in shape])
+
+    def _guess(self, size: Any) -> float:
+        values = {name: self.sizes.get(name, _LARGE) for name in size_variables(size)}
+        return float(max(evaluate_size(size, values), 0))
+
+    def bytes_of(self, node: Node) -> float:
+        return sum([self.count(x.shape) * compat.itemsize(x.dtype) for x in node.avals if compat.is_array(x)])
+
+    def kernel(self, flops: float, moved: float, kernels: float = 1) -> Cost:
+        """Work that XLA's own loops do."""
+        rates = self.rates
+        seconds = flops / rates["flops"] + moved / rates["bytes"] + kernels * rates["kernel_seconds"]
+        return Cost(flops, moved, kernels, seconds)
+
+    def product(self, batch: float, rows: float, inner: float, columns: float, dtype: Any) -> Cost:
+        """A batch of matrix products."""
+        flops = 2 * batch * rows * inner * columns
+        moved = batch * (rows * inner + inner * columns + rows * columns) * dtype.itemsize
+        slowdown = max(dtype.itemsize / 4, 1) * (2 if dtype.kind == "c" else 1)
+        if not _is_inexact(dtype):
+            slowdown *= self.rates["integer_product_slowdown"]
+        calls = batch if min(rows, columns) > 1 else 0  # XLA's own loops multiply by a vector
+        seconds = flops * slowdown / self.rates["product_flops"] + calls * self.rates["batch_item_seconds"]
+        return self.kernel(0, moved) + Cost(flops=flops, seconds=seconds)
+
+    def indexing(self, rows: float, elements: float, moved: float) -> Cost:
+        """A gather or a scatter of `rows` windows that hold `elements` in all."""
+        return self.kernel(elements, moved) + Cost(seconds=rows * self.rates["indexed_row_seconds"])
+
+    def check(self, results: Iterable[Node]) -> Cost:
+        """What it costs to test these results of a checked rewrite at run time: some tiny kernels, and one reading."""
+        return sum((self.kernel(0, self.bytes_of(node), kernels=CHECK_KERNELS) for node in results), Cost())
+
+    def of(self, node: Node) -> Cost:
+        """The cost of one node. An operation that XLA fuses writes nothing: its reader pays if it cannot fuse."""
+        if self not in node.facts:
+            node.facts[self] = _cost(self, node)
+        return node.facts[self]
+
+    def total(self, nodes: Iterable[Node], stored: Iterable[Node] = ()) -> Cost:
+        """The cost of `nodes`, of which those in `stored` end up in memory."""
+        writes = (self.kernel(0, self.bytes_of(node)) for node in stored if node.primitive in FUSED)
+        return sum(writes, sum(map(self.of, nodes), Cost()))
+
+    def of_graph(self, graph: Graph) -> Cost:
+        return self.total(graph.nodes, graph.outputs)
+
+    def is_clear_gain(self, before: Cost, after: Cost) -> bool:
+        verdict = self._is_clear_gain(before, after)
+        return self.referee(before, after, verdict) if self.referee else verdict
+
+    def _is_clear_gain(self, before: Cost, after: Cost) -> bool:
+        if not self.is_calibrated and not (after.flops < before.flops and after.bytes < before.bytes):
+            return False
+        launches = min(before.kernels, after.kernels) * self.rates["kernel_seconds"]  # the same on both sides
+        return before.seconds - after.seconds > CLEAR_GAIN * max(before.seconds - launches, 0)
+
+    def prefers(
+        self,
+        old: Collection[Node],
+        new: Collection[Node],
+        stored: Sequence[Sequence[Node]] = ((), ()),
+        is_checked: bool = False,
+    ) -> bool:
+        """Whether `new` is clearly cheaper than `old`, and does no more work whatever the unknown sizes are."""
+        check = self.check(stored[1]) if is_checked else Cost()
+        if not self.is_clear_gain(self.total(old, stored[0]), self.total(new, stored[1]) + check):
+            return False
+        return all(_is_no_worse(model, old, new) for model in self._corners([*old, *new]))
+
+    def _corners(self, nodes: Iterable[Node]) -> list["CostModel"]:
+        """The models in which one unknown size is small, or all but one are."""
+        avals = (aval for node in nodes for x in (node, *node.inputs) for aval in x.avals if compat.is_array(aval))
+        sizes = {size for aval in avals for size in aval.shape if type(size) is not int}
+        names = sorted(set().union(*map(size_variables, sizes)))
+        choices = {
+            small for name in names for small in (frozenset([name]), frozenset(names) - {name}, frozenset(names))
+        }
+        return [replace(self, sizes=dict.fromkeys(small, 1)) for small in choices if small]
+
+
+def is_fused(node: Node) -> bool:
+    """Whether XLA computes the value inside the loop that reads it."""
+    return node.primitive in FUSED
+
+
+@functools.cache
+def _is_inexact(dtype: Any) -> bool:
+    return bool(jnp.issubdtype(dtype, jnp.inexact))
+
+
+def _is_no_worse(model: CostModel, old: Iterable[Node], new: Iterable[Node]) -> bool:
+    before, after = (sum(_cost(model, node).flops for node in nodes) for nodes in (old, new))
+    return after <= before + _LARGE  # a few operations on scalars do not count
+
+
+def read_rates(path: Path) -> dict[str, Any]:
+    table = json.loads(path.read_text())
+    if table.get("format") != _RATES_FORMAT:
+        raise ValueError(f"{path} has format {table.get('format')}, not {_RATES_FORMAT}. Reinstall jaxshape.")
+    return table
+
+
+@functools.cache
+def model_for(platform: str) -> CostModel:
+    """With the rates of the newest calibrated JAX version that is not newer than this one."""
+    table = read_rates(RATES_FILE)
+    if platform not in table:
+        return CostModel(platform, table["generic"], is_calibrated=False)
+    versions = {tuple(map(int, version.split("."))): rates for version, rates in table[platform].items()}
+    nearest = max((version for version in versions if version <= compat.VERSION), default=min(versions))
+    return CostModel(platform, {**table["generic"], **versions[nearest]}, is_calibrated=True)
+
+
+def _cost(model: CostModel, node: Node) -> Cost:
+    primitive = node.primitive
+    if primitive in (input_p, constant_p, result_p):
+        return Cost()
+    if primitive is opaque_p and node.operation[0] in compat.pure_primitives() and has_ordinary_params(*node.operation):
+        primitive, params = node.operation  # a product on explicit mesh axes is still a product
+        return _cost(model, Node(primitive, node.inputs, params, node.aval, node.origin))
+    if primitive in _MOVES:
+        return model.kernel(0, min(_read(model, node), model.bytes_of(node)), kernels=0)
+    if primitive in ELEMENTWISE:
+        return model.kernel(model.count(node.shape) * (1 if primitive in SIMPLE else 6), _read(model, node), 0)
+    if primitive in REDUCTIONS:
+        return model.kernel(model.count(node.inputs[0].shape), _read(model, node) + model.bytes_of(node))
+    stores = model.total((), node.inputs)
+    return stores + _ESTIMATES.get(primitive.name, _generic)(model, node)
+
+
+def _read(model: CostModel, node: Node) -> float:
+    """The bytes that a fused operation reads from memory."""
+    return sum(model.bytes_of(operand) for operand in set(node.inputs) if operand.primitive not in FUSED)
+
+
+def _traffic(model: CostModel, node: Node) -> float:
+    return sum(map(model.bytes_of, (node, *node.inputs)))
+
+
+def _dot(model: CostModel, node: Node) -> Cost:
+    (inner, batch), (left, right) = node.dimension_numbers, node.inputs
+    rows, columns = (
+        model.count(size for axis, size in enumerate(x.shape) if axis not in (*inner[side], *batch[side]))
+        for side, x in enumerate((left, right))
+    )
+    count = lambda axes: model.count(left.shape[axis] for axis in axes)
+    if count(inner[0]) == 1:  # XLA makes it an elementwise product
+        return model.kernel(model.count(node.shape), _traffic(model, node))
+    return model.product(count(batch[0]), rows, count(inner[0]), columns, node.dtype)
+
+
+def _convolution(model: CostModel, node: Node) -> Cost:
+    kernel = node.inputs[1]
+    channels = max(model.count([kernel.shape[node.dimension_numbers.rhs_spec[0]]]), 1)
+    rows, inner = model.count(node.shape) / channels, model.count(kernel.shape) / channels
+    return model.product(1, rows, inner, channels, node.dtype)
+
+
+def _gather(model: CostModel, node: Node) -> Cost:
+    return model.indexing(model.count(node.inputs[1].shape[:-1]), model.count(node.shape), 2 * model.bytes_of(node))
+
+
+def _scatter(model: CostModel, node: Node) -> Cost:
+    _, indices, updates = node.inputs
+    return model.indexing(model.count(indices.shape[:-1]), model.count(updates.shape), 3 * model.bytes_of(updates))
+
+
+def _sort(model: CostModel, node: Node) -> Cost:
+    keys = node.inputs[0]
+    depth = math.log2(max(model.count([keys.shape[node.dimension]]), 2))
+    return model.kernel(60 * model.count(keys.shape) * depth, _traffic(model, node))
+
+
+def _factorization(model: CostModel, node: Node) -> Cost:
+    *batch, rows, columns = (model.count([size]) for size in node.inputs[0].shape)
+    inner = min(rows, columns) * _CUBIC[node.primitive.name] / 2
+    flops = model.product(math.prod(batch), rows, inner, columns, node.inputs[0].dtype)
+    return flops._replace(bytes=_traffic(model, node))
+
+
+def _triangular_solve(model: CostModel, node: Node) -> Cost:
+    *batch, rows, columns = (model.count([size]) for size in node.shape)
+    return model.product(math.prod(batch), rows, model.count(node.inputs[0].shape[-1:]), columns, node.dtype)
+
+
+def _loop(model: CostModel, node: Node) -> Cost:
+    trips = model.count([node.params.get("length", _UNKNOWN_TRIPS)])
+    return sum(_bodies(model, bodies(node.params)), Cost(seconds=model.rates["trip_seconds"])) * trips
+
+
+def _bodies(model: CostModel, jaxprs: Iterable[Any]) -> list[Cost]:
+    return [model.of_graph(body_graph(jaxpr)) for jaxpr in jaxprs]
+
+
+def _generic(model: CostModel, node: Node) -> Cost:
+    elements = sum(model.count(aval.shape) for aval in node.avals if compat.is_array(aval))
+    window = model.count(node.params.get("window_dimensions", ()))
+    return sum(_bodies(model, bodies(node.operation[1])), model.kernel(elements * window, _traffic(model, node)))
+
+
+_ESTIMATES: dict[str, Callable[[CostModel, Node], Cost]] = {
+    "dot_general": _dot,
+    "conv_general_dilated": _convolution,
+    "gather": _gather,
+    "dynamic_update_slice": lambda model, node: model.kernel(0, 2 * model.bytes_of(node.inputs[1])),
+    "checked": lambda model, node: model.kernel(0, 0),
+    "sort": _sort,
+    "triangular_solve": _triangular_solve,
+    "custom_linear_solve": lambda model, node: _bodies(model, [node.jaxprs.solve])[0],
+    "scan": _loop,
+    "while": _loop,
+    "cond": lambda model, node: max(_bodies(model, node.branches), key=lambda cost: cost.seconds),
+    **{primitive.name: _scatter for primitive in SCATTERS},
+    **dict.fromkeys(_CUBIC, _factorization),
+}

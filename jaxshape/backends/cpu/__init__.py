@@ -1,0 +1,1 @@
+"""Rules that replace XLA's slow lowerings on CPU."""

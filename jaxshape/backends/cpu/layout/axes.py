@@ -1,0 +1,158 @@
+"""A short last axis, such as the coordinates of points. XLA vectorizes along the last axis alone."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxshape import compat
+from jaxshape.analysis.cached import analysis
+from jaxshape.backends.cpu.lowering import Limits, cpu_lowering
+from jaxshape.backends.kernels.keys import is_float
+from jaxshape.ir.graph import Node, ancestors
+from jaxshape.ir.properties import ELEMENTWISE, named
+from jaxshape.rewrite.values import Value
+
+COMBINERS = {
+    lax.reduce_sum_p: lax.add,
+    lax.reduce_prod_p: lax.mul,
+    lax.reduce_max_p: lax.max,
+    lax.reduce_min_p: lax.min,
+    lax.reduce_and_p: lax.bitwise_and,
+    lax.reduce_or_p: lax.bitwise_or,
+}
+# Slow functions that XLA is willing to compute again in each loop that reads them.
+_COSTLY = named("sin cos tan asin acos atan atan2 sinh cosh asinh acosh atanh log1p expm1 pow cbrt lgamma erf_inv")
+_EXPANSION = 8  # how much larger than its sources a value must be, to be computed again in parts
+_MIN_ROWS = 32  # of each matrix in a stack
+_MAX_DEPTH = 32  # of the operations taken apart for one reduction, which keeps the work linear
+
+
+@analysis
+def is_costly(node: Node) -> bool:
+    """Whether the elementwise work that makes the value holds a slow function."""
+    operands = (x for x in node.inputs if x.shape == node.shape)
+    return node.primitive in _COSTLY or (node.primitive in ELEMENTWISE and any(map(is_costly, operands)))
+
+
+@analysis
+def _is_normalized(node: Node) -> bool:
+    """Whether its elementwise work reads a reduction along another axis, as each step of Sinkhorn's iteration does."""
+    if node.primitive in COMBINERS:
+        return node.inputs[0].ndim - 1 not in node.axes
+    is_fused = node.primitive in ELEMENTWISE or node.primitive is lax.broadcast_in_dim_p
+    return is_fused and any(map(_is_normalized, _varying_operands(node)))
+
+
+def _keeps_last_axis(node: Node) -> bool:
+    if node.primitive is lax.transpose_p:
+        return node.permutation[-1] == node.ndim - 1
+    if node.primitive is lax.broadcast_in_dim_p:
+        return list(node.broadcast_dimensions) == sorted(node.broadcast_dimensions)
+    return node.primitive in ELEMENTWISE
+
+
+def _varying_operands(node: Node) -> list[Node]:
+    """Those that have the node's last axis."""
+    if node.primitive is lax.broadcast_in_dim_p and node.ndim - 1 not in node.broadcast_dimensions:
+        return []
+    return [x for x in node.inputs if x.shape[-1:] == node.shape[-1:]]
+
+
+@analysis
+def _sources(node: Node) -> tuple[int, int]:
+    """The size of the largest stored array that the node's last axis comes from, and how far back that is."""
+    if not compat.is_array(node.aval):
+        return 0, 0
+    if not node.ndim or not _keeps_last_axis(node):
+        return node.size, 0
+    sizes, depths = zip((0, 0), *map(_sources, _varying_operands(node)), strict=True)
+    is_bounded = max(depths) < _MAX_DEPTH and all(type(size) is int for size in sizes)
+    return (max(sizes), max(depths) + 1) if is_bounded else (node.size, 0)
+
+
+def _is_expanded(node: Node) -> bool:
+    """Whether the value is made by broadcasting, as the differences of all pairs of points are."""
+    return _keeps_last_axis(node) and _sources(node)[0] * _EXPANSION <= node.size
+
+
+def _is_taken_apart(node: Node) -> bool:
+    """Broadcasts always are, so that `x[:, None]` and `x[None]` share the components of `x`."""
+    return _is_expanded(node) or (node.primitive is lax.broadcast_in_dim_p and _keeps_last_axis(node))
+
+
+def _components(x: Value) -> list[Array]:
+    """`x[..., i]` for each `i`. What is expanded is computed from the components of its sources."""
+    region = ancestors([x.node], lambda node: node.shape[-1:] != x.shape[-1:] or not _is_taken_apart(node))
+    parts: dict[Node, Array] = {}
+
+    def part(node: Node, i: int) -> Array:
+        if node in parts or not node.ndim:
+            return parts.get(node, x.view(node))
+        return lax.index_in_dim(x.view(node), min(i, node.shape[-1] - 1), node.ndim - 1, keepdims=False)
+
+    def component(i: int) -> Array:
+        for node in region:
+            first = node.inputs[0]
+            if node.primitive is lax.broadcast_in_dim_p:
+                axes = [axis for axis in node.broadcast_dimensions if axis < node.ndim - 1]
+                source = x.view(first) if len(axes) == first.ndim else part(first, i)
+                parts[node] = lax.broadcast_in_dim(source, node.shape[:-1], axes)
+            elif node.primitive is lax.transpose_p:
+                parts[node] = lax.transpose(part(first, i), node.permutation[:-1])
+            else:
+                parts[node] = compat.bind(node.primitive, [part(y, i) for y in node.inputs], node.params)
+        return part(x.node, i)
+
+    return [component(i) for i in range(x.shape[-1])]
+
+
+def is_worth_splitting(x: Value, axes: Sequence[int], limits: Limits) -> bool:
+    if not axes or x.shape[-1] == 1 or (is_float(x.dtype) and x.dtype.itemsize < 4):
+        return False
+    if tuple(axes) == (x.ndim - 1,):
+        longest = limits["short_float_axis" if is_float(x.dtype) else "short_axis"]
+        return x.shape[-1] <= longest and x.size >= limits["short_axis_min_size"]
+    return x.shape[-1] <= limits["short_axis"] and x.size >= limits["pairs_min_size"] and _is_expanded(x.node)
+
+
+def _hindrance(reduction: Value, x: Value) -> str | None:
+    """Why XLA would do worse with the components of an array that is not expanded."""
+    is_shared, is_stack = x.uses > 1, x.ndim > 2
+    if reduction.primitive in (lax.reduce_prod_p, lax.reduce_and_p, lax.reduce_or_p):
+        return "XLA's own loop is as fast"
+    if is_shared and is_costly(x.node):
+        return "its other readers would compute the array again"
+    if is_shared and is_stack and 1 < x.shape[-2] < _MIN_ROWS:
+        return "its other readers would loop over two short axes"
+    if (is_shared or is_stack) and x.primitive in ELEMENTWISE and _is_normalized(x.node):
+        return "after a reduction along another axis, XLA's own kernel is faster"
+    return None
+
+
+def _distances(x: Array) -> Array:
+    return jnp.sum((x[:, None] - x) ** 2, -1)
+
+
+@cpu_lowering(
+    COMBINERS,
+    family="layout",
+    numerics="real",
+    fires=(_distances, "f32[128, 3]"),
+    skips=(_distances, "f32[32, 32]"),
+)
+def split_short_axis(reduction: Value, limits: Limits) -> Any:
+    """A reduction of an array with a short last axis works on one array for each of its components."""
+    (x,) = reduction.inputs
+    if not is_worth_splitting(x, reduction.axes, limits):
+        return None
+    if not _is_expanded(x.node) and (reason := _hindrance(reduction, x)):
+        return reason
+    others = tuple(axis for axis in reduction.axes if axis != x.ndim - 1)
+    reduce = lambda part: compat.bind(reduction.primitive, [part], {**reduction.params, "axes": others})
+    if len(others) == len(reduction.axes):
+        return jnp.stack([reduce(part) for part in _components(x)], -1)
+    combined = functools.reduce(COMBINERS[reduction.primitive], _components(x))
+    return reduce(combined) if others else combined

@@ -1,0 +1,86 @@
+"""Matrix products in a type for which XLA has no fast kernel."""
+
+import math
+from typing import Any, cast
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxshape.analysis.ranges import Range, value_range
+from jaxshape.backends.cpu.lowering import Limits, cpu_lowering
+from jaxshape.rewrite.values import Value
+
+_INT8 = Range(-128, 127)
+_EXACT_IN_FLOAT32 = 2**24
+
+
+def _sides(product: Value) -> tuple[int, int, int]:
+    """Rows, terms and columns."""
+    inner, batch = (math.prod(product.inputs[0].shape[x] for x in axes) for axes, _ in product.dimension_numbers)
+    rows, columns = (x.size // (inner * batch) for x in product.inputs)
+    return rows, inner, columns
+
+
+def _widened(a: Array, b: Array) -> Array:
+    return a.astype(np.int32) @ b.astype(np.int32)
+
+
+@cpu_lowering(
+    lax.dot_general_p,
+    family="layout",
+    numerics="exact",
+    fires=(_widened, "i8[64, 64]", "i8[64, 64]"),
+    skips=(_widened, "i32[64, 64]", "i32[64, 64]"),
+)
+def integer_product_in_fast_type(product: Value, limits: Limits) -> Any:
+    """Small integers multiply as int8 into int32, or as float32 if no partial sum can be rounded."""
+    if product.dtype.kind not in "biu":
+        return None
+    is_native = all(x.dtype == np.int8 for x in product.inputs) and product.dtype == np.int32
+    is_narrowed = not all(np.can_cast(x.dtype, product.dtype) for x in product.inputs)
+    if is_native or is_narrowed or min(_sides(product)) < limits["integer_product_min_side"]:
+        return None
+    left, right = (cast(Range, value_range(x)) for x in product.inputs)  # what fits an integer type has a range
+    largest = _sides(product)[1] * left.magnitude * right.magnitude
+    if left.within(_INT8) and right.within(_INT8) and largest < 2**31:
+        narrow, wide = np.int8, np.int32
+    elif largest <= _EXACT_IN_FLOAT32:
+        narrow, wide = np.float32, np.float32  # type: ignore[assignment]
+    else:
+        return f"a sum may reach {largest:.3g}, and float32 is exact only up to 2**24"
+    a, b = (x.astype(narrow) for x in product.inputs)
+    total = lax.dot_general(a, b, product.dimension_numbers, "highest", preferred_element_type=wide)
+    return total.astype(np.int32).astype(product.dtype)
+
+
+def _parts(x: Value) -> tuple[Array, Array | None]:
+    """The real part, and the imaginary part unless it is zero by construction."""
+    is_promoted = x.primitive is lax.convert_element_type_p and not jnp.iscomplexobj(x.inputs[0])
+    if is_promoted or not jnp.iscomplexobj(x):
+        return x.inputs[0] if is_promoted else x, None
+    return lax.real(x), lax.imag(x)
+
+
+@cpu_lowering(
+    lax.dot_general_p,
+    family="layout",
+    numerics="real",
+    fires=(jnp.matmul, "f32[64, 64]", "c64[64, 64]"),
+    skips=(jnp.matmul, "c64[8, 8]", "c64[8, 8]"),
+)
+def complex_product_as_real(product: Value, limits: Limits) -> Any:
+    """A complex product is four real ones, or two if one side is real. Three would add cancellation."""
+    if product.dtype.kind != "c":
+        return None
+    (a, b), (c, d) = map(_parts, product.inputs)
+    is_full = b is not None and d is not None
+    if min(_sides(product)) < limits["complex_product_min_side" if is_full else "half_complex_product_min_side"]:
+        return None
+    real = jnp.finfo(product.dtype).dtype
+    dot = lambda x, y: lax.dot_general(x.astype(real), y.astype(real), product.dimension_numbers, product.precision)
+    if is_full:
+        return lax.complex(dot(a, c) - dot(b, d), dot(a, d) + dot(b, c))
+    if b is None and d is None:
+        return dot(a, c).astype(product.dtype)
+    return lax.complex(dot(a, c), dot(a, d) if b is None else dot(b, c))

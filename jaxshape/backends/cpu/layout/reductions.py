@@ -1,0 +1,154 @@
+"""Reductions and running reductions along an axis that is not the last."""
+
+import functools
+import math
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxshape.analysis.constants import uniform_value
+from jaxshape.analysis.factors import Factor, factors, product_of
+from jaxshape.backends.cost import FUSED, SLOW
+from jaxshape.backends.cpu.layout.axes import COMBINERS, is_costly
+from jaxshape.backends.cpu.lowering import Limits, cpu_lowering
+from jaxshape.backends.kernels import reductions
+from jaxshape.backends.kernels.keys import greatest, has_keys, is_float, least
+from jaxshape.backends.kernels.windows import isolated
+from jaxshape.ir.properties import ELEMENTWISE, VIEWS
+from jaxshape.rewrite.values import Value
+
+_IN_LIBRARY = lax.reduce_sum_p, lax.reduce_max_p, lax.reduce_min_p  # for float32. The rest fuse as they are
+_RUNNING = {
+    lax.cumsum_p: (lax.add, lambda _: 0),
+    lax.cumprod_p: (lax.mul, lambda _: 1),
+    lax.cummax_p: (lax.max, least),
+    lax.cummin_p: (lax.min, greatest),
+}
+_MAX_STORED = 2**20  # elements; XLA's loop needs no buffer, which wins past the caches
+_MIN_VECTOR_WIDTH = 64  # of rows that take more work than the reduction
+_MAX_SCALE = 16  # a larger factor may be what keeps a product from underflow
+_MAX_PRODUCT_TERMS = 4 * reductions.BLOCK
+
+
+def _is_spread_again(reduction: Value) -> bool:
+    """As the mean and the norm are in a normalization."""
+    return any(user.avals[0].shape == reduction.inputs[0].shape for user in reduction.users_within(FUSED))
+
+
+@cpu_lowering(
+    _IN_LIBRARY,
+    family="layout",
+    numerics="real",
+    fires=(lambda x: x.sum(0), "f32[40, 20000]"),
+    skips=(lambda x: x.sum(1), "f32[40, 20000]"),
+)
+def reduce_wide_rows(reduction: Value, limits: Limits) -> Any:
+    """Wide rows are combined a row at a time, where XLA would walk down each column."""
+    (x,), axes = reduction.inputs, sorted(reduction.axes)
+    if not axes or axes != list(range(axes[0], axes[-1] + 1)) or x.dtype != np.float32:
+        return None
+    before, after = x.shape[: axes[0]], x.shape[axes[-1] + 1 :]
+    width, count = math.prod(after), math.prod(x.shape[axis] for axis in axes)
+    is_stored_sum = reduction.primitive is lax.reduce_sum_p and x.primitive not in ELEMENTWISE
+    if is_stored_sum and not before and 1 < count <= _MAX_PRODUCT_TERMS and width > limits["product_sum_width"]:
+        return reductions.sum_rows(x.reshape(count, width)).reshape(after)
+    if count > 1 and width > limits["slow_reduction_width"] and not (x.uses > 1 and is_costly(x.node)):
+        rows = jnp.moveaxis(x.reshape(*before, count, *after), len(before), 0)
+        folded = reductions.fold_rows(rows, COMBINERS[reduction.primitive])
+        return isolated(folded) if _is_spread_again(reduction) else folded  # or XLA computes it again for each row
+
+
+@cpu_lowering(
+    _IN_LIBRARY,
+    family="layout",
+    numerics="real",
+    fires=(lambda x: x.sum(0), "f32[30000, 3]"),
+    skips=(lambda x: x.sum(0), "f32[30000, 8]"),
+)
+def reduce_many_points(reduction: Value, limits: Limits) -> Any:
+    """A centroid or a bounding box takes many points at a time, where XLA would take one coordinate."""
+    (x,) = reduction.inputs
+    if x.primitive in VIEWS or x.dtype != np.float32 or tuple(reduction.axes) != tuple(range(x.ndim - 1)):
+        return None
+    is_fused = x.primitive in ELEMENTWISE  # XLA's loop is slower then, and pairs of points are too many to store
+    if is_fused and (x.ndim > 2 or x.uses > 1 or x.size > _MAX_STORED):
+        return None
+    if 1 < reduction.size <= limits["folded_point_width"] + is_fused and x.size >= limits["pairs_min_size"]:
+        points = (isolated(x) if is_fused else x).reshape(-1, reduction.size)
+        return reductions.fold_short_rows(points, COMBINERS[reduction.primitive])
+
+
+@cpu_lowering(
+    _IN_LIBRARY,
+    family="layout",
+    numerics="real",
+    fires=(lambda x, y: (x * y).sum(1), "f32[1024, 3, 64]", "f32[1024, 3, 64]"),
+    skips=(lambda x, y: (x * y).sum(1), "f32[64, 32, 64]", "f32[64, 32, 64]"),
+)
+def combine_few_rows(reduction: Value, limits: Limits) -> Any:
+    """A reduction of a few rows is elementwise work, which fuses with what makes them and with what reads it."""
+    (x,), axes = reduction.inputs, [axis for axis in reduction.axes if reduction.inputs[0].shape[axis] > 1]
+    if not axes or x.dtype != np.float32 or x.primitive not in (*ELEMENTWISE, lax.reshape_p):
+        return None
+    if is_costly(x.node) or (x.primitive in ELEMENTWISE and x.uses > 1):  # it would be computed twice, or stored anyway
+        return None
+    count, width = x.size // reduction.size, math.prod(x.shape[max(axes) + 1 :])
+    if width < _MIN_VECTOR_WIDTH and (x.primitive in SLOW or _is_spread_again(reduction)):
+        return None
+    if count <= limits["few_rows"] < width <= limits["few_rows_max_width"] and x.size >= limits["few_rows_min_size"]:
+        rows = [x]
+        for axis in axes:
+            rows = [lax.index_in_dim(part, row, axis) for part in rows for row in range(x.shape[axis])]
+        return functools.reduce(COMBINERS[reduction.primitive], rows).reshape(reduction.shape)
+
+
+@cpu_lowering(
+    lax.reduce_sum_p,
+    family="layout",
+    numerics="fast",
+    gain="none",
+    fires=(lambda x, y: (x * (2 * y)).sum(1), "f32[256, 256]", "f32[256, 256]"),
+    skips=(lambda x, y: (x * (2 + y)).sum(1), "f32[256, 256]", "f32[256, 256]"),
+)
+def scale_after_sum(total: Value, limits: Limits) -> Any:
+    """sum(2 x y) = 2 sum(x y), as gradients of squares have it. XLA would fill an array with the 2 for its kernel.
+
+    A product just under the normal range is then lost, and a check for that would cost what is gained.
+    """
+    (x,) = total.inputs
+    if x.dtype != np.float32 or x.size < limits["pairs_min_size"] or x.uses > 1:
+        return None
+    terms = factors(Factor.whole(x.node))
+    arrays = [term for term in terms if not 1 <= abs(uniform_value(term.node) or 0) <= _MAX_SCALE]
+    is_plain = lambda term: term == Factor.whole(term.node) and term.node.shape == x.shape
+    # jax 0.10.2 may miscompile a sum of squares of a matrix product.
+    if len(terms) > len(arrays) == 2 and all(is_plain(y) and y.node.primitive is not lax.dot_general_p for y in arrays):
+        scale = product_of((term for term in terms if term not in arrays), x, 0, x.dtype)
+        return lax.reduce_sum(lax.mul(*(x.view(term.node) for term in arrays)), total.axes) * scale
+
+
+@cpu_lowering(
+    _RUNNING,
+    family="layout",
+    numerics="real",
+    fires=(lambda x: jnp.cumsum(x, 0), "f32[200, 64]"),
+    skips=(lambda x: jnp.cumsum(x, 0), "f32[8, 8]"),
+)
+def run_along_rows(running: Value, limits: Limits) -> Any:
+    """A running sum, product or extreme is one pass that carries a row. XLA makes several, over windows."""
+    (x,), axis = running.inputs, running.axis
+    width = x.size // x.shape[axis]
+    is_leading = math.prod(x.shape[:axis]) == 1
+    if not has_keys(x.dtype) or (is_float(x.dtype) and x.dtype.itemsize < 4):
+        return None
+    is_wide = width >= limits["running_min_width" if is_leading else "running_transposed_min_width"]
+    if not is_wide or x.size < limits["running_min_size"] or x.shape[axis] < limits["running_min_length"]:
+        return None
+    if axis == x.ndim - 1 and x.size > limits["running_transposed_max_size"]:
+        return None
+    rows, (combine, identity) = jnp.moveaxis(x, axis, 0), _RUNNING[running.primitive]
+    if running.primitive is lax.cumsum_p and is_float(x.dtype):
+        return jnp.moveaxis(reductions.running_float_sum(rows, running.reverse), 0, axis)
+    return jnp.moveaxis(reductions.running(rows, combine, identity(x.dtype), running.reverse), 0, axis)

@@ -1,0 +1,141 @@
+"""Pooling and its derivatives. XLA runs each of them an element at a time."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxshape import compat
+from jaxshape.analysis.constants import uniform_value
+from jaxshape.backends.cpu.lowering import Limits, cpu_lowering
+from jaxshape.backends.kernels import windows
+from jaxshape.backends.kernels.keys import greatest, has_keys, is_float, least
+from jaxshape.backends.kernels.windows import Window
+from jaxshape.ir.builder import body_graph
+from jaxshape.ir.properties import named
+from jaxshape.rewrite.values import Operation, Value
+
+_WELL_SPREAD_CHANNELS = range(16, 64)  # with so many, XLA's own gradient of a 2x2 pool is as fast
+_POOLS = {
+    lax.max_p: (lax.reduce_window_max_p, least),
+    lax.min_p: (lax.reduce_window_min_p, greatest),
+    lax.add_p: (lax.reduce_window_sum_p, lambda _: 0),
+}
+
+
+def _max_pool(x: Array) -> Array:
+    return lax.reduce_window(x, -np.inf, lax.max, (2, 2), (2, 2), "VALID")
+
+
+def _sum_pool(x: Array) -> Array:
+    return lax.reduce_window(x, 0.0, lax.add, (3, 3), (1, 1), "SAME")
+
+
+def _windows(node: Value) -> list[Window]:
+    ones = (1,) * len(node.window_dimensions)
+    dilation, base = node.params.get("window_dilation", ones), node.params.get("base_dilation", ones)
+    geometry = zip(node.window_dimensions, node.window_strides, dilation, node.padding, base, strict=True)
+    return [Window(*x) for x in geometry]
+
+
+def _is_as_fast_in_xla(pool: Value, limits: Limits) -> bool:
+    """Its own loop is vectorized for a short window along one axis, and for a tiny one over enough channels.
+
+    It pads as it goes, where ours first copies the array.
+    """
+    taps, channels = math.prod(pool.window_dimensions), pool.shape[-1] if pool.window_dimensions[-1] == 1 else 1
+    is_short, is_padded = taps == max(pool.window_dimensions) <= limits["plain_pool_taps"], np.any(pool.padding)
+    is_sliding = max(pool.window_strides) == 1 and pool.inputs[0].primitive is not lax.pad_p
+    return bool((is_short and (is_padded or is_sliding)) or (is_padded and taps <= 4 and channels >= 8))
+
+
+def _pools_well(pool: Value, limits: Limits) -> bool:
+    if not has_keys(pool.dtype) or (is_float(pool.dtype) and pool.dtype.itemsize < 4):
+        return False
+    if pool.size * math.prod(pool.window_dimensions) < 4 * limits["window_min_size"] or pool.size == 1:
+        return False
+    if _is_as_fast_in_xla(pool, limits):
+        return False
+    axes = list(zip(pool.shape, _windows(pool), strict=True))
+    # A window that spans most of its axis is a reduction, with nothing to share between its few positions.
+    slides = all(w.size <= max(4 * n, 8) and windows.pool_steps(w) <= limits["pool_taps"] / 2 for n, w in axes)
+    return slides and [w for n, w in axes if n > 1][-1].stride <= limits["pool_last_axis_stride"]
+
+
+@cpu_lowering(
+    lax.reduce_window_p,
+    family="windows",
+    numerics="exact",
+    gain="none",
+    fires=(lambda x: lax.reduce_window(x, -np.inf, jnp.maximum, (3,), (1,), "SAME"), "f32[16]"),
+    skips=(lambda x: lax.reduce_window(x, 0.0, jnp.maximum, (3,), (1,), "SAME"), "f32[16]"),
+)
+def name_pool(pool: Operation, limits: Limits) -> Any:
+    """JAX knows a pool only by `lax.max`, `lax.min` or `lax.add`. One with `jnp.maximum` or a lambda is the same."""
+    body = body_graph(pool.jaxpr)
+    step = body.outputs[0]
+    if step.primitive not in _POOLS or set(step.inputs) != set(body.inputs):
+        return None
+    (x, start), (primitive, identity) = pool.inputs, _POOLS[step.primitive]
+    if has_keys(x.dtype) and uniform_value(start) == identity(x.dtype):
+        geometry = {name: value for name, value in pool.params.items() if name not in ("jaxpr", "consts")}
+        return [compat.bind(primitive, [x], geometry)]
+
+
+@cpu_lowering(
+    lax.reduce_window_max_p,
+    lax.reduce_window_min_p,
+    family="windows",
+    numerics="exact",
+    fires=(_max_pool, "f32[128, 128]"),
+    skips=(_max_pool, "f32[8, 8]"),
+)
+def pool_extremes_by_shifts(pool: Value, limits: Limits) -> Any:
+    """The extreme of a window is taken one axis at a time, over shifted views."""
+    # From 16 channels on XLA's own loop is vectorized, and ours only from some more.
+    channels, taps = math.prod(pool.shape[-1:]), math.prod(pool.window_dimensions)
+    is_as_fast = taps <= 4 and 16 <= channels < limits["small_pool_channels"]
+    if _pools_well(pool, limits) and not is_as_fast:
+        combine, identity = (lax.max, least) if pool.primitive is lax.reduce_window_max_p else (lax.min, greatest)
+        return windows.pool(pool.inputs[0], combine, identity(pool.dtype), _windows(pool))
+
+
+@cpu_lowering(
+    lax.reduce_window_sum_p,
+    family="windows",
+    numerics="real",
+    fires=(_sum_pool, "f32[64, 64]"),
+    skips=(_sum_pool, "f32[8, 8]"),
+)
+def pool_sums_by_shifts(pool: Value, limits: Limits) -> Any:
+    """The sum of a window is taken one axis at a time, over shifted views. Nothing is subtracted."""
+    if not _pools_well(pool, limits):
+        return None
+    x, geometry = pool.inputs[0], _windows(pool)
+    is_spread = x.primitive is lax.pad_p and uniform_value(x.inputs[1]) == 0
+    if is_spread and math.prod(pool.window_dimensions) <= 4 and pool.shape[-1] in _WELL_SPREAD_CHANNELS:
+        return None
+    if is_spread and all(w == Window(w.size) for w in geometry):  # the gradient of a strided pool
+        config = zip(geometry, x.padding_config, strict=True)
+        geometry = [Window(w.size, padding=(low, high), base_dilation=gap + 1) for w, (low, high, gap) in config]
+        x = x.inputs[0]
+    return windows.pool(x, lax.add, 0, geometry)
+
+
+@cpu_lowering(
+    named("select_and_scatter_add"),
+    family="windows",
+    numerics="real",
+    fires=(jax.grad(lambda x: _max_pool(x).sum()), "f32[32, 32]"),
+    skips=(jax.grad(lambda x: _max_pool(x).sum()), "f32[4, 4]"),
+)
+def pool_gradient_by_gathering(gradient: Value, limits: Limits) -> Any:
+    """Each entry gathers the gradients of the windows whose first extreme it is, so nothing is scattered."""
+    (cotangent, x), is_small = gradient.inputs, math.prod(gradient.window_dimensions) <= limits["pool_taps"]
+    is_plain = is_float(x.dtype) and has_keys(x.dtype) and np.min(gradient.padding, initial=0) >= 0
+    if is_plain and is_small and x.size >= limits["pool_gradient_min_size"]:
+        keeps, identity = (lax.ge, -np.inf) if gradient.select_prim is lax.ge_p else (lax.le, np.inf)
+        return windows.pool_cotangent(cotangent, x, keeps, identity, _windows(gradient))

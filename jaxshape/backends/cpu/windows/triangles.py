@@ -1,0 +1,101 @@
+"""Sums over a triangle: products with a triangle of ones, and sums of what it masks."""
+
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxshape.analysis.constants import uniform_value
+from jaxshape.analysis.factors import Factor, factors, product_of
+from jaxshape.analysis.masks import Mask, mask_of
+from jaxshape.analysis.structure import product_places
+from jaxshape.backends.cpu.lowering import Limits, cpu_lowering
+from jaxshape.backends.kernels.keys import has_keys, is_float, widened
+from jaxshape.rewrite.values import Value, checked
+
+
+class Triangle(NamedTuple):
+    """A matrix that is one where `column - row <= offset` if `is_lower`, or `>= offset` if not, and else zero."""
+
+    is_lower: bool
+    offset: int
+
+
+def _triangle(matrix: Factor, mask: Mask, summed: int) -> Triangle | None:
+    """With its columns along the summed axis."""
+    if len(mask.slopes) != 2 or matrix.flipped or (matrix.is_inverted and matrix.node.dtype != np.bool_):
+        return None
+    row, column = sorted(mask.slopes, key=matrix.places.__getitem__)
+    diagonals = (mask.opposite() if matrix.is_inverted else mask).diagonals(row, column)
+    if not diagonals or matrix.places[column] != summed or sum(map(math.isinf, diagonals)) != 1:
+        return None
+    is_lower = math.isinf(diagonals[0])
+    return Triangle(is_lower, int(diagonals[is_lower]))
+
+
+@cpu_lowering(
+    lax.dot_general_p,
+    lax.reduce_sum_p,
+    family="windows",
+    numerics="real",
+    fires=(lambda x: jnp.tril(jnp.ones((512, 512))) @ x, "f32[512, 4]"),
+    skips=(lambda x: jnp.tril(x @ x.T) @ x, "f32[512, 4]"),
+)
+def triangle_product_as_running_sum(total: Value, limits: Limits) -> Any:
+    """`tril(ones) @ x` is `cumsum(x)`: from either side, for either triangle and any diagonal, with weights on its
+    rows and columns, and written as a masked sum. Weights change their order, so their range is checked."""
+    if not has_keys(total.dtype) or total.dtype == np.bool_ or not all(_fits(x, total) for x in total.inputs):
+        return None
+    for terms, length in _terms(total):
+        masks, summed = [(x, mask) for x in terms if (mask := mask_of(x.node))], total.ndim
+        if len(masks) != 1 or not (triangle := _triangle(*masks[0], summed)):
+            continue
+        matrix, mask = masks[0]
+        row = min(matrix.places[axis] for axis in mask.slopes)
+        inner = [x for x in terms if x is not matrix and summed in x.axes]
+        outer = [x for x in terms if summed not in x.axes and uniform_value(x.node) != 1]
+        rows = total.shape[row]
+        has_empty_row = triangle.offset < 0 if triangle.is_lower else rows + triangle.offset > length
+        if min(rows, length) < limits["running_sum_min_length"]:
+            continue
+        if any(row in x.axes for x in inner) or (outer and has_empty_row):  # whose weight may be infinite
+            continue
+        x, weights = (product_of(some, total, summed + 1, widened(total.dtype)) for some in (inner, outer))
+        x = jnp.broadcast_to(x, (*x.shape[:-1], length)).swapaxes(row, summed)[..., 0]
+        sums = jnp.broadcast_to(_times(triangle, rows, x, row) * weights[..., 0], total.shape).astype(total.dtype)
+        is_reordered = outer or sum(uniform_value(term.node) != 1 for term in inner) > 2
+        return checked(sums) if is_reordered and is_float(total.dtype) else sums
+
+
+def _fits(operand: Value, total: Value) -> bool:
+    """Whether a product takes the operand as it is."""
+    return operand.dtype == total.dtype or mask_of(operand.node) is not None
+
+
+def _terms(total: Value) -> Iterator[tuple[list[Factor], int]]:
+    """Ways to write what is summed as a product, on the axes of the result and then the summed one, with its length."""
+    is_mask = lambda node: mask_of(node) is not None
+    if total.primitive is lax.reduce_sum_p and len(total.axes) == 1:
+        (x,), (axis,) = total.inputs, total.axes
+        order = {other: other - (other > axis) for other in range(x.ndim)} | {axis: total.ndim}
+        yield factors(Factor(x.node, order), is_mask), x.shape[axis]
+    elif total.primitive is lax.dot_general_p and len(total.dimension_numbers[0][0]) == 1:
+        inner = [axis for (axis,) in total.dimension_numbers[0]]
+        places = [product_places(total.node, side) | {axis: total.ndim} for side, axis in enumerate(inner)]
+        sides = [Factor(x.node, at) for x, at in zip(total.inputs, places, strict=True)]
+        for matrix, other in (sides, sides[::-1]):
+            yield [*factors(matrix, is_mask), other], total.inputs[0].shape[inner[0]]
+
+
+def _times(triangle: Triangle, rows: int, x: Any, axis: int) -> Any:
+    """Row `i` sums up to, or from, entry `i + offset`. Zeros stand for the entries outside `x`."""
+    length = x.shape[axis]
+    offset = min(max(triangle.offset, -rows), length)
+    before, after = max(-offset, 0), max(rows + offset - length, 0)
+    if before or after:
+        x = jnp.pad(x, [(before, after) if other == axis else (0, 0) for other in range(x.ndim)])
+    sums = lax.cumsum(x, axis, reverse=not triangle.is_lower)
+    return lax.slice_in_dim(sums, offset + before, offset + before + rows, axis=axis)

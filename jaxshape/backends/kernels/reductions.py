@@ -1,0 +1,75 @@
+"""Reductions and running reductions down the first axis, a whole row at a time."""
+
+import functools
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from jaxshape.backends.kernels.windows import Combine, isolated
+
+_FAN_IN = 8
+BLOCK = 64  # the most terms that are added in a row, which keeps the error near that of a tree
+
+
+def fold_rows(x: Array, combine: Combine) -> Array:
+    """A tree of elementwise operations on slabs of rows."""
+    while len(x) > 2 * _FAN_IN:
+        rows, left_over = divmod(len(x), _FAN_IN)
+        folded = functools.reduce(combine, (x[i * rows : (i + 1) * rows] for i in range(_FAN_IN)))
+        x = jnp.concatenate([folded, x[-left_over:]]) if left_over else folded
+    return functools.reduce(combine, (x[i] for i in range(len(x))))
+
+
+def fold_short_rows(x: Array, combine: Combine) -> Array:
+    """The same for a matrix whose rows fill no vector: `BLOCK` of them are first read as one long row."""
+    whole = len(x) - len(x) % BLOCK
+    folded = fold_rows(x[:whole].reshape(whole // BLOCK, -1), combine).reshape(BLOCK, -1)
+    return isolated(fold_rows(jnp.concatenate([folded, x[whole:]]), combine))
+
+
+def sum_rows(x: Array) -> Array:
+    """The sum of a matrix's rows. A product with ones adds its terms in a row, so it takes at most `BLOCK` of them."""
+    terms = largest_divisor(len(x), BLOCK)
+    if terms > 1:
+        x = jnp.matmul(jnp.ones(terms, x.dtype), x.reshape(terms, -1), precision="highest").reshape(-1, x.shape[1])
+    return fold_rows(x, lax.add)
+
+
+def largest_divisor(count: int, most: int) -> int:
+    return max(divisor for divisor in range(1, most + 1) if count % divisor == 0)
+
+
+def add_compensated(total: Array, term: Array) -> tuple[Array, Array]:
+    """Their sum, and what its rounding has lost, which belongs in the next term."""
+    new = total + term
+    lost = term - (new - total)
+    return new, jnp.where(jnp.isfinite(lost), lost, 0)
+
+
+def running(x: Array, combine: Combine, identity: ArrayLike, reverse: bool) -> Array:
+    step = lambda so_far, row: (combine(so_far, row),) * 2
+    return lax.scan(step, jnp.full_like(x[0], identity), x, reverse=reverse)[1]
+
+
+def running_float_sum(x: Array, reverse: bool) -> Array:
+    """The sum starts again in each block, and is added to a compensated total of the blocks before."""
+    if len(x) <= BLOCK:
+        return running(x, lax.add, jnp.zeros((), x.dtype), reverse)
+    zero = jnp.zeros_like(x[0])
+
+    def add_block(block: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        base, lost, sums = state
+
+        def add_row(i: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+            partial, sums = state
+            row = (len(x) - 1 - i if reverse else i).astype(np.uint32)
+            partial += lax.dynamic_index_in_dim(x, row, keepdims=False)
+            return partial, lax.dynamic_update_index_in_dim(sums, base + partial, row, 0)
+
+        stop = jnp.minimum((block + 1) * BLOCK, len(x))
+        partial, sums = lax.fori_loop(block * BLOCK, stop, add_row, (lost, sums))
+        return *add_compensated(base, partial), sums
+
+    return lax.fori_loop(0, -(-len(x) // BLOCK), add_block, (zero, zero, jnp.zeros_like(x)))[2]

@@ -1,0 +1,171 @@
+"""Primitives that call a jaxpr, and that JAX's transformations treat as they would treat the jaxpr itself."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+from jax.extend import core
+from jax.interpreters import ad, mlir
+
+from jaxshape import compat
+from jaxshape.compat import ClosedJaxpr, Primitive, private
+from jaxshape.compat.devices import default_machine
+from jaxshape.compat.interpreters import teach_interpreters
+from jaxshape.compat.lowering import lower_in_place, machine_of, register_lowering
+
+_HAS_CALL_RULES = compat.VERSION >= (0, 11)
+if _HAS_CALL_RULES:
+    from jax._src.lax.eval_jaxpr import eval_jaxpr_linearize, eval_jaxpr_p  # type: ignore[attr-defined, unused-ignore]
+    from jax.extend.core import register_call_primitive_rules  # type: ignore[attr-defined, unused-ignore]
+else:
+    from jaxshape.compat.call_rules import register_call_rules
+
+
+class Split(NamedTuple):
+    """A linearized call. `forward` gives the results and then `saved` residuals; `linear` takes residuals first."""
+
+    forward: ClosedJaxpr
+    linear: ClosedJaxpr
+    saved: int
+    sources: Sequence[int | None]  # for each residual: its place among the operands, or None if it is saved
+
+
+class CallPrimitive(Primitive):
+    """Binds as `call.bind(*operands, call_jaxpr=closed_jaxpr, **params)`.
+
+    Each step that may fail goes through `guard(attempt, original, **params)`, which returns the result of one of them.
+    """
+
+    multiple_results = True
+    skip_canonicalization = True
+
+    def __init__(self, name: str) -> None:
+        super().__init__(name)
+        self.guard: Callable[..., Any] = lambda attempt, original, **params: attempt()
+        _register_transformations(self)
+        self.def_body(lambda machine, call_jaxpr, **params: call_jaxpr)
+        self.def_split(lambda split, **params: split)
+
+    def __reduce__(self) -> str:
+        """Pickles by its name in this module: JAX has no rules for a copy."""
+        return f"{self.name}_p"
+
+    def def_body(self, body: Callable[..., ClosedJaxpr]) -> None:
+        """`body(machine, call_jaxpr, **params)` gives the jaxpr that runs in place of the call."""
+        self.def_impl(functools.partial(_run, self, body))
+        register_lowering(self, functools.partial(_lower, self, body), cacheable=False)
+
+    def def_split(self, adjust: Callable[..., Split]) -> None:
+        """`adjust(split, constants, **params)` may move work between the two halves of a reverse-mode derivative."""
+        private.primitive_linearizations[self] = functools.partial(_linearize, self, adjust)
+
+    def bind_with_trace(self, trace: Any, args: Any, avals: Any, params: Any, /) -> Any:
+        def dissolved() -> list[Any]:
+            with core.set_current_trace(trace):
+                return _evaluate(params["call_jaxpr"], args)
+
+        if not type(trace).__module__.startswith(("jax._src.", "jaxshape.")):
+            return dissolved()  # another library's interpreter has no rule for this call
+        bound = functools.partial(super().bind_with_trace, trace, args, avals, params)
+        is_run = type(trace).__name__ == "EvalTrace"  # a call that has run must not run again
+        return bound() if is_run else self.guard(bound, dissolved, **params)
+
+
+_tie_p = Primitive("tie")
+_tie_p.def_abstract_eval(lambda value, *_: value)
+register_lowering(_tie_p, lambda _, value, *__: [value])
+
+
+def tied(value: Any, *arguments: Any) -> Any:
+    """`value`, for which `jax.jit` keeps these arguments, with their devices and donations. XLA sees nothing of it.
+
+    `keep_unused` does that too, but since 0.11 a cache of JAX then holds on to the program after its function is gone.
+    """
+    return _tie_p.bind(value, *jax.tree.leaves(arguments))
+
+
+def _run(call: CallPrimitive, body: Callable[..., ClosedJaxpr], *operands: Any, **params: Any) -> list[Any]:
+    """Runs the call op by op: outside any `jit`, or when JAX looks for the operation that made a NaN."""
+    original = params["call_jaxpr"]
+    chosen = lambda: original if compat.is_seeking_nan() else body(default_machine(), **params)
+    closed = call.guard(chosen, lambda: original, **params)
+    as_written, rewritten = lambda: _evaluate(original, operands), lambda: _evaluate_rewritten(closed, operands)
+    if closed is original:
+        return as_written()
+    return rewritten() if closed.effects else call.guard(rewritten, as_written, **params)  # no effect may run twice
+
+
+def _evaluate_rewritten(closed: ClosedJaxpr, operands: Sequence[Any]) -> list[Any]:
+    results, seen = _evaluate(closed, operands), set(map(id, (*operands, *closed.consts)))
+    for place, result in enumerate(results):
+        if id(result) in seen:  # rules take a copy for its source, but the caller may donate one and keep the other
+            results[place] = jax.numpy.copy(result)
+        seen.add(id(result))
+    return results
+
+
+def _evaluate(closed: ClosedJaxpr, operands: Sequence[Any]) -> list[Any]:
+    """Unlike `jaxpr_as_fun`, this leaves `jax_debug_nans` on."""
+    return list(jax.core.eval_jaxpr(closed.jaxpr, closed.consts, *operands))
+
+
+def _lower(call: CallPrimitive, body: Callable[..., ClosedJaxpr], ctx: Any, *operands: Any, **params: Any) -> Any:
+    original = params["call_jaxpr"]
+
+    def rewritten() -> Any:
+        closed = body(machine_of(ctx, operands), **params)
+        return lower_in_place(ctx, closed, operands, is_rewritten=closed is not original)
+
+    return call.guard(rewritten, lambda: mlir.lower_fun(core.jaxpr_as_fun(original))(ctx, *operands), **params)
+
+
+def _register_transformations(call: CallPrimitive) -> None:
+    private.key_reuse_signatures[call] = private.dynamic_key_reuse_signature(
+        lambda eqn: private.jaxpr_type_signature(eqn.params["call_jaxpr"].jaxpr)
+    )
+    if _HAS_CALL_RULES:
+        register_call_primitive_rules(call)
+        check = private.error_checks[eval_jaxpr_p]
+        private.error_checks[call] = lambda *args, call_jaxpr, **_: check(*args, call_jaxpr=call_jaxpr)
+    else:
+        register_call_rules(call)
+
+
+def _linearize(
+    call: CallPrimitive,
+    adjust: Callable[..., Split],
+    is_vjp: bool,
+    present: Sequence[bool],
+    *primals: Any,
+    call_jaxpr: ClosedJaxpr,
+    **params: Any,
+) -> Any:
+    layout: Any
+    forward, layout, present_out, sources, linear = private.linearize_jaxpr(call_jaxpr, present, is_vjp=is_vjp)
+    if _HAS_CALL_RULES:
+        _, plain, structured = layout.unpack()
+        if len(structured):
+            return eval_jaxpr_linearize(call, is_vjp, present, *primals, call_jaxpr=call_jaxpr, **params)
+    split = Split(forward, linear, len(plain) if _HAS_CALL_RULES else layout, sources)
+    operands = [*call_jaxpr.consts, *primals]
+    if is_vjp:
+        split = adjust(split, constants=call_jaxpr.consts, **params)
+    outputs = call.bind(*primals, call_jaxpr=split.forward, **params)
+    results, saved = outputs[: len(present_out)], iter(outputs[len(present_out) :])
+    residuals = [next(saved) if source is None else operands[source] for source in split.sources]
+
+    def push_forward(residuals: Any, *tangents: Any) -> list[Any]:
+        tangents = tangents[len(tangents) - len(present) :]  # newer versions put empty structured residuals first
+        nonzero = [ad.instantiate_zeros(x) for x, there in zip(tangents, present, strict=True) if there]
+        results = call.bind(*residuals, *nonzero, call_jaxpr=split.linear, **params)
+        return compat.with_zeros(results, present_out, call_jaxpr)
+
+    if _HAS_CALL_RULES:
+        return results, present_out, residuals, structured.update([]).unflatten(), push_forward
+    return results, present_out, residuals, push_forward
+
+
+optimized_p = CallPrimitive("optimized")
+keep_p = CallPrimitive("keep")
+teach_interpreters([optimized_p, keep_p])

@@ -1,0 +1,76 @@
+"""Lowers a jaxpr in the place of a call, and takes back what was emitted if that fails."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from jax.extend.mlir import ir
+from jax.interpreters import mlir
+
+from jaxshape.compat import ClosedJaxpr, Primitive
+from jaxshape.compat.devices import Machine, device_count, layout_in_module
+from jaxshape.compat.jaxprs import with_types_of
+
+
+def register_lowering(primitive: Primitive, lower: Callable[..., Any], **settings: Any) -> None:
+    if "shard_map_collective_rule" in mlir.register_lowering.__code__.co_varnames:
+        settings["shard_map_collective_rule"] = lambda *_, **__: None
+    mlir.register_lowering(primitive, lower, **settings)
+
+
+def machine_of(ctx: Any, operands: Sequence[Any]) -> Machine:
+    """What the call with this lowering context is being lowered for."""
+    module = ctx.module_context
+    devices = device_count(module.axis_context)
+    layout = layout_in_module(operands, ctx.avals_out) if devices > 1 else None
+    return Machine(tuple(ctx.platforms or module.platforms), devices, layout)
+
+
+def lower_in_place(ctx: Any, closed: ClosedJaxpr, operands: Sequence[Any], is_rewritten: bool) -> Any:
+    """The results of the jaxpr. It gets no function of its own, so the original gives the module of `jax.jit`."""
+    module = ctx.module_context
+    with contextlib.ExitStack() as stack:
+        if is_rewritten:
+            stack.enter_context(_all_or_nothing(module))
+            module = module.replace(lowering_cache={}, cached_primitive_lowerings={})  # they would keep what is erased
+            # Rules may bring in an operation, such as `argmin`, that JAX lowers by tracing more code.
+            stack.enter_context(with_types_of(closed))
+        constants = [
+            mlir.ir_constant(value, const_lowering=ctx.const_lowering, aval=variable.aval)
+            for value, variable in zip(closed.consts, closed.jaxpr.constvars, strict=True)
+        ]
+        results, tokens = mlir.jaxpr_subcomp(
+            module,
+            closed.jaxpr,
+            ctx.name_stack,
+            ctx.tokens_in,
+            constants,
+            *operands,
+            dim_var_values=ctx.dim_var_values,
+            const_lowering=ctx.const_lowering,
+            outer_traceback=ctx.traceback,
+        )
+    ctx.set_tokens_out(tokens)
+    return results
+
+
+@contextlib.contextmanager
+def _all_or_nothing(module: Any) -> Iterator[None]:
+    """Erases the operations and functions that are emitted inside, if that fails or if they are not valid.
+
+    JAX verifies a module only once it is whole, which is too late to lower the original instead.
+    """
+    block, functions = ir.InsertionPoint.current.block, module.module.body
+    old_operations, old_functions = len(block.operations), set(functions.operations)
+    new_operations = lambda: list(block.operations)[old_operations:]
+    new_functions = lambda: [x for x in functions.operations if x not in old_functions]
+    try:
+        yield
+        for operation in (*new_operations(), *new_functions()):
+            operation.verify()
+    except Exception:
+        for operation in reversed(new_operations()):
+            operation.erase()
+        for function in new_functions():
+            module.symbol_table.erase(function)
+        raise

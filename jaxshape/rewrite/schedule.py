@@ -1,0 +1,97 @@
+"""The built-in rules of each stage, in the order in which they are tried.
+
+A rule that is not listed here runs in the stage that it declares, after those that are. So a rule needs a line
+here only if its place matters. Rules on nodes always settle before a rule on the whole graph gets a turn.
+"""
+
+import functools
+import importlib
+import pkgutil
+from collections.abc import Iterator
+
+from jaxshape.rewrite.errors import OptimizationError
+from jaxshape.rewrite.rule import Rule, Stage
+
+_PACKAGES = ("jaxshape.rules", "jaxshape.backends.cpu", "jaxshape.memory")
+
+_ORDER: dict[Stage, str] = {
+    # Reads the equations as they were traced, before any were merged or dropped.
+    "traced": "roll_python_loop",
+    # Dissolves calls, and cleans up after rolling.
+    "first": "absorb_inner_optimize choose_platform_branch add_written_entry join_rows_at_once",
+    # Must see the program as it was written, or makes it smaller for all that follows.
+    "early": """
+        expand_squared_distances column_sums_from_row_sums search_without_bisection name_pool update_rows_for_rotation
+        solve_by_structure open_cholesky_solve determinant_by_structure divide_by_diagonal drop_settled_select
+        mask_factors select_after_product drop_unused_branches hoist_from_branches drop_unused_carries
+        drop_unchanged_carries inline_single_step settle_counters count_trips hoist_invariant_work sink_patterns
+        pack_carries stack_factors_of_residuals
+    """,
+    # Algebra, and motion out of loops.
+    "main": """
+        merge_broadcasts compute_before_broadcast multiply_before_broadcast reduce_before_broadcast
+        multiply_for_sum_of_copies transpose_before_broadcast slice_before_broadcast reshape_into_broadcast
+        fold_constants fold_empty_arrays
+        factor_matrix_product
+        drop_empty_operands flatten_joins broadcast_for_join_of_copies cancel_slice_of_join cancel_split_of_join
+        slice_for_split cancel_join_of_slices cancel_slice_of_stack cancel_stack_and_unstack
+        merge_reshapes merge_transposes merge_reversals drop_sum_of_one
+        merge_slices fix_dynamic_slice fix_single_gather cancel_slice_of_pad crop_for_pad merge_pads
+        select_used_ranks invert_permutation
+        convolve_by_axes triangle_product_as_running_sum
+        apply_factors_in_loop sum_before_linear_map reorder_contractions
+        mask_finished_examples select_written_entry write_marked_row write_single_window read_single_window
+        carry_live_rows stack_written_rows add_written_entry multiply_before_scatter
+        solve_for_inverse factor_once solve_batch_at_once invert_once solve_by_structure cholesky_of_diagonal
+        cholesky_of_blocks solve_for_thin_factor
+        drop_settled_select batch_before_loop split_joined_product batch_after_loop drop_unused_branches
+        drop_unused_carries drop_unchanged_carries inline_single_step settle_counters hoist_invariant_work sink_patterns
+        stack_factors_of_residuals contract_after_loop
+        narrow_to_used_rows
+        compute_used_entries pick_diagonal_for_trace
+    """,
+    # Forms for one backend, which would hide structure from "main".
+    "lowering": """
+        split_short_axis integer_product_in_fast_type complex_product_as_real reduce_wide_rows reduce_many_points
+        combine_few_rows run_along_rows scatter_as_gather scatter_whole_rows store_stencil_steps
+        top_k_by_keys keep_top_k_partial argmax_by_two_reductions sort_short_axis sort_by_counting
+        sort_floats_as_integers sort_packed_keys
+        convolve_by_fft convolve_by_shifts kernel_gradient_by_sums pool_extremes_by_shifts pool_sums_by_shifts
+        pool_gradient_by_gathering
+        read_before_writing
+        invert_by_structure share_factors_with_transpose unroll_lu unroll_cholesky unroll_solve unroll_product
+        invert_for_wide_solve substitute_from_right
+        drop_settled_select unroll_convolutions
+        share_kernel_between_rows
+    """,
+    # Depends on the final graph, or would be undone by an earlier rule.
+    "last": """
+        fold_counted_constants scale_after_sum multiply_vector_untransposed multiply_thin_untransposed
+        merge_dynamic_slices keep_write_out_of_read put_channels_last store_gates hoist_stored_patterns chunk_fallback
+        tile_for_cache
+    """,
+}
+
+
+@functools.cache
+def rules_of(stage: Stage) -> tuple[Rule, ...]:
+    """The built-in rules that run in a stage, in order."""
+    rules, listed = {rule.name: rule for rule in builtin_rules()}, " ".join(_ORDER.values()).split()
+    others = [rule for name, rule in rules.items() if stage in rule.stages and name not in listed]
+    return (*(rules[name] for name in _ORDER[stage].split()), *others)
+
+
+@functools.cache
+def builtin_rules() -> tuple[Rule, ...]:
+    """Every rule that is declared in the package, by name."""
+    try:
+        return tuple(sorted(_declared_rules(), key=lambda rule: rule.name))
+    except Exception as error:  # a rule may name a primitive that this JAX lacks
+        raise OptimizationError(f"its rules cannot be loaded: {type(error).__name__}: {error}") from error
+
+
+def _declared_rules() -> Iterator[Rule]:
+    for name in _PACKAGES:
+        for found in pkgutil.walk_packages(importlib.import_module(name).__path__, f"{name}."):
+            members = vars(importlib.import_module(found.name)).values()
+            yield from (x for x in members if isinstance(x, Rule) and x.function.__module__ == found.name)

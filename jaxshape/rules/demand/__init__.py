@@ -1,0 +1,1 @@
+"""Computes only the part of a value that its readers use."""

@@ -1,0 +1,111 @@
+"""Orders the reads of a carried buffer before its write, by leaving the write to the start of the next step."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jax import lax
+
+from jaxshape.analysis.offsets import nearest_start
+from jaxshape.ir.graph import Node
+from jaxshape.rewrite.rule import rule
+from jaxshape.rules.in_place import windows
+from jaxshape.rules.in_place.copies import is_copied, written_carries
+from jaxshape.rules.in_place.windows import Window, all_of, read, write
+from jaxshape.rules.loops.loop import LOOPS, Loop, on_loop
+
+
+def _can_look_through(reader: Node, change: Node) -> bool:
+    """Whether a read gives either all that a write wrote or none of it."""
+    if reader.primitive is not lax.dynamic_slice_p or change.primitive is not lax.dynamic_update_slice_p:
+        return False
+    ours, theirs = Window.of(reader), Window.of(change)
+    if ours.sizes != theirs.sizes:
+        return False
+    return all(ours.sizes[axis] == 1 or ours.starts[axis] is theirs.starts[axis] for axis in ours.axes)
+
+
+def _look_through(loop: Loop, reader: Node, buffer: Any, changes: list[Node]) -> Any:
+    """What a read would give after some writes that are not made yet."""
+    corner = lambda starts, axis: nearest_start(loop.view(starts[axis]), buffer.shape[axis] - 1)
+    ours = Window.of(reader)
+    value = read(buffer, [loop.view(start) for start in ours.starts], ours.sizes)
+    for change in changes:
+        theirs = change.inputs[2:]
+        is_hit = [corner(ours.starts, x) == corner(theirs, x) for x in ours.axes if ours.starts[x] is not theirs[x]]
+        value = jnp.where(all_of(is_hit), loop.view(change.inputs[1]), value)
+    return value
+
+
+def _pending(change: Any, start: Any) -> list[tuple[Any, Any]]:
+    """The operands of a write, each after a first value with which the write changes nothing."""
+    if change.primitive is lax.dynamic_update_slice_p:
+        _, update, *starts = change.inputs
+        return [(lax.slice(start, [0] * start.ndim, update.shape), update), *((jnp.zeros_like(x), x) for x in starts)]
+    indices, updates = windows.droppable_indices(change), change.inputs[2]
+    return [(jnp.full_like(indices, -1), indices), (jnp.zeros_like(updates), updates)]
+
+
+def _apply(change: Node, buffer: Any, operands: list[Any]) -> Any:
+    if change.primitive is lax.dynamic_update_slice_p:
+        return write(buffer, operands[0], operands[1:])
+    return windows.scatter_dropping(change, buffer, *operands)
+
+
+def _defer(loop: Loop, carry: Node, writes: list[Node], readers: dict[Node, list[Node]]) -> list[Any]:
+    current = lagging = loop.carried(loop.init[carry])
+    waiting = {}
+    for change in writes:
+        pairs = _pending(loop.view(change), loop.init[carry])
+        waiting[change] = [loop.carried(first) for first, _ in pairs]
+        for operand, (_, value) in zip(waiting[change], pairs, strict=True):
+            loop.advance(operand, value)
+        current = _apply(change, current, waiting[change])
+    loop.replace(carry, current)
+    loop.advance(lagging, current)
+    for reader, changes in readers.items():
+        loop.replace(reader, _look_through(loop, reader, current, changes))
+
+    parts = [lagging.node, *(operand.node for operands in waiting.values() for operand in operands)]
+    final, stacked = loop.run([*(x for x in loop.used_carries if x is not carry), *parts], loop.used_ys)
+    final[carry] = final[lagging.node]
+    for change, operands in waiting.items():
+        final[carry] = _apply(change, final[carry], [final[operand.node] for operand in operands])
+    return loop.results(final, stacked)
+
+
+def _exchange(order: Any) -> Any:
+    return lambda b, at: lax.scan(lambda b, i: (new := b.at[i].set(1), order(b, new)[i + 1] + new[i + 2]), b, at)
+
+
+@rule(
+    LOOPS,
+    family="in_place",
+    numerics="exact",
+    platforms=["cpu"],
+    fires=(_exchange(lambda old, new: old), "f32[2048]", "i32[32]"),
+    skips=(_exchange(lambda old, new: new), "f32[2048]", "i32[32]"),
+)
+@on_loop
+def read_before_writing(loop: Loop) -> Any:
+    """Each step makes the write of the step before, and then reads. No read is left to see an overwritten buffer.
+
+    A test that reads the buffer first moves to the end of the step before, where it is a read like any other.
+    """
+    objection = None
+    for carry, writes in written_carries(loop).items() if loop.has_static_shapes and not loop.is_batched else ():
+        if not is_copied(loop, carry, writes):
+            continue
+        readers = {x: writes[: i + 1] for i, new in enumerate(writes) for x in loop.users[new] if x not in writes}
+        tested = {x: writes for x in loop.testing if carry in x.inputs}
+        is_handed_on = sum(node in writes for node in loop.returned) > 1
+        can_wait = all(_can_look_through(x, change) for x, changes in (readers | tested).items() for change in changes)
+        if is_handed_on or not can_wait:
+            objection = "a carried buffer is copied at each step: it is needed both before and after its update"
+        elif tested:
+            passed = loop.carried(loop.first_test())
+            loop.advance(passed, loop.next_test())
+            loop.test = passed.node
+            return loop.rebuilt()
+        else:
+            return _defer(loop, carry, writes, readers)
+    return objection

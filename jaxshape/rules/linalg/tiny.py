@@ -1,0 +1,141 @@
+"""On CPU, each matrix of a stack is one call of a library kernel. For tiny ones the call is all the cost."""
+
+import functools
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.scipy.linalg import solve_triangular
+
+from jaxshape.analysis.sizes import Shape, is_static
+from jaxshape.analysis.solves import Solve, solve_factored
+from jaxshape.analysis.structure import product_places, viewed
+from jaxshape.backends.cost import FUSED, SLOW
+from jaxshape.backends.crossovers import crossovers_for
+from jaxshape.backends.kernels.windows import isolated, stored
+from jaxshape.ir.properties import ELEMENTWISE
+from jaxshape.rewrite.context import Context
+from jaxshape.rewrite.rule import rule
+from jaxshape.rewrite.values import Operation, Value
+from jaxshape.rules.linalg import unrolled
+from jaxshape.rules.linalg.arrays import spread
+from jaxshape.rules.linalg.solve_rule import solve_rule
+
+# For each order, the fewest matrices for which the gain is worth the time to compile the unrolled code.
+_LU = {1: 256, 2: 256, 3: 256, 4: 512, 5: 4096, 6: 16384}
+_CHOLESKY = {1: 256, 2: 256, 3: 256, 4: 256, 5: 1024, 6: 8192}
+_SUBSTITUTION = {1: 256, 2: 256, 3: 256, 4: 256, 5: 512, 6: 512, 7: 1024, 8: 1024}
+_WIDEST = {1: 8, 2: 8, 3: 8, 4: 8, 5: 2, 6: 1, 7: 1, 8: 1}  # right-hand sides
+_PRODUCTS_FROM = 256
+_LARGEST_SIDE = 8
+_NATIVE_TERMS = 3  # XLA has a kernel of its own for such short products
+_VECTOR_TERMS = 7  # with more, its own loop for real matrices times vectors is as fast
+_CHEAP_READS = 4  # computing an operand's entries so often costs less than storing them
+
+tiny_rule = functools.partial(rule, stage="lowering", platforms=["cpu"])
+
+
+def _pays(fewest: Mapping[int, int], batch: Shape, order: Any, dtype: Any, context: Context) -> bool:
+    is_known = is_static([*batch, order]) and dtype in (np.float32, np.float64)
+    return is_known and not context.is_partitioned and math.prod(batch) >= fewest.get(order, math.inf)
+
+
+@tiny_rule(
+    lax.linalg.lu_p,
+    family="linalg",
+    fires=(lambda a: jnp.linalg.slogdet(a + 9 * jnp.eye(3)), "f32[256, 3, 3]"),
+    skips=(jnp.linalg.slogdet, "f32[8, 3, 3]"),
+)
+def unroll_lu(operation: Operation) -> Any:
+    """Many tiny LU factorizations are elementwise code, with the same partial pivoting."""
+    (matrix,) = operation.inputs
+    *batch, rows, columns = matrix.shape
+    pays = rows == columns and _pays(_LU, batch, rows, matrix.dtype, operation.context)
+    if pays and rows <= crossovers_for("cpu")["unrolled_lu_order"]:
+        return unrolled.lu(matrix)
+
+
+@tiny_rule(
+    lax.linalg.cholesky_p,
+    family="linalg",
+    fires=(lambda a: jnp.linalg.cholesky(a + 9 * jnp.eye(3)), "f32[256, 3, 3]"),
+    skips=(jnp.linalg.cholesky, "f32[256, 16, 16]"),
+)
+def unroll_cholesky(root: Value) -> Any:
+    """Many tiny Cholesky factorizations are elementwise code."""
+    if _pays(_CHOLESKY, root.shape[:-2], root.shape[-1], root.dtype, root.context):
+        return unrolled.cholesky(root.inputs[0])
+
+
+@solve_rule(
+    family="linalg",
+    platforms=["cpu"],
+    fires=(lambda a, b: solve_triangular(a + 9 * jnp.eye(3), b), "f32[256, 3, 3]", "f32[256, 3, 2]"),
+    skips=(solve_triangular, "f32[256, 3, 3]", "f32[256, 3, 64]"),
+)
+def unroll_solve(solve: Solve, operation: Value | Operation) -> Any:
+    """Many tiny substitutions are elementwise code."""
+    if not _pays(_SUBSTITUTION, solve.batch_shape, solve.order, solve.rhs.dtype, operation.context):
+        return None
+    if not is_static(solve.width) or not 0 < solve.width <= _WIDEST[solve.order]:
+        return None
+    if triangle := solve.triangle:
+        return solve.by(lambda b: unrolled.substitute(solve.matrix, b, triangle, solve.is_transposed))
+    (_, lu, permutation), steps = solve.factors, (unrolled.permute_rows, unrolled.substitute)
+    if lu.producer.primitive is lax.linalg.lu_p:
+        return "the factorization is left to LAPACK, and takes most of the time"
+    return solve.by(lambda b: solve_factored(lu, permutation, b, solve.is_transposed, *steps))
+
+
+def _meets_slow_function(product: Value) -> bool:
+    """Behind `isolated`, such a function loses more than the product gains."""
+    return any(user.primitive in SLOW for user in product.users_within(FUSED))
+
+
+@tiny_rule(
+    lax.dot_general_p,
+    family="linalg",
+    fires=(jnp.matmul, "f32[256, 4, 4]", "f32[256, 4, 4]"),
+    skips=(jnp.matmul, "f32[256, 4, 32]", "f32[256, 32, 4]"),
+)
+def unroll_product(product: Value) -> Any:
+    """Many tiny matrix products, or many points times one tiny matrix, are a short sum of elementwise products."""
+    (inner, batch), operands = product.dimension_numbers, product.inputs
+    if product.dtype.itemsize < 4 or any(x.dtype != product.dtype or not is_static(x.shape) for x in operands):
+        return None
+    lengths, limits = [operands[0].shape[axis] for axis in inner[0]], crossovers_for("cpu")
+    count, terms = math.prod(product.shape[: len(batch[0])]), math.prod(lengths)
+    rows, columns = (x.size // max(count * terms, 1) for x in operands)
+    is_stack = count >= _PRODUCTS_FROM and max(rows, columns) <= _LARGEST_SIDE
+    widest = 4 if terms.bit_count() == 1 else limits["point_product_columns"]  # XLA is slowest at odd lengths
+    is_narrow = terms / 2 - 1 <= columns <= widest
+    is_points = is_narrow and count * rows >= limits["point_product_min_rows"]
+    if not 1 < terms <= _LARGEST_SIDE or not (is_stack or is_points) or product.context.is_partitioned:
+        return None
+    if product.dtype.kind in "iu" and min(rows, columns) == 1:
+        return "XLA's own loop multiplies integers by a vector as fast"
+    is_native = min(rows, columns) > 1 and terms <= _NATIVE_TERMS and product.dtype.kind != "c"
+    is_native = is_native and (limits["fast_native_products"] or (is_stack and _meets_slow_function(product)))
+    longest = limits["real_stack_terms"] if min(rows, columns) > 1 else _VECTOR_TERMS
+    if is_native or (is_stack and product.dtype.kind == "f" and terms > longest):
+        return "this version of XLA has a fast kernel for products of this size"
+    if is_stack:
+        is_costly = lambda x, reads: reads > _CHEAP_READS and viewed(x.node)[0].primitive in ELEMENTWISE
+        operands = [isolated(x) if is_costly(x, n) else x for x, n in zip(operands, (columns, rows), strict=True)]
+    else:
+        operands[1] = stored(operands[1])  # or the loop gathers its entries one by one
+
+    def factor(side: int, index: tuple[int, ...]) -> Any:
+        x = operands[side]
+        for axis, at in zip(inner[side], index, strict=True):
+            x = lax.slice_in_dim(x, at, at + 1, axis=axis)
+        return spread(x, product_places(product.node, side), product.shape)
+
+    total = functools.reduce(lax.add, (factor(0, index) * factor(1, index) for index in np.ndindex(*lengths)))
+    # Fused into a reduction the sum is not vectorized, and points may be read many times, as in all their pairs.
+    if not is_stack and limits["keeps_barriers"]:
+        return lax.optimization_barrier(total)
+    return total if is_stack and not product.users else isolated(total)

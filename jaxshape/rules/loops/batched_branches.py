@@ -1,0 +1,101 @@
+"""`vmap` turns a `cond` into selects, and gives each example its own copy of the operands that all share."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxshape.analysis.constants import uniform_value
+from jaxshape.analysis.sizes import is_static
+from jaxshape.analysis.structure import varying_axes, viewed
+from jaxshape.rewrite.rule import rule
+from jaxshape.rewrite.values import Value
+from jaxshape.rules.loops.products import as_product
+
+
+def _routed(w: Any, x: Any) -> Any:
+    return lax.cond(x[0] > 0, lambda: x @ w, lambda: x)
+
+
+@rule(
+    lax.select_n_p,
+    family="loops",
+    numerics="exact",
+    gain="none",
+    fires=(jax.vmap(_routed, (None, 0)), "f32[3, 3]", "f32[4, 3]"),
+    skips=(lambda x: jnp.where(x > 0, x, -x), "f32[4]"),
+)
+def drop_settled_select(x: Value) -> Any:
+    """A choice that is known, or between equal values, is none. It would hide that they are copies of one array."""
+    which, *cases = x.inputs
+    if all(case is cases[0] for case in cases):
+        return cases[0]
+    if (choice := uniform_value(which)) is not None and 0 <= choice < len(cases):
+        return cases[int(choice)]
+
+
+def _per_example(select: Value) -> tuple[Value, list[int]] | None:
+    """What a select goes by, without its copies, and the axes along which that varies."""
+    which, places = viewed(select.node.inputs[0])
+    if not places or not is_static(select.shape) or not select.size:
+        return None
+    return select.view(which).reshape([which.shape[axis] for axis in places]), list(places.values())
+
+
+def _along(x: Any, indices: list[int], like: Any, its_indices: list[int]) -> Any:
+    """`x` broadcast to the shape of `like`, by the names of their axes."""
+    places = [its_indices.index(index) for index in indices]
+    order = sorted(range(len(places)), key=places.__getitem__)
+    return lax.broadcast_in_dim(lax.transpose(x, order), like.shape, sorted(places))
+
+
+@rule(
+    lax.select_n_p,
+    family="loops",
+    gain="none",
+    fires=(jax.grad(lambda w, xs: jax.vmap(_routed, (None, 0))(w, xs).sum()), "f32[8, 8]", "f32[4, 8]"),
+    skips=(lambda p, x: jnp.where(p[:, None], x @ x.T, 0), "bool[8]", "f32[8, 2]"),
+)
+def mask_factors(x: Value) -> Any:
+    """To zero some examples' outer products is to zero both their factors. The sum over examples is then a product."""
+    kept = [index for index, case in enumerate(x.inputs[1:]) if uniform_value(case) != 0]
+    term = x.inputs[1 + kept[0]] if len(kept) == 1 else None
+    product = as_product(term.node) if term is not None and term.uses == 1 else None
+    if not product or not (found := _per_example(x)) or not all(is_static(y.shape) for y in product.factors):
+        return None
+    examples = [product.result[axis] for axis in found[1]]
+    is_larger = x.size > 2 * sum(factor.size for factor in product.factors)
+    if is_larger and all(set(examples) <= set(indices) for indices in product.indices):
+        is_kept = found[0].astype(int) == kept[0]
+        pairs = zip(map(x.view, product.factors), product.indices, strict=True)
+        return product.of([jnp.where(_along(is_kept, examples, y, indices), y, 0) for y, indices in pairs])
+
+
+def _chosen_weights(p: Any, x: Any, a: Any, b: Any) -> Any:
+    return x @ jnp.where(p, a, b)
+
+
+@rule(
+    lax.dot_general_p,
+    family="loops",
+    gain="estimated",
+    fires=(jax.vmap(_chosen_weights, (0, 0, None, None)), "bool[64]", "f32[64, 32]", "f32[32, 32]", "f32[32, 32]"),
+    skips=(jax.vmap(_chosen_weights), "bool[4]", "f32[4, 8]", "f32[4, 8, 8]", "f32[4, 8, 8]"),
+)
+def select_after_product(x: Value) -> Any:
+    """Where each example picks one of a few shared matrices, all are applied to the batch, and the result is picked."""
+    for side, select in enumerate(x.inputs):
+        found = _per_example(select) if select.primitive is lax.select_n_p else None
+        if not found or not (product := as_product(x.node)):
+            continue
+        (which, axes), cases = found, select.inputs[1:]
+        is_shared = all(varying_axes(case).isdisjoint(axes) for case in cases)
+        if set(axes) <= set(x.dimension_numbers[1][side]) and is_shared:
+            examples = [product.indices[side][axis] for axis in axes]
+            shared = [index for index in product.indices[side] if index not in examples]
+            first = tuple(0 if axis in axes else slice(None) for axis in range(select.ndim))
+            order, other = 1 - 2 * side, 1 - side
+            factor, indices = x.view(product.factors[other]), [shared, product.indices[other]][::order]
+            results = [product.of([case[first], factor][::order], indices) for case in cases]
+            return lax.select_n(_along(which, examples, x, product.result), *results)

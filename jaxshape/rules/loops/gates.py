@@ -1,0 +1,71 @@
+"""The gates of a recurrent cell: parts of one array, each of which goes through a slow function.
+
+XLA's CPU backend fuses this step's slice of a stacked input into them, and then does not vectorize the kernel.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxshape.backends.cost import SLOW
+from jaxshape.backends.kernels.windows import stored
+from jaxshape.ir.export import bind
+from jaxshape.ir.graph import Node, ancestors, result_p
+from jaxshape.ir.properties import ELEMENTWISE, is_plain_reshape
+from jaxshape.rewrite.rule import rule
+from jaxshape.rules.loops.loop import LOOPS, Loop, on_loop
+
+_MIN_ELEMENTS = 256  # fewer gain less than a kernel costs
+
+
+def _gated(xs: Any) -> Any:
+    def step(h: Any, x: Any) -> Any:
+        gate, new = jnp.split(x, 2, -1)
+        return jax.nn.sigmoid(gate) * h + jnp.tanh(new), None
+
+    return lax.scan(step, jnp.split(xs[0], 2, -1)[0], xs)[0]
+
+
+@rule(
+    LOOPS,
+    family="loops",
+    numerics="exact",
+    platforms=["cpu"],
+    fires=(_gated, "f32[8, 4, 64]"),
+    skips=(_gated, "f32[8, 4, 8]"),
+)
+@on_loop
+def store_gates(loop: Loop) -> Any:
+    """An array that is made from this step's inputs is stored before it is cut into gates."""
+    if not loop.has_static_shapes or loop.context.is_partitioned:
+        return None
+    slow = [node for node in loop.nodes if node.primitive in SLOW]
+    is_on_the_way = lambda node: node.primitive in ELEMENTWISE or node.primitive is result_p or _is_cut(node)
+    cuts = {node for node in ancestors(slow, lambda node: not is_on_the_way(node)) if _is_cut(node)}
+    wholes = _with_stacked_input(loop)
+    has_parts = lambda x: sum(len(user.avals) for user in loop.users[x] if user in cuts) > 1
+    chosen = [x for x in wholes if x.size >= _MIN_ELEMENTS and has_parts(x)]
+    if not chosen:
+        return None
+    for cut in (user for x in chosen for user in loop.users[x] if user in cuts):
+        parts = bind(cut, [stored(loop.view(cut.inputs[0]))])
+        for part in loop.users[cut] if cut.has_results else [cut]:
+            loop.replace(part, parts[part.index] if cut.has_results else parts)
+    return loop.rebuilt()
+
+
+def _is_cut(node: Node) -> bool:
+    """Whether it takes parts of the last axis."""
+    return node.primitive in (lax.split_p, lax.slice_p) and node.avals[0].shape[-1:] != node.inputs[0].shape[-1:]
+
+
+def _with_stacked_input(loop: Loop) -> dict[Node, None]:
+    """The values into which XLA fuses the reading of one step from a stack."""
+    found = dict.fromkeys(loop.xs)
+    for node in loop.nodes:
+        is_fused = node.primitive in ELEMENTWISE or is_plain_reshape(node)
+        if node.primitive is lax.dynamic_slice_p or (is_fused and any(x in found for x in node.inputs)):
+            found[node] = None
+    return found

@@ -1,0 +1,126 @@
+"""Work that is the same at every step runs once, but masks and copies stand where rules can see what they are."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxshape.analysis.cached import analysis
+from jaxshape.analysis.constants import uniform_value
+from jaxshape.analysis.speculation import obstacle
+from jaxshape.ir.graph import Node, ancestors, constant_p
+from jaxshape.ir.properties import VIEWS, named
+from jaxshape.rewrite.rule import rule
+from jaxshape.rules.loops.loop import LOOPS, Loop, on_loop
+
+MASKING = named("add and convert_element_type eq ge gt le lt mul ne neg not or select_n sub")
+_NEED_STORED_OPERANDS = named("dot_general conv_general_dilated triangular_solve custom_linear_solve")
+
+
+@analysis
+def _is_pattern(node: Node) -> bool:
+    """Whether a matrix is made of an `iota` and of smaller arrays by cheap steps, like `eye`, `diag` or `one_hot`."""
+    if node.primitive is lax.iota_p:
+        return node.ndim > 1
+    if node.primitive in VIEWS:
+        return _is_pattern(node.inputs[0])
+    if node.primitive in MASKING and any(map(_is_pattern, node.inputs)):
+        return all(_is_spread(x) or x.shape != node.shape for x in node.inputs)
+    return False
+
+
+def _is_spread(node: Node) -> bool:
+    """Whether a value shows a structure that would be lost if it were stored."""
+    return node.primitive is lax.broadcast_in_dim_p or uniform_value(node) is not None or _is_pattern(node)
+
+
+def is_worth_hoisting(node: Node) -> bool:
+    return node.primitive not in (*VIEWS, constant_p, lax.iota_p) and not node.has_results and not _is_spread(node)
+
+
+def _hoist(loop: Loop, is_wanted: Callable[[Node], bool]) -> Any:
+    may_fail_early = loop.surely_runs and not loop.effects
+    stays, reason = set(loop.varying), None
+    changing = loop.descendants([*loop.init, *loop.xs])
+    for node in loop.nodes:
+        if node not in changing and (why := obstacle(node)) and not (may_fail_early and node.is_pure):
+            loop.context.decline(node.origin, reason := f"{node.operation[0]} stays in the loop: {why}")
+            stays.add(node)
+    stays = loop.descendants(stays) if reason else stays
+    wanted = [node for node in loop.nodes if node not in stays and is_wanted(node)]
+    if not wanted:
+        return None
+    values = loop.evaluate(ancestors(wanted, loop.is_input), loop.consts)
+    for node in wanted:
+        loop.replace(node, loop.constant(values[node]))
+    return loop.rebuilt()
+
+
+def _power(scale: Callable[[Any], Any]) -> Callable[..., Any]:
+    return lambda a, x, n: lax.fori_loop(0, n, lambda _, x: scale(a) @ x, x)
+
+
+_POWER_ARGUMENTS = "f32[3, 3]", "f32[3]", "i32[]"
+
+
+@rule(
+    LOOPS,
+    family="loops",
+    numerics="exact",
+    gain="none",
+    fires=(_power(jnp.tanh), *_POWER_ARGUMENTS),
+    skips=(_power(lambda a: jax.pure_callback(jnp.flip, a, a)), *_POWER_ARGUMENTS),
+)
+@on_loop
+def hoist_invariant_work(loop: Loop) -> Any:
+    """What no step changes runs before the loop. If the loop may not run at all, it has to be speculatable."""
+    return _hoist(loop, is_worth_hoisting)
+
+
+def _scaled_by(matrix: Callable[[Any], Any]) -> Callable[..., Any]:
+    def program(d: Any, x: Any) -> Any:
+        stored = matrix(d)
+        return lax.scan(lambda x, _: (stored @ x, None), x, length=3)[0]
+
+    return program
+
+
+@rule(
+    LOOPS,
+    family="loops",
+    numerics="exact",
+    gain="none",
+    fires=(_scaled_by(jnp.diag), "f32[3]", "f32[3]"),
+    skips=(_scaled_by(jnp.sin), "f32[3, 3]", "f32[3]"),
+)
+@on_loop
+def sink_patterns(loop: Loop) -> Any:
+    """Literals, broadcasts and masks such as `eye` are made inside the loop, where its rules can see through them."""
+    sunk = {const: value.node for const, value in loop.consts.items() if _is_spread(value.node)}
+    nodes = ancestors(sunk.values(), lambda node: not _is_spread(node))
+    leaves = dict.fromkeys(operand for node in nodes for operand in node.inputs if not _is_spread(operand))
+    inside = loop.evaluate(nodes, {x: loop.constant(loop.view(x)) for x in leaves})
+    for const, node in sunk.items():
+        loop.replace(const, inside[node])
+    return loop.rebuilt() if sunk else None
+
+
+@rule(
+    LOOPS,
+    family="loops",
+    numerics="exact",
+    gain="none",
+    fires=(_scaled_by(lambda d: jnp.tri(len(d))), "f32[40]", "f32[40]"),
+    skips=(_scaled_by(jnp.sin), "f32[3, 3]", "f32[3]"),
+)
+@on_loop
+def hoist_stored_patterns(loop: Loop) -> Any:
+    """A mask that no rule dissolved, and that a product needs in memory, is stored once.
+
+    This undoes `sink_patterns`. XLA does the same for a CPU, but a backend need not.
+    """
+    if loop.context.options.memory_limit is None:
+        is_stored = lambda node: any(user.primitive in _NEED_STORED_OPERANDS for user in loop.users[node])
+        return _hoist(loop, lambda node: _is_pattern(node) and is_stored(node))

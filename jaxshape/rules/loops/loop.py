@@ -1,0 +1,246 @@
+"""A `scan` or a `while`, opened so that a rule can change it and run it again."""
+
+import functools
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import jax
+from jax import lax
+
+from jaxshape import compat
+from jaxshape.analysis.sizes import is_static, known_positive
+from jaxshape.compat.loops import scan_layout, scan_layout_params, split_while_inputs
+from jaxshape.ir.builder import Builder, body_graph, remember_body
+from jaxshape.ir.export import interpret, to_jaxpr
+from jaxshape.ir.graph import Graph, Node, ancestors
+from jaxshape.rewrite.context import Context
+from jaxshape.rewrite.values import Operation, View
+
+LOOPS = (lax.scan_p, lax.while_p)
+
+Values = dict[Node, Any]
+
+
+class Loop:
+    """Nodes belong to the body, and values to the graph around it. Each input of the body has a role:
+
+    `consts` hold one value throughout, `xs` hold one slice of a value at each step, and a carry starts at its `init`
+    and goes on as its `next`. A `while` has no `xs` and no `ys`, and a `test` on the same carries.
+    """
+
+    def __init__(self, operation: Operation) -> None:
+        self.operation, self.view = operation, operation.view
+        self.length: Any = operation.params.get("length")
+        self.reverse: bool = operation.params.get("reverse", False)
+        self.test: Node | None = None
+        self._replaced: dict[Node, Node] = {}
+        body = self._open_scan() if operation.primitive is lax.scan_p else self._open_while()
+        self.carries = list(self.init)  # as they were opened, like `ys`: one for each result of the operation
+        self.next = dict(zip(self.carries, body.outputs, strict=False))
+        self.ys = list(body.outputs[len(self.carries) :])
+        self.effects = [node for node in body.nodes if node.effects]
+        used = operation.used
+        self.used_carries = [x for x, is_used in zip(self.carries, used, strict=False) if is_used]
+        self.used_ys = [y for y, is_used in zip(self.ys, used[len(self.carries) :], strict=True) if is_used]
+        self.testing = ancestors(self.tests, self.is_input)  # the nodes of the test, as it was opened
+        self.nodes = [*body.nodes, *(node for node in self.testing if node not in body.uses)]
+
+    def _open_scan(self) -> Graph:
+        body, layout = body_graph(self.operation.jaxpr), scan_layout(self.operation.params)
+        groups = zip(layout.split_inputs(body.inputs), layout.split_inputs(self.operation.inputs), strict=True)
+        self.consts, self.init, self.xs = (dict(zip(*group, strict=True)) for group in groups)
+        return body
+
+    def _open_while(self) -> Graph:
+        body, condition = body_graph(self.operation.body_jaxpr), body_graph(self.operation.cond_jaxpr)
+        tested, read, init = split_while_inputs(self.operation.params, self.operation.inputs)
+        self.consts = dict(zip([*condition.inputs[: len(tested)], *body.inputs], [*tested, *read], strict=False))
+        self.init, self.xs = dict(zip(body.inputs[len(read) :], init, strict=True)), {}
+        builder, inputs = Builder(), [*condition.inputs[: len(tested)], *self.init]
+        copies = interpret(condition.nodes, dict(zip(condition.inputs, inputs, strict=True)), builder.add)
+        self.test = copies[condition.outputs[0]]
+        return body
+
+    @property
+    def context(self) -> Context:
+        return self.operation.context
+
+    @property
+    def tests(self) -> list[Node]:
+        return [] if self.test is None else [self.test]
+
+    @property
+    def is_counted(self) -> bool:
+        """Whether it is a scan of several steps, with every size known."""
+        return self.test is None and is_static(self.length) and self.length > 1 and self.has_static_shapes
+
+    @functools.cached_property
+    def has_static_shapes(self) -> bool:
+        avals = (aval for node in (*self.consts, *self.init, *self.xs, *self.nodes) for aval in node.avals)
+        return all(compat.is_array(aval) and is_static(aval.shape) for aval in avals)
+
+    @property
+    def is_batched(self) -> bool:
+        """Whether it is a `while` with a test for each example, all of whose carries need the examples' axes."""
+        return self.test is not None and self.test.ndim > 0
+
+    @property
+    def surely_runs(self) -> bool:
+        return self.test is None and known_positive(self.length)
+
+    @functools.cached_property
+    def users(self) -> Mapping[Node, Sequence[Node]]:
+        return Graph((*self.consts, *self.init, *self.xs), tuple(self.nodes), ()).users
+
+    @functools.cached_property
+    def returned(self) -> list[Node]:
+        """What the body, as it was opened, hands on or out."""
+        return [*(self.next[carry] for carry in self.carries), *self.used_ys, *self.tests]
+
+    @functools.cached_property
+    def varying(self) -> set[Node]:
+        """The nodes that may differ from step to step."""
+        return self.descendants([*self.init, *self.xs, *(node for node in self.nodes if not node.is_pure)])
+
+    def descendants(self, sources: Iterable[Node]) -> set[Node]:
+        found = set(sources)
+        for node in self.nodes:
+            if not found.isdisjoint(node.inputs):
+                found.add(node)
+        return found
+
+    def is_input(self, node: Node) -> bool:
+        return node in self.consts or node in self.init or node in self.xs
+
+    def constant(self, value: Any) -> Any:
+        """A value from outside, as the body sees it."""
+        return self._new_input(self.consts, value, jax.typeof(value))
+
+    def scanned(self, value: Any) -> Any:
+        """This step's slice of a value from outside."""
+        return self._new_input(self.xs, value, sliced_type(value))
+
+    def carried(self, init: Any) -> Any:
+        """A new carry, to be given its next value by `advance`."""
+        return self._new_input(self.init, init, jax.typeof(init))
+
+    def _new_input(self, role: dict[Node, Any], value: Any, aval: compat.Aval) -> Any:
+        role[node := Builder().input(aval)] = self.view(self.node_of(value))
+        return self.view(node)
+
+    def node_of(self, value: Any) -> Node:
+        return value if isinstance(value, Node) else self.operation.node_of(value)
+
+    def advance(self, carry: Any, value: Any) -> None:
+        self.next[self.node_of(carry)] = self.node_of(value)
+
+    def replace(self, node: Node, value: Any) -> None:
+        """All that read `node` will read `value`, which may build on other replaced nodes, but not on this one."""
+        self._replaced[node] = self.node_of(value)
+
+    def evaluate(self, nodes: Iterable[Node], given: Mapping[Node, Any]) -> Values:
+        """Does some operations again, on other values."""
+        return interpret(nodes, dict(given), self.operation.redo)
+
+    def first_test(self) -> Any:
+        """Whether a `while` starts."""
+        return self.evaluate(self.testing, self.consts | self.init)[self.tests[0]]
+
+    def next_test(self) -> Any:
+        """Whether a `while` goes on after this step."""
+        following = {x: self.view(self.next.get(x, x)) for x in (*self.consts, *self.carries)}
+        return self.evaluate(self.testing, following)[self.tests[0]]
+
+    def rebuilt(self, final: Values | None = None, stacked: Values | None = None) -> list[Any]:
+        """The results of the changed loop. It need not give those that are known already."""
+        final, stacked = final or {}, stacked or {}
+        carries, ys = self.run(
+            [x for x in self.used_carries if x not in final], [y for y in self.used_ys if y not in stacked]
+        )
+        return self.results(carries | final, ys | stacked)
+
+    def results(self, final: Values, stacked: Values) -> list[Any]:
+        """In the order of the operation's own, with None for some that are not used."""
+        return [*map(final.get, self.carries), *map(stacked.get, self.ys)]
+
+    def needed(self, roots: Iterable[Node], through_carries: bool = True) -> list[Node]:
+        """Operands first, all that some nodes depend on, in this step or also in earlier ones."""
+        order: dict[Node, None] = {}
+        roots = list(roots)
+        for root in roots:  # grows as carries are met
+            pending = [root]
+            while pending:
+                node = pending[-1]
+                operands = [self._replaced[node]] if node in self._replaced else node.inputs
+                if waiting := [x for x in operands if x not in order]:
+                    pending += reversed(waiting)
+                elif pending.pop() not in order:
+                    order[node] = None
+                    if through_carries and node in self.init and node not in self._replaced:
+                        roots.append(self.next[node])
+        return list(order)
+
+    def run(self, carries: Sequence[Node], ys: Sequence[Node], with_effects: bool = True) -> tuple[Values, Values]:
+        """The last values of some carries, and those of some nodes at all steps, from a loop that does no more."""
+        given = {y: self.xs[y] for y in ys if y in self.xs and y not in self._replaced}
+        ys = [y for y in dict.fromkeys(ys) if y not in given]
+        effects = self.effects if with_effects else []
+        needed = self.needed([*effects, *ys, *carries, *self.tests])
+        live = {node for node in needed if node not in self._replaced}
+        kept, xs = ([node for node in role if node in live] for role in (self.init, self.xs))
+        init = [self.init[carry] for carry in kept]
+        body, consts = self._jaxpr([*kept, *xs], [*(self.next[carry] for carry in kept), *ys], effects)
+        if self.test is not None:
+            test, tested = self._jaxpr(kept, [self.test], [])
+            counts = {"cond_nconsts": len(tested), "body_nconsts": len(consts)}
+            results = lax.while_p.bind(*tested, *consts, *init, cond_jaxpr=test, body_jaxpr=body, **counts)
+        elif kept or ys or effects:
+            params = scan_layout_params(num_consts=len(consts), num_carry=len(kept), num_xs=len(xs), num_ys=len(ys))
+            params.update(length=self.length, reverse=self.reverse, unroll=self.operation.params.get("unroll", 1))
+            results = lax.scan_p.bind(*consts, *init, *(self.xs[node] for node in xs), jaxpr=body, **params)
+        else:
+            results = []
+        return dict(zip(kept, results, strict=False)), dict(zip(ys, results[len(kept) :], strict=True)) | given
+
+    def _jaxpr(self, inputs: Sequence[Node], outputs: Sequence[Node], effects: Sequence[Node]) -> tuple[Any, list[Any]]:
+        """A body, and the values of the consts that it takes before `inputs`."""
+        builder, nodes = Builder(), self.needed([*effects, *outputs], through_carries=False)
+        consts = [node for node in nodes if node in self.consts and node not in self._replaced]
+        by_value = {self.consts[node].node: builder.input(node.aval) for node in consts}
+        made = {node: by_value[self.consts[node].node] for node in consts}
+        made |= {node: builder.input(node.aval) for node in inputs}
+        for node in nodes:
+            if node in self._replaced:
+                made[node] = made[self._replaced[node]]
+            elif node not in made:
+                made[node] = builder.add(node, [made[operand] for operand in node.inputs])
+        graph = builder.graph([*by_value.values(), *map(made.__getitem__, inputs)], [made[node] for node in outputs])
+        return remember_body(to_jaxpr(graph, "body"), graph), [self.view(node) for node in by_value]
+
+
+def sliced_type(value: Any) -> compat.Aval:
+    aval = jax.typeof(value)
+    return aval.update(shape=aval.shape[1:], sharding=aval.sharding.update(spec=jax.P(*aval.sharding.spec[1:])))
+
+
+def on_loop(function: Callable[[Loop], Any]) -> Callable[[Operation], Any]:
+    """Lets a rule take the opened loop. One over refs or per-device values, or with an impure test, stays shut."""
+
+    @functools.wraps(function)
+    def opened(operation: Operation) -> Any:
+        if all(is_plain(x.aval) for x in operation.node.inputs) and not _has_impure_test(operation.node):
+            return function(Loop(operation))
+
+    return opened
+
+
+def is_plain(aval: compat.Aval) -> bool:
+    return compat.is_array(aval) and not aval.mat.varying
+
+
+def _has_impure_test(node: Node) -> bool:
+    return node.primitive is lax.while_p and not all(x.is_pure for x in body_graph(node.cond_jaxpr).nodes)
+
+
+def is_in_loop(value: View) -> bool:
+    return any(node.primitive in LOOPS for node in value.context.enclosing)

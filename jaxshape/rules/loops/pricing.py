@@ -1,0 +1,65 @@
+"""What one step of a loop saves, and pays, when some of its work is done for all steps at once."""
+
+from collections.abc import Collection, Iterable
+
+from jaxshape.backends.cost import CLEAR_GAIN, FUSED
+from jaxshape.ir.graph import Node, constant_p, result_p
+from jaxshape.ir.properties import named
+from jaxshape.rules.loops.loop import Loop
+from jaxshape.system.units import format_bytes, format_seconds
+
+RANDOM = named("random_bits random_split random_fold_in random_seed threefry2x32")
+
+MAX_STACKED_BYTES = 64 * 2**20  # or as much as the loop's operands and results hold already
+_LAUNCHES_OF_A_DRAW = 4  # XLA runs the rounds of Threefry as a loop of their own
+_SECONDS_OF_A_SOLVE = 1e-6  # to reach LAPACK
+_PRODUCTS = named("dot_general conv_general_dilated")
+_SOLVES = named("triangular_solve custom_linear_solve")
+
+
+class Pricing:
+    def __init__(self, loop: Loop) -> None:
+        self._loop, self._model = loop, loop.context.model
+
+    def traffic(self, nodes: Iterable[Node]) -> float:
+        """The seconds that it takes to move some values once."""
+        return self._model.kernel(0, sum(map(self._model.bytes_of, nodes)), kernels=0).seconds
+
+    def saving(self, node: Node) -> float:
+        """Batching saves the launch of an operation, and reading its shared operands again at each step."""
+        launch = self._model.rates["kernel_seconds"]
+        shared = [operand for operand in node.inputs if operand not in self._loop.varying]
+        if node.primitive in RANDOM:
+            return _LAUNCHES_OF_A_DRAW * launch
+        if node.primitive in _PRODUCTS and shared:
+            return launch + self.traffic(shared)
+        if node.primitive in _SOLVES and node.inputs[-1] in self._loop.varying and len(shared) == len(node.inputs) - 1:
+            return _SECONDS_OF_A_SOLVE + self.traffic(shared)
+        return 0
+
+    def is_seed(self, node: Node) -> bool:
+        """Whether batching an operation may pay for storing what it reads or gives."""
+        varying = [operand for operand in node.inputs if operand in self._loop.varying]
+        return self.saving(node) > 2 * min(self.traffic([node]), self.traffic(varying))
+
+    def objection(self, moved: Collection[Node], stored: Collection[Node], place: str) -> str | None:
+        """Why `moved` should stay, given that `stored` would pass between it and the loop."""
+        unfused = [node for node in moved if node.primitive not in (*FUSED, result_p, constant_p)]
+        arrays = {*stored, *unfused, *(x for node in unfused for x in node.inputs if x in moved)}
+        price = 2 * self.traffic(arrays) + self._model.rates["trip_seconds"] * len(stored)
+        return self.weigh(sum(map(self.saving, moved)) - price, arrays, place)
+
+    def weigh(self, gain: float, stacked: Iterable[Node], place: str) -> str | None:
+        loop, model = self._loop, self._model
+        step = model.total(loop.nodes).seconds + sum(self.saving(x) for x in loop.nodes if x.primitive in RANDOM)
+        added = loop.length * sum(map(model.bytes_of, stacked))
+        held = sum(model.bytes_of(node) for node in (loop.operation.node, *loop.operation.node.inputs))
+        if loop.context.options.memory_limit is not None:
+            return f"work could move {place} the loop, but would hold memory against the limit"
+        if added > max(MAX_STACKED_BYTES, held):
+            return f"work could move {place} the loop, but would hold {format_bytes(int(added))} more"
+        if not model.is_calibrated and not (gain > step / 2):
+            return f"work could move {place} the loop, but this backend has no measurements that show a gain"
+        if gain < CLEAR_GAIN * step or gain * loop.length < 10 * model.rates["kernel_seconds"]:
+            return f"work could move {place} the loop, for no clear gain in a step of {format_seconds(step)}"
+        return None

@@ -1,0 +1,144 @@
+"""Whether a product may go into the terms of a sum: it must find structure there, and they may cancel."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from jaxshape.analysis.constants import uniform_value
+from jaxshape.analysis.folding import known_value
+from jaxshape.analysis.sizes import is_static, same_shape
+from jaxshape.ir.graph import Node
+from jaxshape.rules.products.terms import Addend, Derived, Factor, Selector, Sum, Term, divided_like, may_cancel
+
+_MAX_LOSS = 4  # (|a| + |b|) / |a + b|, for two numbers that meet
+
+
+def _arrays(term: Term) -> list[Factor]:
+    return [x for x in term.factors if x.indices and type(x.source) is not Selector]
+
+
+def is_dense(term: Term) -> bool:
+    """Whether one of its factors has an element for each element of the result."""
+    return len(set(term.out)) == len(term.out) and any(set(term.out) <= set(x.indices) for x in _arrays(term))
+
+
+def is_compressed(term: Term) -> bool:
+    return not is_dense(term) and not (term.summed and len(_arrays(term)) == 1)
+
+
+def is_product(term: Term) -> bool:
+    """Whether it is a product of smaller arrays, which another factor could meet one by one."""
+    arrays = _arrays(term)
+    if any(type(x.source) is Sum and x.source.is_distributable for x in arrays):
+        return any(is_product(inner) for x in arrays if type(x.source) is Sum for inner in x.source.terms)
+    # Copies of one value do not count: x - mean is meant to cancel.
+    varying = {index for source, indices in term.factors if not _is_lookup(source) for index in indices}
+    is_summed = may_cancel(term) and not any(type(x.source) is Selector for x in term.factors)
+    return (len(arrays) > 1 or is_summed) and not is_dense(term) and varying >= set(term.out)
+
+
+def is_residual(term: Term, total: Sum) -> bool:
+    """Whether a sum meets one of its own factors, as in x' (x w - y). Near a fit, its terms would always cancel."""
+    sources = [x.source for x in term.factors if x.indices]
+    inside = {node for addend in total.terms for node in addend.leaves()}
+    return total.may_cancel and any(type(source) is Node and source in inside for source in sources)
+
+
+def with_differences(term: Term) -> Term | None:
+    """`term` as another product may take it in, or None if it must be computed first.
+
+    Known weights of both signs take exact differences of the array that they meet, as those of `diff(eye)` do. Behind
+    another product they would take them of rounded values. If they meet a product anyway, a check will do.
+    """
+    differences = [x for x in term.factors if type(x.source) is Sum and _takes_differences(x, term)]
+    if not differences:
+        return term
+    if len(_arrays(term)) - len(differences) == 1:
+        return None
+    checked = lambda x: Factor(replace(x.source, may_cancel=True), x.indices) if x in differences else x
+    return replace(term, factors=tuple(map(checked, term.factors)))
+
+
+def _takes_differences(factor: Factor, term: Term) -> bool:
+    total, summed = factor.source, term.summed.intersection(factor.indices)
+    is_applied = any(not _is_weights(x.source) and summed.intersection(x.indices) for x in _arrays(term))
+    return is_applied and _is_weights(total) and not total.may_cancel and len(_signs(total)) > 1
+
+
+def _is_weights(source: Any) -> bool:
+    """Whether it is a sum of sparse or uniform matrices."""
+    if type(source) is not Sum or not source.is_distributable:
+        return False
+    return all(len(set(x.indices)) < 2 or _is_weights(x.source) for term in source.terms for x in _arrays(term))
+
+
+def _signs(source: Any) -> set[int]:
+    """Those that the graph shows. Data counts as positive."""
+    if type(source) is Sum:
+        each = lambda term: map(math.prod, itertools.product(*(_signs(x.source) for x in term.factors)))
+        return {sign * inner for term, sign in zip(source.terms, source.signs, strict=True) for inner in each(term)}
+    value = None if type(source) is not Node else source.params.get("value", known_value(source))
+    return {1} if value is None else {1 if x else -1 for x in np.unique(np.real(value) >= 0)}
+
+
+def _is_lookup(source: object) -> bool:
+    return type(source) is Selector and source.stride is None
+
+
+def are_apart(left: Sequence[Addend], right: Sequence[Addend]) -> bool:
+    """Whether two sides of a sum never meet, or are known numbers that cannot cancel: eye - 1 / n, not 1 - eye."""
+    for (a, first), (b, second) in itertools.product(left, right):
+        x, y = first * _entry(a), second * _entry(b)
+        if not (abs(x) + abs(y) <= _MAX_LOSS * abs(x + y) or _are_parallel(a, b)):
+            return False
+    return True
+
+
+def _entry(term: Term) -> Any:
+    """The value of its entries, or NaN if that is not one known number."""
+    copies = [] if any(type(x.source) is Selector for x in term.factors) else [term.sizes[x] for x in term.summed]
+    return math.prod(_number(x.source) for x in term.factors) * (math.prod(copies) if is_static(copies) else math.nan)
+
+
+def _number(source: Any) -> Any:
+    if type(source) is Selector:
+        return 1
+    node = source.node if type(source) is Derived else source
+    if type(node) is not Node or not (value := uniform_value(node)):
+        return math.nan
+    return complex(source.compute(value) if type(source) is Derived else value)
+
+
+def _are_parallel(a: Term, b: Term) -> bool:
+    """Whether they lie on different diagonals of the same two axes."""
+    if any(map(is_dense, (a, b))):
+        return False
+    a, b = divided_like(a, b), divided_like(b, a)
+    first, second = _diagonals(a), _diagonals(b)
+    offsets = [(first[axes], second[axes]) for axes in first.keys() & second.keys()]
+    shapes = ([x.sizes[index] for index in x.out] for x in (a, b))
+    return any(x != y for x, y in offsets) and same_shape(*shapes)
+
+
+def _diagonals(term: Term) -> dict[tuple[int, int], int]:
+    """For the pairs of axes whose places differ by a known number, that number."""
+    known: dict[int | None, tuple[int | None, int]] = {index: (index, 0) for index in (None, *term.sizes)}
+    for source, indices in term.factors:
+        if type(source) is Selector and source.stride == 1 and type(source.start) is int:
+            (root, base), (other, offset) = known[indices[0] if len(indices) > 1 else None], known[indices[-1]]
+            shift = base + source.start - offset
+            known = {index: (root, x + shift) if at == other else (at, x) for index, (at, x) in known.items()}
+    pairs = itertools.combinations(enumerate(known[index] for index in term.out), 2)
+    return {(p, q): y - x for (p, (root, x)), (q, (other, y)) in pairs if root == other}
+
+
+def are_crossed(a: Term, b: Term) -> bool:
+    """As kron(x, eye) and kron(eye, y) are: each has whole blocks of entries that the other never meets."""
+    first, second = ({at for at, index in enumerate(x.out) if x.out.count(index) > 1} for x in (a, b))
+    spans = lambda x, places: math.prod(x.sizes[x.out[at]] for at in range(min(places)))
+    has_blocks = all(0 < len(places) < len(x.out) for x, places in ((a, first), (b, second)))
+    return has_blocks and spans(a, first) != spans(b, second)

@@ -1,0 +1,243 @@
+"""The rule: chooses which shared values to give up, plans each term, and takes the plans that gain."""
+
+import functools
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
+from textwrap import shorten
+from typing import NamedTuple
+
+from jax import lax
+
+from jaxshape.analysis.meeting import meet_unsummed
+from jaxshape.backends.cost import CLEAR_GAIN, NOTICEABLE, Cost, CostModel, is_fused
+from jaxshape.ir.graph import Check, Graph, Node, ancestors
+from jaxshape.ir.origin import Origin
+from jaxshape.ir.properties import VIEWS
+from jaxshape.rewrite.context import Context
+from jaxshape.rewrite.editor import Editor
+from jaxshape.rewrite.rule import graph_rule
+from jaxshape.rules.products.novelty import has_new_products
+from jaxshape.rules.products.planner import Planner
+from jaxshape.rules.products.regions import Regions, is_outer_product
+from jaxshape.rules.products.terms import Selector, Sum, Term, unsummed_leaves
+from jaxshape.system.units import format_seconds
+
+_WORTHWHILE = 0.01  # of the graph's time; for less, the program is better left as `jax.jit` has it
+_DECISIVE = 4  # a gain of this factor is real, whatever its kind
+
+
+@graph_rule(
+    family="contractions",
+    numerics="real",
+    gain="estimated",
+    fires=(lambda a, b, v: a @ b @ v, "f32[128, 128]", "f32[128, 128]", "f32[128]"),
+    skips=(lambda a, b, v: (a - b) @ v, "f32[128, 128]", "f32[128, 128]", "f32[128]"),
+)
+def reorder_contractions(graph: Graph, context: Context) -> Graph | None:
+    """A sum of products is evaluated in its cheapest order: (a b) v = a (b v), trace(a b) = sum(a * b').
+
+    Identities, diagonals, one-hot matrices, broadcasts, outer and Kronecker products are never built, and of a
+    product that is sliced or gathered only that part is computed.
+    """
+    return _Reordering(graph, context).run()
+
+
+def reordered_on_trial(graph: Graph, context: Context) -> Graph | None:
+    """What the rule would make of a graph, if it is allowed to run. It leaves no record."""
+    if not context.options.permits(reorder_contractions):
+        return None
+    trial = replace(context, rewrites=[], declined={})
+    trial.rule = reorder_contractions
+    return _Reordering(graph, trial).run()
+
+
+class _Offer(NamedTuple):
+    results: Mapping[Node, Node]
+    origin: Origin
+    before: Cost
+    after: Cost
+    text: str
+    check: Check | None
+
+
+class _Reordering:
+    def __init__(self, graph: Graph, context: Context) -> None:
+        self._graph, self._context, self._model = graph, context, context.model
+        self._regions = Regions(graph, context.options.allows("fast"))
+        self._sketch = Editor(Graph((), (), ()), context)  # plans are built here, on top of the old nodes
+        self._planner = Planner(context.model, self._sketch.view, context.options.allows("fast"))
+        self._roots: dict[Node, Term] = {}  # the values that are computed, each by a term
+        self._groups: dict[Node, list[Node]] = {}  # roots that stand or fall together, since they share a saving
+
+    def run(self) -> Graph | None:
+        for node in self._regions.undistributed:
+            reason = "a product is not distributed over this difference, whose terms may cancel"
+            self._context.decline(node.origin, reason)
+        self._choose_roots(self._regions.terms, weighs=False)  # first all that is free, so that each choice sees more
+        self._choose_roots(self._roots, weighs=True)
+        groups = {id(group): group for group in self._groups.values()}.values()
+        offers = [offer for group in groups if (offer := self._offer(group))]
+        saving = sum(offer.before.seconds - offer.after.seconds for offer in offers)
+        if not offers or saving < _WORTHWHILE * self._model.of_graph(self._graph).seconds:
+            return None
+        for offer in offers:
+            self._context.record(offer.origin, offer.before, offer.after, offer.text, bool(offer.check))
+        results = {root: result for offer in offers for root, result in offer.results.items()}
+        checks = {root: offer.check for offer in offers for root in offer.results if offer.check}
+        return Editor(self._graph, self._context).spliced(results, checks)
+
+    def _choose_roots(self, terms: Mapping[Node, Term], weighs: bool) -> None:
+        """From the outputs back, so that all readers of a value are known when its turn comes."""
+        self._roots, self._groups, needed = {}, {}, set(self._graph.outputs)
+        readers: dict[Node, dict[Node, None]] = defaultdict(dict)
+        for node in reversed(self._graph.nodes):
+            term = terms.get(node)
+            if term is None:
+                if node in needed or node in readers or node.effects:
+                    needed.update(node.inputs)
+                continue
+            opened = self._open(node, term, list(readers.get(node, ())), node in needed, weighs)
+            if node in needed or len(opened) < len(readers.get(node, ())):
+                self._roots[node], self._groups[node] = term, [node]
+                opened = [*opened, node]
+            else:
+                self._join(opened)
+            leaves = set(term.leaves())
+            for leaf in leaves:
+                readers[leaf].update(dict.fromkeys(opened))
+            needed.update(node for node in term.operands() if opened and node not in leaves)
+
+    def _open(self, node: Node, term: Term, readers: Sequence[Node], is_needed: bool, weighs: bool) -> list[Node]:
+        """Puts `term` for `node` into those readers where that is cheaper, and returns them."""
+        is_private = len(readers) == 1 and not is_needed
+        if not weighs and (not is_private or (term.has_sums and is_outer_product(self._roots[readers[0]]))):
+            return []
+        if not is_private:  # only a reader that sums can gain, and nothing from what is as large as its factors
+            is_elementwise = self._regions.is_elementwise(term)
+            summing = [root for root in readers if self._roots[root].has_sums and not is_elementwise]
+            summing = [root for root in summing if not self._is_compared(node, term, root, readers, is_needed)]
+            readers, is_needed = summing, is_needed or len(summing) < len(readers)
+        cost = self._planner.cost
+        if not is_private and (not readers or self._is_hopeless(term, readers, is_needed)):
+            return []
+        trials = {root: self._regions.opened(self._roots[root], node, term) for root in readers}
+        if is_private and (only := trials[readers[0]]):
+            self._roots[readers[0]] = only
+            return list(readers)
+        costs = {root: (cost(self._roots[root]), cost(trial)) for root, trial in trials.items() if trial is not None}
+        chosen = [root for root, pair in costs.items() if self._model.is_clear_gain(*pair)]
+        if readers and not is_needed and len(costs) == len(readers):
+            shared = sum((pair[root in chosen] for root, pair in costs.items()), cost(term))
+            if sum(after.seconds for _, after in costs.values()) < shared.seconds:
+                chosen = list(readers)
+        for root in chosen:
+            self._roots[root] = trials[root] or term
+        return chosen
+
+    def _is_compared(self, node: Node, term: Term, root: Node, readers: Sequence[Node], is_needed: bool) -> bool:
+        """Whether entries of `node` that `root` picks meet entries that another reader picks in another way.
+
+        The same entry would then have two roundings, and could be greater than itself.
+        """
+        picks = lambda reader: node in unsummed_leaves(self._roots[reader])
+        if self._context.options.allows("fast") or node.dtype.kind in "biu" or not term.has_sums or not picks(root):
+            return False
+        form = lambda term: ([x.indices for x in term.factors], term.sizes, term.out)
+        others = [x for x in readers if picks(x) and form(self._roots[x]) != form(self._roots[root])]
+        return is_needed or (bool(others) and meet_unsummed(self._graph, [root], others))
+
+    def _is_hopeless(self, term: Term, readers: Sequence[Node], is_needed: bool) -> bool:
+        """Whether the factors outweigh their product, so that its readers would lose more than it costs to make.
+
+        Most shared values of a neural network are of this kind, and this spares planning each reader with them.
+        """
+        count = lambda term, indices: self._model.count([term.sizes[index] for index in set(indices)])
+        excess = sum(count(*each) for each in term.arrays()) / count(term, term.out) - 1
+        if excess < 0 or is_needed:
+            return excess >= 0
+        seconds = lambda term: self._planner.cost(term).seconds
+        return min(excess, 1) * sum(seconds(self._roots[root]) for root in readers) > seconds(term)
+
+    def _join(self, roots: Sequence[Node]) -> None:
+        groups = sorted({id(self._groups[root]): self._groups[root] for root in roots}.values(), key=len)
+        for group in groups[:-1]:
+            groups[-1].extend(group)
+            self._groups.update(dict.fromkeys(group, groups[-1]))
+
+    def _offer(self, group: Sequence[Node]) -> _Offer | None:
+        """Plans are only estimates, so those that promise a gain are built and weighed like any other nodes."""
+        model, terms = self._model, [self._roots[root] for root in group]
+        read = {node for term in terms for node in term.operands()}
+        is_kept = lambda node: node in read or node in self._roots or not node.inputs or node.producer.has_results
+        old = [*ancestors((x for root in group for x in root.inputs), is_kept), *group]
+        if all(map(is_fused, old)):
+            return None  # XLA makes one loop of it as it is
+        is_shortest = 0 < sum(_summands(model, x) for x in old) <= sum(_least_summands(model, x) for x in terms)
+        if is_shortest and _largest(model, old) <= _largest(model, [*read, *group]):
+            return None
+        before = model.total(old, group)
+        if not model.is_clear_gain(before, sum(map(self._planner.cost, terms), Cost())):
+            return None
+
+        plans, results = [self._planner.plan(term) for term in terms], []
+        for root, plan in zip(group, plans, strict=True):
+            with self._sketch.tracing(root.origin):
+                results.append(self._sketch.typed(lax.reshape(plan.value(), root.shape).astype(root.dtype), root.aval))
+        new = ancestors(results, lambda node: node in self._graph.uses)
+        after = model.total(new, [node for node in results if node not in self._graph.uses])
+        heaviest = max(range(len(group)), key=lambda place: model.of(group[place]).seconds)
+        check = self._check(old, new, read)
+        if not model.prefers(old, new, (group, results), bool(check)):
+            if after.seconds < before.seconds:
+                times = f"{format_seconds(after.seconds)} against {format_seconds(before.seconds)} as written"
+                reason = "it depends on sizes that are not known" if model.is_clear_gain(before, after) else times
+                self._context.decline(group[heaviest].origin, f"no clear gain from another order: {reason}")
+            return None
+        if not _is_structural(model, old, new, read) and _DECISIVE * after.seconds > before.seconds:
+            return None
+        has_product = any(node.primitive is lax.dot_general_p and _summands(model, node) for node in old)
+        if not has_product and before.seconds - after.seconds < NOTICEABLE:
+            return None
+        text = shorten(plans[heaviest].text, 160)
+        return _Offer(dict(zip(group, results, strict=True)), group[heaviest].origin, before, after, text, check)
+
+    def _check(self, old: Sequence[Node], new: Sequence[Node], read: set[Node]) -> Check | None:
+        """What must be tested at run time, or None if the new order is as accurate as the old on all data."""
+        if self._context.options.allows("fast"):
+            return None
+        check = Check(has_new_products(old, new, read), not self._planner.late_sums.isdisjoint(new))
+        return check if check.of_range or check.of_sums else None
+
+
+def _is_structural(model: CostModel, old: Sequence[Node], new: Sequence[Node], read: Collection[Node]) -> bool:
+    """Whether fewer terms are summed, or a large array is gone. A fused operation more or less is lost in noise."""
+    largest = functools.partial(_largest, model)
+    if largest(old) >= 2 * max(largest(new), largest(read)):
+        return True
+    multiplied = {x for node in old if node.primitive is lax.dot_general_p for x in node.inputs}
+    stored = [node for node in old if not is_fused(node) or (node in multiplied and node.primitive not in VIEWS)]
+    if largest(stored) >= 2 * largest(new):
+        return True
+    before, after = (sum(_summands(model, node) for node in nodes) for nodes in (old, new))
+    return after < (1 - CLEAR_GAIN) * before
+
+
+def _largest(model: CostModel, nodes: Iterable[Node]) -> float:
+    return max((model.count(aval.shape) for node in nodes for aval in node.avals), default=0)
+
+
+def _least_summands(model: CostModel, term: Term) -> float:
+    """Of a term that is one sum or one matrix product, which no order can shorten. Otherwise 0."""
+    inner = [set(x.indices) for x in term.factors if not term.summed.isdisjoint(x.indices)]
+    is_one_step = 0 < len(inner) <= 2 and all(term.summed <= indices for indices in inner)
+    if not is_one_step or any(type(x.source) in (Sum, Selector) for x in term.factors):
+        return 0
+    return model.count([term.sizes[index] for index in set.union(*inner)])
+
+
+def _summands(model: CostModel, node: Node) -> float:
+    if node.primitive is lax.dot_general_p:
+        inner = model.count(node.inputs[0].shape[axis] for axis in node.dimension_numbers[0][0])
+        return inner * model.count(node.shape) * (inner > 1)
+    return 0 if is_fused(node) else model.count(node.inputs[-1].avals[0].shape if node.inputs else ())

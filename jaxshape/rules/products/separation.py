@@ -1,0 +1,117 @@
+"""Sums of sparse matrices whose entries may meet, such as eye + c laplacian or a one_hot(i) + b one_hot(j).
+
+Entries on one place are added first, as in the original. A product can then go into the terms without cancellation.
+"""
+
+import functools
+import math
+import operator
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxshape.analysis.sizes import same_shape
+from jaxshape.rules.products.cancellation import are_apart
+from jaxshape.rules.products.terms import Addend, Factor, Indices, Selector, Sum, Term, View, renamed
+
+
+class _Entries(NamedTuple):
+    """Its indices number the axes of the sum."""
+
+    values: Term  # one for each row
+    selector: Selector | None  # None on a diagonal
+    positions: Indices  # those along which the place changes
+    sign: int
+
+    def places(self, view: View) -> Any:
+        shape = lambda indices: [self.values.sizes[index] for index in indices]
+        listed = self.selector.places(view) if self.selector else lax.iota(np.int32, *shape(self.positions))
+        axes = [self.values.out.index(index) for index in self.positions]
+        return lax.broadcast_in_dim(listed.reshape(shape(self.positions)), shape(self.values.out), axes)
+
+
+def separated(left: Sequence[Addend], right: Sequence[Addend]) -> Sum | None:
+    """The sum of both sides, in terms that never meet."""
+    return _with_one_diagonal(left, right) or _with_lookup_moved(left, right)
+
+
+def _with_one_diagonal(*sides: Sequence[Addend]) -> Sum | None:
+    """Their main diagonals become one, if they meet nowhere else."""
+    on, off = ([[x for x in side if _is_diagonal(x.term) == wanted] for side in sides] for wanted in (True, False))
+    if not all(on) or not are_apart(off[0], sides[1]) or not are_apart(on[0], off[1]):
+        return None
+    diagonals = [*on[0], *on[1]]
+    first, sign = diagonals[0]
+    values = tuple(replace(x, out=x.out[: len(x.out) // 2]) for x, _ in diagonals)
+    total = Sum(values, tuple(sign * x.sign for x in diagonals), is_distributable=False)
+    length = math.prod(first.sizes[index] for index in values[0].out)
+    diagonal = Addend(Term({0: length}, (Factor(total, (0,)),), (0, 0), first.dtype), sign)
+    parts = [diagonal, *off[0], *off[1]] if on[0][0] is sides[0][0] else [*off[0], *off[1], diagonal]
+    return Sum(tuple(x.term for x in parts), tuple(x.sign for x in parts), True)  # the first sign stays positive
+
+
+def _is_diagonal(term: Term) -> bool:
+    half = len(term.out) // 2
+    return half > 0 and term.out[:half] == term.out[half:]
+
+
+def _with_lookup_moved(*sides: Sequence[Addend]) -> Sum | None:
+    """All have one entry in each row, and one side is a single lookup. It leaves out the places of the others."""
+    shapes = [[term.sizes[index] for index in term.out] for side in sides for term, _ in side]
+    if not all(same_shape(shape, shapes[0]) for shape in shapes):
+        return None
+    for axis in reversed(range(len(shapes[0]))):
+        found = [entries for side in sides for addend in side if (entries := _entries(*addend, axis))]
+        for at in [at for at in (-1, 0) if len(found) == len(shapes) and len(sides[at]) == 1]:
+            if (selector := found[at].selector) and selector.stride is None:
+                merged = _merged(found, at % len(found), axis, dict(enumerate(shapes[0])))
+                return Sum(merged, tuple(x.sign for x in found), is_distributable=True)
+
+
+def _entries(term: Term, sign: int, axis: int) -> _Entries | None:
+    target, rows = term.out[axis], {index: at for at, index in enumerate(term.out) if at != axis}
+    if len(rows) < len(term.out) - 1:
+        return None
+    if target in rows:
+        return _Entries(renamed(replace(term, out=tuple(rows)), rows), None, (rows[target],), sign)
+    along = [x for x in term.factors if target in x.indices]
+    if len(along) == 1 and type(selector := along[0].source) is Selector and not selector.covers:
+        positions = tuple(rows.get(index, -1) for index in along[0].indices[:-1])
+        if -1 not in positions and list(positions) == sorted(set(positions)):
+            sizes = {index: size for index, size in term.sizes.items() if index != target}
+            factors = tuple(x for x in term.factors if x is not along[0])
+            values = replace(term, sizes=sizes, factors=factors, out=tuple(rows))
+            return _Entries(renamed(values, rows), selector, positions, sign)
+
+
+def _merged(found: Sequence[_Entries], moved_at: int, axis: int, sizes: dict[int, Any]) -> tuple[Term, ...]:
+    """Each entry of one term goes to the first of the others that has its place, if any has."""
+    moved, others = found[moved_at], [*found[:moved_at], *found[moved_at + 1 :]]
+    nodes, rows = tuple(node for x in found if x.selector for node in x.selector.nodes), moved.values.out
+
+    def is_free(view: View, count: int) -> Any:
+        return functools.reduce(operator.and_, (x.places(view) != moved.places(view) for x in others[:count]), True)
+
+    def term(values: Sum, selector: Selector | None, positions: Indices) -> Term:
+        if selector:
+            factors = Factor(values, rows), Factor(selector, (*positions, axis))
+            return Term(sizes, factors, tuple(sizes), moved.values.dtype)
+        out = tuple(positions[0] if index == axis else index for index in sizes)
+        return Term({index: sizes[index] for index in rows}, (Factor(values, rows),), out, moved.values.dtype)
+
+    def joined(at: int, other: _Entries) -> Term:
+        is_taken = lambda view: is_free(view, at) & (other.places(view) == moved.places(view))
+        mask = Selector(nodes, lambda view: jnp.where(is_taken(view), np.int32(0), np.int32(1)), may_miss=True)
+        single = max(moved.values.sizes, default=0) + 1  # the one place that the mask can select
+        factors = (*moved.values.factors, Factor(mask, (*rows, single)))
+        taken = replace(moved.values, sizes={**moved.values.sizes, single: 1}, factors=factors)
+        return term(Sum((other.values, taken), (1, other.sign * moved.sign), False), other.selector, other.positions)
+
+    left = lambda view: jnp.where(is_free(view, len(others)), moved.places(view), jnp.asarray(sizes[axis], np.int32))
+    terms = [joined(*each) for each in enumerate(others)]
+    terms.insert(moved_at, term(Sum((moved.values,), (1,), False), Selector(nodes, left, may_miss=True), rows))
+    return tuple(terms)

@@ -1,0 +1,178 @@
+"""Writes the graph anew, with a scan for each planned loop."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxshape import compat
+from jaxshape.compat.sources import located_at
+from jaxshape.ir.export import bind
+from jaxshape.ir.graph import Graph, Node, constant_p
+from jaxshape.ir.properties import ELEMENTWISE, REDUCTIONS, VIEWS, named
+from jaxshape.rewrite.context import Context
+from jaxshape.rewrite.editor import Editor
+from jaxshape.rules.reroll.fills import Fill
+from jaxshape.rules.reroll.labels import moves, offsets
+from jaxshape.rules.reroll.loop import Column, Program, operands
+from jaxshape.rules.reroll.plan import Plan, Planner, Rows, Table
+from jaxshape.rules.reroll.readers import Reader, index_reader, row_reader, table_reader, window_reader
+from jaxshape.rules.reroll.windows import Windows
+
+_BATCHED = ELEMENTWISE | VIEWS | named("concatenate stack iota")
+_SUMS = REDUCTIONS | named("dot_general")
+_BATCHED_BYTES = 1 << 21  # for any one value of all trips, so that it stays in the cache
+
+
+class Emitter:
+    def __init__(self, graph: Graph, context: Context) -> None:
+        self._editor = Editor(graph, context)
+        self._stacks: dict[Column, Any] = {}
+        self._reversed: set[Column] = set()  # the columns whose stack has the last trip first
+
+    def emit(self, program: Program, planner: Planner) -> Graph:
+        editor, ending = self._editor, {plan.loop.stop - 1: plan for plan in planner.plans}
+        for node in editor.graph.nodes:
+            if node.primitive is constant_p:
+                editor.copy(node)
+        for place, node in enumerate(program.operations):
+            if program.first_place[node] == place and node in planner.needed and node not in planner.owner:
+                for old in (node, *program.results.get(node, ())):
+                    editor.copy(old)
+            if plan := ending.get(place):
+                self._emit_loop(plan, planner.needed)
+        return editor.finish()
+
+    def _emit_loop(self, plan: Plan, needed: set[Node]) -> None:
+        editor = self._editor
+        with editor.tracing(origin_of(plan)):
+            finals = self._scan(plan)
+        for node, (column, trip) in plan.loop.home.items():
+            if node in plan.exported:
+                with editor.tracing(node.origin):
+                    editor.replace(node, self._row(column, trip) if column in plan.stacked else finals[column])
+            elif node in needed:
+                editor.copy(node)
+
+    def _row(self, column: Column, trip: int) -> Any:
+        place = len(column) - 1 - trip if column in self._reversed else trip
+        return lax.index_in_dim(self._stacks[column], place, keepdims=False)
+
+    def _scan(self, plan: Plan) -> dict[Column, Any]:
+        """Adds the scan and its stacked results, and returns the values of the last trip."""
+        value = self._editor.value
+        step = -1 if self._reads_backwards(plan) else 1
+        readers = {column: self._reader(column, feed, step) for column, feed in plan.fed.items()}
+        indices = {x: index_reader([offsets(node) or () for node in x[::step]]) for x in plan.computed if moves(x)}
+        handed_on = [carry.following for carry in plan.carried.values()]
+        initial = [value(carry.initial) for carry in plan.carried.values()]
+        for column in plan.final:
+            if column not in handed_on and column not in plan.stacked:
+                handed_on.append(column)
+                initial.append(jnp.zeros(column[0].shape, column[0].dtype))
+        initial = [_typed(x, column) for x, column in zip(initial, handed_on, strict=True)]
+
+        # One array is scanned once, so that an inner loop finds its parts to be windows of one row.
+        xs = {id(x): x for reader in (*readers.values(), *indices.values()) for x in reader.scanned}
+
+        def body(carries: list[Any], rows: list[Any]) -> tuple[list[Any], list[Any]]:
+            row_of = dict(zip(xs, rows, strict=True))
+            read = lambda reader: reader.read(*[row_of[id(x)] for x in reader.scanned])
+            known = dict(zip(plan.carried, carries, strict=False))
+            for column in plan.invariant:
+                known[column] = bind(column[0], ()) if _is_scalar_constant(column[0]) else value(column[0])
+            for column in _in_order(plan):
+                if column in readers:
+                    known[column] = read(readers[column])
+                else:
+                    starts = read(indices[column]) if column in indices else None
+                    known[column] = _compute(column, [known[x] for x in operands(column)], starts)
+            return [_typed(known[x], x) for x in handed_on], [known[x] for x in plan.stacked]
+
+        if not initial and not indices and self._is_batchable(plan):
+            finals, stacks = jax.vmap(body, axis_size=plan.loop.trips)([], list(xs.values()))
+        else:
+            finals, stacks = lax.scan(body, initial, list(xs.values()), length=plan.loop.trips, reverse=step < 0)
+        self._stacks.update(zip(plan.stacked, stacks, strict=True))
+        (self._reversed.update if step < 0 else self._reversed.difference_update)(plan.stacked)
+        filled = {column: self._filled(fill) for column, fill in plan.filled.items()}
+        return dict(zip(handed_on, finals, strict=True)) | filled
+
+    def _is_batchable(self, plan: Plan) -> bool:
+        """Whether independent trips had better be one batched step. That may add up sums in another order."""
+        context = self._editor.context
+        allowed = _BATCHED | _SUMS if context.options.allows("real") else _BATCHED
+        largest = max((context.model.bytes_of(column[0]) for column in (*plan.computed, *plan.fed)), default=0)
+        is_small = largest * plan.loop.trips <= _BATCHED_BYTES
+        return is_small and all(column[0].primitive in allowed for column in plan.computed)
+
+    def _filled(self, fill: Fill) -> Any:
+        array, rows = self._editor.value(fill.initial), self._stacks[fill.values]
+        rows = lax.rev(rows, (0,)) if (fill.values in self._reversed) != (fill.rows.step < 0) else rows
+        rows = rows.reshape(len(rows), *array.shape[1:])
+        return rows if len(rows) == len(array) else lax.dynamic_update_slice_in_dim(array, rows, min(fill.rows), 0)
+
+    def _reads_backwards(self, plan: Plan) -> bool:
+        """Then a scan with `reverse` reads the arrays as they lie."""
+        votes = 0
+        for column, feed in plan.fed.items():
+            if not isinstance(feed, Table):
+                places: Any = feed.starts if isinstance(feed, Windows) else self._places(feed.source, feed.rows)
+                first, *_, last = (place for place in places if place is not None)
+                votes += column[0].size * (1 if last < first else -1)
+        return votes > 0
+
+    def _places(self, source: Column, rows: Sequence[int | None]) -> list[int | None]:
+        """Where some rows of a column lie in its stack."""
+        is_reversed = source in self._reversed
+        return [len(source) - 1 - row if is_reversed and row is not None else row for row in rows]
+
+    def _reader(self, column: Column, feed: Windows | Rows | Table, step: int) -> Reader:
+        value, column = self._editor.value, column[::step]
+        if isinstance(feed, Table):
+            return table_reader(column, value)
+        if isinstance(feed, Windows):
+            return window_reader(value(feed.array), feed.starts[::step], feed.sizes, column[0].shape)
+        if feed.source not in self._stacks:
+            self._stacks[feed.source] = jnp.stack([value(node) for node in feed.source])
+        places = self._places(feed.source, feed.rows[::step])
+        others = {trip: value(column[trip]) for trip, place in enumerate(places) if place is None}
+        return row_reader(self._stacks[feed.source], places, others)
+
+
+def origin_of(plan: Plan) -> Any:
+    return next(iter(plan.loop.columns))[0].origin
+
+
+def _in_order(plan: Plan) -> list[Column]:
+    """The fed and the computed columns in the order of the source, which inner loops are found by."""
+    order: dict[Column, None] = {}
+    pending = [x for x in reversed((*plan.loop.columns, *plan.fed)) if x in plan.computed or x in plan.fed]
+    while pending:
+        needs = operands(pending[-1]) if pending[-1] in plan.computed else []
+        if missing := [x for x in needs if x not in order and (x in plan.computed or x in plan.fed)]:
+            pending += reversed(missing)
+        else:
+            order[pending.pop()] = None
+    return list(order)
+
+
+def _compute(column: Column, inputs: Sequence[Any], starts: Sequence[Any] | None) -> Any:
+    node = column[-1]
+    if starts is None:
+        return bind(node, inputs)
+    with located_at(node.origin.inlined_source_info):
+        if node.primitive is lax.slice_p:
+            return lax.dynamic_slice(inputs[0], starts, node.shape, allow_negative_indices=False)
+        padding = lax.broadcast(inputs[1], node.shape)
+        return lax.dynamic_update_slice(padding, inputs[0], starts, allow_negative_indices=False)
+
+
+def _typed(value: Any, column: Column) -> Any:
+    return compat.retyped(value, column[-1].aval.update(weak_type=False))
+
+
+def _is_scalar_constant(node: Node) -> bool:
+    return node.primitive is constant_p and compat.is_literal(node.value)

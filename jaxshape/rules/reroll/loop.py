@@ -1,0 +1,118 @@
+"""Checks that a repeat of operations is a loop: that values flow alike in every trip.
+
+Write the trips as rows, one under the other. A column then holds the nodes that one operation of the body
+stands for, and the operands of a column form columns too. Each of those must be a column of the loop,
+or one shifted down by a few trips (a carry), or lie outside the loop.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from jaxshape import compat
+from jaxshape.ir.graph import Node
+
+Column = tuple[Node, ...]
+
+MAX_DELAY = 4  # the trips for which a value can be carried
+
+
+class Carry(NamedTuple):
+    initial: Node
+    following: Column  # what each trip hands to the next
+
+
+class Irregular(Exception):
+    """The flow of values changes at the start of these trips."""
+
+    def __init__(self, cuts: set[int]) -> None:
+        self.cuts = cuts
+
+
+def operands(column: Column) -> list[Column]:
+    return list(zip(*[node.inputs for node in column], strict=True))
+
+
+def is_invariant(column: Column) -> bool:
+    return column.count(column[0]) == len(column)
+
+
+class Program(NamedTuple):
+    """The operations in the order in which they were traced, an equal one as often as it was."""
+
+    operations: Sequence[Node]
+    first_place: Mapping[Node, int]
+    results: Mapping[Node, Sequence[Node]]  # of the operations that have several
+
+
+class Loop:
+    """The operations at `start:stop` of a program, in trips of `period`. Raises `Irregular` if they are no loop."""
+
+    def __init__(self, program: Program, start: int, stop: int, period: int) -> None:
+        self.start, self.stop, self.trips = start, stop, (stop - start) // period
+        self.columns: dict[Column, None] = {}  # in order, without those that are the same in each trip
+        self.home: dict[Node, tuple[Column, int]] = {}  # where each node that needs the loop is first made
+        self.carries: dict[Column, Carry] = {}
+        self._rows: dict[int, Mapping[Node, list[Column]]] = {}
+        self._lay_out(program, period)
+        for column in self.columns:
+            for operand in operands(column):
+                if operand not in self.columns and operand not in self.carries and self.needs_loop(operand):
+                    self._add_carry(operand)
+
+    def needs_loop(self, column: Column) -> bool:
+        return not self.home.keys().isdisjoint(column)
+
+    def _lay_out(self, program: Program, period: int) -> None:
+        hoisted: set[Node] = set()
+        is_inside = lambda x: program.first_place.get(x.producer, -1) >= self.start and x.producer not in hoisted
+        for place in range(self.start, self.start + period):
+            column = tuple(program.operations[place : self.stop : period])
+            if is_invariant(column) and not any(map(is_inside, column[0].inputs)):
+                hoisted.add(column[0])
+                continue
+            self.columns[column] = None
+            if column[0].has_results:
+                self.columns.update(dict.fromkeys(zip(*map(program.results.__getitem__, column), strict=True)))
+        for trip in range(self.trips):
+            for column in self.columns:
+                if is_inside(column[trip]):
+                    self.home.setdefault(column[trip], (column, trip))
+
+    def _add_carry(self, column: Column) -> None:
+        for source, delay in self._sources(column, self.trips - 1):
+            head = column[:delay]
+            if column[delay:] == source[:-delay] and not self.needs_loop(head) and _can_carry(column):
+                for place, initial in enumerate(head):
+                    following = head[place + 1 :] + source[: self.trips - delay + place + 1]
+                    self.carries[(initial, *following[:-1])] = Carry(initial, following)
+                return
+        raise Irregular(self._cuts(column))
+
+    def _sources(self, column: Column, trip: int) -> Iterator[tuple[Column, int]]:
+        """The columns that made `column[trip]` in that trip or shortly before, each with how many trips before."""
+        for row in range(trip, max(trip - MAX_DELAY, 0) - 1, -1):
+            if row not in self._rows:
+                self._rows[row] = found = defaultdict(list)
+                for source in self.columns:
+                    found[source[row]].append(source)
+            for source in self._rows[row].get(column[trip], ()):
+                yield source, trip - row
+
+    def _cuts(self, column: Column) -> set[int]:
+        """Around the trips that read `column` in another way than the middle one does."""
+        ways = [
+            [
+                node is source[trip - delay] if trip >= delay else node not in self.home
+                for trip, node in enumerate(column)
+            ]
+            for source, delay in self._sources(column, self.trips // 2)
+        ]
+        fits = max(ways, key=sum, default=[node not in self.home for node in column])
+        made = {(trip, self.home[node][1]) for trip, node in enumerate(column) if node in self.home}
+        too_far = {source + 1 for trip, source in made if trip - source > MAX_DELAY and not fits[trip]}
+        return too_far | {trip for trip in range(1, self.trips) if fits[trip] != fits[trip - 1]}
+
+
+def _can_carry(column: Column) -> bool:
+    return compat.is_array(column[0].aval)

@@ -1,0 +1,1 @@
+"""Merges and cancels views, joins and constants, so that other rules meet one spelling."""

@@ -1,0 +1,1 @@
+"""One trace for all sizes, and one compilation for each bucket of sizes."""

@@ -1,0 +1,134 @@
+"""Operations that move elements by their position: the true elements must land in the corner again."""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxshape.analysis.sizes import Shape, Size, known_equal
+from jaxshape.shapes.padding.interpreter import Padding, Site, padded, positions, select_along, take_along
+
+
+@padded("device_put")
+def device_put(site: Site) -> Any:
+    if any(device is not None for device in site["devices"]):
+        site.refuse("places a padded array")
+    return site.bind()
+
+
+@padded("rev")
+def reverse(site: Site) -> Any:
+    (x,), varying = site.operands, site.varying(site["dimensions"])
+    for axis in varying:
+        x = take_along(axis, x, site.padding.extent(site.shape()[axis]) - 1 - positions(x.shape[axis]))
+    return lax.rev(x, [axis for axis in site["dimensions"] if axis not in varying])
+
+
+@padded("tile")
+def tile(site: Site) -> Any:
+    (x,), varying = site.operands, site.varying()
+    capacity = site.padding.capacity(site.result_shape())
+    for axis in varying:
+        if site["reps"][axis] != 1:
+            period = jnp.maximum(site.padding.extent(site.shape()[axis]), 1)
+            x = take_along(axis, x, lax.rem(positions(capacity[axis]), period.astype(jnp.int32)))
+    return site.bind(x, reps=tuple(1 if axis in varying else n for axis, n in enumerate(site["reps"])))
+
+
+@padded("concatenate")
+def concatenate(site: Site) -> Any:
+    """The padding of each operand but the last leaves a gap, which a gather closes."""
+    axis, padding, (joined,) = site["dimension"], site.padding, site.bind()
+    sizes = [site.shape(i)[axis] for i in range(len(site.operands) - 1)]
+    if not any(map(padding.varies, sizes)):
+        return joined
+    sources = targets = positions(joined.shape[axis])
+    for size, end in zip(sizes, itertools.accumulate(sizes), strict=True):
+        if padding.varies(size):
+            sources += jnp.where(targets >= padding.extent(end), padding.capacity(size) - padding.extent(size), 0)
+    return take_along(axis, joined, sources)
+
+
+@padded("slice")
+def static_slice(site: Site) -> Any:
+    strides = site["strides"] or [1] * len(site.shape())
+    return _slice(site.padding, site.operands[0], site["start_indices"], site.result_shape(), strides)
+
+
+@padded("split")
+def split(site: Site) -> Any:
+    rank, offsets = len(site.shape()), itertools.accumulate(site["sizes"][:-1], initial=0)
+    corners = [[offset if axis == site["axis"] else 0 for axis in range(rank)] for offset in offsets]
+    return [
+        _slice(site.padding, site.operands[0], corner, site.result_shape(i), [1] * rank)
+        for i, corner in enumerate(corners)
+    ]
+
+
+def _slice(padding: Padding, x: Array, starts: Shape, shape: Shape, strides: Shape) -> Array:
+    for axis, (start, count, stride) in enumerate(zip(starts, padding.capacity(shape), strides, strict=True)):
+        first, step = padding.extent(start), padding.extent(stride)
+        if padding.varies(start) or padding.varies(stride) or count == 0:
+            x = take_along(axis, x, first + step * positions(count))
+        elif (first, step, count) != (0, 1, x.shape[axis]):
+            x = lax.slice_in_dim(x, first, first + step * (count - 1) + 1, step, axis)
+    return x
+
+
+@padded("pad")
+def pad_operand(site: Site) -> Any:
+    if any(site.padding.varies(interior) for _, _, interior in site["padding_config"]):
+        site.refuse("puts a varying number of elements between others")
+    return pad(site.padding, site.operands[0], site.shape(), site.operands[1], site["padding_config"])
+
+
+def pad(padding: Padding, x: Array, shape: Shape, fill: Any, config: Sequence[Sequence[Size]]) -> Array:
+    """`lax.pad` of a padded array whose true shape is `shape`."""
+    x = padding.mask(x, shape, [axis for axis, widths in enumerate(config) if any(w != 0 for w in widths)], fill)
+    full = padding.capacity(tuple(map(tuple, config)))
+    shifted = [axis for axis, (low, _, _) in enumerate(config) if padding.varies(low)]
+    x = lax.pad(x, fill, [(0, 0, widths[2]) if axis in shifted else widths for axis, widths in enumerate(full)])
+    for axis in shifted:
+        sources = positions(x.shape[axis] + full[axis][0] + full[axis][1]) - padding.extent(config[axis][0])
+        x = select_along(axis, (sources >= 0) & (sources < x.shape[axis]), take_along(axis, x, sources), fill)
+    return x
+
+
+@padded("reshape")
+def reshape(site: Site) -> Any:
+    """A padded axis that is not the first of those it merges with, or splits into, leaves gaps."""
+    (x,), padding, source, target = site.operands, site.padding, site.shape(), site.result_shape()
+    if site["dimensions"] is not None:
+        x, source = lax.transpose(x, site["dimensions"]), [source[axis] for axis in site["dimensions"]]
+    if x.size == 0:
+        return lax.reshape(x, padding.capacity(target))
+    groups = list(_groups(source, target))
+    x = lax.reshape(x, [padding.capacity(math.prod(before)) for before, _ in groups])
+    for axis, (before, after) in enumerate(groups):
+        if any(map(padding.varies, [*before[1:], *after[1:]])):
+            true_index = _change_radix(positions(x.shape[axis]), after, padding.capacity, padding.extent)
+            x = take_along(axis, x, _change_radix(true_index, before, padding.extent, padding.capacity))
+    return lax.reshape(x, padding.capacity(target))
+
+
+def _groups(source: Shape, target: Shape) -> Iterator[tuple[Shape, Shape]]:
+    """Cuts a reshape into the shortest runs of axes that hold the same elements before and after."""
+    before, after = ([size for size in shape if size != 1] for shape in (source, target))
+    while before or after:
+        ends = itertools.product(range(1, len(before)), range(1, len(after)))
+        cuts = ((i, j) for i, j in ends if known_equal(math.prod(before[:i]), math.prod(after[:j])))
+        i, j = next(cuts, (len(before), len(after)))
+        yield before[:i], after[:j]
+        before, after = before[i:], after[j:]
+
+
+def _change_radix(index: Array, shape: Shape, old: Any, new: Any) -> Array:
+    """Flat indices into `shape` with its sizes measured by `old`, as flat indices with them measured by `new`."""
+    result, stride = jnp.zeros_like(index), 1
+    for size in reversed(shape[1:]):
+        index, digit = jnp.divmod(index, jnp.maximum(old(size), 1))
+        result, stride = result + digit * stride, stride * new(size)
+    return result + index * stride

@@ -1,0 +1,1 @@
+"""Measuring, tuning, reports and the `jaxshape` command."""

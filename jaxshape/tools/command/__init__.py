@@ -1,0 +1,1 @@
+"""The `jaxshape` command and its subcommands."""

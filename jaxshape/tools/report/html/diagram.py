@@ -1,0 +1,105 @@
+"""A graph as boxes and arrows, laid out by Graphviz. A large one is folded until it can be read."""
+
+import itertools
+from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import pygraphviz
+
+from jaxshape.tools.report.html.listing import Line, clipped, short
+
+_MOST_BOXES = 40
+_STRETCHES = 12  # the boxes of a graph whose changes alone are too many to draw
+_LETTER, _HEIGHT, _INCH = 6.4, 34, 72  # in pixels
+
+
+class Box(NamedTuple):
+    """Placed by its centre."""
+
+    x: float
+    y: float
+    width: float
+    label: tuple[str, str]
+    classes: str
+
+
+class Diagram(NamedTuple):
+    width: float
+    height: float
+    boxes: list[Box]
+    arrows: list[str]  # SVG paths
+
+
+def diagram(lines: Sequence[Line]) -> Diagram:
+    """Graphviz gets sizes and no text, so it needs no fonts and never reads a name of the user's."""
+    groups = _fold(lines)
+    labels = [_label(group) for group in groups]
+    widths = [max(map(len, label)) * _LETTER + 14 for label in labels]
+    graph = pygraphviz.AGraph(directed=True, rankdir="BT", ranksep=0.25, nodesep=0.17)  # its y runs upwards
+    for index, width in enumerate(widths):
+        graph.add_node(index, label="", shape="box", fixedsize=True, width=width / _INCH, height=_HEIGHT / _INCH)
+    graph.add_edges_from(sorted(_edges(groups)), dir="none")
+    graph.layout("dot")
+    boxes = []
+    for index, (group, label, width) in enumerate(zip(groups, labels, widths, strict=True)):
+        x, y = map(float, graph.get_node(index).attr["pos"].split(","))
+        kinds = {"changed": any(line.changed for line in group), "input": group[0].is_input, "folded": len(group) > 1}
+        boxes.append(Box(x, y, width, label, " ".join(kind for kind, applies in kinds.items() if applies)))
+    arrows = ["M" + edge.attr["pos"].replace(" ", "C", 1) for edge in graph.edges()]
+    *_, width, height = map(float, (graph.graph_attr["bb"] or "0,0").split(","))
+    return Diagram(width, height, boxes, arrows)
+
+
+def _edges(groups: Sequence[Sequence[Line]]) -> set[tuple[int, int]]:
+    holder = {name: index for index, group in enumerate(groups) for line in group for name in line.results}
+    edges = {
+        (holder[name], index)
+        for index, group in enumerate(groups)
+        for line in group
+        for name in line.operands
+        if holder.get(name, index) != index
+    }
+    is_tangled = len(edges) > 1.5 * len(groups) and any(len(group) > 1 for group in groups)
+    return _without_shortcuts(edges, len(groups)) if is_tangled else edges
+
+
+def _fold(lines: Sequence[Line]) -> list[Sequence[Line]]:
+    """Only neighbours in the listing share a box, so the boxes form no cycle."""
+    if len(lines) <= _MOST_BOXES:
+        return [[line] for line in lines]
+    runs = [list(run) for _, run in itertools.groupby(lines, lambda line: (line.changed, line.is_input))]
+    boxes: list[Sequence[Line]] = []
+    for run in runs:
+        boxes += [[line] for line in run] if run[0].changed else [run]
+    if len(boxes) <= _MOST_BOXES:
+        return boxes
+    if len(runs) <= _MOST_BOXES:
+        return list(runs)
+    inputs, rest = ([line for line in lines if line.is_input == wanted] for wanted in (True, False))
+    size = -(-len(rest) // _STRETCHES)
+    return [box for box in (inputs, *(rest[i : i + size] for i in range(0, len(rest), size))) if box]
+
+
+def _without_shortcuts(edges: set[tuple[int, int]], count: int) -> set[tuple[int, int]]:
+    """Leaves out each edge that a longer path implies."""
+    kept: set[tuple[int, int]] = set()
+    reach: list[set[int]] = [set() for _ in range(count)]
+    for tail, head in sorted(edges, key=lambda edge: (-edge[0], edge[1])):
+        if head not in reach[tail]:
+            kept.add((tail, head))
+            reach[tail] |= {head, *reach[head]}
+    return kept
+
+
+def _label(group: Sequence[Line]) -> tuple[str, str]:
+    first = group[0]
+    if len(group) == 1:
+        title = first.results[0] if first.is_input else " in ".join((first.operation, *first.inside[-1:]))
+        return clipped(title, 32), clipped(first.type, 26)
+    if first.is_input:
+        return f"{len(group)} arguments", clipped(", ".join(line.results[0] for line in group), 26)
+    changed = [line for line in group if line.changed]
+    places = Counter(short(line.node.origin.source) for line in changed or group)
+    where = ", ".join(place for place, _ in places.most_common(2))
+    return f"{len(group)} operations, {len(changed) or 'none'} changed", clipped(where, 44)

@@ -1,0 +1,210 @@
+"""Two graphs as lines of text, each marked where it has something that the other has not."""
+
+import functools
+import itertools
+import os
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from jaxshape.compat import Aval, is_numeric
+from jaxshape.compat.jaxprs import bodies
+from jaxshape.ir.builder import body_graph
+from jaxshape.ir.graph import Graph, Node, constant_p, input_p, result_p
+from jaxshape.ir.origin import Source
+
+# The bodies of the rest, such as a sort's comparator, are no code of the user's.
+_OPENED = ("scan", "while", "cond", "jit", "remat2", "shard_map", "optimized", "keep")
+
+
+@dataclass(eq=False)
+class Line:
+    """An input or an operation. Those of a body come before the loop or the call that holds them."""
+
+    node: Node
+    results: tuple[str, ...]
+    arguments: tuple[str, ...] = ()  # as they are written
+    operands: tuple[str, ...] = ()  # the results of the lines that it depends on
+    inside: tuple[str, ...] = ()  # the loops, branches and calls around it
+    is_input: bool = False
+    changed: bool = False
+
+    @property
+    def operation(self) -> str:
+        return self.node.operation[0].name
+
+    @property
+    def type(self) -> str:
+        return type_of(self.node)
+
+    @property
+    def text(self) -> str:
+        assigned = f"{', '.join(self.results)}: {self.type} = " if self.results else ""
+        return clipped(f"{'│ ' * len(self.inside)}{assigned}{self.operation}({', '.join(self.arguments)})", 160)
+
+
+@dataclass
+class Listing:
+    lines: list[Line] = field(default_factory=list)
+    names: dict[Node, str] = field(default_factory=dict)
+    outputs: set[Node] = field(default_factory=set)  # of the bodies too
+
+    @functools.cached_property
+    def inputs(self) -> list[Line]:
+        return [line for line in self.lines if line.is_input]
+
+    @functools.cached_property
+    def operations(self) -> list[Line]:
+        return [line for line in self.lines if not line.is_input]
+
+    @functools.cached_property
+    def handed_on(self) -> dict[Source, list[Node]]:
+        """For each line of the user's code, the values that are returned or that another line reads."""
+        nodes = dict.fromkeys(line.node for line in self.operations)
+        read = (x for node in nodes for x in node.inputs if x.origin.source != node.origin.source)
+        wanted = {node.producer for node in (*read, *self.outputs)}
+        found: dict[Source, list[Node]] = defaultdict(list)
+        for node in filter(wanted.__contains__, nodes):
+            found[node.origin.source].append(node)
+        return found
+
+
+class Diff:
+    def __init__(self, before: Graph, after: Graph, names: Sequence[str]) -> None:
+        self.before = self.after = _listed(before, names)
+        if after is before:
+            self.twins = {line.node: line.node for line in self.before.lines}
+            return
+        self.after = _listed(after, names)
+        self.twins = dict(zip(after.inputs, before.inputs, strict=True))  # for each unchanged node, its old self
+        old, new = self.before.operations, self.after.operations
+        # A node that a rewrite has only moved keeps its origin, except in a body, which is imported anew.
+        for place in (lambda x: x.origin), (lambda x: x.origin.source):
+            old, new = self._match(old, new, place)
+        for line in (*old, *new):
+            line.changed = True
+
+    def _match(self, old: list[Line], new: list[Line], place: Callable[[Node], Hashable]) -> tuple[list[Line], ...]:
+        """Pairs lines that do the same at the same place, and returns the rest."""
+
+        def key(node: Node) -> Hashable:
+            return place(node), node.operation[0], node.avals, *(operand.aval for operand in node.inputs)
+
+        waiting: dict[Hashable, list[Line]] = defaultdict(list)
+        for line in reversed(old):
+            waiting[key(line.node)].append(line)
+        paired: set[Line] = set()
+        for line in new:
+            if candidates := waiting[key(line.node)]:
+                self.twins[line.node] = candidates[-1].node
+                paired.update((line, candidates.pop()))
+        return tuple([line for line in lines if line not in paired] for lines in (old, new))
+
+    @functools.cached_property
+    def equals(self) -> dict[Node, Node]:
+        """The twins that have the same value too: what a line of code hands on, and what is made alike of equals."""
+        handed_on = {x for listing in (self.before, self.after) for nodes in listing.handed_on.values() for x in nodes}
+        equals = {line.node: self.twins[line.node] for line in self.after.inputs}
+
+        def is_equal(new: Node, old: Node) -> bool:
+            is_given = new.primitive is old.primitive and new.primitive in (input_p, constant_p)
+            return is_given or equals.get(new.producer) is old.producer
+
+        for new in (line.node for line in self.after.operations if not line.changed):
+            old = self.twins[new]
+            if {new, old} <= handed_on or all(map(is_equal, new.inputs, old.inputs)):
+                equals[new] = old
+        return equals
+
+
+def stretches(lines: Sequence[Line]) -> Iterator[tuple[bool, str, str, str]]:
+    """Neighbours from one place, and all changed or none: whether they are, the place, the first line and the rest."""
+    shown = ""
+    for (changed, place), run in itertools.groupby(lines, lambda x: (x.changed, short(x.node.origin.source))):
+        first, *rest = (line.text for line in run)
+        yield changed, "" if place == shown else place, first, "\n".join(rest)
+        shown = place
+
+
+def clipped(text: str, length: int) -> str:
+    return text if len(text) <= length else text[: length - 1] + "…"
+
+
+def type_of(node: Node) -> str:
+    return _written(node.avals)
+
+
+@functools.lru_cache(maxsize=1024)
+def _written(avals: tuple[Aval, ...]) -> str:
+    return ", ".join(aval.str_short(short_dtypes=True) for aval in avals)
+
+
+@functools.lru_cache(maxsize=1024)
+def short(source: str) -> str:
+    """A line of the user's code, in few letters."""
+    if not isinstance(source, Source) or not source.file:
+        return ""
+    return f"{_function(source) if _is_cell(source) else os.path.basename(source.file)}:{source.line}"
+
+
+def heading(source: Source) -> str:
+    if not source.file:
+        return "an unknown place"
+    return _function(source) if _is_cell(source) else f"{_function(source)}, in {os.path.basename(source.file)}"
+
+
+def _function(source: Source) -> str:
+    return source.function.rpartition("<locals>.")[2]
+
+
+def _is_cell(source: Source) -> bool:
+    """The file of a notebook's cell has a name that means nothing to the user."""
+    return "ipykernel_" in source.file or source.file.startswith("<ipython-input")
+
+
+def _listed(graph: Graph, names: Sequence[str]) -> Listing:
+    listing = Listing()
+    for place, (node, name) in enumerate(zip(graph.inputs, names, strict=True)):
+        listing.names[node] = name or f"input{place}"
+        listing.lines.append(Line(node, (listing.names[node],), is_input=True))
+    _add(listing, graph, dict(listing.names), inside=())
+    return listing
+
+
+def _add(listing: Listing, graph: Graph, feeds: dict[Node, str], inside: tuple[str, ...]) -> list[str]:
+    """Lists the nodes, and returns the outputs. `feeds` has the result from which each value flows."""
+    names, results = listing.names, dict[Node, tuple[str, ...]]()
+    for node in graph.nodes:
+        if node.primitive is constant_p:
+            names[node] = feeds[node] = _constant(node)
+        elif node.primitive is result_p:
+            names[node] = feeds[node] = results[node.producer][node.index]
+        else:
+            operands = [feeds[operand] for operand in node.inputs]
+            deeper = (*inside, node.operation[0].name)
+            inner = [name for body in _opened(node) for name in _add_body(listing, body, operands, deeper)]
+            label = f"v{len(listing.lines)}"
+            results[node] = tuple(f"{label}.{i}" for i in range(len(node.avals))) if node.has_results else (label,)
+            names[node] = feeds[node] = label
+            arguments = tuple(names[operand] for operand in node.inputs)
+            listing.lines.append(Line(node, results[node], arguments, tuple(inner or operands), inside))
+    listing.outputs.update(graph.outputs)
+    return [feeds[node] for node in graph.outputs]
+
+
+def _add_body(listing: Listing, body: Graph, operands: Sequence[str], inside: tuple[str, ...]) -> list[str]:
+    listing.names |= {node: f"in{place}" for place, node in enumerate(body.inputs)}
+    feeds = dict(zip(reversed(body.inputs), reversed(operands), strict=False))  # a body takes the last operands
+    return _add(listing, body, dict.fromkeys(body.inputs, "") | feeds, inside)
+
+
+def _opened(node: Node) -> Iterator[Graph]:
+    primitive, params = node.operation
+    return map(body_graph, bodies(params) if primitive.name in _OPENED else ())
+
+
+def _constant(node: Node) -> str:
+    is_number = not node.shape and is_numeric(node.aval) and node.dtype.kind in "biufc"
+    return f"{np.asarray(node.value).item():.6g}" if is_number else "constant"

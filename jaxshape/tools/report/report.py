@@ -1,0 +1,70 @@
+"""What `explain` returns."""
+
+import functools
+from collections import Counter
+from collections.abc import Iterator
+
+from jaxshape.compat import ClosedJaxpr
+from jaxshape.rewrite.context import Declined, Rewrite
+from jaxshape.system.units import format_seconds
+from jaxshape.tools.report.display import Displayed
+from jaxshape.tools.report.plan import Plan
+from jaxshape.tools.report.staged import Staged, Stager
+from jaxshape.tools.report.text import counted, described, section
+
+
+class Report(Displayed):
+    """What was rewritten, and what was not. `before` and `after` are closed jaxprs over the flat arguments."""
+
+    def __init__(self, name: str, staged: Staged, stage: Stager) -> None:
+        self._name, self._staged, self._stage = name, staged, stage
+        self._outcome = staged.outcome
+
+    @property
+    def before(self) -> ClosedJaxpr:
+        return self._outcome.original
+
+    @property
+    def after(self) -> ClosedJaxpr:
+        return self._outcome.rewritten
+
+    @property
+    def rewrites(self) -> list[Rewrite]:
+        return list(self._outcome.context.rewrites)
+
+    @property
+    def declined(self) -> list[Declined]:
+        return list(self._outcome.context.declined.values())
+
+    @functools.cached_property
+    def plan(self) -> Plan:
+        """The aliasing plan of the rewritten program. It needs concrete shapes."""
+        return Plan(self._name, self._staged, self._stage)
+
+    def __repr__(self) -> str:
+        return "\n".join(self._lines())
+
+    def _markup(self) -> str:
+        from jaxshape.tools.report.html.pages import explain_page
+
+        return explain_page(self._name, self._staged)
+
+    def _lines(self) -> Iterator[str]:
+        outcome, model = self._outcome, self._outcome.context.model
+        heading = f"{self._name} on {model.platform}, numerics={outcome.context.options.numerics!r}"
+        if gains := outcome.context.gains:
+            before, after = (format_seconds(model.of_graph(x).seconds) for x in (outcome.before, outcome.after))
+            yield f"{heading}: {counted(len(gains), 'rewrite')}, an estimated {before} -> {after}"
+        elif not outcome.failure:
+            yield f"{heading}: nothing to gain, so it compiles as under jax.jit"
+        else:
+            yield f"{heading}: it runs as written, because {outcome.failure}"
+        if share := self._staged.on_one_device:
+            yield share
+        yield from section("Rewritten", Counter((x.source, _with_saving(x)) for x in gains))
+        yield from section("Tidied", Counter((x.source, x.rule) for x in self.rewrites if x.is_tidying))
+        yield from section("Declined", Counter((x.source, f"{x.rule}: {x.reason}") for x in self.declined))
+
+
+def _with_saving(rewrite: Rewrite) -> str:
+    return described(rewrite) + (f" (saves about {format_seconds(rewrite.saving)})" if rewrite.saving > 0 else "")

@@ -1,0 +1,61 @@
+"""A function that is traced and rewritten for one set of shapes."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from jaxshape.compat.specialize import headline
+from jaxshape.compat.traced import Boundary
+from jaxshape.ir.builder import is_too_large
+from jaxshape.rewrite.outcome import Outcome
+from jaxshape.stepwise.donation import Donation, Owner, worth_donating
+from jaxshape.stepwise.planner import peak_bytes, place
+from jaxshape.stepwise.program import Placement
+from jaxshape.stepwise.steps import Steps, split
+from jaxshape.stepwise.validator import validate
+from jaxshape.system.units import format_bytes, format_seconds
+
+_WHOLE = "What XLA spreads over the devices by itself counts whole here."
+
+
+@dataclass(frozen=True)
+class Staged:
+    outcome: Outcome
+    boundary: Boundary
+    owners: Sequence[Owner | None]  # of each input
+
+    @functools.cached_property
+    def steps(self) -> Steps:
+        if is_too_large(self.outcome.original):
+            raise ValueError(f"The function cannot be planned, because {self.outcome.failure}. Plan a part of it.")
+        return split(self.outcome.after, self.boundary.names, self.boundary.donated)
+
+    @functools.cached_property
+    def placement(self) -> Placement:
+        placement = place(self.steps.program)
+        validate(self.steps.program, placement)
+        return placement
+
+    @functools.cached_property
+    def donation(self) -> Donation:
+        return worth_donating(self.steps.program, self.owners, peak_bytes(self.placement))
+
+    @functools.cached_property
+    def on_one_device(self) -> str:
+        """On several devices, what falls to each. Only XLA knows that, so it compiles the program on trial."""
+        context = self.outcome.context
+        if (devices := context.machine.devices) == 1:
+            return ""
+        if context.layout is None or self.outcome.failure:
+            return f"{_WHOLE} Each device may take a share of it."
+        try:
+            forms = self.outcome.partitioned
+        except Exception as error:  # such as for a symbolic size. The rest of the report still holds
+            return f"{_WHOLE} The share of a device is not known, since a trial compilation failed: {headline(error)}."
+        seconds = " -> ".join(format_seconds(x.seconds) for x in forms)
+        peaks = " -> ".join("unknown" if x.peak_bytes is None else format_bytes(x.peak_bytes) for x in forms)
+        return f"{_WHOLE} On one of the {devices}: an estimated {seconds}, with a peak of {peaks} when fused."
+
+
+Stager = Callable[..., tuple[Staged, list[Any]]]  # from arguments, to their program and their leaves
