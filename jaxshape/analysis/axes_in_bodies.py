@@ -6,8 +6,8 @@ from typing import Any, NamedTuple, TypeAlias
 from jaxshape.compat.loops import scan_layout, split_while_inputs
 from jaxshape.ir.builder import body_graph
 from jaxshape.ir.graph import Graph, Node, constant_p
+from jaxshape.ir.indexing import Axes
 
-Axes: TypeAlias = tuple[int | None, ...]
 Cut: TypeAlias = tuple[Node, int | None]  # a value and the axis of its part; None for all of it
 Sources: TypeAlias = Callable[[Node, int, int], Axes | None]  # (value, axis, rows) -> the axes of its operands
 

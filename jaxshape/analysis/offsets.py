@@ -6,17 +6,17 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxshape.analysis.axes import Passage
 from jaxshape.analysis.sizes import is_static
 from jaxshape.ir.graph import Node
+from jaxshape.ir.indexing import Index
 
 
-def offset_passages(node: Node) -> list[Passage]:
+def offset_indices(node: Node) -> list[Index]:
     """They need the operand whole, so they serve only where it is stored anyway."""
     if node.primitive not in (lax.slice_p, lax.dynamic_slice_p) or not is_static(node.shape + node.inputs[0].shape):
         return []
     shortened = (axis for axis, size in enumerate(node.shape) if 1 < size < node.inputs[0].shape[axis])
-    return [Passage((None,) * len(node.inputs), (axis,)) for axis in shortened]
+    return [Index((None,) * len(node.inputs), (axis,)) for axis in shortened]
 
 
 def read_at_offset(node: Node, operands: Sequence[Any], axis: int, first: Any, count: int) -> Array:

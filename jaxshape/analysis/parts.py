@@ -1,4 +1,4 @@
-"""Running an operation on a part of an axis, along one of its passages (see `axes.py`)."""
+"""Runs an operation on a part of one of its divisible indices (see `axes.py`)."""
 
 import math
 from collections import defaultdict
@@ -14,21 +14,16 @@ from jax import Array, lax
 from jax.extend.random import threefry2x32_p
 
 from jaxshape import compat
-from jaxshape.analysis.axes import Passage, body_passages, passage_to, result_index
+from jaxshape.analysis.axes import index_along, indices_of_bodies, result_place
 from jaxshape.analysis.axes_in_bodies import Cut, inside, wiring
 from jaxshape.analysis.offsets import read_at_offset
 from jaxshape.compat.loops import run_scan, split_while_inputs
 from jaxshape.ir import export
 from jaxshape.ir.graph import Graph, Node
+from jaxshape.ir.index_table import lookup
+from jaxshape.ir.indexing import TABLE, Index
 
 _CONTROL_FLOW = ("scan", "while", "cond")
-# The parameter in which a primitive repeats the shape of its result.
-_SHAPE_PARAMS = {
-    "broadcast_in_dim": "shape",
-    "iota": "shape",
-    "reshape": "new_sizes",
-    "dynamic_slice": "slice_sizes",
-}
 
 
 @dataclass(frozen=True)
@@ -83,14 +78,14 @@ def bind(node: Node, operands: Sequence[Any], **changed: Any) -> list[Array]:
     return list(results) if node.has_results else [results]
 
 
-def on_part(node: Node, passage: Passage, operands: Sequence[Any], part: Part) -> list[Array]:
-    """The part of each result, from operands that are cut as the passage says.
+def on_part(node: Node, index: Index, operands: Sequence[Any], part: Part) -> list[Array]:
+    """The part of each result, from operands that are cut as the index says.
 
-    Where the passage reduces, the results are those of this part alone, for the caller to join.
+    Where the index reduces, the results are those of this part alone, for the caller to join.
     """
-    name, axis = node.primitive.name, passage.results[0]
+    name, axis = node.primitive.name, index.results[0]
     if name in _CONTROL_FLOW:
-        return _through_bodies(node, passage, operands, part)
+        return _through_bodies(node, index, operands, part)
     if axis is None:
         return bind(node, operands)
     length = node.avals[0].shape[axis]
@@ -98,19 +93,19 @@ def on_part(node: Node, passage: Passage, operands: Sequence[Any], part: Part) -
     if name == "iota" and axis == node.dimension:
         counted = part.positions(length).astype(node.dtype)
         return [lax.broadcast_in_dim(counted, _with(node.shape, axis, size), (axis,))]
-    if name == "random_bits" and passage.operands == (None,):
+    if name == "random_bits" and index.operands == (None,):
         return [compat.retyped(_random_bits(node, operands[0], axis, part), node.avals[0])]  # as in a `shard_map`
-    if name.startswith("scatter") and passage.operands[1:] == (None, None):
+    if name.startswith("scatter") and index.operands[1:] == (None, None):
         return _scatter_into_rows(node, operands, axis, part)
-    if name in ("slice", "dynamic_slice") and passage.operands[0] is None:
+    if name in ("slice", "dynamic_slice") and index.operands[0] is None:
         return [read_at_offset(node, operands, axis, part.start(length), size)]
     if name == "slice":
         return bind(node, operands, limit_indices=_with(node.limit_indices, axis, size))
-    if name == "gather" and passage.operands[1] is None:
-        return bind(node, operands, slice_sizes=_with(node.slice_sizes, passage.operands[0], size))
+    if name == "gather" and index.operands[1] is None:
+        return bind(node, operands, slice_sizes=_with(node.slice_sizes, index.operands[0], size))
     if name == "gather" and not part.is_range:
         return bind(node, operands, indices_are_sorted=False, unique_indices=False)
-    if key := _SHAPE_PARAMS.get(name):
+    if key := TABLE[node.primitive].shape_param:
         return bind(node, operands, **{key: _with(node.params[key], axis, size)})
     return bind(node, operands)
 
@@ -128,7 +123,7 @@ def shifted(indices: Array, indexed: Sequence[int], axis: int, start: Any) -> Ar
 def _scatter_into_rows(node: Node, operands: Sequence[Any], axis: int, part: Part) -> list[Array]:
     """The updates of all other rows fall outside the part, and are dropped."""
     table, indices, updates = operands
-    indexed = node.dimension_numbers.scatter_dims_to_operand_dims
+    indexed = lookup(node).indexed
     local = shifted(indices, indexed, axis, part.start(node.shape[axis]))
     return bind(node, (table, local, updates), mode=lax.GatherScatterMode.FILL_OR_DROP)
 
@@ -138,19 +133,19 @@ def needs_range(node: Node) -> bool:
     return node.primitive.name.startswith("scatter") or node.primitive.name in _CONTROL_FLOW
 
 
-def _through_bodies(node: Node, passage: Passage, operands: Sequence[Any], part: Part) -> list[Array]:
-    wires, flow = wiring(node), body_passages(node)[passage]
+def _through_bodies(node: Node, index: Index, operands: Sequence[Any], part: Part) -> list[Array]:
+    wires, flow = wiring(node), indices_of_bodies(node)[index]
 
-    def run(index: int, *arguments: Any) -> list[Array]:
-        graph, places, is_test = wires.bodies[index]
-        entering = (inside(passage.operands[place], place in wires.stacked_operands) for place in places)
+    def run(body: int, *arguments: Any) -> list[Array]:
+        graph, places, is_test = wires.bodies[body]
+        entering = (inside(index.operands[place], place in wires.stacked_operands) for place in places)
         values = dict(zip(zip(graph.inputs, entering, strict=True), arguments, strict=True))
-        _interpret_cuts(graph, flow.cuts[index], values, part)
-        leaving = (inside(axis, place in wires.stacked_results) for place, axis in enumerate(passage.results))
+        _interpret_cuts(graph, flow.cuts[body], values, part)
+        leaving = (inside(axis, place in wires.stacked_results) for place, axis in enumerate(index.results))
         return [values[cut] for cut in zip(graph.outputs, [None] if is_test else leaving, strict=True)]
 
     if node.primitive.name == "cond":
-        return lax.switch(operands[0], [partial(run, index) for index in range(len(wires.bodies))], *operands[1:])
+        return lax.switch(operands[0], [partial(run, body) for body in range(len(wires.bodies))], *operands[1:])
     if node.primitive.name == "while":
         tested, consts, carry = split_while_inputs(node.params, operands)
         return lax.while_loop(lambda c: run(0, *tested, *c)[0], lambda c: run(1, *consts, *c), carry)
@@ -164,9 +159,9 @@ def _interpret_cuts(graph: Graph, cuts: set[Cut], values: dict[Cut, Any], part: 
     for value, axis in ((node, at) for node in graph.nodes for at in axes[node]):
         if axis is None:
             values[value, None] = export.bind(value, [values[operand, None] for operand in value.inputs])
-        elif passage := passage_to(value, axis):
-            operands = [values[cut] for cut in zip(value.producer.inputs, passage.operands, strict=True)]
-            values[value, axis] = on_part(value.producer, passage, operands, part)[result_index(value)]
+        elif index := index_along(value, axis):
+            operands = [values[cut] for cut in zip(value.producer.inputs, index.operands, strict=True)]
+            values[value, axis] = on_part(value.producer, index, operands, part)[result_place(value)]
         else:  # a constant
             values[value, axis] = part.take(jnp.asarray(export.bind(value, [])), axis)
 

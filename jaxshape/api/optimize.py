@@ -13,6 +13,7 @@ from jaxshape.api.options import is_switched_off, parse
 from jaxshape.api.stepwise import Stepwise
 from jaxshape.api.transform import rewritten_late
 from jaxshape.api.unwrap import remember
+from jaxshape.api.wrapper import Wrapper
 from jaxshape.rewrite.options import Options
 from jaxshape.rewrite.rule import Numerics
 from jaxshape.shapes.tracing import Polymorphic
@@ -44,13 +45,19 @@ def optimize(fun: Callable[..., Any] | None = None, /, **keywords: Any) -> Any:
     if _holds_no_data(fun) and set(keywords) - set(jit_keywords) <= {"numerics", "strict"}:
         return remember(jit(_shared(fun, options.numerics, options.strict), **jit_keywords), fun, keywords)
     if options.shapes is None and options.buckets is None:
-        return remember(_compile(fun, options, **jit_keywords), fun, keywords)
+        return _remembered(_compile(fun, options, **jit_keywords), fun, keywords)
     polymorphic = Polymorphic(fun, options, jit_keywords)
     optimized = _compile(polymorphic.as_function(), options, **jit_keywords)
     optimized.clear_cache = polymorphic.clearing(optimized.clear_cache)
     if options.buckets is not None:
         compile_bucket = functools.partial(_compile, options=options)
         optimized = Bucketed(optimized, polymorphic, options, jit_keywords, compile_bucket)
+    return _remembered(optimized, fun, keywords)
+
+
+def _remembered(optimized: Any, fun: Callable[..., Any], keywords: dict[str, Any]) -> Any:
+    if isinstance(optimized, Wrapper):
+        optimized.decorator = functools.partial(optimize, **keywords)
     return remember(optimized, fun, keywords)
 
 

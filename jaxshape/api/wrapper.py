@@ -14,6 +14,8 @@ from jaxshape.rewrite.options import Options
 class Wrapper:
     """Has the surface of the jitted function that it wraps: `lower`, `trace`, `eval_shape`, binding as a method."""
 
+    decorator: Callable[..., Any]  # which makes this wrapper again, from `__wrapped__`
+
     def __init__(self, jitted: Any) -> None:
         self.jitted = jitted
         functools.update_wrapper(self, jitted, updated=())
@@ -28,10 +30,7 @@ class Wrapper:
 
     def __reduce__(self) -> Any:
         """Pickles as what it was made from, without its caches."""
-        from jaxshape.api.entry import optimize
-
-        fun, keywords = self._jaxshape
-        return functools.partial(optimize, **keywords), (fun,)
+        return self.decorator, (self.__wrapped__,)
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)

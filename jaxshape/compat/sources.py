@@ -12,8 +12,9 @@ from jaxshape.compat import close, private
 no_source_info = source_info_util.new_source_info
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
+_LAYERS = "api backends compat ir memory pipeline.py rewrite rules shapes stepwise tools"
 _ENTRY = tuple(os.path.join(_PACKAGE, x) for x in ("api", "shapes"))  # where the tracing of a user's function starts
-for _layer in ["api", "backends", "compat", "ir", "memory", "pipeline.py", "rewrite", "rules", "shapes", "stepwise", "tools"]:
+for _layer in _LAYERS.split():
     source_info_util.register_exclusion(os.path.join(_PACKAGE, _layer))
 
 

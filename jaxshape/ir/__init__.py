@@ -1,1 +1,3 @@
 """The graph, and its ways to and from JAX."""
+
+from jaxshape.ir import index_table as index_table  # fills the table

@@ -16,7 +16,8 @@ from jaxshape import compat
 from jaxshape.compat import ClosedJaxpr, Primitive
 from jaxshape.compat.jaxprs import with_types_of
 from jaxshape.compat.lowering import lower_in_place, register_lowering
-from jaxshape.ir.properties import BODIES, OWN_PURE
+from jaxshape.ir.indexing import declare
+from jaxshape.ir.properties import BODIES
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,7 +39,7 @@ checked_p.def_abstract_eval(lambda passed, fast, *operands, fallback: fast)
 provided_p = Primitive("provided")
 provided_p.def_abstract_eval(lambda value, condition: value)
 
-OWN_PURE.update((checked_p, provided_p))
+declare((checked_p, provided_p), lambda node: ())  # they are pure, and no index passes through them
 
 
 def without_checks(jaxpr: ClosedJaxpr) -> ClosedJaxpr:

@@ -11,6 +11,7 @@ from jaxshape import compat
 from jaxshape.compat import Primitive
 from jaxshape.compat.jaxprs import bodies
 from jaxshape.compat.params import KNOWN_PARAMS, RESTRICTING_PARAMS
+from jaxshape.ir.indexing import TABLE
 from jaxshape.ir.precision import is_ordinary_product
 
 _ELEMENTWISE = """
@@ -39,8 +40,6 @@ UPDATES = SCATTERS | {lax.dynamic_update_slice_p}
 # What the scatters that do not simply overwrite make of the old value and the update, by name.
 COMBINERS = {f"scatter-{name}": getattr(lax, name) for name in ("add", "sub", "mul", "min", "max")}
 
-OWN_PURE: set[Primitive] = set()  # jaxshape's own pure primitives add themselves
-
 # The parameters that hold code which runs as it stands. Other bodies, such as a sort's comparator, are left alone.
 BODIES = {
     "scan": ("jaxpr",),
@@ -55,7 +54,7 @@ _purity: WeakKeyDictionary[Any, bool] = WeakKeyDictionary()
 
 
 def is_pure(primitive: Primitive, params: Mapping[str, Any]) -> bool:
-    is_known = primitive in compat.pure_primitives() or primitive in OWN_PURE
+    is_known = primitive in compat.pure_primitives() or primitive in TABLE
     return (is_known or compat.plain_callee(primitive, params) is not None) and all(map(_is_pure_body, bodies(params)))
 
 

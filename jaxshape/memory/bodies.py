@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from jaxshape.analysis.axes import passages
+from jaxshape.analysis.axes import divisible_indices
 from jaxshape.analysis.nbytes import nbytes
 from jaxshape.compat.loops import called, scan_layout, scan_layout_params, split_while_inputs
 from jaxshape.ir.builder import Builder, body_graph
@@ -37,7 +37,9 @@ def sink_invariants(graph: Graph, large: int, context: Context) -> tuple[Graph, 
     Returns the graph and the values that moved.
     """
     editor, moved = Editor(graph, context), []
-    is_movable = lambda x: not x.has_results and nbytes(x) >= large and x not in graph.outputs and bool(passages(x))
+    is_movable = lambda x: (
+        not x.has_results and nbytes(x) >= large and x not in graph.outputs and bool(divisible_indices(x))
+    )
     for node in graph.nodes:
         places = [place for place in _invariants(node) if is_movable(node.inputs[place])]
         if not places or node.effects:

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Container, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import jax
 from jax import lax
@@ -10,14 +10,23 @@ from jax import lax
 from jaxshape import compat
 from jaxshape.analysis.constants import uniform_value
 from jaxshape.compat import Primitive
+from jaxshape.ir.builder import Builder
 from jaxshape.ir.checked import provided_p
 from jaxshape.ir.graph import Check, Node
 from jaxshape.ir.origin import Origin
 from jaxshape.ir.properties import ELEMENTWISE
+from jaxshape.rewrite.context import Context
 
-if TYPE_CHECKING:
-    from jaxshape.rewrite.context import Context
-    from jaxshape.rewrite.editor import Editor
+
+class Edited(Protocol):
+    """What a view needs of the editor whose graph it shows."""
+
+    builder: Builder
+    context: Context
+
+    def users(self, new: Node) -> Sequence[Node]: ...
+    def users_within(self, new: Node, primitives: Container[Any]) -> list[Node]: ...
+    def use_count(self, new: Node) -> int: ...
 
 
 class Checked(NamedTuple):
@@ -81,7 +90,7 @@ class View:
         return self._trace.editor.users_within(self.node, primitives)
 
     @property
-    def context(self) -> "Context":
+    def context(self) -> Context:
         return self._trace.editor.context
 
     def view(self, node: Node) -> Any:
@@ -147,7 +156,7 @@ class Operation(View):
 class GraphTrace(compat.Trace):
     """While this is JAX's current trace, each operation adds a node to the editor's graph."""
 
-    def __init__(self, editor: "Editor") -> None:
+    def __init__(self, editor: Edited) -> None:
         super().__init__()
         self.editor = editor
         self.origin = Origin.unknown()

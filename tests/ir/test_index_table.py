@@ -1,4 +1,6 @@
-"""Every passage keeps its promise: the part of a result is the result of the parts."""
+"""Each entry of the index table keeps its promises: of parts, windows, linearity and zeros."""
+
+import contextlib
 
 import jax
 import jax.numpy as jnp
@@ -7,10 +9,13 @@ import pytest
 from jax import lax
 from support import assert_close, draw
 
-from jaxshape.analysis.axes import extent, passages
+from jaxshape.analysis.axes import divisible_indices, extent
 from jaxshape.analysis.parts import Part, _wide_product, needs_range, on_part
 from jaxshape.ir.builder import from_jaxpr
-from jaxshape.ir.export import interpret
+from jaxshape.ir.export import bind, interpret
+from jaxshape.ir.graph import Node
+from jaxshape.ir.indexing import TABLE, indexing
+from jaxshape.ir.properties import ELEMENTWISE
 
 ROWS = np.array([3, -9, 0, 3, 7, 1])
 
@@ -19,7 +24,7 @@ def _convolve(x, **groups):
     return lax.conv(x[..., None], x[:, :, :2, None], (1, 1), "SAME", **groups)
 
 
-# Each with the number of passages of its last operation that do not reduce, on an f32[4, 6, 8].
+# Each with the number of indices of its last operation that do not reduce, on an f32[4, 6, 8].
 OPERATIONS = {
     "elementwise": (lambda x: x * x[:1], 3),
     "iota": (lambda x: lax.broadcasted_iota(jnp.float32, (4, 6), 1), 2),
@@ -67,6 +72,9 @@ OPERATIONS = {
     ),
     "cond": (lambda x: lax.cond(x.sum() > 0, lambda: x[::-1], lambda: x.cumsum(1)), 1),
     "other_generator": (lambda x: jax.random.bits(jax.random.key(1, impl="rbg"), (4, 6)), 0),
+    "dilated_convolution": (lambda x: lax.conv_general_dilated(x, x[:, :, :2], [2], [(3, 1)], None, [3]), 2),
+    "padded_pool": (lambda x: lax.reduce_window(x, 0.0, lax.add, (1, 3, 1), (1, 2, 1), "SAME"), 2),
+    "tridiagonal": (lambda x: lax.linalg.tridiagonal_solve(0 * x[..., 0], 9 + x[..., 1], 0 * x[..., 2], x), 2),
     "factorization": (lambda x: lax.linalg.lu(x), 1),
 }
 
@@ -81,22 +89,69 @@ def test_parts_of_results_come_from_parts_of_operands(name):
     (x,) = draw("f32[4, 6, 8]")
     graph = from_jaxpr(jax.make_jaxpr(function)(x))
     node = graph.outputs[0].producer
-    direct = [passage for passage in passages(node) if not passage.reduction]
+    direct = [index for index in divisible_indices(node) if not index.reduction]
     assert len(direct) == count
 
     @jax.jit
     def both(x):
         values = interpret(graph.nodes, {graph.inputs[0]: x})
         operands, got, want = [values[operand] for operand in node.inputs], [], []
-        for passage in direct:
-            rows = extent(node, passage)
+        for index in direct:
+            rows = extent(node, index)
             listed = [] if needs_range(node) else [Part(rows, 3, jnp.array([rows - 1, 0, rows - 1]))]
             for part in (Part(rows, rows // 2, jnp.int32(1)), *listed):
-                got.append(on_part(node, passage, _cut(part, operands, passage.operands), part))
-                want.append(_cut(part, values[node] if node.has_results else [values[node]], passage.results))
+                got.append(on_part(node, index, _cut(part, operands, index.operands), part))
+                want.append(_cut(part, values[node] if node.has_results else [values[node]], index.results))
         return got, want
 
     assert_close(*both(x), 1e-5)
+
+
+def _operation(name):
+    """The last operation of an example, and the values of its operands."""
+    (x,) = draw("f32[4, 6, 8]")
+    graph = from_jaxpr(jax.make_jaxpr(OPERATIONS[name][0])(x))
+    node, values = graph.outputs[0].producer, interpret(graph.nodes, {graph.inputs[0]: x})
+    return node, [values[operand] for operand in node.inputs]
+
+
+@pytest.mark.parametrize(
+    "name", ["slice", "dynamic_slice", "pad", "concatenate", "rev", "padded_pool", "dilated_convolution"]
+)
+def test_a_window_holds_just_the_positions_that_are_read(name):
+    node, operands = _operation(name)
+    windowed = [(index, *x) for index in indexing(node).indices for x in enumerate(index.windows) if x[1]]
+    assert windowed
+    for index, place, (stride, offset, size, dilation) in windowed:
+        x, axis, to = operands[place], index.operands[place], index.results[0]
+        offset = int(operands[node.inputs.index(offset)]) if type(offset) is Node else offset
+        for position in range(x.shape[axis]):
+            marked = jnp.moveaxis(jnp.moveaxis(x, axis, 0).at[position].set(jnp.nan), 0, axis)
+            result = bind(node, [*operands[:place], marked, *operands[place + 1 :]])
+            readers = np.flatnonzero(np.isnan(np.moveaxis(result, to, 0)).reshape(node.shape[to], -1).any(1))
+            window = lambda i: range(stride * i + offset, stride * i + offset + size * dilation, dilation)  # noqa: B023
+            assert list(readers) == [i for i in range(node.shape[to]) if position in window(i)]
+
+
+@pytest.mark.parametrize("name", OPERATIONS)
+def test_an_operation_is_linear_where_its_entry_says(name):
+    node, operands = _operation(name)
+    for group in indexing(node).linear:
+        at = lambda change: bind(node, [change(x) if i in group else x for i, x in enumerate(operands)])  # noqa: B023
+        parts = jax.tree.map(lambda a, b: a - 2 * b, at(jnp.sin), at(jnp.cos))
+        assert_close(at(lambda x: jnp.sin(x) - 2 * jnp.cos(x)), parts)
+
+
+def test_elementwise_functions_keep_zeros_just_where_their_entries_say():
+    unary = [name for name in dir(lax) if getattr(lax, f"{name}_p", None) in TABLE and name != "iota"]
+    kept = set()
+    for name in unary:
+        with contextlib.suppress(TypeError, ValueError):  # it takes more operands, or other types
+            (node,) = from_jaxpr(jax.make_jaxpr(getattr(lax, name))(jnp.zeros(2))).outputs
+            if indexing(node).zeros and node.primitive in ELEMENTWISE:
+                assert not bind(node, [jnp.zeros(2)]).any(), name
+                kept.add(name)
+    assert kept >= {"sqrt", "tanh", "neg"} and kept.isdisjoint(["exp", "cos", "rsqrt"])
 
 
 def test_positions_in_a_draw_may_exceed_32_bits():

@@ -2,7 +2,7 @@
 
     python tests/long/guards.py [--only=PATH,...] [--tries=N] [TESTS ...]
 
-A guard is one of the conditions under which a function of `rules/`, `backends/cpu/` or `memory/` declines: an operand of the
+A guard is one of the conditions under which a function in a folder of rules declines: an operand of the
 `or` in `if a or b: return None`, or of the `and` in `if a and b: return rewritten` where the function declines at its
 end. Each test runs once as it is, which shows the guards that stop something in it. Then each guard is removed, and
 those tests run again until one fails.

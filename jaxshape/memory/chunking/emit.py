@@ -10,7 +10,7 @@ from jax import Array, lax
 from jax.interpreters.ad import zeros_like_aval
 
 from jaxshape import compat
-from jaxshape.analysis.axes import result_index
+from jaxshape.analysis.axes import result_place
 from jaxshape.analysis.axes_in_bodies import Cut
 from jaxshape.analysis.parts import Part, on_part
 from jaxshape.compat.loops import carried_operands, run_scan, scan_layout
@@ -55,7 +55,7 @@ class _Runner:
         self.trips, self.rest = divmod(loop.extent, rows)
         self.stored = {value: step for value, step in loop.stored.items() if value in needed}
         self.written = {x: step.axis_of(x) for x, step in self.stored.items() if _is_written(x, step)}
-        self.folded = [step for step in loop.steps if step.passage.reduction and step.node not in loop.replayed]
+        self.folded = [step for step in loop.steps if step.index.reduction and step.node not in loop.replayed]
         self.saved = [node for node, _ in self.folded if node in replayed]
         self.read = {cut for step in loop.steps for cut in step.reads}
 
@@ -75,7 +75,7 @@ class _Runner:
             results = dict(zip(self.written, written, strict=True))
             final = dict(zip(self.folded, states, strict=True))
             for value, step in self.stored.items():
-                result = results[value] if value in results else final[step][result_index(value)]
+                result = results[value] if value in results else final[step][result_place(value)]
                 self.editor.replace(value, compat.retyped(result, value.aval))
 
     def _blank(self, value: Node) -> Array:
@@ -83,11 +83,11 @@ class _Runner:
             return _zeros(value.aval)
 
     def _start(self, step: Step) -> folds.State:
-        node, passage = step
-        if passage.reduction == "scan":
+        node, index = step
+        if index.reduction == "scan":
             carry = carried_operands(*node.operation, node.inputs)
             return [compat.retyped(self.editor.value(x), aval) for x, aval in zip(carry, node.avals, strict=False)]
-        return folds.start(node, passage, self.editor.value, self.trips)
+        return folds.start(node, index, self.editor.value, self.trips)
 
     def _slots(self, scan: Node) -> list[Array]:
         avals = scan_layout(scan.params).split_outputs(scan.avals)[0]
@@ -102,21 +102,21 @@ class _Runner:
             whole = self.editor.value(value)
             values[value, axis] = whole if axis is None else part.take(whole, axis)
         for step in self.loop.steps:
-            node, passage = step
+            node, index = step
             operands = [values[cut] for cut in step.reads]
-            if passage.reduction == "scan":
+            if index.reduction == "scan":
                 if node in slots:
                     pairs = zip(slots[node], map(compat.on_mesh_of, states[step], slots[node]), strict=True)
                     slots[node] = [lax.dynamic_update_index_in_dim(all, x, trip, 0) for all, x in pairs]
                 results = self._scan(step, states, operands, trip, count)
-            elif passage.reduction:
-                states[step] = folds.step(node, passage, states[step], operands, part)
+            elif index.reduction:
+                states[step] = folds.step(node, index, states[step], operands, part)
                 continue
             else:
-                results = dict(enumerate(on_part(node, passage, operands, part)))
+                results = dict(enumerate(on_part(node, index, operands, part)))
             for value in values_of(self.editor.graph, node):
-                if result_index(value) in results:
-                    values[value, step.axis_of(value)] = results[result_index(value)]
+                if result_place(value) in results:
+                    values[value, step.axis_of(value)] = results[result_place(value)]
         pairs = zip(carry[0], self.written.items(), strict=True)
         written = [
             values[value, axis] if axis is None else part.put(array, values[value, axis], axis)
@@ -152,7 +152,7 @@ class _Runner:
 
 def _is_written(value: Node, step: Step) -> bool:
     """Whether each trip gives its part of the value, or all of one that is the same for every part."""
-    return step.axis_of(value) is not None or not step.passage.reduction
+    return step.axis_of(value) is not None or not step.index.reduction
 
 
 def _zeros(aval: Any) -> Array:

@@ -8,10 +8,10 @@ import numpy as np
 from jax import Array, lax
 from jax.interpreters.ad import zeros_like_aval
 
-from jaxshape.analysis.axes import Passage
 from jaxshape.analysis.parts import Part, bind, shifted
 from jaxshape.backends.kernels.reductions import BLOCK, add_compensated
 from jaxshape.ir.graph import Node
+from jaxshape.ir.indexing import Index
 from jaxshape.ir.properties import other_axes
 
 State = list[Array]
@@ -26,40 +26,40 @@ _JOINS: dict[str, Callable[[Array, Array], Array]] = {
 }
 
 
-def direction(node: Node, passage: Passage) -> bool | None:
+def direction(node: Node, index: Index) -> bool | None:
     """Whether the parts must come last to first. None if their order is free."""
-    if passage.reduction == "scan":
+    if index.reduction == "scan":
         return node.reverse
-    return None if passage.reduction in (None, "sum", "gather") else False
+    return None if index.reduction in (None, "sum", "gather") else False
 
 
-def reorders(node: Node, passage: Passage) -> bool:
+def reorders(node: Node, index: Index) -> bool:
     """Whether joining the parts can round differently from the whole operation."""
-    return passage.reduction in ("sum", "prod") and jnp.issubdtype(node.dtype, jnp.inexact)
+    return index.reduction in ("sum", "prod") and jnp.issubdtype(node.dtype, jnp.inexact)
 
 
-def fewest_rows(node: Node, passage: Passage, extent: int) -> int:
-    if passage.reduction != "top_k":
+def fewest_rows(node: Node, index: Index, extent: int) -> int:
+    if index.reduction != "top_k":
         return 1
     return max(-(-node.k * extent // node.inputs[0].shape[node.axis]), 1)
 
 
-def start(node: Node, passage: Passage, whole: Callable[[Node], Array], parts: int) -> State:
+def start(node: Node, index: Index, whole: Callable[[Node], Array], parts: int) -> State:
     """The state before the first part. Most joins ignore it, so that none needs an identity."""
-    if passage.reduction == "scatter":
+    if index.reduction == "scatter":
         return [whole(node.inputs[0])]
-    if passage.reduction == "sum":
+    if index.reduction == "sum":
         is_long = parts > BLOCK and jnp.issubdtype(node.dtype, jnp.inexact) and node.dtype.itemsize >= 4
         return [zeros_like_aval(node.aval.update(dtype=_accumulator(node.dtype), weak_type=False))] * (1 + is_long)
     state = [zeros_like_aval(aval) for aval in node.avals]
-    if passage.reduction in ("argmax", "argmin"):
+    if index.reduction in ("argmax", "argmin"):
         state.append(zeros_like_aval(node.aval.update(dtype=node.inputs[0].dtype)))
     return state
 
 
-def step(node: Node, passage: Passage, state: State, operands: Sequence[Any], part: Part) -> State:
+def step(node: Node, index: Index, state: State, operands: Sequence[Any], part: Part) -> State:
     """The state after one more part. Its leading arrays are the results so far."""
-    match passage.reduction:
+    match index.reduction:
         case "sum" if len(state) > 1:  # a long one also carries what its rounding has lost
             return list(add_compensated(state[0], state[1] + _wide_sum(node, operands)))
         case "sum":
@@ -67,13 +67,13 @@ def step(node: Node, passage: Passage, state: State, operands: Sequence[Any], pa
         case "scatter":
             return bind(node, (state[0], *operands[1:]))
         case "gather":
-            return [_gathered(node, passage, state[0], operands, part)]
+            return [_gathered(node, index, state[0], operands, part)]
         case "top_k":
             return _top_k(node, state, operands[0], part)
         case "argmax" | "argmin":
             return _arg_extremum(node, state, operands[0], part)
     (new,) = bind(node, operands)
-    return [jnp.where(part.rows == 0, new, _JOINS[str(passage.reduction)](state[0], new))]
+    return [jnp.where(part.rows == 0, new, _JOINS[str(index.reduction)](state[0], new))]
 
 
 def _accumulator(dtype: Any) -> Any:
@@ -111,9 +111,9 @@ def _top_k(node: Node, state: State, x: Array, part: Part) -> State:
     return [jnp.where(part.rows == 0, values, merged), jnp.where(part.rows == 0, indices, found)]
 
 
-def _gathered(node: Node, passage: Passage, so_far: Array, operands: Sequence[Any], part: Part) -> Array:
+def _gathered(node: Node, index: Index, so_far: Array, operands: Sequence[Any], part: Part) -> Array:
     """Each index is served by the part that holds it. One out of bounds goes to the nearest, to clip or fill."""
-    (table, indices), axis, dims = operands, passage.operands[0], node.dimension_numbers
+    (table, indices), axis, dims = operands, index.operands[0], node.dimension_numbers
     assert axis is not None
     length = node.inputs[0].shape[axis]
     first = part.start(length)

@@ -12,12 +12,13 @@ from dataclasses import dataclass, field
 from math import gcd
 from typing import NamedTuple
 
-from jaxshape.analysis.axes import Passage, extent, passages, result_index
+from jaxshape.analysis.axes import divisible_indices, extent, result_place
 from jaxshape.analysis.axes_in_bodies import Cut
 from jaxshape.analysis.nbytes import nbytes
-from jaxshape.analysis.offsets import offset_passages
+from jaxshape.analysis.offsets import offset_indices
 from jaxshape.analysis.split_axes import cuts_split_axis
 from jaxshape.ir.graph import Graph, Node, ancestors, result_p
+from jaxshape.ir.indexing import Index
 from jaxshape.ir.properties import named
 from jaxshape.memory.chunking import folds
 
@@ -28,14 +29,14 @@ _REARRANGING = named("transpose reshape squeeze")
 
 class Step(NamedTuple):
     node: Node
-    passage: Passage
+    index: Index  # type: ignore[assignment]
 
     @property
     def reads(self) -> list[Cut]:
-        return list(zip(self.node.inputs, self.passage.operands, strict=True))
+        return list(zip(self.node.inputs, self.index.operands, strict=True))
 
     def axis_of(self, result: Node) -> int | None:
-        return self.passage.results[result_index(result)]
+        return self.index.results[result_place(result)]
 
 
 @dataclass(eq=False)
@@ -55,10 +56,10 @@ class Loop:
     @property
     def scans(self) -> list[Node]:
         """Those that it runs a stretch of time at a time."""
-        return [node for node, passage in self.steps if passage.reduction == "scan"]
+        return [node for node, index in self.steps if index.reduction == "scan"]
 
     def crosses_devices(self) -> bool:
-        return any(cuts_split_axis(node, passage.operands) for node, passage in self.steps)
+        return any(cuts_split_axis(node, index.operands) for node, index in self.steps)
 
 
 def values_of(graph: Graph, node: Node) -> Iterable[Node]:
@@ -66,12 +67,12 @@ def values_of(graph: Graph, node: Node) -> Iterable[Node]:
     return graph.users[node] if node.has_results else (node,)
 
 
-def _ways(node: Node) -> list[Passage]:
-    return [*passages(node), *offset_passages(node)]
+def _ways(node: Node) -> list[Index]:
+    return [*divisible_indices(node), *offset_indices(node)]
 
 
-def _way_to(value: Node, axis: int) -> Passage | None:
-    return next((way for way in _ways(value.producer) if way.results[result_index(value)] == axis), None)
+def _way_to(value: Node, axis: int) -> Index | None:
+    return next((way for way in _ways(value.producer) if way.results[result_place(value)] == axis), None)
 
 
 def schedule(graph: Graph, large: int, reorder: bool, waste: Callable[[Loop], float]) -> list[Node | Loop] | None:
@@ -104,11 +105,11 @@ class _Planner:
         pinned = set(graph.outputs)
         for node in reversed(graph.nodes):
             # To rearrange a value that is stored anyway takes no more than another of its size.
-            if not passages(node) or (node in pinned and node.primitive in _REARRANGING):
+            if not divisible_indices(node) or (node in pinned and node.primitive in _REARRANGING):
                 pinned.update(node.inputs)
             if not node.has_results and node not in pinned and nbytes(node) >= large and _ways(node.producer):
                 self.virtual.add(node)
-            has_only_time = {passage.reduction for passage in passages(node)} == {"scan"}
+            has_only_time = {index.reduction for index in divisible_indices(node)} == {"scan"}
             if has_only_time or (node in self.read_by_time and (node.has_results or node in self.virtual)):
                 self.read_by_time.update(node.inputs)
 
@@ -168,8 +169,8 @@ class _Planner:
 
     def _best_loop(self, sink: Node) -> Loop | None:
         loops = []
-        for passage in _ways(sink):
-            if self._add(loop := Loop(), Step(sink, passage), set()):
+        for index in _ways(sink):
+            if self._add(loop := Loop(), Step(sink, index), set()):
                 self._grow(loop)
                 loops.append(self._pruned(loop))
         return min(loops, key=lambda x: (x.crosses_devices(), self._prevents_replay(x), self.waste(x)), default=None)
@@ -177,16 +178,16 @@ class _Planner:
     def _prevents_replay(self, loop: Loop) -> bool:
         """Whether it cuts a scan by rows, which leaves no checkpoints for a later one that reads it by time."""
         scans = (step for step in loop.steps if step.node.primitive.name == "scan")
-        return any(node in self.read_by_time and passage.reduction != "scan" for node, passage in scans)
+        return any(node in self.read_by_time and index.reduction != "scan" for node, index in scans)
 
     def _add(self, loop: Loop, first: Step, failed: set[Step]) -> bool:
         """Adds a step and all that it needs in parts, or nothing if some value would be needed whole."""
         steps: dict[Step, None] = {first: None}
         pending, rows, reverse = [first], loop.extent, loop.reverse
         while pending:
-            node, passage = step = pending.pop()
-            rows = gcd(rows, extent(node, passage))
-            order = None if self._is_replay(step) else folds.direction(node, passage)
+            node, index = step = pending.pop()
+            rows = gcd(rows, extent(node, index))
+            order = None if self._is_replay(step) else folds.direction(node, index)
             needs = None if step in failed else self._needs(loop, step)
             if needs is None or rows < max(loop.extent, 2) or (None not in (order, reverse) and order != reverse):
                 failed.add(first)
@@ -194,7 +195,7 @@ class _Planner:
             reverse = order if reverse is None else reverse
             pending += [needed for needed in needs if needed not in steps]
             steps.update(dict.fromkeys(needs))
-        if any(passage.reduction == "scan" and node.length != rows for node, passage in steps):
+        if any(index.reduction == "scan" and node.length != rows for node, index in steps):
             return False  # its checkpoints must fall on the same steps in every loop
         loop.extent, loop.reverse = rows, reverse
         for step in steps:
@@ -203,13 +204,13 @@ class _Planner:
                 if (axis := step.axis_of(value)) is not None:
                     loop.parts[value, axis] = step
                 # The first run of a scan ends with its whole carry. A replay could not make up for that.
-                is_carry = step.passage.reduction == "scan" and axis is None
+                is_carry = step.index.reduction == "scan" and axis is None
                 if (is_carry or value not in self.virtual) and value not in self.stored:
                     loop.stored.setdefault(value, step)
         return True
 
     def _is_replay(self, step: Step) -> bool:
-        return step.passage.reduction == "scan" and step.node in self.checkpointed
+        return step.index.reduction == "scan" and step.node in self.checkpointed
 
     def _needs(self, loop: Loop, step: Step) -> list[Step] | None:
         if not self.reorder and folds.reorders(*step):
@@ -238,8 +239,8 @@ class _Planner:
             if node in members or self.stored.issuperset(values_of(self.graph, node)):
                 continue
             is_virtual = not self.virtual.isdisjoint(values_of(self.graph, node))
-            for step in (Step(node, passage) for passage in passages(node)):
-                fits = any(axis is not None for axis in step.passage.results) or not is_virtual
+            for step in (Step(node, index) for index in divisible_indices(node)):
+                fits = any(axis is not None for axis in step.index.results) or not is_virtual
                 if fits and any(cut in loop.parts for cut in step.reads) and self._add(loop, step, failed):
                     break
 

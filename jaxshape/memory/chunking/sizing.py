@@ -33,10 +33,10 @@ class Sizing:
     def __init__(self, loop: Loop, model: CostModel) -> None:
         self.loop, self.model = loop, model
         self.work = sum(model.of(node).seconds for node, _ in loop.steps) or 1e-9
-        self.fewest = max(folds.fewest_rows(node, passage, loop.extent) for node, passage in loop.steps)
+        self.fewest = max(folds.fewest_rows(node, index, loop.extent) for node, index in loop.steps)
         kernels = [step for step in loop.steps if step.node.primitive not in FUSED]
-        joined = [nbytes(node) for node, passage in kernels if passage.reduction not in (None, "scan", "scatter")]
-        reading = [step for step in kernels if step.passage.reduction not in ("scan", "scatter")]
+        joined = [nbytes(node) for node, index in kernels if index.reduction not in (None, "scan", "scatter")]
+        reading = [step for step in kernels if step.index.reduction not in ("scan", "scatter")]
         whole = [nbytes(operand) for step in reading for operand, axis in step.reads if axis is None]
         moved = 2 * sum(whole) + 4 * sum(joined)
         self._trip_seconds = len(kernels) * caches(model).kernel_seconds + moved / model.rates["bytes"]
@@ -89,9 +89,9 @@ def _divisors(number: int) -> list[int]:
 
 def _part_bytes(loop: Loop) -> tuple[int, int]:
     """With all rows in one trip: the bytes that the steps write, and the most that are alive at once."""
-    last_read = {cut: index for index, step in enumerate(loop.steps) for cut in step.reads}
+    last_read = {cut: at for at, step in enumerate(loop.steps) for cut in step.reads}
     kernel_reads = {cut for step in loop.steps if step.node.primitive not in FUSED for cut in step.reads}
-    position = {step: index for index, step in enumerate(loop.steps)}
+    position = {step: at for at, step in enumerate(loop.steps)}
     change = [0] * (len(loop.steps) + 1)
     total = 0
     for cut, last in last_read.items():
@@ -101,7 +101,7 @@ def _part_bytes(loop: Loop) -> tuple[int, int]:
             change[last + 1] -= nbytes(value)
             total += nbytes(value)
     inside = [
-        0 if passage.reduction or node.primitive.name == "dot_general" else scratch(node)
-        for node, passage in loop.steps
+        0 if index.reduction or node.primitive.name == "dot_general" else scratch(node)
+        for node, index in loop.steps
     ]
     return total, max(held + extra for held, extra in zip(accumulate(change), inside, strict=False))

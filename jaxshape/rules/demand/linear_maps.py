@@ -13,13 +13,14 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxshape.analysis.axes import Passage, extent, passage_to
+from jaxshape.analysis.axes import extent, index_along
 from jaxshape.analysis.cached import analysis
 from jaxshape.analysis.constants import uniform_value
 from jaxshape.analysis.parts import Part, on_part
 from jaxshape.analysis.sizes import is_static
 from jaxshape.backends.cost import NOTICEABLE
 from jaxshape.ir.graph import Check, Graph, Node, ancestors
+from jaxshape.ir.indexing import Index
 from jaxshape.ir.properties import ELEMENTWISE, VIEWS, named
 from jaxshape.rewrite.context import Context
 from jaxshape.rewrite.editor import Editor
@@ -71,7 +72,7 @@ class _Contraction(NamedTuple):
 
 class _Step(NamedTuple):
     axes: _Axes
-    passage: Passage
+    index: Index  # type: ignore[assignment]
     linear: Mapping[int, _Axes | None]  # for the operands in which it is linear; None for one that is broadcast
 
 
@@ -156,10 +157,10 @@ def _step(node: Node, axes: _Axes, length: int) -> _Step | None:
     """None unless the operation is linear in all that changes from row to row."""
     if node.primitive not in _TOGETHER and node.primitive not in _ALONE:
         return None
-    passages = [found for axis in (axes.rows, *axes.batch) if (found := passage_to(node, axis))]
-    if len(passages) <= len(axes.batch) or extent(node, passages[0]) % length:
+    indices = [found for axis in (axes.rows, *axes.batch) if (found := index_along(node, axis))]
+    if len(indices) <= len(axes.batch) or extent(node, indices[0]) % length:
         return None
-    pairs = enumerate(zip(node.inputs, passages[0].operands, strict=True))
+    pairs = enumerate(zip(node.inputs, indices[0].operands, strict=True))
     changing = [place for place, (x, axis) in pairs if axis is not None and not _is_copies(x, axis)]
     places = changing[:1] if node.primitive in _ALONE else range(len(node.inputs))[_TOGETHER[node.primitive]]
     if not changing or not set(changing) <= set(places):
@@ -171,7 +172,7 @@ def _step(node: Node, axes: _Axes, length: int) -> _Step | None:
 
     linear: dict[int, _Axes | None] = {}
     for place in places:
-        operand, at = node.inputs[place], [x.operands[place] for x in passages]
+        operand, at = node.inputs[place], [x.operands[place] for x in indices]
         sizes = [None if axis is None else operand.shape[axis] for axis in at]
         if operand.dtype == node.dtype and None not in sizes and sizes[1:] == [node.shape[x] for x in axes.batch]:
             linear[place] = _Axes(at[0] or 0, tuple(axis or 0 for axis in at[1:]))
@@ -179,12 +180,12 @@ def _step(node: Node, axes: _Axes, length: int) -> _Step | None:
             linear[place] = None
         elif not (node.primitive is lax.pad_p and place == 1 and _is_zero(operand)):
             return None
-    return _Step(axes, passages[0], linear)
+    return _Step(axes, indices[0], linear)
 
 
 def _is_copies(node: Node, axis: int) -> bool:
-    passage = passage_to(node, axis) if node.primitive is lax.broadcast_in_dim_p else None
-    return passage is not None and passage.operands == (None,)
+    index = index_along(node, axis) if node.primitive is lax.broadcast_in_dim_p else None
+    return index is not None and index.operands == (None,)
 
 
 def _is_zero(node: Node) -> bool:
@@ -214,12 +215,12 @@ def _on_rows(region: dict[Node, _Step], leaves: Mapping[tuple[Node, int], Any], 
     values: dict[Node, Any] = {}
     for node, step in reversed(region.items()):
         operands = []
-        for place, (x, axis) in enumerate(zip(node.inputs, step.passage.operands, strict=True)):
+        for place, (x, axis) in enumerate(zip(node.inputs, step.index.operands, strict=True)):
             if place in step.linear:
                 operands.append(leaves[node, place] if (node, place) in leaves else values[x])
             else:
                 operands.append(sketch.view(x) if axis is None else part.take(sketch.view(x), axis))
-        (values[node],) = on_part(node, step.passage, operands, part)
+        (values[node],) = on_part(node, step.index, operands, part)
     return values[node]
 
 

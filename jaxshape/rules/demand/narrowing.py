@@ -9,12 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxshape.analysis.axes import Passage, extent, passage_to, result_index
+from jaxshape.analysis.axes import extent, index_along, result_place
 from jaxshape.analysis.meeting import differ_and_meet
 from jaxshape.analysis.parts import Part, bind, needs_range, on_part
 from jaxshape.analysis.sizes import is_static
 from jaxshape.backends.cost import FUSED, NOTICEABLE, Cost, CostModel
 from jaxshape.ir.graph import Graph, Node, result_p
+from jaxshape.ir.indexing import Index
 from jaxshape.ir.properties import named
 from jaxshape.rewrite.context import Context
 from jaxshape.rewrite.editor import Editor
@@ -44,7 +45,7 @@ class Demand(NamedTuple):
     axis: int
 
 
-Narrowed = dict[Node, dict[tuple[Rows, Passage], None]]  # for each operation, the parts that replace it
+Narrowed = dict[Node, dict[tuple[Rows, Index], None]]  # for each operation, the parts that replace it
 
 
 @graph_rule(
@@ -76,11 +77,11 @@ def narrow_to_used_rows(graph: Graph, context: Context) -> Graph | None:
     return _Narrowing(graph, context, narrowed).run(chosen) if chosen else None
 
 
-def _is_work(node: Node, rows: Rows, passage: Passage) -> bool:
+def _is_work(node: Node, rows: Rows, index: Index) -> bool:
     """XLA narrows what it fuses. Two cuts change places only if the later one keeps less, or they would never rest."""
     if node.primitive in FUSED:
         return False
-    is_swap = node.primitive in _CUTS and passage.operands[0] is not None and is_static(node.inputs[0].shape)
+    is_swap = node.primitive in _CUTS and index.operands[0] is not None and is_static(node.inputs[0].shape)
     return not (is_swap and is_static(node.shape)) or rows.count * node.inputs[0].size < rows.extent * node.size
 
 
@@ -113,8 +114,8 @@ def _demands(graph: Graph) -> tuple[dict[Node, Demand], Narrowed]:
         parts = _parts(node, [(x, demand) for x in values for demand in wanted.get(x, ())])
         if parts and whole.isdisjoint(values):
             narrowed[node] = parts
-            for rows, passage in parts:
-                for operand, axis in zip(node.inputs, passage.operands, strict=True):
+            for rows, index in parts:
+                for operand, axis in zip(node.inputs, index.operands, strict=True):
                     whole.add(operand) if axis is None else wanted[operand].setdefault(Demand(rows, axis))
         elif demand := _demand_of(node):
             cuts[node] = demand
@@ -125,16 +126,16 @@ def _demands(graph: Graph) -> tuple[dict[Node, Demand], Narrowed]:
     return cuts, narrowed
 
 
-def _parts(node: Node, demands: list[tuple[Node, Demand]]) -> dict[tuple[Rows, Passage], None]:
+def _parts(node: Node, demands: list[tuple[Node, Demand]]) -> dict[tuple[Rows, Index], None]:
     """The parts of an operation that meet all the demands on it. Empty if it has to run whole."""
-    parts: dict[tuple[Rows, Passage], None] = {}
+    parts: dict[tuple[Rows, Index], None] = {}
     for value, (rows, axis) in demands:
-        passage = passage_to(value, axis)
-        if passage is None or passage.reduction or extent(node, passage) % rows.extent:
+        index = index_along(value, axis)
+        if index is None or index.reduction or extent(node, index) % rows.extent:
             return {}
         if needs_range(node) and not rows.is_range:
             return {}
-        parts[rows, passage] = None
+        parts[rows, index] = None
     share = sum(rows.count / rows.extent for rows, _ in parts)
     return parts if len(parts) <= _MAX_SELECTIONS and share <= _MAX_SHARE else {}
 
@@ -146,7 +147,7 @@ def _demand_of(node: Node) -> Demand | None:
     source = node.inputs[0]
     options = []
     for axis, length in enumerate(source.shape):
-        if (rows := _rows_of(node, axis, length)) and rows.count < rows.extent and passage_to(source, axis):
+        if (rows := _rows_of(node, axis, length)) and rows.count < rows.extent and index_along(source, axis):
             options.append(Demand(rows, axis))
     return min(options, key=lambda demand: demand.rows.count / demand.rows.extent, default=None)
 
@@ -190,10 +191,10 @@ def _costs(members: list[Node], narrowed: Narrowed, model: CostModel) -> tuple[C
     before = after = Cost()
     for node in filter(narrowed.__contains__, members):
         before += (cost := model.of(node))
-        for rows, passage in narrowed[node]:
+        for rows, index in narrowed[node]:
             share = rows.count / rows.extent
             after += cost * share + model.kernel(0, 0, cost.kernels * (1 - share))
-            for operand, axis in zip(node.inputs, passage.operands, strict=True):
+            for operand, axis in zip(node.inputs, index.operands, strict=True):
                 if axis is None and node.primitive not in FUSED:
                     after += model.kernel(0, model.bytes_of(operand) * (1 - share), 0)
                 elif axis is not None and operand.producer not in narrowed:
@@ -238,14 +239,14 @@ class _Narrowing:
             if node not in self.narrowed:
                 self._made[key] = part.take(self.editor.value(value), axis)
                 continue
-            passage: Any = passage_to(value, axis)
-            sources = [(x, Demand(rows, at)) for x, at in zip(node.inputs, passage.operands, strict=True)]
+            index: Any = index_along(value, axis)
+            sources = [(x, Demand(rows, at)) for x, at in zip(node.inputs, index.operands, strict=True)]
             if missing := [source for source in sources if source[1].axis is not None and source not in self._made]:
                 pending += [key, *missing]
                 continue
             operands = [self._made[x, at] if at.axis is not None else self.editor.value(x) for x, at in sources]
             with self.editor.tracing(node.origin):
-                self._made[key] = on_part(node, passage, operands, part)[result_index(value)]
+                self._made[key] = on_part(node, index, operands, part)[result_place(value)]
         return self._made[root, demand]
 
     def _recut(self, node: Node, rows: Rows, axis: int) -> Array:

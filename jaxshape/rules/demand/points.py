@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxshape.analysis.axes import passage_to
+from jaxshape.analysis.axes import index_along
 from jaxshape.analysis.constants import uniform_value
 from jaxshape.analysis.masks import one_hots
 from jaxshape.analysis.meeting import differ_and_meet
@@ -171,15 +171,15 @@ def _groups(regions: dict[Node, Region]) -> list[dict[Node, Region]]:
 def _passes(node: Node, picks: Picks) -> bool:
     """What varies along one picked axis alone has no more entries than that axis, and is computed whole."""
     axes = [axis for axis, picked in enumerate(picks) if picked is not None]
-    return len(axes) > 1 and all(passage_to(node, axis) for axis in axes)
+    return len(axes) > 1 and all(index_along(node, axis) for axis in axes)
 
 
 def _passed(node: Node, picks: Picks) -> list[Picks]:
     """What is needed of each operand."""
     needs: list[list[int | None]] = [[None] * operand.ndim for operand in node.inputs]
     for axis, picked in enumerate(picks):
-        if picked is not None and (passage := passage_to(node, axis)):
-            for need, source in zip(needs, passage.operands, strict=True):
+        if picked is not None and (index := index_along(node, axis)):
+            for need, source in zip(needs, index.operands, strict=True):
                 if source is not None:
                     need[source] = picked
     return list(map(tuple, needs))

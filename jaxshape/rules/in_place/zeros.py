@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from jax import lax
 
-from jaxshape.analysis.axes import passage_to
+from jaxshape.analysis.axes import index_along
 from jaxshape.analysis.cached import analysis
 from jaxshape.analysis.constants import uniform_value
 from jaxshape.analysis.masks import identity_axes, one_hots
@@ -65,7 +65,7 @@ def support(node: Node) -> Spans:
     found = {}
     for at, operand in ((at, node.inputs[at]) for at in zeroing(node) if support(node.inputs[at])):
         for axis, length in enumerate(node.shape):
-            source = passage.operands[at] if (passage := passage_to(node, axis)) else None
+            source = index.operands[at] if (index := index_along(node, axis)) else None
             if source is not None and source in support(operand) and operand.shape[source] == length:
                 found[axis] = support(operand)[source]
     return found

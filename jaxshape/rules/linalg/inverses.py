@@ -13,7 +13,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxshape import compat
-from jaxshape.analysis.axes import passages
+from jaxshape.analysis.axes import divisible_indices
 from jaxshape.analysis.meeting import meet_unsummed
 from jaxshape.analysis.sizes import Shape, is_static, known_at_most
 from jaxshape.analysis.solves import SOLVES, Solve, read_solve
@@ -211,7 +211,7 @@ def _move(use: _Use, solve: Solve) -> _Move | None:
     if reader.primitive is lax.dot_general_p:
         return _product_move(use, ends, batch_axes)
     if reader.primitive is lax.gather_p:
-        kept_whole = [x for x in passages(reader) if x.operands[1] is None or x.operands[0] in batch_axes]
+        kept_whole = [x for x in divisible_indices(reader) if x.operands[1] is None or x.operands[0] in batch_axes]
         whole: Any = {x.operands[0]: x.results[0] for x in kept_whole if not x.reduction}
         end = next((end for end in ends if whole.keys() >= {end, *batch_axes}), None)
         if end is None or (reader.mode == lax.GatherScatterMode.FILL_OR_DROP and not np.isnan(reader.fill_value)):

@@ -57,7 +57,9 @@ class Comparison(Displayed):
     def _markup(self) -> str:
         from jaxshape.tools.report.html.pages import comparison_page
 
-        return comparison_page(self, _verdict(self._gain))
+        return comparison_page(
+            self.name, _verdict(self._gain), [self.before, self.after], self.max_error, self.families
+        )
 
 
 def _verdict(gain: Estimate) -> str:

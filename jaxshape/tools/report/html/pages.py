@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jinja2
@@ -19,7 +19,8 @@ from jaxshape.rewrite.rule import LEVELS
 from jaxshape.stepwise import planner
 from jaxshape.stepwise.steps import split
 from jaxshape.system.units import format_bytes, format_number, format_seconds
-from jaxshape.tools.report.comparison import Comparison
+from jaxshape.tools.measure.measurement import Measurement
+from jaxshape.tools.measure.timing import Estimate
 from jaxshape.tools.report.html import charts
 from jaxshape.tools.report.html.diagram import diagram
 from jaxshape.tools.report.html.document import fragment
@@ -86,10 +87,12 @@ def plan_page(name: str, staged: Staged) -> str:
     )
 
 
-def comparison_page(comparison: Comparison, verdict: str) -> str:
-    chart = charts.comparison_chart([comparison.before, comparison.after], comparison.max_error)
-    families = Markup(charts.family_chart(comparison.families)) if comparison.families else None
-    return _render("compare.html", comparison=comparison, verdict=verdict, chart=Markup(chart), families=families)
+def comparison_page(
+    name: str, verdict: str, sides: Sequence[Measurement], error: float, gains: Mapping[str, Estimate] | None
+) -> str:
+    chart = charts.comparison_chart(sides, error)
+    families = Markup(charts.family_chart(gains)) if gains else None
+    return _render("compare.html", name=name, verdict=verdict, chart=Markup(chart), families=families, gains=gains)
 
 
 def _sides(diff: Diff) -> list[dict[str, Any]]:

@@ -1,0 +1,69 @@
+"""Shows in which benchmark cases a change to the rules changes the program. It compiles and runs nothing.
+
+    python benchmarks/scripts/estimates.py SUITE... --save=before.json
+    python benchmarks/scripts/estimates.py SUITE... --against=before.json
+
+Only the cases that it lists need to be timed.
+"""
+
+import argparse
+import json
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import jax
+
+import jaxshape
+from jaxshape import pipeline
+from jaxshape.api.options import parse
+from jaxshape.bench import suites
+from jaxshape.compat.devices import default_machine
+from jaxshape.tools.tuning.fingerprint import fingerprint
+
+
+def rows(names: list[str], only: list[str] | None) -> Iterator[tuple[str, dict[str, Any]]]:
+    for path in suites.find(names):
+        for name, build in suites.load_cases(path).items():
+            if not only or name in only:
+                yield f"{path.stem}.{name}", row(build())
+
+
+def row(case: Any) -> dict[str, Any]:
+    options, _ = parse({**case.options, "strict": True, "memory_limit": None})
+    jaxpr = jaxshape.explain(jaxshape.keep(case.plain), *case.args).before.eqns[0].params["call_jaxpr"]
+    start = time.process_time()
+    outcome = pipeline.rewrite(jaxpr, options, default_machine())
+    rewriting, gains = time.process_time() - start, outcome.context.gains
+    jax.clear_caches()
+    return {
+        "program": fingerprint(outcome.runnable),
+        "estimate": outcome.context.model.of_graph(outcome.after if gains else outcome.before).seconds,
+        "rules": sorted({rewrite.rule for rewrite in outcome.context.rewrites}),
+        "rewriting": rewriting,
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("suites", nargs="+")
+    parser.add_argument("--cases", type=lambda text: text.split(","))
+    parser.add_argument("--save", type=Path)
+    parser.add_argument("--against", type=Path)
+    flags = parser.parse_args()
+    before, found = json.loads(flags.against.read_text()) if flags.against else {}, {}
+    for name, new in rows(flags.suites, flags.cases):
+        found[name] = new
+        if (old := before.get(name)) and old["program"] != new["program"]:
+            lost, gained = (sorted(set(a["rules"]) - set(b["rules"])) for a, b in ((old, new), (new, old)))
+            print(f"{name}: {new['estimate'] / old['estimate']:.2f} times the estimate. Gone: {lost}. New: {gained}")
+    if both := found.keys() & before.keys():
+        now, then = (sum(table[name]["rewriting"] for name in both) for table in (found, before))
+        print(f"{len(both)} cases. Rewriting took {now:.1f} s, and {then:.1f} s before.")
+    if flags.save:
+        flags.save.write_text(json.dumps(found, indent=1))
+
+
+if __name__ == "__main__":
+    main()
