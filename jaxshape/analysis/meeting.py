@@ -1,32 +1,56 @@
 """Whether two readings of one value meet again, so that a difference in their last bits could show."""
 
 import itertools
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 
+from jax import lax
+
+from jaxshape.analysis.cached import analysis
+from jaxshape.analysis.masks import one_hots
 from jaxshape.ir.graph import Graph, Node
-from jaxshape.ir.properties import named
+from jaxshape.ir.properties import VIEWS, named
 
 _SUMS = named("reduce_sum dot_general conv_general_dilated")
+_PICKS = VIEWS | named("gather dynamic_slice")
+_SHRINKING = _SUMS | named("gather dynamic_slice slice")
+_KEEP_ZEROS = VIEWS | named("convert_element_type mul select_n")
 
 
-def meet_unsummed(graph: Graph, left: Iterable[Node], right: Iterable[Node]) -> bool:
-    """Whether one operation depends on both groups with no sum on the way, which would add rounding of its own."""
-    return not _unsummed_descendants(graph, left).isdisjoint(_unsummed_descendants(graph, right))
+def meet_unsummed(graph: Graph, *groups: Iterable[Node]) -> bool:
+    """Whether one operation depends on two of the groups with no sum on the way, which would round of its own."""
+    is_unsummed = lambda node: node.primitive not in _SUMS or _picks(node)
+    reached = [_descendants(graph, nodes, is_unsummed) for nodes in groups]
+    return sum(map(len, reached)) > len(set(itertools.chain(*reached)))
 
 
 def differ_and_meet(graph: Graph, readings: Mapping[Node, Hashable]) -> bool:
-    """Whether two readings of different forms meet. Those of one form run the same kernel, and are rounded alike."""
+    """Whether two readings of different forms meet. Those of one form run the same kernel, and are rounded alike.
+
+    What is picked from a reading belongs to its form, since a later rewrite may compute only that.
+    """
     forms: dict[Hashable, list[Node]] = {}
     for node, form in readings.items():
-        forms.setdefault(form, []).append(node)
-    return any(meet_unsummed(graph, *pair) for pair in itertools.combinations(forms.values(), 2))
+        parts = frozenset(x.size for x in _descendants(graph, [node], _picks) if x.primitive in _SHRINKING)
+        forms.setdefault((form, parts | {node.size}), []).append(node)
+    return len(forms) > 1 and meet_unsummed(graph, *forms.values())
 
 
-def _unsummed_descendants(graph: Graph, sources: Iterable[Node]) -> set[Node]:
+def _picks(node: Node) -> bool:
+    """Whether it takes entries by their places, or by a product with a one-hot matrix."""
+    is_product = node.primitive in _SUMS or node.primitive in (lax.mul_p, lax.select_n_p)
+    return node.primitive in _PICKS or (is_product and any(map(_has_one_entry_in_a_row, node.inputs)))
+
+
+@analysis
+def _has_one_entry_in_a_row(node: Node) -> bool:
+    return any(one_hots(node)) or (node.primitive in _KEEP_ZEROS and any(map(_has_one_entry_in_a_row, node.inputs)))
+
+
+def _descendants(graph: Graph, sources: Iterable[Node], is_followed: Callable[[Node], bool]) -> set[Node]:
     pending = list(sources)
     found = set(pending)
     for node in pending:
-        users = [user for user in graph.users[node] if user not in found and user.primitive not in _SUMS]
+        users = [user for user in graph.users[node] if user not in found and is_followed(user)]
         found.update(users)
         pending += dict.fromkeys(users)
     return found

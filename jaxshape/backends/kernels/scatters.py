@@ -21,12 +21,10 @@ def sums_by_place(places: Array, updates: Array, length: Any, batch: int = 0) ->
     """
     count = math.prod(places.shape[batch:])
     is_long = type(count) is not int or count > 2 * RUN
-    if updates.dtype.kind in "iu" or (not is_long and count <= 1):
+    if updates.dtype.kind in "iu" or not is_long:
         return _scattered(places, updates, length, batch)
     updates = updates.reshape(*places.shape[:batch], count, *updates.shape[places.ndim :])
     places = places.reshape(*places.shape[:batch], count)
-    if not is_long:  # XLA turns `x + scatter(zeros)` into a scatter on `x`, where each term would be rounded
-        return _scattered(places, _scattered(_first_of_equal(places), updates, count, batch), length, batch)
     if type(length) is int and length <= RUN:
         return _with_a_table_for_each_run(places, updates, length, batch)
     crowds = _scattered(places, jnp.ones(places.shape, np.int32), length, batch)

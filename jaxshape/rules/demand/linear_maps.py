@@ -110,6 +110,7 @@ def sum_before_linear_map(graph: Graph, context: Context) -> Graph | None:
             detail = f"{len(region)} operations work on {found.columns} combinations of {found.length} rows"
             context.record(found.node.origin, before, after, detail, is_checked)
             replacements[found.node] = result
+            context.reordered.add(found.node.origin.source)
             taken.update(old)
     checks = {node: Check(of_sums=True) for node in replacements if is_checked}
     return Editor(graph, context).spliced(replacements, checks) if replacements else None

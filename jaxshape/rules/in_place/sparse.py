@@ -66,7 +66,8 @@ def _on_entries(x: Any, terms: Sequence[Any], entries: Sequence[Any]) -> Any:
 def _is_sum_of_scatters(x: Any) -> bool:
     """Without weights. XLA itself adds their updates one by one to whatever this sum is added to."""
     is_sum = x.primitive is lax.add_p and all(map(_is_sum_of_scatters, x.inputs))
-    return x.uses == 1 and (is_sum or x.primitive is lax.scatter_add_p)
+    is_as_written = x.primitive is lax.scatter_add_p and x.origin.source not in x.context.reordered
+    return x.uses == 1 and (is_sum or is_as_written)
 
 
 def _is_buffer(x: Any) -> bool:

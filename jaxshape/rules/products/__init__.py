@@ -11,4 +11,5 @@ reorder.py                      the rule: which shared values to give up, and wh
 linear_maps.py                  a second rule, for linear work that no term can hold
 in_loops.py                     a third, for products that were multiplied out for a loop
 rotations.py                    a fourth, for an identity with a few entries set at any places
+long_sums.py                    keeps XLA from adding a plan's long sums term by term
 """

@@ -12,7 +12,17 @@ from jaxshape.analysis.constants import uniform_value
 from jaxshape.analysis.folding import known_value
 from jaxshape.analysis.sizes import is_static, same_shape
 from jaxshape.ir.graph import Node
-from jaxshape.rules.products.terms import Addend, Derived, Factor, Selector, Sum, Term, divided_like, may_cancel
+from jaxshape.rules.products.terms import (
+    Addend,
+    Derived,
+    Factor,
+    Selector,
+    Sum,
+    Term,
+    addends,
+    divided_like,
+    may_cancel,
+)
 
 _MAX_LOSS = 4  # (|a| + |b|) / |a + b|, for two numbers that meet
 
@@ -63,6 +73,26 @@ def with_differences(term: Term) -> Term | None:
     return replace(term, factors=tuple(map(checked, term.factors)))
 
 
+def takes_differences_last(term: Term, factor: Factor) -> bool:
+    """Whether to distribute these weights would subtract sums or products, where they were to subtract entries."""
+    data = [x for x in _arrays(term) if not _is_weights(x.source)]
+    return _takes_differences(factor, term) and (len(data) > 1 or set(term.out).isdisjoint(factor.indices))
+
+
+def alternating(total: Sum) -> Sum:
+    """Weights in an order in which their signs take turns. On data with an offset, x - 2 y is exact, unlike x + z."""
+    if total.may_cancel or not _is_weights(total):
+        return total
+    parts = [Addend(*each) for each in zip(total.terms, total.signs, strict=True)]
+    signs = lambda x: {x.sign * sign for sign in _signs_of_term(x.term)}
+    if any(len(signs(x)) > 1 for x in parts) or len(_signs(total)) == 1:
+        return total
+    single = [x for part in parts for x in addends(*part)]
+    like, unlike = ([x for x in single if (signs(x) == signs(single[0])) == wanted] for wanted in (True, False))
+    ordered = [x for pair in itertools.zip_longest(like, unlike) for x in pair if x is not None]
+    return total if ordered == parts else Sum(tuple(x.term for x in ordered), tuple(x.sign for x in ordered), True)
+
+
 def _takes_differences(factor: Factor, term: Term) -> bool:
     total, summed = factor.source, term.summed.intersection(factor.indices)
     is_applied = any(not _is_weights(x.source) and summed.intersection(x.indices) for x in _arrays(term))
@@ -73,16 +103,20 @@ def _is_weights(source: Any) -> bool:
     """Whether it is a sum of sparse or uniform matrices."""
     if type(source) is not Sum or not source.is_distributable:
         return False
-    return all(len(set(x.indices)) < 2 or _is_weights(x.source) for term in source.terms for x in _arrays(term))
+    arrays = (x for term in source.terms if not any(_is_lookup(x.source) for x in term.factors) for x in _arrays(term))
+    return all(len(set(x.indices)) < 2 or _is_weights(x.source) for x in arrays)
 
 
 def _signs(source: Any) -> set[int]:
     """Those that the graph shows. Data counts as positive."""
     if type(source) is Sum:
-        each = lambda term: map(math.prod, itertools.product(*(_signs(x.source) for x in term.factors)))
-        return {sign * inner for term, sign in zip(source.terms, source.signs, strict=True) for inner in each(term)}
+        return {sign * x for term, sign in zip(source.terms, source.signs, strict=True) for x in _signs_of_term(term)}
     value = None if type(source) is not Node else source.params.get("value", known_value(source))
     return {1} if value is None else {1 if x else -1 for x in np.unique(np.real(value) >= 0)}
+
+
+def _signs_of_term(term: Term) -> set[int]:
+    return set(map(math.prod, itertools.product(*(_signs(x.source) for x in term.factors))))
 
 
 def _is_lookup(source: object) -> bool:

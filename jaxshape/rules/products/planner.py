@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jaxshape.analysis.sizes import known_less
 from jaxshape.backends.cost import CHECK_KERNELS, Cost, CostModel, is_fused
 from jaxshape.ir.graph import Node
-from jaxshape.rules.products.cancellation import is_residual
+from jaxshape.rules.products.cancellation import alternating, is_residual, takes_differences_last
 from jaxshape.rules.products.definitions import computing_type
 from jaxshape.rules.products.order import best_order
 from jaxshape.rules.products.steps import Steps, Tensor, distinct
@@ -118,7 +118,9 @@ class Planner:
 
     def _distributed(self, term: Term, place: int) -> Tensor:
         """The other factors are evaluated once. Opening two sums at once would square the loss in both."""
-        steps, total = self._steps(term), term.factors[place].source
+        steps, total = self._steps(term), alternating(term.factors[place].source)
+        is_free = self._is_fast or not jnp.issubdtype(term.dtype, jnp.inexact)
+        may_cancel = total.may_cancel or (not is_free and takes_differences_last(term, term.factors[place]))
         cost, factors = Cost(), list(term.factors)
         for at, factor in enumerate(factors):
             is_closed = type(factor.source) is Tensor or (type(factor.source) is Sum and not self._is_fast)
@@ -130,7 +132,7 @@ class Planner:
         terms = [substitute(whole, place, addend) for addend in total.terms]
         parts = [_IMPOSSIBLE if x is None else self._arranged(x) for x in terms]
         result = steps.added([steps.given(part, out) for part in parts], total.signs)
-        if not total.may_cancel:
+        if not may_cancel:
             return replace(result, cost=result.cost + cost)
 
         def noted() -> Any:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from jax import lax
 
-from jaxshape.analysis.meeting import meet_unsummed
+from jaxshape.analysis.meeting import differ_and_meet
 from jaxshape.backends.cost import CLEAR_GAIN, NOTICEABLE, Cost, CostModel, is_fused
 from jaxshape.ir.graph import Check, Graph, Node, ancestors
 from jaxshape.ir.origin import Origin
@@ -85,6 +85,7 @@ class _Reordering:
             self._context.record(offer.origin, offer.before, offer.after, offer.text, bool(offer.check))
         results = {root: result for offer in offers for root, result in offer.results.items()}
         checks = {root: offer.check for offer in offers for root in offer.results if offer.check}
+        self._context.reordered.update(root.origin.source for root in results)
         return Editor(self._graph, self._context).spliced(results, checks)
 
     def _choose_roots(self, terms: Mapping[Node, Term], weighs: bool) -> None:
@@ -116,7 +117,9 @@ class _Reordering:
         if not is_private:  # only a reader that sums can gain, and nothing from what is as large as its factors
             is_elementwise = self._regions.is_elementwise(term)
             summing = [root for root in readers if self._roots[root].has_sums and not is_elementwise]
-            summing = [root for root in summing if not self._is_compared(node, term, root, readers, is_needed)]
+            pickers = [root for root in readers if node in unsummed_leaves(self._roots[root])]
+            if self._is_compared(node, term, pickers, is_needed):
+                summing = [root for root in summing if root not in pickers]
             readers, is_needed = summing, is_needed or len(summing) < len(readers)
         cost = self._planner.cost
         if not is_private and (not readers or self._is_hopeless(term, readers, is_needed)):
@@ -135,17 +138,16 @@ class _Reordering:
             self._roots[root] = trials[root] or term
         return chosen
 
-    def _is_compared(self, node: Node, term: Term, root: Node, readers: Sequence[Node], is_needed: bool) -> bool:
-        """Whether entries of `node` that `root` picks meet entries that another reader picks in another way.
+    def _is_compared(self, node: Node, term: Term, pickers: Sequence[Node], is_needed: bool) -> bool:
+        """Whether entries of `node` that one reader picks may meet entries that are computed in another way.
 
         The same entry would then have two roundings, and could be greater than itself.
         """
-        picks = lambda reader: node in unsummed_leaves(self._roots[reader])
-        if self._context.options.allows("fast") or node.dtype.kind in "biu" or not term.has_sums or not picks(root):
+        has_an_order = term.has_sums or len(list(term.leaves())) > 2
+        if not pickers or self._context.options.allows("fast") or node.dtype.kind in "biu" or not has_an_order:
             return False
-        form = lambda term: ([x.indices for x in term.factors], term.sizes, term.out)
-        others = [x for x in readers if picks(x) and form(self._roots[x]) != form(self._roots[root])]
-        return is_needed or (bool(others) and meet_unsummed(self._graph, [root], others))
+        form = lambda term: (tuple(x.indices for x in term.factors), tuple(term.sizes.items()), term.out)
+        return is_needed or differ_and_meet(self._graph, {x: form(self._roots[x]) for x in pickers})
 
     def _is_hopeless(self, term: Term, readers: Sequence[Node], is_needed: bool) -> bool:
         """Whether the factors outweigh their product, so that its readers would lose more than it costs to make.

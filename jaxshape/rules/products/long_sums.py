@@ -1,0 +1,98 @@
+"""Keeps a long sum as accurate in the product that a new order has made as it was where the program wrote it."""
+
+import math
+from typing import Any
+
+import jax.numpy as jnp
+from jax import lax
+from jax.nn import one_hot
+from jax.ops import segment_sum
+
+from jaxshape.analysis.constants import uniform_value
+from jaxshape.analysis.sizes import is_static
+from jaxshape.ir.properties import VIEWS, other_axes
+from jaxshape.rewrite.rule import rule
+from jaxshape.rewrite.values import Value
+
+_BLOCK = 64  # terms that are added in a row
+_MAX_ALONG_ROWS = 4096  # terms. XLA spreads those along a matrix's last axis over the lanes of a vector
+_TINY = 256  # entries, up to which a product of two matrices is split too, if its blocks are few
+
+
+@rule(
+    lax.dot_general_p,
+    family="contractions",
+    gain="none",
+    stage="last",
+    platforms=["cpu"],
+    fires=(lambda a, b, v: v @ (a @ b), "f32[256, 64]", "f32[64, 64]", "f32[256]"),
+    skips=(lambda a, v: v @ a, "f32[256, 64]", "f32[256]"),
+)
+def sum_vector_product_in_blocks(product: Value) -> Any:
+    """A new product with a vector is summed in blocks. XLA would add its terms in a row, unlike those of matrices."""
+    (inner, batch), operands = product.dimension_numbers, product.inputs
+    is_plain = all(x.dtype == product.dtype and is_static(x.shape) for x in operands) and product.dtype.kind in "fc"
+    if product.origin.source not in product.context.reordered or not is_plain:
+        return None
+    side = int(operands[1].size > operands[0].size)
+    matrix, terms = operands[side], math.prod(operands[side].shape[axis] for axis in inner[side])
+    count = terms * math.prod(matrix.shape[axis] for axis in batch[side])
+    is_tiny = matrix.size * operands[1 - side].size <= _TINY * count**2 and terms <= 16 * _BLOCK
+    if terms < 2 * _BLOCK or matrix.size == count or (operands[1 - side].size > count and not is_tiny):
+        return None
+    if len(batch[side]) in inner[side] and max(batch[side], default=-1) < len(batch[side]):
+        return _in_blocks(product, inner[side].index(len(batch[side])))
+    if terms > _MAX_ALONG_ROWS and operands[1 - side].size == count:
+        return _as_reduction(product, side)
+
+
+@rule(
+    lax.add_p,
+    family="contractions",
+    gain="none",
+    stage="last",
+    fires=(lambda t, i, x: t + one_hot(i, 256).T @ x, "f32[256, 64]", "i32[500]", "f32[500, 64]"),
+    skips=(lambda t, i, x: t + segment_sum(x, i, 256), "f32[256, 64]", "i32[500]", "f32[500, 64]"),
+)
+def add_scattered_sums_once(total: Value) -> Any:
+    """A new scatter into zeros is finished before it is added to x. XLA would scatter into x, and round each term."""
+    if any(map(_is_new_scatter, total.inputs)):
+        return lax.add(*(lax.optimization_barrier(x) if _is_new_scatter(x) else x for x in total.inputs))
+
+
+def _is_new_scatter(x: Value) -> bool:
+    while x.primitive in VIEWS:
+        x = x.inputs[0]
+    is_sum = x.primitive is lax.scatter_add_p and x.dtype.kind in "fc" and uniform_value(x.inputs[0]) == 0
+    return is_sum and x.origin.source in x.context.reordered
+
+
+def _in_blocks(product: Value, place: int) -> Any:
+    """The blocks of the summed axis at `place` become a batch, which is added up last."""
+    inner, batch = product.dimension_numbers
+    axes = [group[place] for group in inner]
+    length = product.inputs[0].shape[axes[0]]
+    most = max(_BLOCK * length // math.prod(product.inputs[0].shape[axis] for axis in inner[0]), 1)
+    size = next((size for size in range(most, most // 4, -1) if length % size == 0), most)
+    whole = length - length % size
+    cut = lambda *ends: [lax.slice_in_dim(x, *ends, axis=axis) for x, axis in zip(product.inputs, axes, strict=True)]
+    blocks, summed, batched = [], [], []
+    for x, axis, *groups in zip(cut(0, whole) if whole < length else product.inputs, axes, inner, batch, strict=True):
+        blocks.append(x.reshape(*x.shape[:axis], -1, size, *x.shape[axis + 1 :]))
+        summed.append(tuple(at + (at >= axis) for at in groups[0]))
+        batched.append((*(at + (at > axis) for at in groups[1]), axis))
+    params = {**product.params, "dimension_numbers": (tuple(summed), tuple(batched))}
+    total = lax.reduce_sum(lax.dot_general_p.bind(*blocks, **params), [len(batch[0])])
+    return total + lax.dot_general_p.bind(*cut(whole, length), **product.params) if whole < length else total
+
+
+def _as_reduction(product: Value, side: int) -> Any:
+    """A batch of blocks would have XLA transpose the matrix."""
+    (inner, batch), matrix, vector = product.dimension_numbers, product.inputs[side], product.inputs[1 - side]
+    own, others = (*batch[side], *inner[side]), (*batch[1 - side], *inner[1 - side])
+    order = [axis for _, axis in sorted(zip(own, others, strict=True))]
+    shape = [size if axis in own else 1 for axis, size in enumerate(matrix.shape)]
+    vector = vector.transpose(*order, *other_axes(vector.ndim, order)).reshape(shape)
+    sums = lax.reduce_sum(matrix * vector, inner[side])
+    places = [axis - sum(at < axis for at in inner[side]) for axis in batch[side]]
+    return jnp.moveaxis(sums, places, range(len(places))).reshape(product.shape)

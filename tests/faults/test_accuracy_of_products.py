@@ -1,0 +1,143 @@
+"""Programs and data on which another order of a sum of products is far less accurate than `jax.jit`."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from accuracy import assert_as_accurate, both, f32, normal, uniform
+from jax import lax
+from jax.nn import one_hot
+from support import assert_same_results, fired
+
+import jaxshape
+
+
+def _eye(k=0):
+    return jnp.eye(256, k=k)
+
+
+def _places(count, length, seed=0):
+    return np.random.default_rng(seed).integers(0, length, count, np.int32)
+
+
+def _equal(*shape):
+    return np.full(shape, 0.37, np.float32)
+
+
+@pytest.mark.parametrize(
+    "stencil",
+    [
+        lambda: _eye(1) + _eye(-1) - 2 * _eye(),
+        lambda: 2 * _eye() - (_eye(1) + _eye(-1)),
+        lambda: _eye(1) + _eye(-1) - _eye() - _eye(),
+        lambda: jnp.roll(_eye(), 1, 1) + jnp.roll(_eye(), -1, 1) - 2 * _eye(),
+    ],
+)
+def test_second_differences_in_any_order_of_bands(stencil):
+    x = 1e5 + normal(256, 8)
+    assert "reorder_contractions" in fired(lambda x: stencil() @ x, x)
+    assert_as_accurate(lambda x: (stencil() @ x)[1:-1], x)
+
+
+def test_sum_of_differences():
+    assert_as_accurate(lambda x: ((_eye(-1) - 2 * _eye() + _eye(1)) * x).sum(), _equal(256))
+
+
+def test_batch_of_differences_between_rows():
+    along = jax.vmap(lambda i, j, x, w: (one_hot(i, 256) - one_hot(j, 256)) @ x @ w, (0, None, 0, None))
+    assert_as_accurate(along, _places((3, 256), 256), _places(256, 256, 1), 1e4 + normal(3, 256, 64), uniform(64))
+
+
+@pytest.mark.parametrize("rows", [16384, 16411])
+def test_gram_matrix_of_many_equal_rows_times_a_vector(rows):
+    assert_as_accurate(lambda x, v: x.T @ x @ v, _equal(rows, 16), uniform(16))
+
+
+def test_gram_matrix_of_long_rows_times_a_vector():
+    assert_as_accurate(lambda x, v: x @ x.T @ v, _equal(16, 2**17), uniform(16))
+
+
+@pytest.mark.parametrize(
+    ("formula", "shapes"),
+    [
+        ("btd,bte,e->d", [(7, 50, 128), (7, 50, 128), (128,)]),
+        ("btd,bte,be->bd", [(3, 509, 32), (3, 509, 32), (3, 32)]),
+        ("bdt,bet,be->bd", [(2, 16, 5000), (2, 16, 5000), (2, 16)]),
+        ("dbt,ebt,e->d", [(16, 3, 2000), (16, 3, 2000), (16,)]),
+    ],
+)
+def test_long_products_with_a_vector_keep_their_axes(formula, shapes):
+    chain = lambda *xs: jnp.einsum(formula, *xs, optimize=[(0, 1), (0, 1)])
+    arguments = [normal(*shape, seed=seed) for seed, shape in enumerate(shapes)]
+    assert "reorder_contractions" in fired(chain, *arguments)
+    assert_same_results(chain, *arguments)
+
+
+def test_small_terms_are_added_to_a_table_once():
+    moved = lambda table, i, x: table + one_hot(i, 256).T @ x - table
+    assert_as_accurate(moved, 1 + uniform(256, 64), _places(500, 4), 5e-8 * uniform(500, 64))
+
+
+def test_one_crowded_class_among_thousands():
+    labels = np.where(uniform(8192) < 0.9, 7, _places(8192, 2000))
+    assert_as_accurate(lambda i, x: one_hot(i, 2000).T @ x, labels, _equal(8192, 4))
+
+
+@pytest.mark.parametrize(
+    "picks",
+    [
+        lambda s, i, j: (one_hot(i, 256) @ s, s[i, j]),
+        lambda s, i, j: (s[:, i].T, s[j, i]),
+        lambda s, i, j: (s[i], s[i + 256 * (j < 0)][np.arange(8), j]),
+        lambda s, i, j: (s[i], (s[i + 256 * (j < 0)] * one_hot(j, 256)).sum(1)),
+    ],
+)
+def test_entry_equals_itself_however_it_is_picked(picks):
+    def matches(a, b, i, j):
+        rows, own = picks(a @ b.T / 8, i, j)
+        return (rows == own[:, None]).sum(1)
+
+    plain, ours = both(matches, normal(256, 32), normal(256, 32, seed=1), _places(8, 256), _places(8, 256, 1))
+    np.testing.assert_array_equal(ours, plain)
+
+
+def test_entry_of_an_outer_product_equals_itself():
+    def matches(u, c, d, j):
+        s = jnp.diag(d) - (u @ c) @ (u @ c).T
+        return (s[:8] == s[np.arange(8), j][:, None]).sum(1)
+
+    plain, ours = both(matches, normal(256, 1), normal(1, 1), normal(256), _places(8, 256))
+    np.testing.assert_array_equal(ours, plain)
+
+
+def _adapted(x, w, a, b):
+    return x @ (w + a @ b)
+
+
+def _cancelling():
+    a, b = normal(512, 4), normal(4, 512)
+    return normal(8, 512), f32(1e-4 * normal(512, 512) - a @ b), a, b
+
+
+@pytest.mark.parametrize(
+    "fun",
+    [
+        lambda x, w, a, b: lax.map(lambda t: _adapted(x, w * t, a * t, b), jnp.ones(3, x.dtype)),
+        lambda x, *xs: lax.while_loop(lambda c: c[0] < 2, lambda c: (c[0] + 1, _adapted(c[1], *xs)), (0, x))[1],
+    ],
+)
+def test_terms_that_cancel_in_a_loop(fun):
+    assert_as_accurate(fun, *_cancelling())
+
+
+def test_callback_sees_the_checked_value_once():
+    seen = []
+
+    def logged(*arguments):
+        jax.debug.callback(seen.append, y := _adapted(*arguments), ordered=True)
+        return y
+
+    result = jaxshape.optimize(logged, strict=True)(*_cancelling())
+    jax.effects_barrier()
+    assert "reorder_contractions" in fired(logged, *_cancelling())
+    np.testing.assert_array_equal(seen, [result])
