@@ -41,7 +41,10 @@ class _Task:
 def rewrite(
     jaxpr: ClosedJaxpr, options: Options, machine: Machine, stages: tuple[Stage, ...] = STAGES, may_time: bool = True
 ) -> Outcome:
-    """Under `tune`, without `may_time`, a choice that is not stored yet is left to the cost model."""
+    """The outcome of rewriting a jaxpr for a machine.
+
+    Under `tune`, without `may_time`, a choice that is not stored yet is left to the cost model.
+    """
     task = _Task(jaxpr, from_jaxpr(jaxpr), options, machine, stages)
     if is_too_large(jaxpr):
         cause = f"it has {operation_count(jaxpr)} operations, and the limit is {MAX_OPERATIONS}"
@@ -83,7 +86,7 @@ def _partitioned_rewrites(outcome: Outcome) -> list[Rewrite]:
 
 
 def _objection_on_devices(outcome: Outcome) -> str | None:
-    """Why the rewrites of what XLA partitions may not stand. They stand or fall together."""
+    """Why the rewrites must be dropped on several devices, or None. All that XLA partitions are judged together."""
     context, avals = outcome.context, outcome.original.out_avals
     if not _partitioned_rewrites(outcome):
         return None
@@ -101,7 +104,7 @@ def _objection_on_devices(outcome: Outcome) -> str | None:
 
 
 def run_stages(jaxpr: ClosedJaxpr, graph: Graph, context: Context, stages: tuple[Stage, ...]) -> Graph:
-    """`graph` is that of `jaxpr`."""
+    """`graph`, which was imported from `jaxpr`, after the rules of these stages."""
     with compat.standard_tracing(x64=has_wide_types(jaxpr)):
         for stage in stages:
             rules = [*(rule for rule in context.options.rules if stage in rule.stages), *rules_of(stage)]

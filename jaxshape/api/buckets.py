@@ -58,7 +58,7 @@ class Buckets:
 
 
 def _listed(name: str, sizes: Any) -> list[int] | None:
-    """None stands for the powers of two."""
+    """The bucket sizes that the user gave for a variable, sorted. None stands for the powers of two."""
     if isinstance(sizes, str) and sizes == "pow2":
         return None
     listed = list(sizes) if isinstance(sizes, Iterable) else []
@@ -89,7 +89,10 @@ class _Route(NamedTuple):
 
 
 class Bucketed(Dispatcher):
-    """Wraps the function for exact sizes, which serves `lower`, `trace` and the calls that cannot be padded."""
+    """A function that pads its arguments to a bucket's size.
+
+    It wraps the function for exact sizes, which serves `lower`, `trace` and the calls that cannot be padded.
+    """
 
     def __init__(
         self,
@@ -162,7 +165,11 @@ class Bucketed(Dispatcher):
         return BucketedProgram(jaxpr, self._compiler, self._polymorphic.spec.donated(signature))
 
     def _rewrite(self, jaxpr: compat.ClosedJaxpr) -> compat.ClosedJaxpr:
-        """The algebra comes before the masks, which would hide it. `check` and trials see only what comes after."""
+        """The jaxpr after the algebraic rules, which must run before the padding's masks hide the structure.
+
+        Under `check` or on several devices it stays as it is, since only later rewrites could be compared with the
+        original.
+        """
         if self._options.check or any(map(has_automatic_axes, jaxpr.in_avals)):
             return jaxpr
         graph = pipeline.rewrite(jaxpr, self._options, default_machine(), ("first", "main")).after

@@ -26,7 +26,7 @@ from jaxshape.tools.measure.error import largest_difference
 _NOISE_MARGIN = 8
 
 
-class Checked(Dispatcher):
+class Compared(Dispatcher):
     def __init__(self, jitted: Any, options: Options) -> None:
         super().__init__(jitted, options)
         self._passed: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -36,12 +36,15 @@ class Checked(Dispatcher):
             traced = self.jitted.trace(*args, **kwargs)
             if traced.jaxpr not in self._passed:
                 leaves = flat_arguments(self.jitted, args, kwargs)
-                _Check(traced.jaxpr, leaves, self._options, boundary(traced).machine(leaves)).run()
+                _Comparison(traced.jaxpr, leaves, self._options, boundary(traced).machine(leaves)).run()
                 self._passed.add(traced.jaxpr)
 
 
-class _Check:
-    """Runs on copies of refs and without donation, so that the call itself comes after, untouched."""
+class _Comparison:
+    """Compares one rewritten program with its original.
+
+    It works on copies of refs and donates nothing, so that the real call can follow.
+    """
 
     def __init__(self, jaxpr: ClosedJaxpr, leaves: Sequence[Any], options: Options, machine: Machine) -> None:
         self.jaxpr, self.options, self._inputs = jaxpr, options, [*jaxpr.consts, *leaves]
@@ -111,14 +114,20 @@ def _distance(a: Any, b: Any) -> float:
 
 
 def _nudged(x: Any, steps: int) -> Any:
-    """Away from zero, by some units in the last place. Ties stay ties, and types narrower than float32 stay put."""
+    """`x` moved away from zero by some units in the last place.
+
+    Ties stay ties, and types narrower than float32 do not move.
+    """
     if isinstance(x, jax.Ref) or not jnp.issubdtype(dtype := jax.typeof(x).dtype, jnp.inexact):
         return x
     return x * (1 + steps * min(float(jnp.finfo(dtype).eps), 2**-23))
 
 
 def _tolerance(dtype: Any, options: Options) -> float:
-    """As a share of the largest magnitude. Even under "exact", XLA rounds differently as it fuses differently."""
+    """The allowed error, as a share of the largest magnitude.
+
+    It is not zero under "exact", because XLA rounds differently when it fuses differently.
+    """
     if not jnp.issubdtype(dtype, jnp.inexact):
         return 0.0
     epsilon = float(jnp.finfo(dtype).eps)

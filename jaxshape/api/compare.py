@@ -53,7 +53,7 @@ def compare(fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Comparison
 
 
 def _family_gains(full: Call) -> dict[str, Estimate]:
-    """For each family of rules that fires, the run time without it over that with it, the largest first."""
+    """For each family of rules that fires, how many times slower the program is without it. Largest first."""
     plain, options = unwrap(full.function)
     rewrites = explain(full.function, *full.args, **full.kwargs).rewrites
     calls = {"": full}
@@ -68,7 +68,7 @@ def _family_gains(full: Call) -> dict[str, Estimate]:
 
 @functools.cache
 def _load_compiler_and_rules() -> None:
-    """A process pays for these once, so they are no part of one function's compile time."""
+    """Compiles a tiny function, so that what a process loads once is not counted in a compile time."""
     optimize(lambda x: x @ x + 1)(np.eye(2))
 
 
@@ -89,6 +89,9 @@ def _first_calls(before: Call, after: Call) -> tuple[float, tuple[float, float]]
 
 
 def _peak_bytes(call: Call) -> int | None:
-    """XLA's plan misses what library kernels allocate, and resident memory misses what is reused."""
+    """The larger of XLA's planned memory and the growth of resident memory.
+
+    The first misses what library kernels allocate, and the second what is reused.
+    """
     planned = memory.planned_bytes(call)
     return max(memory.resident_bytes(call), planned or 0) if memory.can_measure_resident() else planned

@@ -24,7 +24,7 @@ _question: contextvars.ContextVar[Callable[..., Any] | None] = contextvars.Conte
 
 @contextlib.contextmanager
 def in_place_of_jit(decorator: Callable[..., Any]) -> Iterator[None]:
-    """Inside, `jax.jit` means `decorator` to this thread, and what it did before to all others."""
+    """A context in which `jax.jit` is `decorator`, for this thread alone."""
     with _replacing:
         original, thread = jax.jit, threading.get_ident()
 
@@ -40,7 +40,10 @@ def in_place_of_jit(decorator: Callable[..., Any]) -> Iterator[None]:
 
 
 class Inner(Wrapper):
-    """The optimized function of plain arrays that a library holds. Through `lower`, a tool can reach it."""
+    """The optimized function of plain arrays inside a library's jit.
+
+    `explain` and `compare` reach it through `lower`.
+    """
 
     def __reduce__(self) -> Any:
         return Inner, (self.jitted,)

@@ -67,7 +67,10 @@ def _run(shell: Any, line: str, cell: str) -> Any:
 
 
 def _with_options(tool: Callable[..., Any], options: dict[str, Any]) -> Callable[..., Any]:
-    """The options go to the function of plain arrays, which a library's jit holds inside."""
+    """`tool`, applied to the function with these options added.
+
+    They go to the function of plain arrays, which a library's jit holds inside.
+    """
 
     @through_libraries
     @functools.wraps(tool)

@@ -8,7 +8,7 @@ from typing import Any
 from jax import jit  # here and elsewhere, since `optimize` may later take the place of `jax.jit`
 
 from jaxshape.api.buckets import Bucketed
-from jaxshape.api.check import Checked
+from jaxshape.api.check import Compared
 from jaxshape.api.options import is_switched_off, parse
 from jaxshape.api.stepwise import Stepwise
 from jaxshape.api.transform import rewritten_late
@@ -68,7 +68,10 @@ def _holds_no_data(fun: Any) -> bool:
 
 @functools.lru_cache(maxsize=256)
 def _shared(fun: Callable[..., Any], numerics: Numerics, strict: bool) -> Callable[..., Any]:
-    """JAX caches by function, so `jax.jit(f)(x)` in a loop compiles once. So must `optimize(f)(x)`."""
+    """One wrapper for all calls of `optimize(fun)`.
+
+    JAX caches by function, so `optimize(f)(x)` in a loop then compiles once, as `jax.jit(f)(x)` does.
+    """
     return rewritten_late(fun, Options(numerics, strict=strict))
 
 
@@ -77,5 +80,5 @@ def _compile(fun: Callable[..., Any], options: Options, **jit_keywords: Any) -> 
     if options.mode == "stepwise":
         optimized = Stepwise(optimized, options)
     if options.check:
-        optimized = Checked(optimized, options)
+        optimized = Compared(optimized, options)
     return optimized

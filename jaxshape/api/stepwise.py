@@ -18,7 +18,7 @@ from jaxshape.stepwise.steps import split
 
 
 class Stepwise(Dispatcher):
-    """Inside a transformation there are no buffers to plan, and the function is the fused one."""
+    """A function that runs step by step. Under a transformation it runs fused, as there are no buffers to plan."""
 
     def __init__(self, jitted: Any, options: Options) -> None:
         super().__init__(jitted, options)

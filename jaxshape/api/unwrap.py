@@ -33,7 +33,7 @@ def unwrap(fun: Callable[..., Any]) -> tuple[Callable[..., Any], dict[str, Any]]
 
 
 def _bound(plain: Any, keywords: dict[str, Any], instance: Any) -> tuple[Callable[..., Any], dict[str, Any]]:
-    """The instance is no argument of a bound method, so the positions of the others move down."""
+    """The bound method and its keywords. The instance is no longer an argument, so the others' positions move down."""
     for name in ("static_argnums", "donate_argnums"):
         if (given := keywords.get(name)) is not None:
             keywords[name] = tuple(position - (position > 0) for position in as_tuple(given) if position)

@@ -24,7 +24,10 @@ Program = tuple[Any, ...]  # a function, and then its arguments
 
 
 class Probe(NamedTuple):
-    """`program(n)` does `work(n)` units of one kind of work, and others that do not depend on `n`."""
+    """A program that measures one rate.
+
+    `program(n)` does `work(n)` units of that kind of work, and a constant amount besides.
+    """
 
     program: Callable[[int], Program]
     work: Callable[[int], float]
@@ -32,7 +35,7 @@ class Probe(NamedTuple):
 
 
 def probes(scale: int = 1) -> dict[str, Probe]:
-    """An accelerator needs a larger `scale` to be kept busy."""
+    """A probe for each rate of the cost model. An accelerator needs a larger `scale` to be kept busy."""
     rng = np.random.default_rng(0)
     floats = lambda *shape: jnp.asarray(rng.random(shape, np.float32))
     integers = lambda high, *shape: jnp.asarray(rng.integers(0, high, shape, np.int32))
@@ -99,7 +102,7 @@ def rates_from(seconds: Mapping[str, float]) -> dict[str, float]:
 
 
 def store(path: Path, platform: str, version: str, rates: Mapping[str, float]) -> None:
-    """Keeps what the file has for other platforms and versions, and rates that no probe measures."""
+    """Writes the rates to the file. Those of other platforms and versions, and those that no probe measures, stay."""
     table = read_rates(path)
     table.setdefault(platform, {}).setdefault(version, {}).update(rates)
     write_whole(path, json.dumps(table, indent=2) + "\n")

@@ -125,7 +125,7 @@ def _recorded(results: Iterable[Result], run: Run, path: str | None) -> Iterator
 
 
 def _print_run(run: Run, results: Iterable[Result], names: Sequence[str]) -> None:
-    """The first table grows as the cases finish. The others follow it."""
+    """Prints a table for each metric. The first grows as the cases finish."""
     print(textwrap.fill(table.describe_environment(run), 110), end="\n\n", flush=True)
     for metric in map(METRICS.get, run.metrics or ["none"]):
         for line in table.as_text(table.rows(metric, run.versions, results), names):

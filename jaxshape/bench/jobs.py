@@ -129,7 +129,10 @@ def _call(case: Any, version: str) -> Call:
 
 
 def _lowering(version: str) -> contextlib.AbstractContextManager[None]:
-    """A case may call optimized functions, which would give the other versions our rewrites."""
+    """The context in which a version is lowered.
+
+    Only ours may be rewritten, even if the case calls optimized functions.
+    """
     return contextlib.nullcontext() if version == "ours" else as_written()
 
 

@@ -14,7 +14,7 @@ _MIB = 2**20
 
 @dataclass(frozen=True)
 class Metric:
-    """Less is better. `noise` and `slack` say how much worse a figure may read when nothing has changed."""
+    """A figure of which less is better. `noise` and `slack` say how much worse it may read when nothing has changed."""
 
     title: str
     read: Callable[[Measurement], Estimate | None]

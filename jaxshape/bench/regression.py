@@ -25,7 +25,7 @@ def require_overlap(baseline: Run, titles: Iterable[str]) -> None:
 
 
 def changes(baseline: Run, run: Run, tolerance: float) -> Changes:
-    """Compares jaxshape's figures. Those of `jax.jit` are shown too, to tell a slower machine apart."""
+    """How jaxshape's figures differ from a baseline. Those of `jax.jit` are shown too, to reveal a slower machine."""
     before = {result.title: result for result in baseline.results}
     pairs = [(before[result.title], result) for result in run.results if result.title in before]
     remarks = [

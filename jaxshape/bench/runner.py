@@ -77,7 +77,7 @@ def _add_memory(result: Result, path: Path, timeout: float) -> None:
 
 @contextlib.contextmanager
 def _progress_bar(done: int, total: int, label: str) -> Iterator[None]:
-    """Shown on a terminal while a case runs, on the line where its row will stand."""
+    """Shows progress on a terminal while a case runs, on the line where its row will stand."""
     if not sys.stderr.isatty():
         yield
         return

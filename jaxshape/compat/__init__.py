@@ -38,14 +38,14 @@ def is_jaxpr(value: Any) -> bool:
 
 
 def close(jaxpr: Any) -> ClosedJaxpr:
-    """Constants whose values are kept elsewhere, as other libraries' primitives do, become the first inputs."""
+    """The jaxpr as a closed one. If it has constants without values, they become its first inputs."""
     if isinstance(jaxpr, _Closed):
         return jaxpr
     return _Closed(private.convert_constvars_jaxpr(jaxpr) if jaxpr.constvars else jaxpr, ())
 
 
 def expanded(jaxpr: ClosedJaxpr) -> ClosedJaxpr:
-    """JAX expands its high-level operations, such as `searchsorted` in 0.12, before it lowers a program.
+    """The jaxpr with JAX's high-level operations, such as `searchsorted` in 0.12, expanded as for lowering.
 
     It leaves those in the bodies of a `custom_linear_solve` until it lowers that.
     """
@@ -55,13 +55,13 @@ def expanded(jaxpr: ClosedJaxpr) -> ClosedJaxpr:
 
 
 def without_dead_code(closed: ClosedJaxpr) -> ClosedJaxpr:
-    """Without the unused results and carries of its loops, as `jax.jit` prunes a program before it lowers it."""
+    """The jaxpr without unused results and carries in its loops, as `jax.jit` prunes it before lowering."""
     pruned, _ = dce_jaxpr(closed.jaxpr, [True] * len(closed.out_avals), instantiate=True)
     return closed.replace(jaxpr=pruned)
 
 
 def takes_closed_bodies(primitive: Primitive) -> bool:
-    """Whether its bodies may hold the values of constants. Since 0.11 the type of a body no longer tells."""
+    """Whether the bodies of this primitive may hold constants. Since 0.11 the type of a body does not tell."""
     return primitive.name not in ("remat2", "shard_map")
 
 
@@ -149,7 +149,7 @@ def is_array(aval: Aval) -> bool:
 
 
 def is_numeric(aval: Aval) -> bool:
-    """Whether it is an array that NumPy can hold, as it cannot hold keys."""
+    """Whether it is an array of a NumPy dtype, and so not one of keys."""
     return is_array(aval) and isinstance(aval.dtype, np.dtype)
 
 
@@ -184,7 +184,10 @@ def is_placed(aval: Aval) -> bool:
 
 
 def is_mistyped(primitive: Primitive, avals: Sequence[Aval]) -> bool:
-    """In 0.10 the indices of an `argsort` pass for the same on all devices. No replacement could have that type."""
+    """Whether JAX gave the results a wrong type, which no replacement could have.
+
+    In 0.10 it marks the indices of an `argsort` as equal on all devices.
+    """
     return primitive.name == "sort" and len({aval.mat.varying for aval in avals}) > 1
 
 
@@ -199,13 +202,16 @@ def retyped(value: Any, aval: Aval) -> Any:
 
 
 def varying_alike(values: Sequence[Any]) -> Sequence[Any]:
-    """Each varying over all the manual mesh axes that any does, as the functions of `lax` make their operands."""
+    """The values, each marked as varying over every manual mesh axis that any of them varies over."""
     axes = frozenset().union(*(jax.typeof(x).mat.varying for x in values))
     return [_varying(x, axes) for x in values] if axes else values
 
 
 def on_mesh_of(value: Any, other: Any) -> Any:
-    """Under `set_mesh`, the types of new values name the mesh, and that of a NumPy argument does not."""
+    """`value`, with a type that names the same mesh as that of `other`.
+
+    Under `set_mesh` new values name the mesh, but a NumPy argument does not.
+    """
     have, mesh = jax.typeof(value), jax.typeof(other).sharding.mesh
     if have.sharding.mesh.empty == mesh.empty:
         return value
@@ -235,7 +241,7 @@ _PLAIN_CALLS = {
 
 
 def plain_callee(primitive: Primitive, params: Mapping[str, Any]) -> Any:
-    """The body of a call that means no more than its body once all transformations are done, or None."""
+    """The body of a call that can be inlined once all transformations are done, or None."""
     key = _PLAIN_CALLS.get(primitive.name, "")
     if key not in params or params.get("differentiated"):
         return None
@@ -269,7 +275,7 @@ def pure_primitives() -> frozenset[Primitive]:
 
 @contextlib.contextmanager
 def inside(primitive: Primitive, params: Mapping[str, Any]) -> Iterator[None]:
-    """The state in which JAX traces the bodies of this operation."""
+    """A context with the axis names and settings under which JAX traces the bodies of this operation."""
     with contextlib.ExitStack() as stack:
         if primitive.name == "shard_map":
             axes = [(name, size) for name, size in params["mesh"].shape.items() if name in manual_axes(params)]
@@ -284,7 +290,7 @@ def manual_axes(params: Mapping[str, Any]) -> frozenset[Any]:
 
 @contextlib.contextmanager
 def standard_tracing(x64: bool) -> Iterator[None]:
-    """Shields the code of rules from the settings that the user chose for theirs."""
+    """A context with JAX's default settings, so that rules do not run under those that the user chose."""
     with (
         jax.enable_x64(x64 or jax.enable_x64.value),
         jax.numpy_rank_promotion("allow"),
@@ -336,7 +342,7 @@ def evaluate_replacing(closed: ClosedJaxpr, inputs: Sequence[Any], old: Any, new
 
 
 def is_seeking_nan() -> bool:
-    """When a jitted function gives a NaN under `jax_debug_nans`, JAX runs it again op by op to find the source."""
+    """Whether JAX may be running a function op by op to find a NaN, as it does under `jax_debug_nans`."""
     return (jax.debug_nans.value or jax.debug_infs.value) and not is_tracing()
 
 

@@ -1,4 +1,4 @@
-"""What runners need of the buffers of JAX's arrays, and their public interface lacks."""
+"""Operations on the buffers of JAX's arrays that its public interface lacks."""
 
 from typing import Any
 

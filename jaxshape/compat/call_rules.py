@@ -30,7 +30,7 @@ def register_call_rules(call: Primitive) -> None:
 
 
 def _check(error: Any, enabled: Any, *operands: Any, call_jaxpr: ClosedJaxpr, **_: Any) -> Any:
-    """Checks belong to the operations as written, so the call dissolves."""
+    """The rule for `checkify`. It inlines the call, because the checks belong to the operations as written."""
     return checkify.checkify_jaxpr(call_jaxpr, enabled, error, *operands)
 
 

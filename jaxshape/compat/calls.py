@@ -32,7 +32,7 @@ class Split(NamedTuple):
 
 
 class CallPrimitive(Primitive):
-    """Binds as `call.bind(*operands, call_jaxpr=closed_jaxpr, **params)`.
+    """A primitive that calls a jaxpr, as in `call.bind(*operands, call_jaxpr=closed_jaxpr, **params)`.
 
     Each step that may fail goes through `guard(attempt, original, **params)`, which returns the result of one of them.
     """
@@ -52,12 +52,12 @@ class CallPrimitive(Primitive):
         return f"{self.name}_p"
 
     def def_body(self, body: Callable[..., ClosedJaxpr]) -> None:
-        """`body(machine, call_jaxpr, **params)` gives the jaxpr that runs in place of the call."""
+        """Sets `body(machine, call_jaxpr, **params)`, which returns the jaxpr that runs in place of the call."""
         self.def_impl(functools.partial(_run, self, body))
         register_lowering(self, functools.partial(_lower, self, body), cacheable=False)
 
     def def_split(self, adjust: Callable[..., Split]) -> None:
-        """`adjust(split, constants, **params)` may move work between the two halves of a reverse-mode derivative."""
+        """Sets `adjust(split, constants, **params)`, which may move work between a forward and a backward pass."""
         private.primitive_linearizations[self] = functools.partial(_linearize, self, adjust)
 
     def bind_with_trace(self, trace: Any, args: Any, avals: Any, params: Any, /) -> Any:
@@ -78,8 +78,9 @@ register_lowering(_tie_p, lambda _, value, *__: [value])
 
 
 def tied(value: Any, *arguments: Any) -> Any:
-    """`value`, for which `jax.jit` keeps these arguments, with their devices and donations. XLA sees nothing of it.
+    """`value`, made to depend on the arguments, so that `jax.jit` keeps their devices and donations.
 
+    XLA sees no such dependence.
     `keep_unused` does that too, but since 0.11 a cache of JAX then holds on to the program after its function is gone.
     """
     return _tie_p.bind(value, *jax.tree.leaves(arguments))
@@ -106,7 +107,7 @@ def _evaluate_rewritten(closed: ClosedJaxpr, operands: Sequence[Any]) -> list[An
 
 
 def _evaluate(closed: ClosedJaxpr, operands: Sequence[Any]) -> list[Any]:
-    """Unlike `jaxpr_as_fun`, this leaves `jax_debug_nans` on."""
+    """The outputs of a jaxpr, op by op. Unlike `jaxpr_as_fun`, this leaves `jax_debug_nans` on."""
     return list(jax.core.eval_jaxpr(closed.jaxpr, closed.consts, *operands))
 
 

@@ -25,7 +25,10 @@ _remainders: dict[tuple[CodeType, int], Any] = {}  # by the function that took e
 
 
 class Assumptions:
-    """Those of all the traces of one function, since JAX's caches let an inner function run only in the first."""
+    """The symbolic sizes that a function's code took to be unequal.
+
+    They are kept over all its traces, since JAX's caches let an inner function run only in the first.
+    """
 
     def __init__(self) -> None:
         self.nonzero: dict[Any, str] = {}  # each size that was taken not to be 0, and the line that did
@@ -97,8 +100,9 @@ def _compare(size: Any, other: Any) -> bool:
 
 
 def _takes_for_proof(asker: FrameType, size: Any) -> bool:
-    """JAX knows that False means unknown, except where a function tests a remainder that it took itself.
+    """Whether the code that asks treats an answer of False as "unequal".
 
+    JAX knows that False means unknown, except where a function tests a remainder that it took itself.
     The gradient of `rfft` does that. A remainder that is handed on, as by `roll`, is a size like any other.
     """
     module = asker.f_globals.get("__name__", "")

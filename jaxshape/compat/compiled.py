@@ -28,7 +28,7 @@ Instructions = dict[str, Instruction]
 
 
 class Peak(NamedTuple):
-    """Bytes beyond the arguments."""
+    """The peak memory of a compiled program, in bytes beyond the arguments."""
 
     assigned: int  # XLA's own buffers
     library: int = 0  # the most that products and the regions around them may add
@@ -36,7 +36,7 @@ class Peak(NamedTuple):
 
     @property
     def at_most(self) -> int:
-        """With the margin by which resident memory was measured to exceed them: threads' stacks and blocks."""
+        """An upper bound, with the measured margin for threads' stacks and blocks."""
         return sum(self) + min(self.library, _BLOCK // 2) + min(self.assigned // 4, 2**20)
 
     @property
@@ -45,7 +45,7 @@ class Peak(NamedTuple):
 
 
 def compiled_peak(jaxpr: ClosedJaxpr, platform: str, layout: Layout | None = None) -> Peak | None:
-    """On one device. None if the jaxpr cannot be compiled here by itself, or the backend does not tell."""
+    """The peak of a jaxpr on one device. None if it cannot be compiled here by itself, or the backend does not tell."""
     is_alone = all(is_array(aval) and aval.sharding.mesh.empty for aval in (*jaxpr.in_avals, *jaxpr.out_avals))
     if not (is_alone or layout) or (platform,) != default_machine().platforms or is_on_a_shard():
         return None
@@ -56,7 +56,10 @@ def compiled_peak(jaxpr: ClosedJaxpr, platform: str, layout: Layout | None = Non
 
 
 def cpu_peak(assigned: int, hlo: str) -> Peak:
-    """On CPU, XLA hands products, whole regions, sorts and more to libraries, whose buffers are in no analysis."""
+    """The peak of a program on CPU, from its HLO.
+
+    XLA hands products, sorts and whole regions to libraries, whose buffers it does not report.
+    """
     regions = set(_LIBRARY_CALL.findall(hlo))
     sizes = [0, 0]
     kernels: dict[str, int] = {}  # for each computation. Those that are called stand before their callers
@@ -82,7 +85,10 @@ def _own_bytes(x: Instruction, found: Instructions, called: dict[str, int]) -> i
 
 
 def _inner_bytes(found: Instructions) -> int:
-    """A region stores what products read and what they and reductions write. It fuses or tiles the rest."""
+    """The bytes that a library stores while it runs a region.
+
+    Those are what products read, and what they and reductions write.
+    """
     stored = {name for name, x in found.items() if x.opcode in (*_PRODUCTS, "reduce")}
     stored |= {name for x in found.values() if x.opcode in _PRODUCTS for name in x.operands}
     reads = Counter(name for x in found.values() for name in set(x.operands))
@@ -94,7 +100,7 @@ def _inner_bytes(found: Instructions) -> int:
 
 
 def _slices_bytes(found: Instructions) -> int:
-    """Around a reduction, a thread may copy one slice of the leading axis of every value. That may be all of it."""
+    """The bytes that threads may copy around a reduction: one slice of every value's leading axis each."""
     opcodes = {x.opcode for x in found.values()} - {"parameter"}
     if _LIBRARY_TILES or not opcodes > {"reduce"}:
         return 0

@@ -59,7 +59,7 @@ def device_count(axis_context: Any) -> int:
 
 
 def layout_in_module(operands: Sequence[Any], results: Sequence[compat.Aval]) -> Layout | None:
-    """That of a call which is being lowered. It is known only if the call is all that the program does."""
+    """The layout of the call that is being lowered, or None unless that call is the whole program."""
     block = ir.InsertionPoint.current.block
     function = block.owner
     if function.operation.name != "func.func" or function.sym_name.value != "main":
@@ -82,7 +82,7 @@ def layout_in_module(operands: Sequence[Any], results: Sequence[compat.Aval]) ->
 
 
 def _unconstrained(value: Any) -> Any:
-    """JAX states the sharding of a random key, or of an explicitly sharded argument, once more."""
+    """The value behind any sharding constraints, which JAX puts on keys and explicitly sharded arguments."""
     while getattr(value.owner, "name", None) == "sdy.sharding_constraint":
         value = value.owner.operands[0]
     return value
@@ -133,7 +133,7 @@ def lower_alone(jaxpr: ClosedJaxpr, layout: Layout | None) -> Any:
 
 
 def _mesh(placement: Placement, aval: compat.Aval, jaxpr: ClosedJaxpr) -> Mesh:
-    """Any order of the devices gives the same transfers, but all meshes of one program must have the same."""
+    """A mesh for a placement. It takes the devices in the order of the program's other meshes, as JAX requires."""
     names, sizes = zip(*placement.mesh, strict=True)
     inner = (getattr(x, "mesh", None) for x, _ in private.get_intermediate_shardings(jaxpr.jaxpr))
     known = [x for x in (private.get_concrete_mesh(), *inner) if isinstance(x, Mesh) and not x.empty]

@@ -12,7 +12,7 @@ from jaxshape.compat.private import distributed_state
 
 @contextlib.contextmanager
 def on_one_device(device: Any) -> Iterator[None]:
-    """Computes at once and on this device alone, whatever is being traced, and under whatever mesh."""
+    """A context that computes at once and on this device alone, whatever trace or mesh is active."""
     with jax.core.eval_context(), jax.set_mesh(None), jax.default_device(device), jax.transfer_guard("allow"):
         yield
 
@@ -23,7 +23,7 @@ def is_on_a_shard() -> bool:
 
 
 def lookup(key: str) -> str | None:
-    """What some process has proposed under this key."""
+    """The value that some process has proposed under this key, or None."""
     client = distributed_state.client
     try:
         return client and client.key_value_try_get(f"jaxshape/{key}")
@@ -34,7 +34,7 @@ def lookup(key: str) -> str | None:
 
 
 def propose(key: str, value: str) -> str:
-    """The value that was proposed first, by any process."""
+    """Offers a value for a key, and returns the one that any process offered first."""
     client = distributed_state.client
     if client is None:
         return value

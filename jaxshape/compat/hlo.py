@@ -37,18 +37,18 @@ class Instruction(NamedTuple):
         return sum(x.nbytes for x in self.arrays)
 
     def numbers(self, attribute: str) -> tuple[int, ...]:
-        """Those of an attribute such as `dimensions={0,1}`, or none if it is absent."""
+        """The numbers in an attribute such as `dimensions={0,1}`, or none if it is absent."""
         found = re.search(rf" {attribute}=\{{([\d,]*)\}}", self.attributes)
         return _numbers(found[1]) if found else ()
 
 
 def computations(hlo: str) -> list[tuple[str, str, str]]:
-    """For each: a mark that is empty unless it is the entry, its name, and its instructions."""
+    """For each computation of a module: "ENTRY" or nothing, its name, and the text of its instructions."""
     return _COMPUTATION.findall(hlo)
 
 
 def instructions(text: str) -> dict[str, Instruction]:
-    """Those of one computation, by name, each after its operands."""
+    """The instructions of one computation by name, each after its operands."""
     return {
         name: Instruction(
             bool(root),
@@ -62,7 +62,7 @@ def instructions(text: str) -> dict[str, Instruction]:
 
 
 def array_bytes(bits: str, shape: str) -> int:
-    """From the "32" and the "3,4" of `f32[3,4]`."""
+    """The size of an array such as `f32[3,4]`, from its "32" and its "3,4"."""
     return _array(bits, shape, is_integer=False).nbytes
 
 

@@ -47,6 +47,6 @@ def teach_interpreters(calls: Sequence[Primitive]) -> None:
 
 
 def _tables(module: ModuleType) -> Iterator[dict[Any, Any]]:
-    """Those that have a rule for `jit`, whatever their names in this version. Some are kept by kind of kernel."""
+    """A module's tables that have a rule for `jit`, whatever their names. Some are nested, by kind of kernel."""
     for outer in [value for value in vars(module).values() if isinstance(value, dict)]:
         yield from (table for table in (outer, *outer.values()) if isinstance(table, dict) and jit_p in table)

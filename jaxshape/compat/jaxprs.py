@@ -26,14 +26,17 @@ def bodies(params: Mapping[str, Any]) -> Iterator[Any]:
 
 
 def operation_count(jaxpr: Any) -> int:
-    """With those of a body once for each operation that holds it, as if it were inlined."""
+    """The number of operations if all calls were inlined: a body counts once for each operation that holds it."""
     if jaxpr not in _counts:
         _counts[jaxpr] = sum(1 + sum(map(operation_count, bodies(eqn.params))) for eqn in jaxpr.eqns)
     return _counts[jaxpr]
 
 
 def has_wide_types(jaxpr: Any) -> bool:
-    """A function may turn on 64-bit types for a part of itself, and is rewritten after it has turned them off."""
+    """Whether the jaxpr has a 64-bit type.
+
+    A function may turn those on for a part of itself, and is rewritten after it has turned them off.
+    """
     if jaxpr not in _widths:
         dtypes = {getattr(x.aval, "dtype", None) for eqn in jaxpr.eqns for x in (*eqn.invars, *eqn.outvars)}
         inner = (body for eqn in jaxpr.eqns for body in bodies(eqn.params))
@@ -42,5 +45,5 @@ def has_wide_types(jaxpr: Any) -> bool:
 
 
 def with_types_of(jaxpr: Any) -> contextlib.AbstractContextManager[Any]:
-    """Inside, JAX does not narrow the types of this jaxpr."""
+    """A context in which JAX does not narrow the 64-bit types of this jaxpr."""
     return jax.enable_x64(True) if has_wide_types(jaxpr) else contextlib.nullcontext()

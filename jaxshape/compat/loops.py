@@ -72,14 +72,14 @@ def split_while_inputs(params: Mapping[str, Any], values: Sequence[T]) -> tuple[
 
 
 def carried_operands(primitive: Any, params: Mapping[str, Any], values: Sequence[T]) -> list[T]:
-    """Those from which the carry of a loop starts. Any other operation has none."""
+    """The operands from which the carry of a loop starts. Any other operation has none."""
     if primitive.name == "scan":
         return scan_layout(params).split_inputs(values)[1]
     return split_while_inputs(params, values)[2] if primitive.name == "while" else []
 
 
 def solver_operands(params: Mapping[str, Any], values: Sequence[T]) -> list[T]:
-    """Those of a `custom_linear_solve` that its `jaxprs.solve` takes."""
+    """The operands of a `custom_linear_solve` that its `jaxprs.solve` takes."""
     counts = params["const_lengths"]
     first = counts.matvec + counts.vecmat
     return [*values[first : first + counts.solve], *values[sum(counts) :]]

@@ -27,7 +27,10 @@ def machine_of(ctx: Any, operands: Sequence[Any]) -> Machine:
 
 
 def lower_in_place(ctx: Any, closed: ClosedJaxpr, operands: Sequence[Any], is_rewritten: bool) -> Any:
-    """The results of the jaxpr. It gets no function of its own, so the original gives the module of `jax.jit`."""
+    """Emits a jaxpr and returns its results.
+
+    It gets no function of its own, so the original gives the very module of `jax.jit`.
+    """
     module = ctx.module_context
     with contextlib.ExitStack() as stack:
         if is_rewritten:

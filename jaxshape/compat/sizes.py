@@ -71,7 +71,7 @@ def holder_of_functions(eqn: Any) -> str | None:
 
 
 def cached_as_traces_are(fun: Callable[..., Any]) -> Any:
-    """By the arguments and by settings such as 64-bit mode, and until `jax.clear_caches`."""
+    """`fun`, cached by its arguments and by settings such as 64-bit mode, until `jax.clear_caches`."""
     return _cache(fun)
 
 

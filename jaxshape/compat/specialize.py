@@ -114,12 +114,12 @@ def contents(item: Any) -> Iterator[Any]:
 
 
 def headline(error: Exception) -> str:
-    """JAX follows the cause of an error about symbolic sizes with paragraphs of advice on `jax.export`."""
+    """The first line of an error. JAX follows the cause with paragraphs of advice on `jax.export`."""
     return next(iter(str(error).splitlines()), type(error).__name__).rstrip(".")
 
 
 def named_as(program: Program, fun: Callable[..., Any]) -> Callable[..., Any]:
-    """Rules know some composites by the name of their function alone."""
+    """`fun`, renamed after the program, because rules know some of JAX's functions by their names."""
     fun.__name__ = fun.__qualname__ = open_jaxpr(program).debug_info.func_name
     return fun
 

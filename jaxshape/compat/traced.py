@@ -13,7 +13,10 @@ from jaxshape.compat.private import UnspecifiedValue
 
 @dataclass(frozen=True)
 class Boundary:
-    """The lists about inputs follow those of the jaxpr: first the `captured` refs, then the flat arguments."""
+    """A traced function, with what `jax.jit` was told of its arguments and results.
+
+    The lists about inputs follow those of the jaxpr: first the `captured` refs, then the flat arguments.
+    """
 
     jaxpr: ClosedJaxpr
     captured: list[Any]

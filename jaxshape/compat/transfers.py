@@ -19,7 +19,7 @@ _UNKNOWN_TRIPS = 1000  # so that a transfer which moves into such a loop never l
 
 
 def transferred_bytes(hlo: str) -> int:
-    """The results of all collectives on one device, each as often as the loops around it run."""
+    """The bytes that one device receives from collectives, each counted as often as its loops run."""
     found = computations(hlo)
     lines = {name: text.splitlines() for _, name, text in found}
 

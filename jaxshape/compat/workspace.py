@@ -65,7 +65,10 @@ def _copies(kernel: Kernel) -> int:
 
 
 def _sort(kernel: Kernel) -> int:
-    """Each thread has a buffer for merging one row, and may copy the row out of the operands."""
+    """The workspace of a sort.
+
+    Each thread has a buffer for merging one row, and may copy the row out of the operands.
+    """
     first, sizes = kernel.operands[0], [x.itemsize for x in kernel.operands]
     if len(sizes) == 1 and first.is_integer:
         element = 2 * first.itemsize
@@ -77,7 +80,7 @@ def _sort(kernel: Kernel) -> int:
 
 
 def _top_k(kernel: Kernel) -> int:
-    """The indices of one row. For any type but float32, XLA sorts the values with their indices."""
+    """The workspace of `top_k`: the indices of one row. For any type but float32, XLA sorts the values with them."""
     x = kernel.operands[0]
     if x.itemsize == 4 and not x.is_integer:
         return 4 * x.shape[kernel.axes[0]]
@@ -85,7 +88,10 @@ def _top_k(kernel: Kernel) -> int:
 
 
 def _fft(kernel: Kernel) -> int:
-    """The axes take turns. A large prime factor is done by Bluestein's method, as a convolution of twice its length."""
+    """The workspace of an FFT, which does one axis at a time.
+
+    A length with a large prime factor takes a convolution of twice that length (Bluestein's method).
+    """
     (operand,), (result,) = kernel.operands, kernel.results
     signal, spectrum = sorted((operand, result), key=lambda x: x.itemsize)
     sizes, threads = [0], thread_count()
@@ -115,7 +121,7 @@ def _largest_prime_factor(number: int) -> int:
 
 
 def _lapack(squares: int = 0, copies: int = 0) -> Callable[[Kernel], int]:
-    """A routine whose work arrays hold so many squares of the shorter side, and so many copies of the matrix.
+    """The bound for a LAPACK routine that works in so many squares of the shorter side and copies of the matrix.
 
     Each thread takes one matrix of a batch at a time. Panels and the buffers of BLAS come on top.
     """

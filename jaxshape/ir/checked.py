@@ -22,7 +22,10 @@ from jaxshape.ir.properties import BODIES
 
 @dataclass(frozen=True, eq=False)
 class Fallback:
-    """A region as it was written. It is no body: rules leave it alone, and estimates do not count it."""
+    """A region of the program as it was written.
+
+    Unlike a loop's body, it is neither rewritten nor counted in estimates.
+    """
 
     jaxpr: ClosedJaxpr
     is_chunked: bool = False
@@ -79,7 +82,7 @@ def _lower(ctx: Any, passed: Any, fast: Any, *operands: Any, fallback: Fallback)
 
 
 def _batch(data: Any, values: Any, axes: Any, *, fallback: Fallback) -> tuple[Any, int]:
-    """One test for the whole batch. A batched `cond` would run the fallback every time."""
+    """The rule for `vmap`, which keeps one test for the whole batch. A batched `cond` would always run the fallback."""
     passed, fast, *operands = values
     fast = jnp.broadcast_to(fast, (data.size, *fast.shape)) if axes[1] is None else jnp.moveaxis(fast, axes[1], 0)
     each = jax.vmap(lambda *xs: compat.call_jaxpr(fallback.jaxpr, *xs), tuple(axes[2:]), axis_size=data.size)

@@ -112,7 +112,10 @@ class Edit(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Graph:
-    """`nodes` holds all that is not an input, in program order: operands first, and effects as they happen."""
+    """A function as nodes.
+
+    `nodes` holds all but the inputs, in program order: operands first, and effects as they happen.
+    """
 
     inputs: tuple[Node, ...]
     nodes: tuple[Node, ...]
@@ -153,7 +156,10 @@ class Graph:
 
 
 def ancestors(roots: Iterable[Node], stop: Callable[[Node], bool]) -> list[Node]:
-    """`roots` and what they depend on, operands first, without the nodes where `stop` holds or those behind them."""
+    """`roots` and what they depend on, operands first.
+
+    The walk leaves out nodes for which `stop` holds, and ends there.
+    """
     order: list[Node] = []
     seen: set[Node] = set()
     pending = [(root, False) for root in reversed(list(roots))]

@@ -39,5 +39,5 @@ def highest(*precisions: Precision | None) -> Precision | None:
 
 
 def as_argument(precision: Precision | None) -> Precision | None:
-    """As `jax.numpy` passes it, so that a new product which the program has already becomes the same node."""
+    """The precision as `jax.numpy` passes it, so that a new product and an equal old one become one node."""
     return None if precision is lax.Precision.DEFAULT else precision

@@ -84,7 +84,7 @@ def _owners() -> dict[str, Primitive]:
 
 
 def is_broadcast(x: Any) -> bool:
-    """Its operand's axes keep their order: one that permutes them is an opaque node."""
+    """Whether it is a broadcast. Its axes then keep their order, since one that permutes them is opaque."""
     return x.primitive is lax.broadcast_in_dim_p
 
 
@@ -105,6 +105,9 @@ def scattered_window(numbers: Any, rank: int, updates: Sequence[Any]) -> list[An
 
 
 def has_only_threefry_keys(node: Any) -> bool:
-    """Only then does each key of an array act by itself. Other generators may draw for all from the first."""
+    """Whether all its keys are Threefry's, so that each key of an array draws by itself.
+
+    Other generators may draw for all from the first.
+    """
     dtypes = (aval.dtype for x in (node, *node.inputs) for aval in x.avals)
     return all(str(dtype) == "key<fry>" for dtype in dtypes if compat.is_key(dtype))

@@ -33,7 +33,7 @@ class Rewrite:
 
     @property
     def saving(self) -> float:
-        """In seconds, for each call of the function."""
+        """The estimated seconds that it saves in each call of the function."""
         return self.runs * (self.before.seconds - self.after.seconds)
 
 
@@ -67,7 +67,7 @@ class Context:
 
     @property
     def layout(self) -> Layout | None:
-        """That of the program on several devices, if a form of it can be compiled there by itself."""
+        """How the program lies on several devices, or None unless it can be compiled there on trial."""
         return self.machine.layout if self.machine.devices > 1 and self.machine.is_here else None
 
     @property

@@ -29,7 +29,7 @@ class Change:
 
 
 class Editor:
-    """Go through `graph.nodes` in order, `copy` or `replace` each, and `finish`.
+    """Builds a changed copy of a graph. Go through `graph.nodes` in order, `copy` or `replace` each, and `finish`.
 
     An old node belongs to `graph`, and a new one to the graph being built. Where nothing has changed, they are one.
     """
@@ -55,7 +55,7 @@ class Editor:
         return self._trace.view(new)
 
     def focus(self, new: Node) -> Any:
-        """The view of a node, from whose line all that is traced next counts as coming."""
+        """The view of a node. Nodes that are traced after this call get its source line."""
         self._trace.origin, self.has_shown_readers = new.origin, False
         return self._trace.view(new)
 
@@ -89,7 +89,7 @@ class Editor:
 
     @contextlib.contextmanager
     def tracing(self, origin: Origin) -> Iterator[None]:
-        """Inside, `jax.numpy` and `lax` add nodes to the new graph, which count as coming from `origin`."""
+        """A context in which `jax.numpy` and `lax` add nodes to the new graph, with the source line of `origin`."""
         self._trace.origin = origin
         with compat.set_current_trace(self._trace), origin.context.manager:
             yield
@@ -113,7 +113,7 @@ class Editor:
         return self._trace.node_of(compat.retyped(self._trace.view(node), aval))
 
     def replace(self, old: Node, replacement: Any) -> None:
-        """Lets a value, or a list of them for a node with several, stand for `old`. Call it inside `tracing`."""
+        """Replaces `old` by a value, or by a list of them if it has several results. Call it inside `tracing`."""
         results = self.nodes_of(old, replacement)
         if isinstance(replacement, Checked):
             self.mark(ancestors(filter(None, results), lambda node: node in self.uses), replacement.check)
@@ -161,7 +161,10 @@ class Editor:
         self.assign(old, change.results)
 
     def change_bodies(self, old: Node, change: Callable[[Any], Any]) -> bool:
-        """Gives the loop, branch or call that was copied last `change(body)` for each body. Says if any differs."""
+        """Applies `change` to each body of the loop, branch or call that was copied last.
+
+        Returns whether any differs.
+        """
         new = self._new[old]
         changed = lambda held: tuple(map(change, held)) if isinstance(held, tuple) else change(held)
         with compat.inside(new.primitive, new.params):
@@ -173,7 +176,7 @@ class Editor:
         return True
 
     def replaced(self, chosen: Container[Node], replacement: Callable[[Node, Any], Any]) -> Graph:
-        """The graph with `replacement(old, view of its copy)`, which is traced, for each chosen node."""
+        """The graph in which each chosen node is replaced by `replacement(node, view of its copy)`."""
         for old in self.graph.nodes:
             new = self.copy(old)
             if old in chosen:

@@ -42,7 +42,7 @@ class Engine:
         self._by_users: Counter[tuple[Node, ...]] = Counter()  # rewrites, by the operations around them
 
     def run(self, graph: Graph) -> Graph:
-        """The same object if nothing applied."""
+        """The graph once no rule changes it any more, with its checks. It is the same object if nothing applied."""
         recorded, versions = len(self.context.rewrites), self._versions(graph)
         if len(versions) == 1:
             return graph
@@ -121,7 +121,10 @@ class Engine:
         return editor.finish() if has_changed else graph
 
     def _rewrite_holder(self, editor: Editor, old: Node, rules: Sequence[Rule]) -> bool:
-        """The rules for a loop, branch or call wait until its bodies have settled."""
+        """Rewrites the bodies of a loop, branch or call, or once they have settled, the operation itself.
+
+        Returns whether anything changed.
+        """
         new, outside = editor.copy(old), self.context.enclosing
         if len(outside) >= MAX_NESTING:
             raise OptimizationError(f"loops and branches are nested more than {MAX_NESTING} deep")

@@ -19,7 +19,7 @@ is_paused = contextvars.ContextVar("is_paused", default=False)
 
 @contextlib.contextmanager
 def as_written() -> Iterator[None]:
-    """What is lowered inside is not rewritten, even where it calls an optimized function, unless that has a limit."""
+    """A context in which lowering rewrites nothing, but for optimized functions with a memory limit."""
     token = is_paused.set(True)
     try:
         yield
@@ -67,5 +67,5 @@ def give_up(options: Options, error: Exception, keeps_limit: bool = False) -> st
 
 
 def _must_raise(options: Options, error: Exception) -> bool:
-    """A warning arrives as an exception if the user's filter says "error"."""
+    """Whether the error goes to the caller. So does a warning that the user's filter made an exception."""
     return options.strict or isinstance(error, Refusal | MismatchError | Warning)

@@ -20,7 +20,10 @@ def has_checks(source: Graph, result: Graph) -> bool:
 
 
 def lineage(versions: Sequence[Graph]) -> Lineage:
-    """Each of the `versions` is what one rule, or one sweep of rules, made of the one before."""
+    """How the last of the `versions` relates to the first.
+
+    Each is what one rule, or one sweep, made of the one before.
+    """
     successors = {node: node for node in (*versions[0].inputs, *versions[0].nodes) if not node.has_results}
     checks: dict[Node, set[Check]] = {}
     for source, result in itertools.pairwise(versions):
@@ -33,7 +36,10 @@ def lineage(versions: Sequence[Graph]) -> Lineage:
 
 
 def _edits(source: Graph, result: Graph) -> Iterator[tuple[Edit, Graph]]:
-    """Each edit with its result, the last one first. Of a graph that no editor made, the ends correspond."""
+    """The edits from `source` to `result`, each with the graph that it gave, the last one first.
+
+    If no editor made a graph, only its inputs and outputs are matched.
+    """
     while result is not source:
         edit = result.edit
         if edit is None:
@@ -44,7 +50,10 @@ def _edits(source: Graph, result: Graph) -> Iterator[tuple[Edit, Graph]]:
 
 
 def _inherited(checks: Mapping[Node, set[Check]], edit: Edit, alive: Mapping[Node, Node]) -> dict[Node, set[Check]]:
-    """A node that is gone has been merged into its readers, which then need its checks."""
+    """The checks of each node after an edit.
+
+    A node that is gone was merged into its readers, which inherit its checks.
+    """
     pending = defaultdict(set, checks)
     found: dict[Node, set[Check]] = defaultdict(set)
     for node in edit.source.nodes:

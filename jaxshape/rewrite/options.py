@@ -30,7 +30,7 @@ class Options:
         return f"Options({self.numerics})"
 
     def warn(self, message: str) -> None:
-        """Once for each cause: the same failure in another signature or at another line is no news."""
+        """Gives an `OptimizationWarning`, once for each cause, whatever the signature or the line."""
         if (cause := message.partition(" at ")[0]) not in self.warned:
             self.warned.add(cause)
             warnings.warn(message, OptimizationWarning, stacklevel=2)
@@ -49,5 +49,5 @@ class Options:
 
 
 def as_tuple(given: Any) -> tuple[Any, ...]:
-    """An option that takes one thing or several."""
+    """The value of an option that takes one thing or several, as a tuple."""
     return tuple(given) if isinstance(given, Iterable) and not isinstance(given, str) else (given,)

@@ -20,7 +20,7 @@ class Outcome:
 
     @functools.cached_property
     def rewritten(self) -> ClosedJaxpr:
-        """Under a memory limit it is pruned, as was the form whose peak was checked."""
+        """The rewritten program. Under a memory limit it has no dead code, like the form whose peak was checked."""
         if self.after is self.before:
             return self.original
         exported = to_jaxpr(self.after)
@@ -28,7 +28,7 @@ class Outcome:
 
     @property
     def runnable(self) -> ClosedJaxpr:
-        """Tidying alone gains nothing, and then the program stays exactly as `jax.jit` would have it."""
+        """The program that is compiled. It is the original if the rules only tidied up, which gains nothing."""
         return self.rewritten if self.context.gains else self.original
 
     @functools.cached_property

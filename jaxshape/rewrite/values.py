@@ -48,7 +48,7 @@ def checked(value: Any, *, of_range: bool = True, of_sums: bool = False, provide
 
 
 class View:
-    """There is one view of each node, so `x is y` says that two values are the same."""
+    """A node as a rule sees it. There is one view of each node, so `x is y` says that two values are the same."""
 
     __slots__ = ()
     node: Node
@@ -82,11 +82,14 @@ class View:
 
     @property
     def users(self) -> Sequence[Node]:
-        """The nodes that read it, as they were before this sweep. Fewer than `uses` if that is not the whole story."""
+        """The nodes that read it before this sweep.
+
+        They may be fewer than `uses`, which also counts outputs and new readers.
+        """
         return self._trace.editor.users(self.node)
 
     def users_within(self, primitives: Container[Primitive]) -> Sequence[Node]:
-        """Its `users` with these primitives, and theirs in turn, as far as they are near."""
+        """Its `users` with these primitives, and their users with these primitives in turn, up to 32 in all."""
         return self._trace.editor.users_within(self.node, primitives)
 
     @property
@@ -104,7 +107,10 @@ class View:
         return self.view(self._trace.editor.builder.constant(array, aval))
 
     def redo(self, node: Node, operands: Sequence[Any]) -> Any:
-        """The operation of a node from another graph, on operands of the same types. It keeps its source line."""
+        """Repeats the operation of a node from another graph, on operands of the same types.
+
+        It keeps its source line.
+        """
         return self.view(self._trace.editor.builder.add(node, [operand.node for operand in operands]))
 
     def node_of(self, value: Any) -> Node:
@@ -119,7 +125,7 @@ class View:
 
 
 class Value(View, compat.Tracer):
-    """A parameter of the primitive reads as an attribute: `value.dimension`."""
+    """The view of a node that is one array. A parameter of its primitive reads as an attribute: `value.dimension`."""
 
     __slots__ = ("node",)
 

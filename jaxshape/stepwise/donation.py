@@ -27,7 +27,7 @@ class Donation(NamedTuple):
 
 
 def worth_donating(program: Program, owners: Sequence[Owner | None], peak: int) -> Donation:
-    """Those that the program updates, such as weights, and the rest if freeing them early lowers the peak.
+    """The arguments that the program updates, such as weights, and the others if freeing them early lowers the peak.
 
     `owners` tells of the inputs, which are the program's first values. `peak` is that of the program as it is.
     """

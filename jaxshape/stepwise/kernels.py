@@ -16,7 +16,7 @@ _REF_LIFETIMES = ("new_ref", "ref", "empty_ref", "freeze", "free_ref")  # these 
 
 
 class Kernels:
-    """A kernel is called with an anchor and then its operands, and returns its results.
+    """A cache of the compiled steps. Each is called with an anchor and then its operands, and returns its results.
 
     The anchor is a scalar that it does not read, or None. It keeps a step that has no operand of the
     caller's, such as an `iota`, on the caller's devices.
@@ -27,7 +27,10 @@ class Kernels:
         self._known: dict[Hashable, Kernel] = {}
 
     def of(self, graph: Graph, reuse: tuple[tuple[int, int], ...]) -> Kernel:
-        """`reuse` has the places of each result and of the operand whose buffer it takes."""
+        """The kernel for a graph.
+
+        `reuse` pairs the place of a result with that of the operand whose buffer it takes.
+        """
         key = _structure(graph), reuse
         if key not in self._known:
             self._known[key] = self._make(graph, reuse)
@@ -74,7 +77,10 @@ def _relabel(x: Any, shape: tuple[int, ...]) -> Any:
 
 
 def _structure(graph: Graph) -> Hashable:
-    """Equal for graphs that do the same to operands of the same types. An impure node equals only itself."""
+    """A key that is equal for graphs that do the same to operands of the same types.
+
+    An impure node equals only itself.
+    """
     places = {node: place for place, node in enumerate((*graph.inputs, *graph.nodes))}
     nodes = tuple((node.signature or node, *map(places.__getitem__, node.inputs)) for node in graph.nodes)
     return tuple(node.aval for node in graph.inputs), nodes

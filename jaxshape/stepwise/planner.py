@@ -9,7 +9,10 @@ from jaxshape.stepwise.program import Action, Alias, Placement, Program, Step
 
 
 def place(program: Program) -> Placement:
-    """The better of two orders: as written, or with each step that frees memory moved up."""
+    """A buffer for each value.
+
+    The steps run as written, or with those that free memory moved up, whichever has the lower peak.
+    """
     orders = dict.fromkeys(map(tuple, (range(len(program.steps)), _eager(program))))
     return min((tuple(_actions(program, order)) for order in orders), key=peak_bytes)
 
@@ -58,7 +61,7 @@ def _actions(program: Program, order: Sequence[int]) -> Iterator[Action]:
 
 
 def _aliases(program: Program, step: Step, dying: Container[str]) -> Iterator[Alias]:
-    """A result takes over an operand that dies here and has its size, element for element."""
+    """The results that take over an operand's buffer. That operand must die here, and have the same size."""
     placed: set[str] = set()
     for result, operand in step.in_place:
         if operand not in dying or result in placed or operand in placed:
@@ -81,7 +84,7 @@ def _dying(program: Program, steps: Sequence[Step]) -> list[list[str]]:
 
 
 def _external(program: Program) -> set[str]:
-    """What the caller can see after the run."""
+    """The values that the caller can see after the run, which are never freed."""
     lent = (name for name, value in program.values.items() if value.role in ("argument", "constant"))
     return {*lent, *program.outputs}
 

@@ -39,7 +39,7 @@ class Executable:
         return kernels.of(self.steps.graph(action.step), reuse)
 
     def types(self) -> contextlib.AbstractContextManager[Any]:
-        """A function may turn on 64-bit types for a part of itself, and runs after it has turned them off."""
+        """A context with 64-bit types on, if the function turned them on for a part of itself."""
         return jax.enable_x64(True) if self._is_wide else contextlib.nullcontext()
 
 

@@ -36,7 +36,7 @@ class Steps:
 
 
 def split(graph: Graph, names: Sequence[str] = (), donated: Sequence[bool] = ()) -> Steps:
-    """`names` and `donated` tell of the inputs. A step's results are named for its place in the graph."""
+    """The graph as steps. `names` and `donated` describe its inputs. Results are named for their place in the graph."""
     cutter = _Cutter(graph)
     for position, (node, name, is_donated) in enumerate(itertools.zip_longest(graph.inputs, names, donated)):
         unique = name if name and name not in cutter.values else f"{name or 'input'}#{position}"
@@ -156,7 +156,10 @@ def _views(graph: Graph) -> set[Node]:
 
 
 def _scratch(node: Node, views: set[Node]) -> int:
-    """An estimate: XLA places the values of a body itself, and fuses many of them away."""
+    """An estimate of the bytes that a step needs while it runs.
+
+    XLA places the values of a body itself, and fuses many away.
+    """
     return max([workspace_bytes(node, views), *map(_beyond_results, bodies(node.operation[1]))])
 
 

@@ -9,7 +9,10 @@ _NEW_OBJECTS = 200_000  # between two collections, in place of some hundreds
 
 @contextlib.contextmanager
 def collecting_rarely() -> Iterator[None]:
-    """As a graph grows, the collector would scan the whole heap again and again, for a third of the time."""
+    """A context in which the cycle collector seldom runs.
+
+    As a graph grows, the collector would scan the whole heap again and again, for a third of the time.
+    """
     usual, *_ = gc.get_threshold()
     if not 0 < usual < _NEW_OBJECTS:  # whoever changed it, on any thread, changes it back
         yield

@@ -6,7 +6,10 @@ from pathlib import Path
 
 
 def write_whole(path: Path, text: str) -> None:
-    """A reader sees the old file or the new one, never a part, even if the write is interrupted."""
+    """Writes a file atomically.
+
+    A reader sees the old file or the new one, never a part, even if the write is interrupted.
+    """
     if path.exists() and not path.is_file():  # such as /dev/stdout, which must not be replaced
         path.write_text(text, encoding="utf-8")
         return

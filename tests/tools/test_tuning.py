@@ -18,10 +18,10 @@ from jax.sharding import AxisType, NamedSharding, PartitionSpec
 from support import assert_close, draw, lowered, primitives
 
 import jaxshape
-from jaxshape.tools.tuning import rehearsal, search
+from jaxshape.tools.tuning import dry_run, search
 from jaxshape.tools.tuning.choice import Choice
 from jaxshape.tools.tuning.fingerprint import fingerprint
-from jaxshape.tools.tuning.store import Entry
+from jaxshape.tools.tuning.store import StoredChoice
 
 ARGUMENTS = "f32[32, 32]", "f32[32, 32]", "f32[32]"
 
@@ -43,7 +43,7 @@ def clock(monkeypatch):
 
     def set_times(seconds):
         timed = []
-        monkeypatch.setattr(rehearsal, "timer", lambda jaxpr, _: timed.append(jaxpr) or (lambda: seconds(jaxpr)))
+        monkeypatch.setattr(dry_run, "timer", lambda jaxpr, _: timed.append(jaxpr) or (lambda: seconds(jaxpr)))
         return timed
 
     return set_times
@@ -157,7 +157,7 @@ def test_a_folder_that_cannot_be_written_gives_a_warning_and_one_tuning(clock, f
 
 def test_a_reader_never_sees_half_a_file(folder):
     choices, troubles = [Choice(without=frozenset([name * 20_000])) for name in "ab"], []
-    entry = lambda: Entry(folder, "shared", troubles.append)
+    entry = lambda: StoredChoice(folder, "shared", troubles.append)
     entry().save(choices[0], {})
     writers = [threading.Thread(target=lambda x=x: [entry().save(x, {}) for _ in range(30)]) for x in choices]
     for writer in writers:
@@ -260,19 +260,19 @@ def test_a_fingerprint_ignores_which_objects_the_callbacks_are():
 
 _PROCESS = """
 import sys, hashlib, jax, jax.numpy as jnp, jaxshape
-from jaxshape.tools.tuning import rehearsal
+from jaxshape.tools.tuning import dry_run
 
 rank = int(sys.argv[2])
 local = {"coordinator_bind_address": sys.argv[1], "cluster_detection_method": "deactivate"}
 jax.distributed.initialize(sys.argv[1], 2, rank, **local)
-really = rehearsal.timer
+really = dry_run.timer
 
 def timer(jaxpr, arguments):  # the two processes disagree about which is faster
     really(jaxpr, arguments)()
     is_written = any(eqn.outvars[0].aval.ndim == 2 for eqn in jaxpr.eqns)
     return lambda: 1.0 + (is_written == rank)
 
-rehearsal.timer = timer
+dry_run.timer = timer
 mesh = jax.make_mesh((2,), ("x",), (jax.sharding.AxisType.Auto,))
 typed = lambda shape, *spec: jax.ShapeDtypeStruct(shape, "float32", sharding=jax.NamedSharding(mesh, jax.P(*spec)))
 tuned = jaxshape.optimize(lambda a, b, v: a @ b @ v, tune=True, strict=True)
@@ -308,7 +308,7 @@ def test_processes_under_jax_distributed_lower_the_same_program(tmp_path):
     assert any("keeping" in errors for _, errors in outputs)
 
 
-def test_rehearsal_takes_packed_integers():
+def test_a_dry_run_takes_packed_integers():
     aval = jax.ShapeDtypeStruct((3,), jnp.int4)
-    arguments = rehearsal.made_up_arguments([aval], jax.devices()[0])
-    assert rehearsal.timer(jax.make_jaxpr(lambda x: x.astype(float))(aval), arguments)() > 0
+    arguments = dry_run.made_up_arguments([aval], jax.devices()[0])
+    assert dry_run.timer(jax.make_jaxpr(lambda x: x.astype(float))(aval), arguments)() > 0

@@ -60,7 +60,7 @@ def _refs(tree: Any) -> list[Any]:
 
 
 def jit_options(options: Mapping[str, Any]) -> dict[str, Any]:
-    """Those of a decorator's options that `jax.jit` takes too."""
+    """The options of a decorator that `jax.jit` takes too."""
     return {name: value for name, value in options.items() if name in JIT_KEYWORDS}
 
 

@@ -8,7 +8,10 @@ import numpy as np
 
 
 class Difference(NamedTuple):
-    """`error` is a share of an output's largest finite magnitude, or infinite if no rounding explains it."""
+    """How far two results are apart.
+
+    `error` is a share of an output's largest finite magnitude, or infinite if no rounding explains it.
+    """
 
     error: float
     description: str

@@ -31,7 +31,7 @@ class Estimate:
 
     @classmethod
     def single(cls, reading: float | None, floor: float = 0) -> "Estimate | None":
-        """One reading, which has no interval."""
+        """An estimate from one reading, with no interval."""
         return None if reading is None else cls(*[max(reading, floor)] * 3)
 
     def __truediv__(self, other: "Estimate") -> "Estimate":
@@ -60,7 +60,7 @@ def time_in_turns(timers: Mapping[Key, Callable[[], float]], budget: float) -> d
 
 
 def _best_of_turn(timer: Callable[[], float]) -> float:
-    """The first call of a turn warms the caches for the rest."""
+    """The shortest of a few calls in a row. The first warms the caches for the rest."""
     deadline = time.perf_counter() + _TURN_SECONDS
     best = timer()
     if best < _SLOW_SECONDS:

@@ -18,7 +18,7 @@ class Displayed(ABC):
 
     @collecting_rarely()
     def _repr_html_(self) -> str | None:
-        """Without the optional libraries this is None, and the notebook shows the text."""
+        """The HTML for a notebook. Without the optional libraries it is None, and the notebook shows the text."""
         return None if _missing() else self._markup()
 
     @collecting_rarely()

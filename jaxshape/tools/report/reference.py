@@ -70,7 +70,7 @@ def _conditions(rule: Rule) -> str:
 
 
 def _examples(rule: Rule) -> Iterator[str]:
-    """As they are written in the declaration."""
+    """The rule's examples, as they are written in its declaration."""
     (definition,) = ast.parse(inspect.getsource(rule.function)).body
     assert isinstance(definition, ast.FunctionDef)
     keywords = [x for call in definition.decorator_list if isinstance(call, ast.Call) for x in call.keywords]

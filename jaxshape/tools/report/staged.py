@@ -43,7 +43,10 @@ class Staged:
 
     @functools.cached_property
     def on_one_device(self) -> str:
-        """On several devices, what falls to each. Only XLA knows that, so it compiles the program on trial."""
+        """A sentence on each device's share of the program, or "" on one device.
+
+        To learn it, XLA compiles the program on trial.
+        """
         context = self.outcome.context
         if (devices := context.machine.devices) == 1:
             return ""

@@ -8,7 +8,7 @@ from jaxshape.tools.report.text import counted, described, section
 
 
 class Summary:
-    """Keeps text only, so that no program or constant stays alive for its sake."""
+    """What `jaxshape run` prints at the end. It keeps only text, so that no program or constant stays alive."""
 
     def __init__(self) -> None:
         self._programs = self._changed = 0

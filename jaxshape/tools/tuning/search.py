@@ -10,7 +10,7 @@ from jaxshape.rewrite.errors import OptimizationError, Refusal
 from jaxshape.rewrite.outcome import Outcome
 from jaxshape.system.units import format_seconds
 from jaxshape.tools.measure.timing import time_in_turns
-from jaxshape.tools.tuning import rehearsal
+from jaxshape.tools.tuning import dry_run
 from jaxshape.tools.tuning.choice import Choice, Referee
 from jaxshape.tools.tuning.fingerprint import fingerprint
 
@@ -38,9 +38,9 @@ def fastest(build: Callable[[Choice], Outcome], device: Any, name: str) -> tuple
         seen.add(identity)
         if incumbent is None or arguments is None:
             _show(f"{name} on {device.device_kind}: timing up to {len(changes) + 1} candidates")
-            arguments = rehearsal.made_up_arguments([x.aval for x in first.before.inputs], device)
-            incumbent = rehearsal.timer(first.runnable, arguments)
-        challenger = rehearsal.timer(jaxpr, arguments)
+            arguments = dry_run.made_up_arguments([x.aval for x in first.before.inputs], device)
+            incumbent = dry_run.timer(first.runnable, arguments)
+        challenger = dry_run.timer(jaxpr, arguments)
         old, new = _race(incumbent, challenger)
         times[str(best)], times[str(choice)] = old, new
         _show(f"{name} [{place}/{len(changes)}] {choice}: {format_seconds(new)} against {format_seconds(old)}")

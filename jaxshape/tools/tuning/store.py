@@ -20,7 +20,7 @@ def default_folder() -> Path:
     return Path(cache, "jaxshape", "tuning")
 
 
-class Entry:
+class StoredChoice:
     """The file for one program on one kind of device. Trouble with it is a warning, never an error."""
 
     def __init__(self, folder: Path, key: str, warn: Callable[[str], None]) -> None:
@@ -46,7 +46,7 @@ class Entry:
         return Choice.from_json(data.get("choice"))
 
     def save(self, choice: Choice, notes: Mapping[str, Any]) -> None:
-        """A newer version's file is left as it is."""
+        """Stores a choice, unless a newer version of jaxshape wrote the file."""
         _unsaved[self.path] = choice
         if self._is_newer:
             return

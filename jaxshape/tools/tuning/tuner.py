@@ -21,7 +21,7 @@ from jaxshape.rewrite.outcome import Outcome
 from jaxshape.tools.tuning.choice import Choice
 from jaxshape.tools.tuning.fingerprint import digest, fingerprint
 from jaxshape.tools.tuning.search import fastest
-from jaxshape.tools.tuning.store import Entry, default_folder
+from jaxshape.tools.tuning.store import StoredChoice, default_folder
 
 
 class Tuner:
@@ -33,18 +33,18 @@ class Tuner:
         self._program = digest(fingerprint(jaxpr), settings, tuple(machine))
         self._setting = {"device": _describe(self._device), **_versions()}
         folder = Path(options.tune) if isinstance(options.tune, os.PathLike) else default_folder()
-        self._entry = Entry(folder, digest(self._program, self._setting), options.warn)
+        self._stored = StoredChoice(folder, digest(self._program, self._setting), options.warn)
 
     def known(self) -> Choice:
         """The choice as it stands, without running anything."""
         if (shared := compat_distributed.lookup(self._program)) is not None:
             return Choice.from_json(json.loads(shared))
-        return self._entry.load() or Choice()
+        return self._stored.load() or Choice()
 
     def settle(self, build: Callable[[Choice], Outcome]) -> Choice:
         """Processes under `jax.distributed` must run one program, so the first to decide does so for all."""
         if (shared := compat_distributed.lookup(self._program)) is None:
-            own = self._entry.load() or self._measure(build)
+            own = self._stored.load() or self._measure(build)
             shared = compat_distributed.propose(self._program, json.dumps(own.to_json()))
         return Choice.from_json(json.loads(shared))
 
@@ -62,7 +62,7 @@ class Tuner:
             if self._options.strict:
                 raise
             return self._untimed(f"could not time {name}: {type(error).__name__}: {error}")
-        self._entry.save(choice, {"function": name, **self._setting, "seconds": times})
+        self._stored.save(choice, {"function": name, **self._setting, "seconds": times})
         return choice
 
     def _untimed(self, complaint: str) -> Choice:

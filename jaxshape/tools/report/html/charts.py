@@ -88,7 +88,7 @@ def _bars(
 
 
 def _error(axes: Axes, error: float) -> None:
-    """On a logarithmic scale, from double precision up to the size of the values themselves."""
+    """Draws the error on a logarithmic scale, from double precision up to the size of the values themselves."""
     digits = 17
     length = float(np.clip(np.log10(error) + digits, 0, digits)) if error else 0
     axes.barh(1, length, 0.62, color=COLOURS["ours" if error < 1e-2 else "bad"], alpha=0.75, linewidth=0)

@@ -15,7 +15,7 @@ _LETTER, _HEIGHT, _INCH = 6.4, 34, 72  # in pixels
 
 
 class Box(NamedTuple):
-    """Placed by its centre."""
+    """A labelled box of the diagram. `x` and `y` are its centre."""
 
     x: float
     y: float
@@ -32,7 +32,10 @@ class Diagram(NamedTuple):
 
 
 def diagram(lines: Sequence[Line]) -> Diagram:
-    """Graphviz gets sizes and no text, so it needs no fonts and never reads a name of the user's."""
+    """The boxes and edges of a listing's data flow.
+
+    Graphviz gets only sizes, so it needs no fonts and never reads a user's name.
+    """
     groups = _fold(lines)
     labels = [_label(group) for group in groups]
     widths = [max(map(len, label)) * _LETTER + 14 for label in labels]
@@ -65,7 +68,10 @@ def _edges(groups: Sequence[Sequence[Line]]) -> set[tuple[int, int]]:
 
 
 def _fold(lines: Sequence[Line]) -> list[Sequence[Line]]:
-    """Only neighbours in the listing share a box, so the boxes form no cycle."""
+    """The lines of each box, grouped so that the boxes are few.
+
+    Only neighbours share a box, so the boxes form no cycle.
+    """
     if len(lines) <= _MOST_BOXES:
         return [[line] for line in lines]
     runs = [list(run) for _, run in itertools.groupby(lines, lambda line: (line.changed, line.is_input))]

@@ -38,7 +38,7 @@ body { max-width: 64rem; margin: 2rem auto; padding: 0 1rem; background: #fff; c
 
 
 def fragment(markup: str, style: str) -> str:
-    """What can stand inside another page, without changing the look of the rest."""
+    """HTML that can stand inside another page without changing the look of the rest."""
     return f'<style>{STYLE}{style}</style>\n<div class="jaxshape">\n{markup}\n</div>'
 
 

@@ -30,7 +30,7 @@ _SETTINGS_IN_USE = threading.Lock()  # Matplotlib has one set of them for all th
 
 @contextlib.contextmanager
 def drawing(width: float, height: float) -> Iterator[Figure]:
-    """A figure of that many inches, on which the user's own Matplotlib settings have no say."""
+    """A context with a figure of that many inches, which ignores the user's Matplotlib settings."""
     with _SETTINGS_IN_USE, matplotlib.rc_context(), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")  # the browser draws the text
         matplotlib.rcdefaults()
@@ -39,7 +39,7 @@ def drawing(width: float, height: float) -> Iterator[Figure]:
 
 
 def as_svg(figure: Figure, is_cropped: bool = True) -> str:
-    """Call this inside `drawing`. To be cropped to what it holds, a figure is drawn twice."""
+    """The figure as SVG. Call this inside `drawing`. Cropping it to its contents draws it twice."""
     buffer, box = io.StringIO(), "tight" if is_cropped else None
     metadata = dict.fromkeys(("Creator", "Date", "Format", "Type"))
     figure.savefig(buffer, format="svg", transparent=True, bbox_inches=box, metadata=metadata)

@@ -104,7 +104,10 @@ class Diff:
 
     @functools.cached_property
     def equals(self) -> dict[Node, Node]:
-        """The twins that have the same value too: what a line of code hands on, and what is made alike of equals."""
+        """For nodes of the new program, the old nodes that have the same value.
+
+        Those are the results of a source line, and the same operations on equal operands.
+        """
         handed_on = {x for listing in (self.before, self.after) for nodes in listing.handed_on.values() for x in nodes}
         equals = {line.node: self.twins[line.node] for line in self.after.inputs}
 
@@ -120,7 +123,10 @@ class Diff:
 
 
 def stretches(lines: Sequence[Line]) -> Iterator[tuple[bool, str, str, str]]:
-    """Neighbours from one place, and all changed or none: whether they are, the place, the first line and the rest."""
+    """Groups neighbouring lines that have one source line and are all changed or all unchanged.
+
+    Yields whether they changed, the source line, the first line and the rest.
+    """
     shown = ""
     for (changed, place), run in itertools.groupby(lines, lambda x: (x.changed, short(x.node.origin.source))):
         first, *rest = (line.text for line in run)
@@ -143,7 +149,7 @@ def _written(avals: tuple[Aval, ...]) -> str:
 
 @functools.lru_cache(maxsize=1024)
 def short(source: str) -> str:
-    """A line of the user's code, in few letters."""
+    """A short name for a line of the user's code."""
     if not isinstance(source, Source) or not source.file:
         return ""
     return f"{_function(source) if _is_cell(source) else os.path.basename(source.file)}:{source.line}"
@@ -160,7 +166,7 @@ def _function(source: Source) -> str:
 
 
 def _is_cell(source: Source) -> bool:
-    """The file of a notebook's cell has a name that means nothing to the user."""
+    """Whether the line is in a notebook's cell, whose file name means nothing to the user."""
     return "ipykernel_" in source.file or source.file.startswith("<ipython-input")
 
 
@@ -174,7 +180,10 @@ def _listed(graph: Graph, names: Sequence[str]) -> Listing:
 
 
 def _add(listing: Listing, graph: Graph, feeds: dict[Node, str], inside: tuple[str, ...]) -> list[str]:
-    """Lists the nodes, and returns the outputs. `feeds` has the result from which each value flows."""
+    """Adds the nodes of a graph to the listing, and returns the names of its outputs.
+
+    `feeds` names the result from which each value comes.
+    """
     names, results = listing.names, dict[Node, tuple[str, ...]]()
     for node in graph.nodes:
         if node.primitive is constant_p:

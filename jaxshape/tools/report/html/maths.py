@@ -35,7 +35,10 @@ class Formulas:
 
     @functools.cached_property
     def _calls(self) -> dict[Node, Origin]:
-        """A rewrite's nodes take their origin from another, so only the original shows calls: at their ends."""
+        """For the last node of each call such as `inv`, that call.
+
+        Only the original has them, as rewrites take over origins.
+        """
         ends = {_call_around(line.node): line.node for line in self._diff.before.operations}
         return {node: call for call, node in ends.items() if call}
 
@@ -44,7 +47,10 @@ class Formulas:
         return {node: node for node in self._diff.equals.values()}
 
     def at(self, source: Source) -> Change | None:
-        """None unless both sides give values of the same types from the same values, and are short."""
+        """The formulas of a source line before and after.
+
+        None unless both give the same types from the same values, and are short.
+        """
         sides = [listing.handed_on[source] for listing in (self._diff.before, self._diff.after)]
         counts = [Counter(map(type_of, nodes)) for nodes in sides]
         old, new = ([x for x in nodes if counts[0][type_of(x)] == counts[1][type_of(x)]] for nodes in sides)
@@ -66,7 +72,7 @@ class Formulas:
 
 
 class _Writer:
-    """Writes down to the arguments, and to those values of other lines that no rewrite has touched."""
+    """Writes values as formulas in the arguments, and in those values of other lines that no rewrite has touched."""
 
     def __init__(
         self,
@@ -99,7 +105,7 @@ class _Writer:
         return [formula.markup for formula in written or ()]
 
     def _all(self, nodes: Iterable[Node]) -> list[Formula] | None:
-        """Their formulas, if each has one."""
+        """The formulas of the nodes, or None if one has none."""
         formulas = []
         for node in nodes:
             if (formula := self._written[node] if node in self._written else self._leaf(node)) is None:
@@ -123,7 +129,7 @@ class _Writer:
         return Formula(self._letters[old])
 
     def _name(self, node: Node) -> Markup:
-        """That of the argument, or of the variable that its line assigns it to, or else a free letter."""
+        """The name of a value in a formula: that of its argument or its variable, or else a free letter."""
         if node.primitive is input_p:
             return _variable(self._listing.names[node])
         source = node.origin.source
@@ -155,7 +161,7 @@ class _Writer:
 
 
 def _holds_data(node: Node) -> bool:
-    """A call shares its constants and its masks with other calls, so those come from outside it too."""
+    """Whether a value is more than a constant or an identity, which calls share with each other."""
     while node.operation[0].name == "broadcast_in_dim":
         node = node.inputs[0]
     return bool(node.inputs or node.primitive is input_p) and not _is_eye(node)

@@ -50,7 +50,7 @@ def called(name: str, operands: Sequence[Formula]) -> Formula:
 
 
 def applied(node: Node, operands: Sequence[Formula]) -> Formula | None:
-    """None where maths would be no clearer than code."""
+    """The formula of an operation on these operands, or None where maths would be no clearer than code."""
     primitive, params = node.operation
     name = primitive.name
     if name == "convert_element_type":
@@ -79,7 +79,7 @@ def applied(node: Node, operands: Sequence[Formula]) -> Formula | None:
 
 
 def _regrouped(node: Node, formula: Formula) -> Formula | None:
-    """A vector that is laid along the rows of a matrix is transposed, and stands for all those rows."""
+    """The formula of a broadcast or reshape. A vector that is laid along the rows of a matrix shows as transposed."""
     (operand,) = node.inputs
     if formula.is_scalar:
         return formula
@@ -110,6 +110,6 @@ def _product(node: Node, left: Formula, right: Formula, summed: Axes, batch: Axe
 
 
 def _times(left: Formula, right: Formula) -> Formula:
-    """Every product keeps its brackets, since their order is often all that changes."""
+    """The product of two formulas. It keeps its brackets, since their order is often all that a rewrite changes."""
     markup = Markup("\N{THIN SPACE}" * 2).join(x.within(_ATOM) for x in (left, right))
     return Formula(markup, _PRODUCT, factors=(left, right))

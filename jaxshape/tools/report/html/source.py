@@ -94,7 +94,7 @@ def _runs(lines: dict[int, CodeLine]) -> Iterator[list[CodeLine]]:
 
 
 def _context(source: Source) -> range:
-    """The line, back to its `def` if that is near, and on to the end of its block."""
+    """The line numbers to show around a line: back to its `def` if that is near, and on to the end of its block."""
     text = functools.partial(linecache.getline, source.file)
     if not text(source.line):
         return range(source.line, source.line + 1)

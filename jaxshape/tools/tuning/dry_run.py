@@ -1,4 +1,4 @@
-"""Runs a program for its time alone: on made-up arguments, without its effects, and sure to end."""
+"""Runs a program only to time it: on made-up arguments, without its effects, and with loops that are sure to end."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -38,19 +38,19 @@ def made_up_arguments(avals: Sequence[Any], device: Any) -> list[Any]:
 
 
 def timer(jaxpr: Any, arguments: Sequence[Any]) -> Callable[[], float]:
-    """Compiles the rehearsal, and returns a function that runs it once and gives the seconds."""
+    """Compiles a dry run of the jaxpr, and returns a function that runs it once and gives the seconds."""
     is_ref = [not compat.is_array(node.aval) for node in body_graph(jaxpr).inputs]
 
-    def rehearsal(*arguments: Any) -> list[Any]:
+    def dry_run(*arguments: Any) -> list[Any]:
         inputs = [jax.new_ref(x) if ref else x for x, ref in zip(arguments, is_ref, strict=True)]
-        return [*_rehearse(jaxpr, *inputs), *(x[...] for x, ref in zip(inputs, is_ref, strict=True) if ref)]
+        return [*_run(jaxpr, *inputs), *(x[...] for x, ref in zip(inputs, is_ref, strict=True) if ref)]
 
-    call = Call(jit(rehearsal), tuple(arguments))  # compiled ahead of time, it would refuse the layout of an `int4`
+    call = Call(jit(dry_run), tuple(arguments))  # compiled ahead of time, it would refuse the layout of an `int4`
     call.seconds()
     return call.seconds
 
 
-def _rehearse(jaxpr: Any, *inputs: Any) -> list[Any]:
+def _run(jaxpr: Any, *inputs: Any) -> list[Any]:
     return evaluate(body_graph(jaxpr), *inputs, apply=_apply)
 
 
@@ -59,14 +59,14 @@ def _apply(node: Node, operands: Sequence[Any]) -> Any:
     name = primitive.name
     if name == "while":
         _, consts, carry = split_while_inputs(params, operands)
-        return lax.fori_loop(0, WHILE_TRIPS, lambda _, x: _rehearse(params["body_jaxpr"], *consts, *x), carry)
+        return lax.fori_loop(0, WHILE_TRIPS, lambda _, x: _run(params["body_jaxpr"], *consts, *x), carry)
     if name == "scan":
-        return run_scan(params, partial(_rehearse, params["jaxpr"]), operands)
+        return run_scan(params, partial(_run, params["jaxpr"]), operands)
     if name == "cond":
-        return lax.switch(operands[0], [partial(_rehearse, branch) for branch in params["branches"]], *operands[1:])
+        return lax.switch(operands[0], [partial(_run, branch) for branch in params["branches"]], *operands[1:])
     if name in _CALLS:
         body, arguments = called(params, operands)
-        return _rehearse(body, *arguments)
+        return _run(body, *arguments)
     if name == "shard_map":
         return _on_one_shard(node, operands)
     if name == "pvary":
@@ -84,7 +84,7 @@ def _has_loop(params: Any) -> bool:
 
 
 def _bind_locally(node: Node, operands: Sequence[Any]) -> Any:
-    """A rehearsal runs on one device, so that no other process has to join in."""
+    """Does an operation without its shardings. A dry run uses one device, so that no other process has to join in."""
     if node.primitive is constant_p:
         return node.value if node.ndim or not isinstance(node.dtype, np.dtype) else np.asarray(node.value, node.dtype)
     primitive, params = node.operation
@@ -95,12 +95,15 @@ def _bind_locally(node: Node, operands: Sequence[Any]) -> Any:
 def _on_one_shard(node: Node, operands: Sequence[Any]) -> list[Any]:
     body = node.operation[1]["jaxpr"]
     corner = lambda x, like: x if x.shape == like.shape else lax.slice(x, [0] * x.ndim, like.shape)
-    results = _rehearse(body, *map(corner, operands, body_graph(body).inputs))
+    results = _run(body, *map(corner, operands, body_graph(body).inputs))
     return [jnp.resize(x, aval.shape) for x, aval in zip(results, node.avals, strict=True)]
 
 
 def _stand_in(node: Node, operands: Sequence[Any]) -> Any:
-    """For a callback, a print, a collective or an unknown primitive: its operands are computed, and no more."""
+    """Made-up results for a callback, a print, a collective or an unknown primitive.
+
+    Its operands are still computed.
+    """
     arrays = [x for x in operands if compat.is_array(jax.typeof(x))]
     lax.dce_sink(arrays, prevent_mlir_dce=True)
 
