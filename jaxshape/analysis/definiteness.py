@@ -6,9 +6,8 @@ from jax import lax
 from jaxshape.analysis.cached import analysis
 from jaxshape.analysis.constants import uniform_value
 from jaxshape.analysis.sizes import known_at_most
-from jaxshape.analysis.structure import is_numeric, varying_axes
+from jaxshape.analysis.structure import is_diagonal, is_numeric, varying_axes
 from jaxshape.analysis.symmetry import is_congruence, is_even_power, is_symmetric, product_sides
-from jaxshape.analysis.zeros import is_diagonal
 from jaxshape.ir.graph import Node, constant_p
 from jaxshape.ir.properties import ELEMENTWISE, VIEWS, named
 

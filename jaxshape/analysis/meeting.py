@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Iterable, Mapping
 from jax import lax
 
 from jaxshape.analysis.cached import analysis
-from jaxshape.analysis.masks import one_hots
+from jaxshape.analysis.structure import one_hots
 from jaxshape.ir.graph import Graph, Node
 from jaxshape.ir.properties import VIEWS, named
 

@@ -1,6 +1,5 @@
 """Integer arrays that count: `start + steps[0] * i + steps[1] * j + ...` at the position `(i, j, ...)`."""
 
-import operator
 from typing import NamedTuple
 
 import numpy as np
@@ -10,8 +9,9 @@ from jaxshape import compat
 from jaxshape.analysis.cached import analysis
 from jaxshape.analysis.constants import uniform_value
 from jaxshape.analysis.sizes import Shape, Size, is_static, known_at_most, known_equal, known_less
-from jaxshape.analysis.structure import kept_axes
+from jaxshape.analysis.views import kept_axes
 from jaxshape.ir.graph import Node, constant_p
+from jaxshape.ir.indexing import Window, indexing
 
 
 class Progression(NamedTuple):
@@ -32,6 +32,7 @@ class Progression(NamedTuple):
 
 @analysis
 def progression(node: Node) -> Progression | None:
+    """The start and steps of an integer array that counts evenly and does not overflow. None for any other."""
     if not compat.is_array(node.aval) or getattr(node.dtype, "kind", "") not in ("i", "u"):
         return None
     if (found := _find(node)) is None:
@@ -75,9 +76,11 @@ def _find(node: Node) -> Progression | None:
     if (places := kept_axes(node)) is not None and (whole := progression(node.inputs[0])):
         moved = {place: whole.steps[axis] for axis, place in places.items()}
         return Progression(whole.start, tuple(moved.get(axis, 0) for axis in range(node.ndim)))
-    if primitive in (lax.neg_p, lax.rev_p, lax.slice_p):
+    if primitive in (lax.rev_p, lax.slice_p):
         whole = progression(node.inputs[0])
-        return _rearranged(node, whole) if whole and is_static((*node.shape, *node.inputs[0].shape)) else None
+        return _windowed(node, whole) if whole and is_static((*node.shape, *node.inputs[0].shape)) else None
+    if primitive is lax.neg_p and (whole := progression(node.inputs[0])):
+        return Progression(-whole.start, tuple(-step for step in whole.steps))
     if primitive is lax.convert_element_type_p:
         return progression(node.inputs[0])
     if primitive not in (lax.add_p, lax.sub_p, lax.mul_p):
@@ -93,20 +96,16 @@ def _find(node: Node) -> Progression | None:
     return Progression(start, tuple(rest))
 
 
-def _rearranged(node: Node, whole: Progression) -> Progression | None:
-    (start, steps), shape = whole, node.inputs[0].shape
-    if node.primitive is lax.neg_p:
-        return Progression(-start, tuple(-step for step in steps))
-    if node.primitive is lax.rev_p:
-        start += sum(steps[axis] * (shape[axis] - 1) for axis in node.dimensions)
-        return Progression(start, tuple(-x if axis in node.dimensions else x for axis, x in enumerate(steps)))
-    start += sum(map(operator.mul, steps, node.start_indices))
-    strides = map(int, node.strides or (1,) * node.ndim)
-    return Progression(int(start), tuple(map(operator.mul, steps, strides))) if is_static(start) else None
+def _windowed(node: Node, whole: Progression) -> Progression | None:
+    """The progression of a slice or a reversal of `whole`."""
+    windows = [(index.windows and index.windows[0]) or Window() for index in indexing(node).indices]
+    start = whole.start + sum(step * x.offset for step, x in zip(whole.steps, windows, strict=True))
+    steps = tuple(step * int(x.stride) for step, x in zip(whole.steps, windows, strict=True))
+    return Progression(int(start), steps) if is_static(start) else None
 
 
 def _is_never_negative_test(test: Node) -> bool:
-    """Indexing in `jax.numpy` asks `index < 0`, to count from the end."""
+    """Whether it is `index < 0` for an index that is never negative. `jax.numpy` adds that test to all indexing."""
     if test.primitive is not lax.lt_p or uniform_value(test.inputs[1]) != 0:
         return False
     index = progression(test.inputs[0])

@@ -10,8 +10,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxshape.analysis.masks import identity_axes
 from jaxshape.analysis.sizes import Shape, Size, known_at_most
+from jaxshape.analysis.structure import identity_axes
 from jaxshape.compat.sources import is_defined_by_jax
 from jaxshape.ir.builder import body_graph
 from jaxshape.ir.graph import Graph, Node

@@ -7,10 +7,9 @@ from jax import lax
 
 from jaxshape.analysis.cached import analysis
 from jaxshape.analysis.constants import uniform_value
-from jaxshape.analysis.masks import mask_of
 from jaxshape.analysis.sizes import known_equal
-from jaxshape.analysis.structure import carried_axes, is_numeric, squared_operand, varying_axes, viewed
-from jaxshape.analysis.zeros import is_diagonal
+from jaxshape.analysis.structure import is_diagonal, mask_of
+from jaxshape.analysis.views import carried_axes, is_numeric, squared_operand, varying_axes, viewed
 from jaxshape.ir.graph import Node
 from jaxshape.ir.properties import ELEMENTWISE, named, other_axes
 

@@ -12,7 +12,8 @@ import jax
 
 from jaxshape import compat, pipeline
 from jaxshape.analysis.nbytes import nbytes
-from jaxshape.analysis.sizes import is_static, known_less
+from jaxshape.analysis.sizes import is_static
+from jaxshape.analysis.structure import is_expansion
 from jaxshape.compat import ClosedJaxpr
 from jaxshape.compat.calls import Split
 from jaxshape.compat.devices import default_machine, has_automatic_axes
@@ -21,12 +22,10 @@ from jaxshape.ir.builder import Builder, from_jaxpr, is_too_large
 from jaxshape.ir.export import evaluate, to_jaxpr
 from jaxshape.ir.graph import Graph, Node, ancestors, constant_p
 from jaxshape.ir.origin import Origin
-from jaxshape.ir.properties import VIEWS, named
 from jaxshape.rewrite.context import Context
 from jaxshape.rewrite.fallback import fail_open
 from jaxshape.rewrite.options import Options
 
-_CHEAP = VIEWS | named("add sub mul div neg convert_element_type eq lt select_n iota concatenate") | {constant_p}
 _RESIDUAL_SHARE = 16  # residuals may take a sixteenth of a memory limit, since they lie beside the backward pass
 
 
@@ -102,17 +101,8 @@ def _vanishing(joint: Graph, options: Options) -> set[Node]:
         return set()
     alive = {id(_outermost(node.origin).source_info) for node in rewritten.nodes}
     gone = {node for node in joint.nodes if node.is_pure and id(node.origin.inlined_source_info) not in alive}
-    return gone | _structure(joint)
-
-
-def _structure(graph: Graph) -> set[Node]:
-    """What is made cheaply from less, as `eye` or an outer product is. As an input it would be any array."""
-    found: set[Node] = set()
-    for node in graph.nodes:
-        is_grown = node.primitive in _CHEAP and all(x in found or known_less(x.size, node.size) for x in node.inputs)
-        if is_grown or (node.is_pure and branch_platforms(node.params)):
-            found.add(node)
-    return found
+    # An array such as `eye` or an outer product would lose its structure if it were passed to the backward pass.
+    return gone | {x for x in joint.nodes if is_expansion(x) or (x.is_pure and branch_platforms(x.params))}
 
 
 def _outermost(origin: Origin) -> Origin:

@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
-from jaxshape.ir.graph import Node
+from jaxshape.ir.graph import Node, constant_p
 from jaxshape.ir.indexing import Groups, Index, Window, declare, from_signature
 from jaxshape.ir.properties import ELEMENTWISE, REDUCTIONS, SCATTERS, named, other_axes
 
@@ -54,6 +55,14 @@ def _if_inexact(node: Node) -> Groups:
     return FIRST if all(jnp.issubdtype(x.dtype, jnp.inexact) for x in (node, *node.inputs)) else ()
 
 
+def _if_exponent_is_positive(power: Node) -> Groups:
+    exponent = power.inputs[1]
+    while exponent.primitive is lax.broadcast_in_dim_p:
+        exponent = exponent.inputs[0]
+    is_known = exponent.primitive is constant_p and exponent.size == 1 and power.dtype.kind != "c"
+    return FIRST if is_known and np.all(np.asarray(exponent.value) > 0) else ()
+
+
 def _leading(node: Node) -> Iterator[Index]:
     return _in_place(node, range(min(node.avals[0].ndim, node.inputs[0].ndim)))
 
@@ -82,6 +91,7 @@ declare(lax.and_p, _elementwise, zeros=EITHER)
 declare(lax.div_p, _elementwise, linear=_if_inexact)
 declare(lax.convert_element_type_p, _elementwise, linear=_if_inexact, zeros=FIRST)
 declare(lax.integer_pow_p, _elementwise, zeros=lambda node: FIRST if node.y > 0 else ())
+declare(lax.pow_p, _elementwise, zeros=_if_exponent_is_positive)
 declare(lax.select_n_p, _elementwise, linear=lambda node: (tuple(range(1, len(node.inputs))),))
 declare(named("bitcast_convert_type random_wrap random_unwrap random_seed random_split"), _leading)
 declare(lax.iota_p, lambda node: _in_place(node, range(node.ndim)), shape_param="shape")

@@ -8,11 +8,8 @@ from jax import lax
 from jax.scipy.linalg import block_diag
 from support import draw
 
-from jaxshape.analysis.envelope import Envelope
-from jaxshape.analysis.masks import identity_axes
-from jaxshape.analysis.structure import varying_axes
+from jaxshape.analysis.structure import Envelope, envelope, identity_axes, varying_axes
 from jaxshape.analysis.symmetry import is_symmetric
-from jaxshape.analysis.zeros import envelope
 from jaxshape.ir.builder import from_jaxpr
 
 ROWS, COLUMNS = np.indices((6, 6))

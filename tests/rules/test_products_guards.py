@@ -8,7 +8,7 @@ from jax import lax
 from jax.extend.core import Primitive, jaxpr_as_fun
 from support import largest_value
 
-from jaxshape.rules.products.definitions import define
+from jaxshape.analysis.structure.definitions import definition
 from jaxshape.rules.products.regions import Regions
 
 N = 128
@@ -19,7 +19,7 @@ _STRANGER.def_abstract_eval(lambda x: x)
 
 
 def _undefined(function, *types):
-    return Case(function, *types, check=lambda outcome: define(outcome.before.outputs[0]) is None)
+    return Case(function, *types, check=lambda outcome: definition(outcome.before.outputs[0]) is None)
 
 
 def _between(operation, *types, **options):
@@ -113,7 +113,7 @@ test_merging_terms = near_misses(
         lambda a, v: lax.dot(a @ a, v, preferred_element_type=np.float32), f"i32[{N}, {N}]", V
     ),
     an_axis_of_size_one_has_no_index=Case(
-        lambda v: v[None], V, check=lambda x: define(x.before.outputs[0]).out == (0,)
+        lambda v: v[None], V, check=lambda x: definition(x.before.outputs[0]).out == (0,)
     ),
     a_shared_scaling_leaves_a_sum_open=Case(
         lambda a, u, w, v: (v * a + v * (u @ w)) @ v,

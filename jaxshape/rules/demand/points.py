@@ -12,12 +12,11 @@ from jax import lax
 
 from jaxshape.analysis.axes import index_along
 from jaxshape.analysis.constants import uniform_value
-from jaxshape.analysis.masks import one_hots
 from jaxshape.analysis.meeting import differ_and_meet
 from jaxshape.analysis.parts import bind
 from jaxshape.analysis.progressions import run_of
 from jaxshape.analysis.sizes import is_static
-from jaxshape.analysis.structure import carried_axes, varying_axes
+from jaxshape.analysis.structure import carried_axes, one_hots, varying_axes
 from jaxshape.ir.graph import Graph, Node, ancestors
 from jaxshape.ir.properties import ELEMENTWISE, REDUCTIONS, named
 from jaxshape.rewrite.context import Context

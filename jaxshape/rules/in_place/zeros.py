@@ -10,9 +10,8 @@ from jax import lax
 from jaxshape.analysis.axes import index_along
 from jaxshape.analysis.cached import analysis
 from jaxshape.analysis.constants import uniform_value
-from jaxshape.analysis.masks import identity_axes, one_hots
 from jaxshape.analysis.nbytes import nbytes
-from jaxshape.analysis.structure import viewed
+from jaxshape.analysis.structure import identity_axes, one_hots, viewed
 from jaxshape.ir.graph import Node
 from jaxshape.ir.properties import named
 from jaxshape.rules.in_place.windows import Window, is_write

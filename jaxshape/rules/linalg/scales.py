@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxshape.analysis.zeros import is_diagonal
+from jaxshape.analysis.structure import is_diagonal
 from jaxshape.rewrite.values import Value
 from jaxshape.rules.linalg.arrays import diagonal
 

@@ -11,8 +11,7 @@ from jax.scipy.linalg import solve_triangular
 from jaxshape import compat
 from jaxshape.analysis.sizes import known_positive
 from jaxshape.analysis.solves import SOLVES, Solve, read_solve
-from jaxshape.analysis.structure import varying_axes
-from jaxshape.analysis.zeros import is_diagonal
+from jaxshape.analysis.structure import is_diagonal, varying_axes
 from jaxshape.backends.cost import Cost
 from jaxshape.ir.graph import Graph, Node
 from jaxshape.ir.properties import other_axes

@@ -12,7 +12,7 @@ from jax.scipy.linalg import block_diag, solve_triangular
 from jaxshape.analysis.constants import uniform_value
 from jaxshape.analysis.sizes import is_static
 from jaxshape.analysis.solves import Solve, read_solve
-from jaxshape.analysis.zeros import envelope, is_diagonal
+from jaxshape.analysis.structure import envelope, is_diagonal
 from jaxshape.compat.loops import solver_operands
 from jaxshape.ir.builder import body_graph
 from jaxshape.rewrite.rule import rule

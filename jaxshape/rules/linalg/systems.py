@@ -12,12 +12,9 @@ import numpy as np
 from jax import Array, lax
 
 from jaxshape.analysis.definiteness import looks_definite
-from jaxshape.analysis.envelope import Envelope
-from jaxshape.analysis.masks import identity_axes
 from jaxshape.analysis.sizes import is_static, known_at_most
 from jaxshape.analysis.solves import Solve, Triangle, permute_rows, solve_factored, substitute
-from jaxshape.analysis.structure import kronecker_factors, matrix_factors
-from jaxshape.analysis.zeros import envelope
+from jaxshape.analysis.structure import Envelope, envelope, identity_axes, kronecker_factors, matrix_factors
 from jaxshape.rewrite.values import Value
 from jaxshape.rules.linalg.arrays import block_diagonal, diagonal, diagonal_matrix, scaled_side, spread
 from jaxshape.rules.linalg.scales import evenly_scaled, exponent, shifted

@@ -8,10 +8,9 @@ from jax import lax
 
 from jaxshape.analysis.constants import uniform_value
 from jaxshape.analysis.sizes import is_static
-from jaxshape.analysis.structure import varying_axes, viewed
+from jaxshape.analysis.structure import as_einsum, varying_axes, viewed
 from jaxshape.rewrite.rule import rule
 from jaxshape.rewrite.values import Value
-from jaxshape.rules.loops.products import as_product
 
 
 def _routed(w: Any, x: Any) -> Any:
@@ -61,7 +60,7 @@ def mask_factors(x: Value) -> Any:
     """To zero some examples' outer products is to zero both their factors. The sum over examples is then a product."""
     kept = [index for index, case in enumerate(x.inputs[1:]) if uniform_value(case) != 0]
     term = x.inputs[1 + kept[0]] if len(kept) == 1 else None
-    product = as_product(term.node) if term is not None and term.uses == 1 else None
+    product = as_einsum(term.node) if term is not None and term.uses == 1 else None
     if not product or not (found := _per_example(x)) or not all(is_static(y.shape) for y in product.factors):
         return None
     examples = [product.result[axis] for axis in found[1]]
@@ -87,7 +86,7 @@ def select_after_product(x: Value) -> Any:
     """Where each example picks one of a few shared matrices, all are applied to the batch, and the result is picked."""
     for side, select in enumerate(x.inputs):
         found = _per_example(select) if select.primitive is lax.select_n_p else None
-        if not found or not (product := as_product(x.node)):
+        if not found or not (product := as_einsum(x.node)):
             continue
         (which, axes), cases = found, select.inputs[1:]
         is_shared = all(varying_axes(case).isdisjoint(axes) for case in cases)

@@ -6,20 +6,16 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxshape.analysis.structure import recipe
 from jaxshape.compat.loops import scan_layout
-from jaxshape.ir.graph import Graph, Node, ancestors, constant_p
-from jaxshape.ir.properties import VIEWS
+from jaxshape.ir.graph import Graph, Node
 from jaxshape.rewrite.context import Context
 from jaxshape.rewrite.editor import Editor
 from jaxshape.rewrite.rule import graph_rule
-from jaxshape.rules.loops.invariants import MASKING
 from jaxshape.rules.loops.loop import Loop, is_plain
 
 MIN_ELEMENTS = 2048
 MIN_EXPANSION = 8
-MAX_FACTORS = 4
-MAX_OPERATIONS = 48
-_CHEAP = VIEWS | MASKING | {lax.iota_p, constant_p}
 
 
 class _Recipe(NamedTuple):
@@ -34,17 +30,6 @@ class _Recipe(NamedTuple):
         given = {node: loop.constant(value) for node, value in self.consts.items()}
         given |= {node: loop.scanned(value) for node, value in self.stacked.items()}
         return loop.evaluate(self.nodes, given)[self.value]
-
-
-def _factors(loop: Loop) -> dict[Node, list[Node]]:
-    """For each varying node, the smaller ones that cheap steps spread out to it, or else itself."""
-    factors = {node: [node] for node in loop.varying}
-    for node in loop.nodes:
-        if node in loop.varying and node.primitive in _CHEAP:
-            parts = list(dict.fromkeys(part for operand in node.inputs for part in factors.get(operand, ())))
-            if len(parts) <= MAX_FACTORS and sum(part.size for part in parts) < node.size:
-                factors[node] = parts
-    return factors
 
 
 def _is_open(node: Node) -> bool:
@@ -62,24 +47,23 @@ def _is_only_scanned(graph: Graph, result: Node) -> bool:
 
 def _stack_factors(editor: Editor, old: Node, loop: Loop, passed: list[Node]) -> dict[Node, _Recipe]:
     """Replaces the scan `old`, if some of its results that are `passed` on can be made again. Returns how."""
-    factors, ys = _factors(loop), {result: loop.ys[result.index - len(loop.carries)] for result in passed}
-    steps = {}
+    ys = {result: loop.ys[result.index - len(loop.carries)] for result in passed}
+    steps, read = {}, {}
     for result, y in ys.items():
-        parts = factors.get(y, [y])
-        nodes = ancestors([y], lambda node, parts=parts: node in parts or loop.is_input(node))  # type: ignore[misc]
-        is_cheap = len(nodes) <= MAX_OPERATIONS and all(node.primitive in _CHEAP for node in nodes)
-        is_spread = y.size >= max(MIN_ELEMENTS, MIN_EXPANSION * sum(part.size for part in parts))
-        if is_cheap and is_spread and loop.used_ys.count(y) == 1:
+        nodes = recipe(y)
+        read[result] = list(dict.fromkeys(x for node in nodes for x in node.inputs if x not in nodes))
+        stored = sum(x.size for x in read[result] if x not in loop.consts)
+        if stored and y.size >= max(MIN_ELEMENTS, MIN_EXPANSION * stored) and loop.used_ys.count(y) == 1:
             steps[result] = nodes
     if not steps:
         return {}
     dropped = {ys[result] for result in steps}
-    needed = [part for result in steps for part in factors[ys[result]]]
+    needed = [part for result in steps for part in read[result] if part not in loop.consts]
     final, stacked = loop.run(loop.used_carries, [*(y for y in loop.used_ys if y not in dropped), *needed])
     recipes = {}
     for result, nodes in steps.items():
-        consts = {x: loop.consts[x] for node in nodes for x in node.inputs if x in loop.consts}
-        rows = {x: stacked[x] for x in factors[ys[result]]}
+        consts = {x: loop.consts[x] for x in read[result] if x in loop.consts}
+        rows = {x: stacked[x] for x in read[result] if x not in consts}
         recipes[result] = _Recipe(ys[result], nodes, consts, rows)
     unread = {ys[result]: jnp.zeros(result.shape, result.dtype) for result in steps}
     editor.replace(old, loop.results(final, stacked | unread))

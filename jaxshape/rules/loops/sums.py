@@ -9,13 +9,13 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxshape import compat
+from jaxshape.analysis.structure import Einsum, as_einsum
 from jaxshape.ir.checked import Fallback, checked_p
 from jaxshape.ir.graph import Node
 from jaxshape.rewrite.accuracy import MAX_LOSS
 from jaxshape.rewrite.rule import rule
 from jaxshape.rules.loops.loop import Loop, on_loop
 from jaxshape.rules.loops.pricing import Pricing
-from jaxshape.rules.loops.products import Product, as_product
 
 
 class Sum(NamedTuple):
@@ -71,7 +71,7 @@ def contract_after_loop(loop: Loop) -> Any:
     if not loop.is_counted:
         return None
     pricing, sums = Pricing(loop), running_sums(loop)
-    products: dict[Node, Product] = {}
+    products: dict[Node, Einsum] = {}
     gain = 0.0
     for total in sums:
         found = {term: x for term in total.terms if (x := _movable_product(loop, term))}
@@ -94,12 +94,12 @@ def contract_after_loop(loop: Loop) -> Any:
     return loop.results(final, stacked)
 
 
-def _movable_product(loop: Loop, term: Node) -> Product | None:
-    product, is_private = as_product(term), len(loop.users[term]) == 1 and term not in loop.returned
+def _movable_product(loop: Loop, term: Node) -> Einsum | None:
+    product, is_private = as_einsum(term), len(loop.users[term]) == 1 and term not in loop.returned
     return product if product and is_private and loop.varying.issuperset(product.factors) else None
 
 
-def _summed(products: Sequence[Product], stacked: Mapping[Node, Any], may_cancel: bool) -> Any:
+def _summed(products: Sequence[Einsum], stacked: Mapping[Node, Any], may_cancel: bool) -> Any:
     """The sum of the products over all steps. If they cancel each other, it is taken step by step after all."""
     operands = [stacked[x] for product in products for x in product.factors]
     totals = [product.summed([stacked[x] for x in product.factors]) for product in products]

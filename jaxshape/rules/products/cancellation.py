@@ -11,8 +11,7 @@ import numpy as np
 from jaxshape.analysis.constants import uniform_value
 from jaxshape.analysis.folding import known_value
 from jaxshape.analysis.sizes import is_static, same_shape
-from jaxshape.ir.graph import Node
-from jaxshape.rules.products.terms import (
+from jaxshape.analysis.structure.terms import (
     Addend,
     Derived,
     Factor,
@@ -23,6 +22,7 @@ from jaxshape.rules.products.terms import (
     divided_like,
     may_cancel,
 )
+from jaxshape.ir.graph import Node
 
 _MAX_LOSS = 4  # (|a| + |b|) / |a + b|, for two numbers that meet
 

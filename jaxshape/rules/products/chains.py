@@ -3,10 +3,10 @@
 from jax import lax
 
 from jaxshape.analysis.cached import analysis
+from jaxshape.analysis.structure.definitions import is_definable
 from jaxshape.ir.graph import Graph, Node
 from jaxshape.ir.properties import named
 from jaxshape.rewrite.context import Context
-from jaxshape.rules.products.definitions import is_definable
 from jaxshape.rules.products.reorder import reordered_on_trial
 
 _LONG = 6  # products in a row

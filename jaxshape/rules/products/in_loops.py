@@ -6,13 +6,14 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import lax
 
-from jaxshape.analysis.masks import identity_axes
-from jaxshape.analysis.progressions import progression
-from jaxshape.analysis.sizes import is_static
+from jaxshape.analysis.sizes import is_static, known_at_most
+from jaxshape.analysis.structure import recipe
+from jaxshape.analysis.structure.definitions import is_definable
+from jaxshape.analysis.structure.recipes import SMALLER
 from jaxshape.compat.loops import scan_layout
 from jaxshape.ir.builder import Builder, body_graph
 from jaxshape.ir.export import interpret
-from jaxshape.ir.graph import Graph, Node, ancestors, input_p
+from jaxshape.ir.graph import Graph, Node
 from jaxshape.rewrite.checks import with_checks
 from jaxshape.rewrite.context import Context
 from jaxshape.rewrite.editor import Editor
@@ -20,12 +21,9 @@ from jaxshape.rewrite.lineage import has_checks
 from jaxshape.rewrite.rule import graph_rule
 from jaxshape.rewrite.values import Operation
 from jaxshape.rules.loops.loop import LOOPS, Loop, is_plain
-from jaxshape.rules.products.definitions import is_definable
 from jaxshape.rules.products.reorder import reordered_on_trial
 
 _MIN_ELEMENTS = 1024
-_MAX_RECIPE = 48  # operations
-_SMALLER = 4  # times than the matrix, for a value to count as one of its factors
 
 
 class _Reformed(NamedTuple):
@@ -78,25 +76,11 @@ def _constants(loop: Node) -> dict[Node, Node]:
 
 
 def _making(matrix: Node) -> list[Node]:
-    """The large sums and products that end in `matrix`, if they are few and one of them expands its operands."""
-    seen: list[Node] = []
-
-    def is_leaf(node: Node) -> bool:
-        if not node.inputs:
-            return node.primitive is input_p
-        is_large = is_definable(node) and is_static(node.shape) and node.size * _SMALLER > matrix.size
-        seen.append(node)
-        return len(seen) > 4 * _MAX_RECIPE or not (is_large or _is_pattern(node))
-
-    nodes = ancestors([matrix], is_leaf)
-    expands = lambda node: node.inputs and all(x.size * _SMALLER <= node.size for x in node.inputs)
+    """The operations that make `matrix`, if they include a product and start from much smaller arrays. Else empty."""
+    nodes = recipe(matrix, is_definable)
+    expands = lambda node: node.inputs and all(known_at_most(x.size * SMALLER, node.size) for x in node.inputs)
     is_product = any(node.primitive in (lax.mul_p, lax.dot_general_p) for node in nodes)
-    return nodes if len(nodes) <= _MAX_RECIPE and is_product and any(map(expands, nodes)) else []
-
-
-def _is_pattern(node: Node) -> bool:
-    """A small `eye` is a factor of a Kronecker product only as long as it is known for one."""
-    return node.ndim > 1 and bool(identity_axes(node) or progression(node))
+    return nodes if is_product and any(map(expands, nodes)) else []
 
 
 def _reformed(loop: Node, graph: Graph, context: Context) -> _Reformed | None:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 import opt_einsum
 
-from jaxshape.rules.products.terms import Indices
+from jaxshape.analysis.structure.terms import Indices
 
 Path = Sequence[tuple[int, ...]]  # each step takes the factors at these places out, and appends their product
 

@@ -10,13 +10,13 @@ from typing import Any
 import jax.numpy as jnp
 
 from jaxshape.analysis.sizes import known_less
+from jaxshape.analysis.structure.definitions import computing_type
+from jaxshape.analysis.structure.terms import Derived, Factor, Indices, Selector, Sum, Term, View, substitute
 from jaxshape.backends.cost import CHECK_KERNELS, Cost, CostModel, is_fused
 from jaxshape.ir.graph import Node
 from jaxshape.rules.products.cancellation import alternating, is_residual, takes_differences_last
-from jaxshape.rules.products.definitions import computing_type
 from jaxshape.rules.products.order import best_order
 from jaxshape.rules.products.steps import Steps, Tensor, distinct
-from jaxshape.rules.products.terms import Derived, Factor, Indices, Selector, Sum, Term, View, substitute
 
 _CHOICES = 300  # weighed for one term; after that, each part is done in the first way that there is
 _WHOLLY_DISTRIBUTED = 3  # arrays at most; with more, a sum is distributed only over the one that it meets

@@ -9,19 +9,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxshape.analysis.sizes import same_count
-from jaxshape.ir.graph import Graph, Node
-from jaxshape.ir.properties import named
-from jaxshape.rules.products.cancellation import (
-    are_apart,
-    are_crossed,
-    is_compressed,
-    is_dense,
-    is_product,
-    with_differences,
-)
-from jaxshape.rules.products.definitions import define, is_definable, keeps_values
-from jaxshape.rules.products.separation import separated
-from jaxshape.rules.products.terms import (
+from jaxshape.analysis.structure.definitions import definition, is_definable, keeps_values
+from jaxshape.analysis.structure.terms import (
     Factor,
     Selector,
     Sum,
@@ -37,6 +26,17 @@ from jaxshape.rules.products.terms import (
     substitute,
     unsummed_leaves,
 )
+from jaxshape.ir.graph import Graph, Node
+from jaxshape.ir.properties import named
+from jaxshape.rules.products.cancellation import (
+    are_apart,
+    are_crossed,
+    is_compressed,
+    is_dense,
+    is_product,
+    with_differences,
+)
+from jaxshape.rules.products.separation import separated
 
 MAX_FACTORS = 128  # of one term; a longer product is ordered in parts, over several rounds
 _MERGED_AT_ONCE = 48  # which leaves room to join such parts
@@ -56,7 +56,7 @@ class Regions:
         self.undistributed: list[Node] = []  # differences that are multiplied as they stand
         self._contracted: set[Node] = set()  # with a sum in their term, or in those of its leaves
         for node in _feeding_sums(graph):
-            if (term := define(node)) is not None and (term := self._merged(node, term)) is not None:
+            if (term := definition(node)) is not None and (term := self._merged(node, term)) is not None:
                 self.terms[node] = term
                 if term.summed or not self._contracted.isdisjoint(term.leaves()):
                     self._contracted.add(node)

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from jax import lax
 
 from jaxshape.analysis.meeting import differ_and_meet
+from jaxshape.analysis.structure.terms import Selector, Sum, Term, unsummed_leaves
 from jaxshape.backends.cost import CLEAR_GAIN, NOTICEABLE, Cost, CostModel, is_fused
 from jaxshape.ir.graph import Check, Graph, Node, ancestors
 from jaxshape.ir.origin import Origin
@@ -20,7 +21,6 @@ from jaxshape.rewrite.rule import graph_rule
 from jaxshape.rules.products.novelty import has_new_products
 from jaxshape.rules.products.planner import Planner
 from jaxshape.rules.products.regions import Regions, is_outer_product
-from jaxshape.rules.products.terms import Selector, Sum, Term, unsummed_leaves
 from jaxshape.system.units import format_seconds
 
 _WORTHWHILE = 0.01  # of the graph's time; for less, the program is better left as `jax.jit` has it

@@ -8,12 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxshape.analysis.masks import identity_axes
 from jaxshape.analysis.sizes import is_static
-from jaxshape.analysis.structure import viewed
+from jaxshape.analysis.structure import identity_axes, viewed
+from jaxshape.analysis.structure.definitions import computing_type, definition
 from jaxshape.rewrite.rule import rule
 from jaxshape.rewrite.values import Value
-from jaxshape.rules.products.definitions import computing_type, define
 
 _MAX_ENTRIES = 8
 _ROWS_FOR_AN_ENTRY = 4  # at least
@@ -44,7 +43,7 @@ def update_rows_for_rotation(product: Value) -> Any:
         axis = inner[side][0]
         if matrix.primitive is lax.transpose_p:
             matrix, axis = matrix.inputs[0], matrix.permutation[axis]
-        if (sets := _sets_on_identity(matrix)) and define(product.node):
+        if (sets := _sets_on_identity(matrix)) and definition(product.node):
             entries = [_Entry(at[1 - axis], at[axis], value) for x in sets for at, value in _entries(x)]
             other = jnp.moveaxis(product.inputs[1 - side], inner[1 - side][0], -side)
             return _applied(entries, other, -side % other.ndim)

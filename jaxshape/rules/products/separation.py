@@ -15,8 +15,8 @@ import numpy as np
 from jax import lax
 
 from jaxshape.analysis.sizes import same_shape
+from jaxshape.analysis.structure.terms import Addend, Factor, Indices, Selector, Sum, Term, View, renamed
 from jaxshape.rules.products.cancellation import are_apart
-from jaxshape.rules.products.terms import Addend, Factor, Indices, Selector, Sum, Term, View, renamed
 
 
 class _Entries(NamedTuple):

@@ -11,10 +11,10 @@ import numpy as np
 from jax import lax
 
 from jaxshape.analysis.sizes import Size, is_static, size_as
+from jaxshape.analysis.structure.terms import Indices, Selector, View
 from jaxshape.backends.cost import Cost, CostModel
 from jaxshape.backends.kernels.scatters import sums_by_place
 from jaxshape.ir.precision import as_argument
-from jaxshape.rules.products.terms import Indices, Selector, View
 
 
 @dataclass(eq=False, slots=True)

@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 
 from jaxshape.analysis.constants import uniform_value
-from jaxshape.analysis.factors import Factor, factors, product_of
+from jaxshape.analysis.structure import PlacedFactor, factors, product_of
 from jaxshape.backends.cost import FUSED, SLOW
 from jaxshape.backends.cpu.layout.axes import COMBINERS, is_costly
 from jaxshape.backends.cpu.lowering import Limits, cpu_lowering
@@ -120,9 +120,9 @@ def scale_after_sum(total: Value, limits: Limits) -> Any:
     (x,) = total.inputs
     if x.dtype != np.float32 or x.size < limits["pairs_min_size"] or x.uses > 1:
         return None
-    terms = factors(Factor.whole(x.node))
+    terms = factors(PlacedFactor.whole(x.node))
     arrays = [term for term in terms if not 1 <= abs(uniform_value(term.node) or 0) <= _MAX_SCALE]
-    is_plain = lambda term: term == Factor.whole(term.node) and term.node.shape == x.shape
+    is_plain = lambda term: term == PlacedFactor.whole(term.node) and term.node.shape == x.shape
     # jax 0.10.2 may miscompile a sum of squares of a matrix product.
     if len(terms) > len(arrays) == 2 and all(is_plain(y) and y.node.primitive is not lax.dot_general_p for y in arrays):
         scale = product_of((term for term in terms if term not in arrays), x, 0, x.dtype)

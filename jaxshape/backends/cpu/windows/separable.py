@@ -10,7 +10,7 @@ from jax import Array, lax
 
 from jaxshape.analysis.constants import reads_hoisted
 from jaxshape.analysis.evaluation import known_array
-from jaxshape.analysis.factors import Factor, factors, product_of
+from jaxshape.analysis.structure import PlacedFactor, factors, product_of
 from jaxshape.backends.cpu.lowering import Limits, cpu_lowering
 from jaxshape.backends.cpu.windows.convolution import Sizes, is_plain, lower, skips_padding, windows_of
 from jaxshape.backends.kernels import convolution
@@ -52,8 +52,8 @@ def _by_construction(conv: Value) -> Profiles | None:
     kernel, spatial = conv.inputs[1], conv.dimension_numbers.rhs_spec[2:]
     if kernel.dtype != conv.dtype:  # the product of its factors may have wrapped around
         return None
-    groups: dict[int | None, list[Factor]] = {axis: [] for axis in (None, *spatial)}
-    for factor in factors(Factor.whole(kernel.node)):
+    groups: dict[int | None, list[PlacedFactor]] = {axis: [] for axis in (None, *spatial)}
+    for factor in factors(PlacedFactor.whole(kernel.node)):
         axis, *others = factor.axes.intersection(spatial) or [None]
         if others:
             return None

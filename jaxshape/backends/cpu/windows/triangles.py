@@ -9,9 +9,7 @@ import numpy as np
 from jax import lax
 
 from jaxshape.analysis.constants import uniform_value
-from jaxshape.analysis.factors import Factor, factors, product_of
-from jaxshape.analysis.masks import Mask, mask_of
-from jaxshape.analysis.structure import product_places
+from jaxshape.analysis.structure import Mask, PlacedFactor, factors, mask_of, product_of, product_places
 from jaxshape.backends.cpu.lowering import Limits, cpu_lowering
 from jaxshape.backends.kernels.keys import has_keys, is_float, widened
 from jaxshape.rewrite.values import Value, checked
@@ -24,7 +22,7 @@ class Triangle(NamedTuple):
     offset: int
 
 
-def _triangle(matrix: Factor, mask: Mask, summed: int) -> Triangle | None:
+def _triangle(matrix: PlacedFactor, mask: Mask, summed: int) -> Triangle | None:
     """With its columns along the summed axis."""
     if len(mask.slopes) != 2 or matrix.flipped or (matrix.is_inverted and matrix.node.dtype != np.bool_):
         return None
@@ -75,17 +73,17 @@ def _fits(operand: Value, total: Value) -> bool:
     return operand.dtype == total.dtype or mask_of(operand.node) is not None
 
 
-def _terms(total: Value) -> Iterator[tuple[list[Factor], int]]:
+def _terms(total: Value) -> Iterator[tuple[list[PlacedFactor], int]]:
     """Ways to write what is summed as a product, on the axes of the result and then the summed one, with its length."""
     is_mask = lambda node: mask_of(node) is not None
     if total.primitive is lax.reduce_sum_p and len(total.axes) == 1:
         (x,), (axis,) = total.inputs, total.axes
         order = {other: other - (other > axis) for other in range(x.ndim)} | {axis: total.ndim}
-        yield factors(Factor(x.node, order), is_mask), x.shape[axis]
+        yield factors(PlacedFactor(x.node, order), is_mask), x.shape[axis]
     elif total.primitive is lax.dot_general_p and len(total.dimension_numbers[0][0]) == 1:
         inner = [axis for (axis,) in total.dimension_numbers[0]]
         places = [product_places(total.node, side) | {axis: total.ndim} for side, axis in enumerate(inner)]
-        sides = [Factor(x.node, at) for x, at in zip(total.inputs, places, strict=True)]
+        sides = [PlacedFactor(x.node, at) for x, at in zip(total.inputs, places, strict=True)]
         for matrix, other in (sides, sides[::-1]):
             yield [*factors(matrix, is_mask), other], total.inputs[0].shape[inner[0]]
 

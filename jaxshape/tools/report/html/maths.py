@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 from markupsafe import Markup
 
-from jaxshape.analysis.masks import identity_axes
 from jaxshape.analysis.solves import read_solve
+from jaxshape.analysis.structure import identity_axes
 from jaxshape.ir.graph import Node, ancestors, constant_p, input_p, result_p
 from jaxshape.ir.origin import Origin, Source
 from jaxshape.tools.report.html.listing import Diff, Listing, type_of

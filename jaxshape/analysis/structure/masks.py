@@ -13,7 +13,7 @@ from jaxshape.analysis.cached import analysis
 from jaxshape.analysis.constants import uniform_value
 from jaxshape.analysis.progressions import progression
 from jaxshape.analysis.sizes import known_equal
-from jaxshape.analysis.structure import carried_axes, is_numeric, varying_axes
+from jaxshape.analysis.views import carried_axes, is_numeric, varying_axes
 from jaxshape.ir.graph import Node, constant_p
 
 # The signs of `left - right` at which each comparison holds.
@@ -32,17 +32,18 @@ class Mask:
         return replace(self, signs=frozenset([-1, 0, 1]) - self.signs)
 
     def diagonals(self, row: int, column: int) -> tuple[float, float] | None:
-        """The least and the greatest `column - row` at which it is one, if it depends on nothing else."""
+        """The range of `column - row` in which the mask can be one. None if it depends on more than that difference."""
         sign = self.slopes.get(column, 0)
         if sign not in (-1, 1) or self.slopes != {row: -sign, column: sign}:
             return None
-        # The sum is zero on one diagonal. Each of its signs is that diagonal, or all to one side of it.
+        # The sum is zero on the diagonal `middle`, negative on one side of it, and positive on the other.
         middle, sides = -sign * self.offset, {sign * x for x in self.signs}
         return -math.inf if -1 in sides else middle + min(sides), math.inf if 1 in sides else middle + max(sides)
 
 
 @analysis
 def mask_of(node: Node) -> Mask | None:
+    """The comparison of positions that the array holds, as `eye` and `tri` do. None if it is not known to be one."""
     if node.primitive.name in _SIGNS:
         left, right = map(progression, node.inputs)
         if left is None or right is None:
@@ -62,7 +63,10 @@ def mask_of(node: Node) -> Mask | None:
 
 
 def _stored(matrix: np.ndarray) -> Mask | None:
-    """Three corners say which mask it can be. It is read by rows, since the first row of most matrices settles it."""
+    """The mask that a constant matrix equals, if any.
+
+    Three corners leave one candidate. That is compared row by row, so that most matrices are refused at once.
+    """
     by_sign, columns = matrix[[0, -1, 0], [0, 0, -1]] == 1, np.arange(matrix.shape[1])
     signs = frozenset(sign for sign in (-1, 0, 1) if by_sign[sign])
     is_mask = 0 < len(signs) < 3 and all((row == by_sign[np.sign(at - columns)]).all() for at, row in enumerate(matrix))
@@ -86,7 +90,7 @@ class OneHot(NamedTuple):
 
 
 def one_hots(test: Node) -> Iterator[OneHot]:
-    """The ways to read a comparison as a one-hot matrix. An identity has two."""
+    """Yields each way to read a comparison as a one-hot matrix. An identity can be read by rows or by columns."""
     for places, counter in itertools.permutations(test.inputs if test.primitive is lax.eq_p else (), 2):
         counted, run = progression(counter), progression(places)
         if counted and not counted.start and counted.axis is not None and sum(counted.steps) == 1:

@@ -24,7 +24,7 @@ class Envelope:
 
     @classmethod
     def band(cls, lowest: int, highest: int, rows: int, columns: int) -> "Envelope":
-        """From one diagonal to another, counted upwards from the main one."""
+        """The band from diagonal `lowest` to diagonal `highest`. The main one is 0, and those above it are positive."""
         return cls.between(np.arange(rows) + lowest, np.arange(rows) + highest + 1, columns)
 
     @classmethod
@@ -57,7 +57,7 @@ class Envelope:
         return self.between(stops.searchsorted(each, "right"), starts.searchsorted(each, "right"), len(starts))
 
     def placed(self, top: int, left: int, rows: int, columns: int) -> "Envelope":
-        """With its corner at (`top`, `left`) of a matrix of zeros, which it may stick out of."""
+        """This envelope with its corner at (`top`, `left`) of a matrix of zeros. What sticks out is cut off."""
         source = np.arange(rows) - top
         source = np.where((source >= 0) & (source < len(self.starts)), source, -1)
         starts, stops = np.r_[self.starts, self.columns][source], np.r_[self.stops, 0][source]
@@ -72,10 +72,10 @@ class Envelope:
 
     @property
     def cuts(self) -> tuple[np.ndarray, np.ndarray]:
-        """The indices at which a square matrix has a block of zeros above its diagonal blocks, and below them."""
+        """The `k` for which a square matrix `m` has `m[:k, k:] == 0`, and those for which it has `m[k:, :k] == 0`."""
         (starts, stops), each = self._staircase(), np.arange(1, self.columns)
         return each[stops[:-1] <= each], each[starts[1:] >= each]
 
     def _staircase(self) -> tuple[np.ndarray, np.ndarray]:
-        """The first start from each row on, and the last stop up to it."""
+        """The starts and stops, widened until neither decreases from one row to the next."""
         return np.minimum.accumulate(self.starts[::-1])[::-1], np.maximum.accumulate(self.stops)

@@ -1,6 +1,6 @@
 """Arrays that are put together from parts: pads, joins, banded constants, and blocks set in zeros or in an identity.
 
-Each is a sum of parts among zeros. They do not overlap, so nothing can cancel.
+Each is the sum of its parts, padded with zeros. The parts do not overlap, so they cannot cancel.
 """
 
 from collections.abc import Sequence
@@ -11,11 +11,12 @@ from jax import lax
 
 from jaxshape.analysis.constants import uniform_value
 from jaxshape.analysis.folding import known_value
-from jaxshape.analysis.masks import identity_axes
 from jaxshape.analysis.sizes import Shape, is_static, known_at_most
+from jaxshape.analysis.structure.masks import identity_axes
+from jaxshape.analysis.structure.selections import scatter_at_own_places, window
+from jaxshape.analysis.structure.terms import Draft, Sum, Term, constant
 from jaxshape.ir.graph import Node
-from jaxshape.rules.products.selections import scatter_at_own_places, window
-from jaxshape.rules.products.terms import Draft, Sum, Term, constant
+from jaxshape.ir.index_table import lookup
 
 _MAX_BLOCKS = 12
 _MAX_BANDS = 9
@@ -60,7 +61,7 @@ def join(node: Node, draft: Draft) -> Term | None:
 
 
 def update(node: Node, draft: Draft) -> Term | None:
-    """Blocks that are set one after the other, as for a Householder, Gauss or Givens step."""
+    """The term of blocks that are set in zeros or in an identity, as a Householder, Gauss or Givens step does."""
     blocks: list[_Block] = []
     base = node
     while len(blocks) < _MAX_BLOCKS and (block := _known_block(base)) and not any(map(block.meets, blocks)):
@@ -78,7 +79,7 @@ def update(node: Node, draft: Draft) -> Term | None:
 
 
 def _known_block(node: Node) -> _Block | None:
-    """The one block that an operation sets, if it is known to lie inside."""
+    """The block that an update sets, if its place is known and lies inside the array."""
     is_scatter = node.primitive is lax.scatter_p and node.update_jaxpr is None and node.inputs[1].ndim == 1
     if not is_scatter and node.primitive is not lax.dynamic_update_slice_p:
         return None
@@ -88,10 +89,9 @@ def _known_block(node: Node) -> _Block | None:
         return None
     starts, shape = [start for x in known for start in np.ravel(x).tolist()], part.shape
     if is_scatter:
-        numbers, sizes = node.dimension_numbers, iter(part.shape)
-        corner = dict(zip(numbers.scatter_dims_to_operand_dims, starts, strict=True))
-        starts = [corner.get(axis, 0) for axis in range(node.ndim)]
-        shape = tuple(1 if axis in numbers.inserted_window_dims else next(sizes) for axis in range(node.ndim))
+        found = lookup(node)
+        corner = dict(zip(found.indexed, starts, strict=True))
+        starts, shape = [corner.get(axis, 0) for axis in range(node.ndim)], found.window
     block = _Block(part, starts, shape)
     return block if min(starts, default=0) >= 0 and np.all(block.stops <= node.shape) else None
 
@@ -105,7 +105,7 @@ def _rest_of_identity(identity: Node, blocks: Sequence[_Block]) -> list[Term]:
 
 
 def constant_matrix(node: Node, draft: Draft) -> Term | None:
-    """One that was made outside the function: copies of one number, or a few diagonals."""
+    """The term of a constant matrix whose entries are all equal, or lie on a few diagonals. None for any other."""
     if node.ndim != 2:
         return None
     value = np.asarray(node.value)  # read by rows, since the first row of most matrices settles it

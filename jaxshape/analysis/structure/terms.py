@@ -14,7 +14,8 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from jaxshape.analysis.sizes import Size, known_equal, known_zero
+from jaxshape.analysis.sizes import Size, known_equal, known_zero, same_shape
+from jaxshape.analysis.views import long_axes
 from jaxshape.ir.builder import Builder
 from jaxshape.ir.graph import Node
 from jaxshape.ir.precision import Precision, highest
@@ -158,6 +159,13 @@ def unsummed_leaves(term: Term) -> Iterator[Node]:
             yield factor.source
         elif type(factor.source) is Sum:
             yield from itertools.chain(*map(unsummed_leaves, factor.source.terms))
+
+
+def by_axis(term: Term, factor: Factor) -> dict[int, int] | None:
+    """The index along each long axis of a factor's node. None if a reshape has merged or split its axes."""
+    axes = long_axes(factor.source)
+    is_aligned = same_shape([factor.source.shape[x] for x in axes], [term.sizes[x] for x in factor.indices])
+    return dict(zip(axes, factor.indices, strict=True)) if is_aligned else None
 
 
 def may_cancel(term: Term) -> bool:

@@ -1,0 +1,80 @@
+"""Where the axes of an array come from, and along which of them it repeats itself."""
+
+from jax import lax
+
+from jaxshape import compat
+from jaxshape.analysis.cached import analysis
+from jaxshape.ir.graph import Node
+from jaxshape.ir.indexing import indexing
+from jaxshape.ir.properties import SCATTERS, VIEWS, named
+
+# Along a parallel index, these give different entries even where their operands are the same.
+_READ_THEIR_POSITION = SCATTERS | named("iota random_bits random_fold_in random_split")
+
+
+def is_numeric(node: Node) -> bool:
+    return compat.is_numeric(node.aval)
+
+
+def long_axes(node: Node) -> list[int]:
+    """The axes whose size is not 1."""
+    return [axis for axis, size in enumerate(node.shape) if size != 1]
+
+
+def carried_axes(node: Node) -> dict[int, int] | None:
+    """The result's axis for each long axis of the operand of a broadcast or a transpose. None for other nodes."""
+    return None if node.primitive in (lax.reshape_p, lax.squeeze_p) else kept_axes(node)
+
+
+def kept_axes(node: Node) -> dict[int, int] | None:
+    """Like `carried_axes`, but also for a reshape that only adds or drops axes of size 1."""
+    if node.primitive not in (lax.broadcast_in_dim_p, lax.transpose_p, lax.reshape_p, lax.squeeze_p):
+        return None
+    places, axes = indexing(node).places(), long_axes(node.inputs[0])
+    return {axis: places[axis] for axis in axes} if places.keys() >= set(axes) else None
+
+
+def product_places(product: Node, side: int) -> dict[int, int]:
+    """The result's axis for each axis of one operand that the product does not sum over."""
+    return indexing(product).places(side)
+
+
+def viewed(node: Node) -> tuple[Node, dict[int, int]]:
+    """The array behind any broadcasts and transposes, and the axis of `node` on which each of its long axes ends up."""
+    places = {axis: axis for axis in long_axes(node)}
+    while (carried := carried_axes(node)) is not None:
+        node, places = node.inputs[0], {axis: places[place] for axis, place in carried.items()}
+    return node, places
+
+
+@analysis
+def varying_axes(node: Node) -> frozenset[int]:
+    """The axes along which the entries may differ. Along the others, the array is known to repeat itself."""
+    if not compat.is_array(node.aval):
+        return frozenset()
+    axes = frozenset(long_axes(node))
+    if node.primitive is lax.iota_p:
+        return axes & {node.dimension}
+    if node.primitive.name == "tile":
+        return varying_axes(node.inputs[0])
+    if node.producer.primitive in _READ_THEIR_POSITION:
+        return axes
+    return frozenset(axis for axis in axes if not _reads_copies(node, axis))
+
+
+def _reads_copies(node: Node, axis: int) -> bool:
+    """Whether each position along `axis` is computed from the same values of the operands."""
+    operation = node.producer
+    index = indexing(operation).to(axis, 0 if operation is node else node.index)
+    if index is None or index.reduction or (index.windows and node.primitive not in VIEWS):
+        return False
+    sources = [(x, at) for x, at in zip(operation.inputs, index.operands, strict=True) if at is not None]
+    # A reshape that merges axes has an index for the first of them only.
+    return all(at not in varying_axes(x) and (index.windows or x.shape[at] == node.shape[axis]) for x, at in sources)
+
+
+def squared_operand(node: Node) -> Node | None:
+    """The `x` of `x * x`, `square(x)` or `x ** 2`. None for other nodes."""
+    is_product = node.primitive is lax.mul_p and node.inputs[0] is node.inputs[1]
+    is_power = node.primitive is lax.square_p or (node.primitive is lax.integer_pow_p and node.y == 2)
+    return node.inputs[0] if is_product or is_power else None
