@@ -106,9 +106,6 @@ test_add_written_entry = near_misses(
     "add_written_entry",
     it_is_in_no_loop=Case(lambda b, i: b + _one_at(i), "f32[1024]", "i32[]"),
     the_entry_is_broadcast=_stepping(lambda b, i: lax.add(b, _one_at(i, (1024, 1))), "f32[1024, 2]"),
-    an_inner_entry_is_broadcast=_stepping(
-        lambda b, i: b + (_one_at(i, (1024, 1)) + _one_at(i, (1024, 2))), "f32[1024, 2]"
-    ),
     both_terms_are_sparse=_stepping(lambda b, i: b * (_one_at(i) + _one_at(i + 1))),
     the_buffer_is_subtracted=_stepping(lambda b, i: _one_at(i) - b),
     a_mask_fuses_with_other_work=_stepping(lambda b, i: jnp.sin(b) + jax.nn.one_hot(i, 1024)),

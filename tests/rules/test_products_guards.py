@@ -203,7 +203,7 @@ test_update_rows_for_rotation = near_misses(
     the_types_differ=Case(lambda a, i: _rotation(i) @ a, f"i32[{N}, {N}]", "i32[]"),
     it_is_no_identity=Case(lambda a, i: a.at[i, i].set(2) @ a, M, "i32[]"),
     many_entries_are_set=Case(lambda a, i: _rotation(i) @ a, M, I),
-    places_are_clipped=Case(lambda a, i: jnp.eye(N).at[i, i].set(2, mode="clip") @ a, M, "i32[]"),
+    a_function_is_applied=Case(lambda a, i: jnp.eye(N).at[i, i].apply(jnp.sin) @ a, M, "i32[]"),
     a_row_is_set=Case(lambda a, i: jnp.eye(N).at[i].set(2) @ a, M, "i32[]"),
     booleans_do_not_add=Case(
         lambda a, i: jnp.eye(N, dtype=bool).at[i, i].set(False) @ a, f"bool[{N}, {N}]", "i32[]"

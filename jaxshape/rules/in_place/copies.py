@@ -8,7 +8,7 @@ from jaxshape.backends.cost import FUSED, REPEATED
 from jaxshape.backends.crossovers import crossovers_for
 from jaxshape.ir.graph import Node, ancestors
 from jaxshape.ir.properties import UPDATES, named
-from jaxshape.rules.in_place.windows import writes_between
+from jaxshape.rules.in_place.writes import writes_between
 from jaxshape.rules.loops.loop import Loop
 
 _REPEATED = REPEATED | named("ceil clamp cos floor integer_pow round sign sin")

@@ -8,12 +8,13 @@ from jax import lax
 
 from jaxshape.analysis.sizes import is_static
 from jaxshape.analysis.structure import viewed
+from jaxshape.analysis.structure.support import marked_row
 from jaxshape.ir.graph import input_p
+from jaxshape.ir.index_table import lookup
 from jaxshape.rewrite.rule import rule
 from jaxshape.rewrite.values import Value
-from jaxshape.rules.in_place import windows
-from jaxshape.rules.in_place.windows import read, stepping, write
-from jaxshape.rules.in_place.zeros import is_worth_indexing, marked_row
+from jaxshape.rules.in_place import writes
+from jaxshape.rules.in_place.writes import is_worth_indexing, read, stepping, write
 from jaxshape.rules.loops.loop import is_in_loop
 
 
@@ -24,15 +25,14 @@ def _masked(change: Any, buffer: Any, mask: Any, is_kept: bool) -> Any:
         wanted = read(mask, starts, update.shape) if mask.ndim else mask
         cases = read(buffer, starts, update.shape), update
         return write(buffer, lax.select_n(wanted, *cases[:: 1 if is_kept else -1]), starts)
-    numbers, indices = change.dimension_numbers, windows.droppable_indices(change)
-    axes = dict(zip(numbers.operand_batching_dims, numbers.scatter_indices_batching_dims, strict=True))
+    axes, indices = lookup(change).batch, writes.droppable_indices(change)
     source, varying = viewed(mask.node)
     if not axes.keys() >= set(varying.values()):
         return None
     places = [axes[axis] for axis in varying.values()]
     wanted = mask.view(source).reshape([source.shape[axis] for axis in varying]).transpose(np.argsort(places))
     wanted = lax.broadcast_in_dim(wanted.astype(bool) == is_kept, indices.shape, sorted(places))
-    return windows.scatter_dropping(change, buffer, jnp.where(wanted, indices, -1), change.inputs[2])
+    return writes.scatter_dropping(change, buffer, jnp.where(wanted, indices, -1), change.inputs[2])
 
 
 @rule(
@@ -48,7 +48,7 @@ def select_written_entry(x: Value) -> Any:
     if len(cases) != 2 or not is_in_loop(x):
         return None
     for is_kept, (old, new) in ((True, cases), (False, cases[::-1])):
-        if chain := windows.writes_between(old, new):
+        if chain := writes.writes_between(old, new):
             for change in chain:
                 if (old := _masked(change, old, mask, is_kept)) is None:
                     return "the choice differs between the entries that one index writes"
@@ -70,7 +70,7 @@ def write_marked_row(x: Value) -> Any:
     if not (row := marked_row(mask.node)):
         return None
     (buffer, new), axis, index = cases, row[0], x.view(row[1]).reshape(())
-    if is_worth_indexing(x.node, {axis: (index.node, 1)}) and buffer.uses == 1:
+    if is_worth_indexing(x.node, 1 / x.shape[axis]) and buffer.uses == 1:
         old, new = (lax.dynamic_slice_in_dim(y, index, 1, axis, allow_negative_indices=False) for y in (buffer, new))
         update = jnp.where((index >= 0) & (index < x.shape[axis]), new, old)
         return lax.dynamic_update_slice_in_dim(buffer, update, index, axis, allow_negative_indices=False)

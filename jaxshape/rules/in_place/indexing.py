@@ -11,7 +11,7 @@ from jaxshape.analysis.sizes import is_static
 from jaxshape.ir.properties import COMBINERS, SCATTERS, is_broadcast, scattered_window
 from jaxshape.rewrite.rule import rule
 from jaxshape.rewrite.values import Value
-from jaxshape.rules.in_place.windows import all_of, read, stepping, write
+from jaxshape.rules.in_place.writes import all_of, read, stepping, write
 from jaxshape.rules.loops.loop import is_in_loop
 
 

@@ -8,9 +8,8 @@ from jax import lax
 from jaxshape.analysis.offsets import nearest_start
 from jaxshape.ir.graph import Node
 from jaxshape.rewrite.rule import rule
-from jaxshape.rules.in_place import windows
 from jaxshape.rules.in_place.copies import is_copied, written_carries
-from jaxshape.rules.in_place.windows import Window, all_of, read, write
+from jaxshape.rules.in_place.writes import Access, all_of, droppable_indices, read, scatter_dropping, write
 from jaxshape.rules.loops.loop import LOOPS, Loop, on_loop
 
 
@@ -18,7 +17,7 @@ def _can_look_through(reader: Node, change: Node) -> bool:
     """Whether a read gives either all that a write wrote or none of it."""
     if reader.primitive is not lax.dynamic_slice_p or change.primitive is not lax.dynamic_update_slice_p:
         return False
-    ours, theirs = Window.of(reader), Window.of(change)
+    ours, theirs = Access.of(reader), Access.of(change)
     if ours.sizes != theirs.sizes:
         return False
     return all(ours.sizes[axis] == 1 or ours.starts[axis] is theirs.starts[axis] for axis in ours.axes)
@@ -27,7 +26,7 @@ def _can_look_through(reader: Node, change: Node) -> bool:
 def _look_through(loop: Loop, reader: Node, buffer: Any, changes: list[Node]) -> Any:
     """What a read would give after some writes that are not made yet."""
     corner = lambda starts, axis: nearest_start(loop.view(starts[axis]), buffer.shape[axis] - 1)
-    ours = Window.of(reader)
+    ours = Access.of(reader)
     value = read(buffer, [loop.view(start) for start in ours.starts], ours.sizes)
     for change in changes:
         theirs = change.inputs[2:]
@@ -41,14 +40,14 @@ def _pending(change: Any, start: Any) -> list[tuple[Any, Any]]:
     if change.primitive is lax.dynamic_update_slice_p:
         _, update, *starts = change.inputs
         return [(lax.slice(start, [0] * start.ndim, update.shape), update), *((jnp.zeros_like(x), x) for x in starts)]
-    indices, updates = windows.droppable_indices(change), change.inputs[2]
+    indices, updates = droppable_indices(change), change.inputs[2]
     return [(jnp.full_like(indices, -1), indices), (jnp.zeros_like(updates), updates)]
 
 
 def _apply(change: Node, buffer: Any, operands: list[Any]) -> Any:
     if change.primitive is lax.dynamic_update_slice_p:
         return write(buffer, operands[0], operands[1:])
-    return windows.scatter_dropping(change, buffer, *operands)
+    return scatter_dropping(change, buffer, *operands)
 
 
 def _defer(loop: Loop, carry: Node, writes: list[Node], readers: dict[Node, list[Node]]) -> list[Any]:

@@ -10,7 +10,7 @@ from jaxshape.analysis.constants import uniform_value
 from jaxshape.ir.graph import Node
 from jaxshape.ir.properties import VIEWS
 from jaxshape.rewrite.rule import rule
-from jaxshape.rules.in_place.windows import is_write, read
+from jaxshape.rules.in_place.writes import is_write, read
 from jaxshape.rules.loops.loop import LOOPS, Loop, on_loop
 
 

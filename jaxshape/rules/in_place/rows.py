@@ -10,7 +10,7 @@ from jax import lax
 from jaxshape.ir.graph import Node, ancestors
 from jaxshape.rewrite.rule import rule
 from jaxshape.rules.in_place.copies import is_copied, written_carries
-from jaxshape.rules.in_place.windows import Window
+from jaxshape.rules.in_place.writes import Access
 from jaxshape.rules.loops.lines import Line, lines
 from jaxshape.rules.loops.loop import Loop, on_loop
 from jaxshape.rules.loops.pricing import Pricing
@@ -36,7 +36,7 @@ def _band(loop: Loop, versions: list[Node], known: dict[Node, Line]) -> _Band | 
     accesses, ways, length = {}, set(), loop.length
     for node in (node for node in loop.nodes if node in users):
         is_access = node.primitive is (lax.dynamic_update_slice_p if node in versions else lax.dynamic_slice_p)
-        if not is_access or len((window := Window.of(node)).axes) != 1:
+        if not is_access or len((window := Access.of(node)).axes) != 1:
             return None
         line, height = known.get(window.starts[axis := window.axes[0]]), window.sizes[axis]
         if not line or not height or not all(0 <= x <= node.inputs[0].shape[axis] - height for x in line.ends(length)):

@@ -1,6 +1,6 @@
-"""A sum with an array that is zero but for a few entries changes those entries alone."""
+"""Adds an array that is zero but for a few entries by changing only those entries of the other term."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -11,22 +11,17 @@ from jax import lax
 from jaxshape.analysis.nbytes import nbytes
 from jaxshape.analysis.parts import bind
 from jaxshape.analysis.sizes import is_static
-from jaxshape.ir.graph import Node, input_p
-from jaxshape.ir.properties import other_axes
+from jaxshape.analysis.structure.support import DynamicRange, share_of, support
+from jaxshape.ir.graph import input_p
+from jaxshape.ir.indexing import indexing
+from jaxshape.ir.properties import ELEMENTWISE, other_axes
 from jaxshape.rewrite.rule import rule
 from jaxshape.rewrite.values import Value
+from jaxshape.rules.in_place import writes
 from jaxshape.rules.in_place.merging import can_merge, has_distinct_places, merged
-from jaxshape.rules.in_place.windows import read, stepping, write
-from jaxshape.rules.in_place.zeros import (
-    DEPTH,
-    SCALINGS,
-    SUMS,
-    WRITES,
-    is_worth_indexing,
-    is_written,
-    support,
-    zeroing,
-)
+from jaxshape.rules.in_place.skipping import take_block
+from jaxshape.rules.in_place.sparse_products import MAX_DEPTH
+from jaxshape.rules.in_place.writes import is_worth_indexing, is_write_into_zeros, read, stepping, write
 from jaxshape.rules.loops.loop import is_in_loop
 
 _MIN_TABLE_BYTES = 2**20  # outside a loop
@@ -35,54 +30,53 @@ _MERGE_START = 4096
 _MERGE_COST = 8  # for each entry of an update. An index counts as so many entries
 
 
-def _is_plain_sum(x: Any) -> bool:
-    """An entry of a term that the sum broadcasts would stand for many."""
-    return x.primitive in SUMS and x.inputs[0].shape == x.inputs[1].shape
+def _sparse_terms(x: Any, depth: int = MAX_DEPTH) -> list[Any]:
+    """Returns the sparse arrays of which `x` is a sum with scalar weights. The list is empty if it has other terms.
 
-
-def _sparse_terms(x: Any, depth: int = DEPTH) -> list[Any]:
-    """The sparse arrays of which `x` is a sum, with scalar weights. None at all if it has other terms."""
-    if is_written(x) or support(x.node):
+    A sparse array is a write into zeros, or one that is zero outside a block at a dynamic place.
+    """
+    if is_write_into_zeros(x):
         return [x]
-    if _is_plain_sum(x) and depth:
-        left = _sparse_terms(x.inputs[0], depth - 1)
-        right = left and _sparse_terms(x.inputs[1], depth - 1)
-        return right and list({term.node: term for term in left + right}.values())
-    arrays = [at for at, y in enumerate(x.node.inputs) if y.ndim] if x.primitive in SCALINGS and depth else []
-    return _sparse_terms(x.inputs[arrays[0]], depth - 1) if len(arrays) == 1 and arrays[0] in zeroing(x.node) else []
+    arrays = x.primitive in ELEMENTWISE and tuple(at for at, y in enumerate(x.node.inputs) if y.ndim)
+    if depth and arrays and arrays in indexing(x).linear:
+        parts = [_sparse_terms(y, depth - 1) if y.shape == x.shape else [] for y in x.inputs if y.ndim]
+        if all(parts) and all(y.dtype == x.dtype for y in x.node.inputs):
+            return list({term.node: term for part in parts for term in part}.values())
+    is_block = support(x) and all(isinstance(at, DynamicRange) and not at.rows for at in support(x).values())
+    return [x] if is_block else []
 
 
 def _on_entries(x: Any, terms: Sequence[Any], entries: Sequence[Any]) -> Any:
-    """Some entries of the sum `x`, from those of its terms, by the operations that the program has."""
-
-    def redone(y: Any, given: Mapping[Node, Any]) -> Any:
-        if y.node in given or not y.ndim:
-            return given.get(y.node, y)
-        return bind(y.node, [redone(operand, given) for operand in y.inputs])[0]
-
-    return redone(x, {term.node: value for term, value in zip(terms, entries, strict=True)})
+    """Computes some entries of the weighted sum `x` from those of its terms, by the program's own operations."""
+    given = {term.node: value for term, value in zip(terms, entries, strict=True)}
+    if x.node in given or not x.ndim:
+        return given.get(x.node, x)
+    return bind(x.node, [_on_entries(operand, terms, entries) for operand in x.inputs])[0]
 
 
 def _is_sum_of_scatters(x: Any) -> bool:
-    """Without weights. XLA itself adds their updates one by one to whatever this sum is added to."""
+    """Whether it is an unweighted sum of scatters. XLA itself adds their updates one by one to the other term."""
     is_sum = x.primitive is lax.add_p and all(map(_is_sum_of_scatters, x.inputs))
     is_as_written = x.primitive is lax.scatter_add_p and x.origin.source not in x.context.reordered
     return x.uses == 1 and (is_sum or is_as_written)
 
 
 def _is_buffer(x: Any) -> bool:
-    while x.primitive in WRITES:
+    """Whether it is an argument or a carry, perhaps with some entries written."""
+    while x.primitive in writes.ADDITIVE_WRITES:
         x = x.inputs[0]
     return x.primitive is input_p
 
 
 def _pays(total: Any, term: Any) -> bool:
-    """A sum with a mask is fused into its readers, so only a buffer that a loop may overwrite gains."""
+    """Whether adding a term entry by entry is faster. A masked sum is fused, so only a loop's buffer gains there."""
     if term.primitive is lax.scatter_add_p and total.dtype.itemsize < 4 and total.dtype.kind not in "iu":
         return False  # XLA widens the whole table for a scatter
     if not is_in_loop(total):
         return term.primitive is lax.scatter_add_p and _is_buffer(total) and term.uses == 1
-    return is_written(term) or (is_worth_indexing(total.node, support(term.node)) and _is_buffer(total))
+    if is_write_into_zeros(term):
+        return True
+    return is_worth_indexing(total.node, share_of(term, support(term))) and _is_buffer(total)
 
 
 def _row_gradient(rows: Any) -> Any:
@@ -91,17 +85,20 @@ def _row_gradient(rows: Any) -> Any:
 
 
 @rule(
-    SUMS,
+    lax.add_p,
+    lax.sub_p,
     family="in_place",
     fires=(_row_gradient(lambda table, i: table[i]), "f32[64, 8]", "i32[4]"),
     skips=(stepping(lambda b, i: b + (jnp.arange(1024) < i)), "f32[1024]", "i32[4]"),
 )
 def add_written_entry(x: Value) -> Any:
-    """To add zeros with a few entries, as in w + c one_hot(i) or the derivative of a read, is to add to those.
+    """w + c one_hot(i), or w plus the gradient of a lookup, adds only to the entries that change.
 
-    The steps to one entry are summed first, and it is added to once.
+    The steps to one entry are summed first, so that it is rounded once, as written.
     """
-    if not _is_plain_sum(x) or not is_static(x.shape) or not (is_in_loop(x) or nbytes(x.node) >= _MIN_TABLE_BYTES):
+    if not is_static(x.shape) or not (is_in_loop(x) or nbytes(x.node) >= _MIN_TABLE_BYTES):
+        return None
+    if any(y.shape != x.shape for y in x.node.inputs):  # one entry of a term that is broadcast stands for many
         return None
     left, right = map(_sparse_terms, x.inputs)
     if bool(left) == bool(right) or (left and x.primitive is lax.sub_p):
@@ -121,12 +118,13 @@ def add_written_entry(x: Value) -> Any:
         return "steps that overlap in part would be added one by one, and each be rounded"
     entries = sum(scatter.inputs[2].size + _MERGE_COST * scatter.inputs[1].size for scatter in scatters)
     if _MERGE_START + _MERGE_COST * len(terms) * entries <= x.size:
-        for scatter, (indices, updates, changed) in zip(scatters, merged(scatters, signed), strict=True):
-            (total,) = bind(scatter.node, [total, indices, updates], **changed)
+        for scatter, (indices, updates) in zip(scatters, merged(scatters, signed), strict=True):
+            total = writes.scatter_dropping(scatter, total, indices, updates, is_unique=True)
         return total
 
 
 def _as_scatter(term: Any) -> Any:
+    """Returns a term that is zero outside one block, as a scatter into zeros."""
     entries, starts = _window(term)
     axes = tuple(axis for axis, size in enumerate(entries.shape) if size < term.shape[axis])
     numbers = lax.ScatterDimensionNumbers(tuple(range(term.ndim)), (), axes)
@@ -135,6 +133,7 @@ def _as_scatter(term: Any) -> Any:
 
 
 def _add_in_turn(total: Any, terms: Sequence[Any], step: Any) -> Any:
+    """Adds one term after the other. `step` gives the weighted sum from the entries of all terms."""
     alone = lambda term, entries: step([entries if other is term else jnp.zeros_like(entries) for other in terms])
     for term in terms:
         if term.primitive is lax.scatter_add_p:
@@ -145,7 +144,10 @@ def _add_in_turn(total: Any, terms: Sequence[Any], step: Any) -> Any:
 
 
 def _add_windows(total: Any, terms: Sequence[Any], step: Any) -> Any:
-    """An entry gets its whole step from the first window that holds it. So one_hot(i) - one_hot(j) cancels exactly."""
+    """Adds terms that are zero outside one window each.
+
+    An entry gets its whole step from the first window that holds it, so one_hot(i) - one_hot(i) cancels exactly.
+    """
     windows = list(map(_window, terms))
     for at, (entries, starts) in enumerate(windows):
         seen = [_seen_from(*window, starts, entries.shape, total.shape) for window in windows]
@@ -159,7 +161,7 @@ def _add_windows(total: Any, terms: Sequence[Any], step: Any) -> Any:
 def _seen_from(
     entries: Any, starts: Sequence[Any], corner: Sequence[Any], shape: Sequence[int], whole: Sequence[int]
 ) -> tuple[Any, Any]:
-    """The entries of one window at the places of another, and which of those places it holds."""
+    """Returns the entries of a window at the places of another (at `corner`), and a mask of where they overlap."""
     is_inside: Any = True
     for axis, (own, size, length) in enumerate(zip(entries.shape, shape, whole, strict=True)):
         if own == size and (size == length or starts[axis] is corner[axis]):
@@ -172,11 +174,5 @@ def _seen_from(
 
 
 def _window(term: Any) -> tuple[Any, list[Any]]:
-    """The entries outside which it is zero, and where they start."""
-    if term.primitive is lax.dynamic_update_slice_p:
-        return term.inputs[1], list(term.inputs[2:])
-    spans = support(term.node)
-    dtype = np.result_type(*(start.dtype for start, _ in spans.values()))
-    start = lambda axis: term.view(spans[axis][0]).reshape(()) if axis in spans else 0
-    starts = [jnp.asarray(start(axis), dtype) for axis in range(term.ndim)]
-    return read(term, starts, [spans[axis][1] if axis in spans else n for axis, n in enumerate(term.shape)]), starts
+    """Returns the block outside which a term is zero, and where it starts."""
+    return (term.inputs[1], term.inputs[2:]) if is_write_into_zeros(term) else take_block(term, support(term))

@@ -1,4 +1,4 @@
-"""A product with an array that is zero but for a few written entries needs its other factor at those alone."""
+"""Scales the updates of a write into zeros, in place of the whole array that the write gives."""
 
 from typing import Any
 
@@ -7,15 +7,18 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxshape.analysis.cached import analysis
+from jaxshape.analysis.constants import uniform_value
 from jaxshape.analysis.parts import bind
 from jaxshape.ir.graph import Node
-from jaxshape.ir.properties import ELEMENTWISE
+from jaxshape.ir.indexing import indexing
+from jaxshape.ir.properties import ELEMENTWISE, VIEWS, named
 from jaxshape.rewrite.rule import rule
 from jaxshape.rewrite.values import Value
-from jaxshape.rules.in_place import windows
 from jaxshape.rules.in_place.merging import can_merge, has_distinct_places, merged
-from jaxshape.rules.in_place.zeros import DEPTH, SCALINGS, SPARSE, SUMS, VIEWS, is_written, zeroing
+from jaxshape.rules.in_place.writes import SPARSE, is_write_into_zeros, read_like, scatter_dropping, update_of, write
 from jaxshape.rules.loops.loop import is_in_loop
+
+MAX_DEPTH = 8  # operations between a sparse array and its reader
 
 
 def _picked_gradient(a: Any, b: Any, i: Any) -> Any:
@@ -23,7 +26,7 @@ def _picked_gradient(a: Any, b: Any, i: Any) -> Any:
 
 
 @rule(
-    SUMS | SCALINGS | {lax.select_n_p},
+    named("add sub neg mul div select_n"),
     family="in_place",
     gain="none",
     fires=(_picked_gradient, "f32[64, 8]", "f32[8, 64]", "i32[4]"),
@@ -38,44 +41,42 @@ def multiply_before_scatter(x: Value) -> Any:
     if not region or x.dtype.itemsize < 4 or not (region[0].primitive is lax.scatter_add_p or is_in_loop(x)):
         return None
     written, reads = x.view(region[0]), [operand for node in region for operand in node.inputs]
-    updates = windows.update_of(written)
+    updates = update_of(written)
     factors = [y for node in region[1:] for y in node.inputs if y not in region]
     if SPARSE * updates.size > x.size or any(x.view(node).uses != reads.count(node) for node in region[:-1]):
         return None
-    operands = written.inputs
-    changed: dict[str, Any] = {}
-    if written.primitive is lax.scatter_add_p and x.dtype.kind not in "iu" and not has_distinct_places(written):
+    is_scatter, indices = written.primitive is lax.scatter_add_p, None
+    if is_scatter and x.dtype.kind not in "iu" and not has_distinct_places(written):
         if not can_merge([written]):
             return None
-        ((indices, updates, changed),) = merged([written], lambda sums: sums[0])
-        operands[1] = indices
-    values = {y: windows.read_like(written, x.view(y)) if y.ndim else x.view(y) for y in factors}
-    values[written.node] = updates
+        ((indices, updates),) = merged([written], lambda sums: sums[0])
+    values = {y: read_like(written, x.view(y)) if y.ndim else x.view(y) for y in factors} | {written.node: updates}
     for node in region[1:]:
         (values[node],) = bind(node, [values[y] for y in node.inputs])
-    operands[windows.update_place(written)] = values[x.node]
-    return bind(written.node, operands, **changed)[0]
+    if not is_scatter:
+        return write(written.inputs[0], values[x.node], written.inputs[2:])
+    if indices is None:
+        return bind(written.node, [*written.inputs[:2], values[x.node]])[0]
+    return scatter_dropping(written, written.inputs[0], indices, values[x.node], is_unique=True)
 
 
 @analysis
 def _scaled_write(node: Node) -> tuple[Node, ...]:
-    """A write into zeros, and the operations that are linear in it, up to this one. Empty if it is no such."""
-    if is_written(node):
+    """Returns a write into zeros and the linear operations that lead from it to this node, or nothing."""
+    if is_write_into_zeros(node):
         return (node,)
     if node.primitive not in multiply_before_scatter.primitives:
         return ()
     regions = {at: found for at, x in enumerate(node.inputs) if (found := _scaled_write(x)) and x.shape == node.shape}
-    if node.primitive in SUMS:
-        is_linear = len(regions) == 2 and regions[0][0] is regions[1][0]
-    else:
-        operands = {2} if node.primitive is lax.select_n_p else {0, 1}
-        is_linear = len(regions) == 1 and regions.keys() <= operands.intersection(zeroing(node))
+    if len({found[0] for found in regions.values()}) != 1:
+        return ()
+    groups = [{at for at in group if uniform_value(node.inputs[at]) != 0} for group in indexing(node).linear]
     region = (*dict.fromkeys(x for found in regions.values() for x in found), node)
-    return region if is_linear and len(region) <= DEPTH and not _may_divide_by_counts(node) else ()
+    return region if set(regions) in groups and len(region) <= MAX_DEPTH and not _may_divide_by_counts(node) else ()
 
 
 def _may_divide_by_counts(node: Node) -> bool:
-    """Then 0 / 0 marks the mean of an empty segment, and must stay."""
+    """Whether it may be the mean of each segment. That of an empty segment is 0 / 0, and must stay NaN."""
     factors = [_unviewed(x) for x in node.inputs if not _scaled_write(x)]
     divisors = [x.inputs[1] for x in (node, *factors) if x.primitive is lax.div_p and x.inputs[1].ndim]
     return not all(x.shape == node.shape and _is_of_pairs(x) for x in divisors)
@@ -87,7 +88,7 @@ def _unviewed(node: Node) -> Node:
 
 @analysis
 def _is_of_pairs(node: Node) -> bool:
-    """Whether it is computed for all pairs of rows, as scores and distances are."""
+    """Whether it has an entry for each pair of rows, as scores and distances do. Such a divisor is not a count."""
     if node.primitive not in ELEMENTWISE:
         return node.primitive in (lax.dot_general_p, lax.reduce_sum_p) and node.ndim > 1
     whole = [x for x in node.inputs if x.shape == node.shape]

@@ -1,27 +1,24 @@
-"""Products with an identity of which a few entries are set, at places that need not be known: rotations and swaps."""
+"""Products with an identity in which a few entries were written, as for a Givens rotation or a swap of two rows."""
 
-import functools
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
 from jaxshape.analysis.sizes import is_static
-from jaxshape.analysis.structure import identity_axes, viewed
-from jaxshape.analysis.structure.definitions import computing_type, definition
+from jaxshape.analysis.structure.masks import identity_axes
+from jaxshape.ir.index_table import lookup
+from jaxshape.ir.indexing import indexing
+from jaxshape.ir.properties import COMBINERS, UPDATES
 from jaxshape.rewrite.rule import rule
 from jaxshape.rewrite.values import Value
+from jaxshape.rules.in_place.writes import corners, is_write, update_of, update_place
 
-_MAX_ENTRIES = 8
+_MAX_ENTRIES = 9
 _ROWS_FOR_AN_ENTRY = 4  # at least
-
-
-class _Entry(NamedTuple):
-    row: Any
-    column: Any
-    value: Any
 
 
 def _rotated(a: Any, i: Any, x: Any) -> Any:
@@ -35,62 +32,94 @@ def _rotated(a: Any, i: Any, x: Any) -> Any:
     skips=(_rotated, "f32[4, 4]", "i32[]", "f32[]"),
 )
 def update_rows_for_rotation(product: Value) -> Any:
-    """g a differs from a only in the rows where g differs from the identity, as for a Givens or Jacobi rotation."""
-    inner, batch = product.dimension_numbers
-    if batch[0] or len(inner[0]) != 1 or any(x.dtype != product.dtype for x in product.inputs):
+    """g a differs from a only in the rows where g differs from the identity, so only those are computed."""
+    if product.dtype == bool or any(x.dtype != product.dtype or not is_static(x.shape) for x in product.inputs):
         return None
-    for side, matrix in enumerate(product.inputs):
-        axis = inner[side][0]
-        if matrix.primitive is lax.transpose_p:
-            matrix, axis = matrix.inputs[0], matrix.permutation[axis]
-        if (sets := _sets_on_identity(matrix)) and definition(product.node):
-            entries = [_Entry(at[1 - axis], at[axis], value) for x in sets for at, value in _entries(x)]
-            other = jnp.moveaxis(product.inputs[1 - side], inner[1 - side][0], -side)
-            return _applied(entries, other, -side % other.ndim)
+    if not any(x.primitive in UPDATES or x.primitive is lax.transpose_p for x in product.inputs):
+        return None
+    letters, result = indexing(product).letters()
+    operands = list(map(_untransposed, product.inputs, letters))
+    for (matrix, own), (x, other) in (operands, operands[::-1]):
+        changes, pair = _writes_on_identity(matrix)
+        inner = [axis for axis, letter in enumerate(own) if letter not in result]
+        if not changes or len(inner) != 1 or inner[0] not in pair or own[row := sum(pair) - inner[0]] in other:
+            continue
+        batch = [axis for axis in range(matrix.ndim) if axis not in pair]
+        entries = [_entries(change, batch, row, inner[0]) for change in changes]
+        count = sum(each[0].shape[-1] for each in entries if each)
+        if all(entries) and count <= _MAX_ENTRIES and _ROWS_FOR_AN_ENTRY * count <= matrix.shape[row]:
+            other = [own[row] if letter == own[inner[0]] else letter for letter in other]
+            return _for_each_example(changes, entries, [own[axis] for axis in batch], own[row], x, other, result)
 
 
-def _sets_on_identity(matrix: Value) -> list[Value]:
-    """The scatters that made the matrix, last one first. Empty if they are not few."""
-    sets: list[Value] = []
-    while len(sets) <= _MAX_ENTRIES and _sets_entries(matrix):
-        sets.append(matrix)
+def _untransposed(x: Value, letters: list[int]) -> tuple[Value, list[int]]:
+    """Returns the array behind any transpositions, and the einsum letters of its axes."""
+    while x.primitive is lax.transpose_p:
+        places, x = indexing(x).places(), x.inputs[0]
+        letters = [letters[places[axis]] for axis in range(x.ndim)]
+    return x, letters
+
+
+def _writes_on_identity(matrix: Value) -> tuple[list[Value], frozenset[int]]:
+    """Returns the writes that made an array from an identity, in order, and the identity's two axes."""
+    changes: list[Value] = []
+    while len(changes) < _MAX_ENTRIES and is_write(matrix):
+        if matrix.primitive is lax.scatter_p and matrix.update_jaxpr is not None:
+            break
+        changes.insert(0, matrix)
         matrix = matrix.inputs[0]
-    count = sum(x.inputs[2].size for x in sets)
-    is_few = 0 < count <= _MAX_ENTRIES and _ROWS_FOR_AN_ENTRY * count <= matrix.shape[0]
-    return sets if is_few and identity_axes(matrix) else []
+    pair = identity_axes(matrix) if changes else None
+    return (changes, pair) if pair else ([], frozenset())
 
 
-def _sets_entries(x: Value) -> bool:
-    is_set = x.primitive is lax.scatter_p and x.update_jaxpr is None and x.mode != lax.GatherScatterMode.CLIP
-    is_plain = is_set and x.ndim == 2 and x.inputs[1].dtype == np.int32 and is_static((*x.shape, *x.inputs[1].shape))
-    return is_plain and x.dimension_numbers[:3] == ((), (0, 1), (0, 1))
+def _entries(change: Value, batch: Sequence[int], row: int, column: int) -> list[Any] | None:
+    """Returns the rows, columns and values that a write changes, each with the batch axes and one that lists them.
+
+    The row of a dropped update is -1. Returns None unless each example of the batch has its own updates.
+    """
+    update, indices = update_of(change), [indexing(change).to(axis) for axis in batch]
+    leading: list[Any] = [index and index.operands[update_place(change)] for index in indices]
+    if None in leading or update.size > _MAX_ENTRIES * np.prod([change.shape[axis] for axis in batch]):
+        return None
+    if change.primitive is lax.dynamic_update_slice_p:
+        clamped = lambda axis: jnp.clip(change.inputs[2 + axis], 0, change.shape[axis] - update.shape[axis])
+        places = [clamped(x).astype(np.int32) + lax.broadcasted_iota(np.int32, update.shape, x) for x in (row, column)]
+    else:
+        (starts, is_inside), found = corners(change), lookup(change)
+        if {row, column} & found.batch.keys():
+            return None
+        spread = lambda x: lax.broadcast_in_dim(x, update.shape, found.positions if jnp.ndim(x) else ())
+        offset = lambda x: lax.broadcasted_iota(np.int32, update.shape, found.spans[x]) if x in found.spans else 0
+        places = [spread(starts.get(axis, 0)).astype(np.int32) + offset(axis) for axis in (row, column)]
+        places[0] = jnp.where(spread(is_inside), places[0], -1)
+    shape = [update.shape[axis] for axis in leading]
+    return [jnp.moveaxis(x, leading, range(len(leading))).reshape(*shape, -1) for x in (*places, update)]
 
 
-def _entries(scatter: Value) -> Iterator[tuple[list[Any], Any]]:
-    """A place that stands in several entries, as `i` does in `[i, i]` and `[i, j]`, is one value where it can be."""
-    _, indices, values = scatter.inputs
-    parts = indices.inputs if indices.primitive is lax.concatenate_p else [indices] * 2
-    sources = [scatter.view(viewed(part.node)[0]) for part in parts]
-    for at in np.ndindex(values.shape):
-        is_known = not at and all(x.ndim == 0 for x in sources)
-        yield sources if is_known else [indices[(*at, 0)], indices[(*at, 1)]], values[at]
+def _for_each_example(
+    changes: Sequence[Value], entries: Any, batch: list[int], row: int, x: Any, letters: list[int], result: list[int]
+) -> Any:
+    """Maps `_multiplied` over the batch. `batch`, `row`, `letters` (of `x`) and `result` are einsum letters."""
+    rest = [letter for letter in letters if letter not in batch]
+    function = lambda entries, x: _multiplied(changes, entries, x, rest.index(row))
+    for at, letter in reversed(list(enumerate(batch))):
+        axis = [each for each in letters if each not in batch[:at]].index(letter) if letter in letters else None
+        function = jax.vmap(function, (0, axis))
+    return function(entries, x).transpose([[*batch, *rest].index(letter) for letter in result])
 
 
-def _applied(entries: Sequence[_Entry], x: Any, axis: int) -> Any:
-    """An entry counts if it is inside, and no later one, which stands before it, has its place."""
-    wide, result = computing_type(x.dtype), x
-    line = lambda place: lax.dynamic_index_in_dim(x, place, axis, False, allow_negative_indices=False).astype(wide)
-    counts = []
-    for at, (row, column, _) in enumerate(entries):
-        is_free = ((row != other.row) | (column != other.column) for other in entries[:at])
-        counts.append(functools.reduce(jnp.logical_and, is_free, (column >= 0) & (column < x.shape[axis])))
-    for row in {id(entry.row): entry.row for entry in entries}.values():
-        total: Any = 0
-        keeps_one: Any = True
-        for entry, is_counted in zip(entries, counts, strict=True):
-            is_here = is_counted & (entry.row == row)
-            total += jnp.where(is_here, entry.value.astype(wide) * line(entry.column), 0)
-            keeps_one &= ~(is_here & (entry.column == row))
-        changed = (total + jnp.where(keeps_one, line(row), 0)).astype(x.dtype)
-        result = result.at[(slice(None),) * axis + (row,)].set(changed, mode="drop", wrap_negative_indices=False)
-    return result
+def _multiplied(changes: Sequence[Value], entries: Sequence[Any], x: Any, axis: int) -> Any:
+    """Multiplies one matrix with `x` along an axis. The writes are redone on the few rows and columns they touch."""
+    rows, columns = (jnp.concatenate([each[part] for each in entries]) for part in (0, 1))
+    columns = jnp.concatenate([columns, rows])  # the second half holds the identity's own ones
+    block = (rows[:, None] == columns).astype(x.dtype)
+    for change, (its_rows, its_columns, values) in zip(changes, entries, strict=True):
+        combine = COMBINERS.get(change.primitive.name, lambda _, new: new)
+        for at in range(len(values)):
+            is_hit = (rows[:, None] == its_rows[at]) & (columns == its_columns[at])
+            block = jnp.where(is_hit, combine(block, values[at]), block)
+    is_repeated = jnp.tril(columns[:, None] == columns, -1).any(1)
+    read = jnp.take(x, columns, axis, mode="clip")
+    changed = jnp.tensordot(jnp.where(is_repeated, 0, block), read, (1, axis), precision="highest")
+    place = (slice(None),) * axis + (rows,)
+    return x.at[place].set(jnp.moveaxis(changed, 0, axis), mode="drop", wrap_negative_indices=False)

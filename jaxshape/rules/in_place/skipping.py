@@ -1,0 +1,187 @@
+"""Skips the work on those parts of an array that are known to be zero.
+
+These rules only slice the operands to their support, and pad the result with zeros. The rules in `rules/demand` then
+carry the slices back, so that the forward pass of a gradient also computes only the rows that matter.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxshape.analysis.parts import bind
+from jaxshape.analysis.sizes import is_static
+from jaxshape.analysis.structure import varying_axes
+from jaxshape.analysis.structure.support import ALL_ZERO, DynamicRange, Support, length_of, share_of, support
+from jaxshape.ir.graph import Node, ancestors
+from jaxshape.ir.index_table import convolution_axes
+from jaxshape.ir.indexing import indexing
+from jaxshape.ir.properties import ELEMENTWISE, named, other_axes
+from jaxshape.rewrite.rule import rule
+from jaxshape.rewrite.values import Value
+from jaxshape.rules.in_place.writes import SPARSE, read, write
+
+_MAX_SHARE = 0.25  # of an array. The slices are copies, which eat up the gain on a larger part
+_MIN_ENTRIES = 4096
+_SCALINGS = named("mul div select_n")
+
+
+def _sparse_block(x: Any) -> Support:
+    """Returns the support of a large array if that is one small block, and otherwise nothing."""
+    block = {axis: at for axis, at in support(x).items() if isinstance(at, range) or not at.rows}
+    is_sparse = block and support(x) is not ALL_ZERO and x.size >= _MIN_ENTRIES and share_of(x, block) <= _MAX_SHARE
+    return block if is_sparse else {}
+
+
+def _starts(like: Value, block: Support, rank: int) -> list[Any]:
+    """Returns the start of each dynamic range of a block, and 0 for the other axes, all in one type."""
+    starts = {axis: like.view(at.start).reshape(()) for axis, at in block.items() if isinstance(at, DynamicRange)}
+    return [jnp.asarray(starts.get(axis, 0), jnp.result_type(*starts.values())) for axis in range(rank)]
+
+
+def take_block(x: Value, block: Support) -> tuple[Any, list[Any]]:
+    """Returns the entries of an array in a block, and the starts of its dynamic ranges if it has any."""
+    starts, part = [], x
+    if sizes := {axis: at.length for axis, at in block.items() if isinstance(at, DynamicRange)}:
+        starts = _starts(x, block, x.ndim)
+        part = read(x, starts, [sizes.get(axis, size) for axis, size in enumerate(x.shape)])
+    if ranges := _ranges(block, part.shape):
+        part = lax.slice(part, *zip(*((at[0], at[-1] + 1, at.step) for at in ranges), strict=True))
+    return part, starts
+
+
+def _ranges(block: Support, shape: Sequence[int]) -> list[range]:
+    """Returns the static range of a block along each axis. The list is empty if they all span the whole axis."""
+    whole = list(map(range, shape))
+    ranges = [at if isinstance(at := block.get(axis), range) else each for axis, each in enumerate(whole)]
+    return ranges if ranges != whole else []
+
+
+def _among_zeros(part: Any, block: Support, like: Value) -> Any:
+    """Returns an array of the shape of `like`, with `part` in a block and zeros elsewhere."""
+    if ranges := _ranges(block, like.shape):
+        pads = [(at[0], size - at[-1] - 1, at.step - 1) for at, size in zip(ranges, like.shape, strict=True)]
+        part = lax.pad(part, np.zeros((), part.dtype), pads)
+    return part if part.shape == like.shape else write(jnp.zeros_like(like), part, _starts(like, block, like.ndim))
+
+
+def _gradient_of(pick: Any) -> Any:
+    return jax.grad(lambda w, x: jnp.sin(pick(jnp.tanh(x @ w))).sum())
+
+
+@rule(
+    lax.dot_general_p,
+    lax.conv_general_dilated_p,
+    lax.reduce_sum_p,
+    family="in_place",
+    gain="estimated",
+    fires=(_gradient_of(lambda y: y[-2:]), "f32[64, 64]", "f32[256, 64]"),
+    skips=(_gradient_of(lambda y: y[2:]), "f32[64, 64]", "f32[256, 64]"),
+)
+def skip_zero_blocks(x: Value) -> Any:
+    """A product, convolution or sum of an array that is zero outside a small block reads that block alone."""
+    known = [_sparse_block(operand) for operand in x.node.inputs]
+    if not any(known) or support(x) is ALL_ZERO or not all(is_static(y.shape) and y.size for y in (x, *x.node.inputs)):
+        return None
+    blocks: list[dict[int, Any]] = [{} for _ in range(len(known) + 1)]  # of the operands, and last of the result
+    for index in indexing(x).indices:
+        found = [block[axis] for block, axis in zip(known, index.operands, strict=True) if axis in block]
+        for block, axis in zip(blocks, (*index.operands, *index.results), strict=True):
+            if found and axis is not None and not index.windows:
+                block[axis] = min(found, key=length_of)
+    padding = _crop_convolution(x.node, known, blocks) if x.primitive is lax.conv_general_dilated_p else {}
+    if padding is None or not any(blocks):
+        return None
+    operands = [take_block(operand, block)[0] for operand, block in zip(x.inputs, blocks, strict=False)]
+    return _among_zeros(bind(x.node, operands, **padding)[0], blocks[-1], x)
+
+
+def _crop_convolution(conv: Node, known: Sequence[Support], blocks: Sequence[dict[int, Any]]) -> dict[str, Any] | None:
+    """Adds the spatial axes to the blocks of the image, the kernel and the result, and returns the new padding.
+
+    In the gradient of a kernel, the sparse array takes the kernel's place. Returns None if the blocks do not meet.
+    """
+    padding, arrays = list(conv.padding), (*conv.inputs, conv)
+    for at, axes in enumerate(zip(*(each.spatial for each in convolution_axes(conv)), strict=True)):
+        index, found = indexing(conv).to(axes[2]), [*known, support(conv)]
+        if not index or not (window := index.windows[0]) or not (axes[0] in known[0] or axes[1] in known[1]):
+            continue
+        image, taps, results = map(_interval, arrays, found, axes)
+        first = window.offset + window.stride * results[0] + window.dilation * taps[0]
+        last = window.offset + window.stride * results[-1] + window.dilation * taps[-1]
+        if not (image := range(max(first, image[0]), min(last, image[-1]) + 1)):
+            return None
+        padding[at] = image[0] - first, last - image[-1]
+        for block, axis, positions in zip(blocks, axes, (image, taps, results), strict=True):
+            block[axis] = positions
+    return {"padding": tuple(padding)}
+
+
+def _interval(array: Node, block: Support, axis: int) -> range:
+    """Returns the positions from the first to the last of a block along one axis."""
+    return range(at[0], at[-1] + 1) if isinstance(at := block.get(axis), range) else range(array.shape[axis])
+
+
+def _computed_factors(x: Node) -> list[Node]:
+    """Returns the dense results of other operations with which a sparse array was combined elementwise."""
+    sparse = ancestors([x], lambda node: node.primitive not in ELEMENTWISE or not support(node))
+    factors = (y for node in sparse if node.primitive in _SCALINGS for y in node.inputs)
+    return [y for y in factors if not support(y) and y.inputs and y.size == x.size and varying_axes(y) >= {*support(x)}]
+
+
+@rule(
+    _SCALINGS | named("add sub"),
+    family="in_place",
+    gain="none",
+    fires=(jax.grad(lambda x: jnp.tanh(x)[-2:].sum()), "f32[256, 64]"),
+    skips=(jax.grad(lambda x: jnp.tanh(x)[2:].sum()), "f32[256, 64]"),
+)
+def pad_after_scaling(x: Value) -> Any:
+    """pad(u) y = pad(u y[rows]), so that only those rows of y are needed.
+
+    It acts on the last of a chain of sparse arrays: the one that is returned, or read as a dense array.
+    """
+    block = _sparse_block(x)
+    if not block or not all(isinstance(at, range) for at in block.values()):
+        return None
+    is_read_whole = lambda user: not (user.has_results or support(user) or user.primitive.name.endswith("slice"))
+    if (len(x.users) < x.uses or any(map(is_read_whole, x.users))) and _computed_factors(x.node):
+        return _among_zeros(take_block(x, block)[0], block, x)
+
+
+def _gradient_of_marked(w: Any, x: Any, labels: Any) -> Any:
+    return _gradient_of(lambda y: (y * jax.nn.one_hot(labels, y.shape[1])).sum(1))(w, x)
+
+
+@rule(
+    lax.dot_general_p,
+    family="in_place",
+    gain="none",
+    fires=(_gradient_of_marked, "f32[64, 64]", "f32[256, 64]", "i32[256]"),
+    skips=(_gradient_of_marked, "f32[64, 4]", "f32[256, 64]", "i32[256]"),
+)
+def scatter_marked_entries(x: Value) -> Any:
+    """A factor such as one_hot(i) f(y) becomes a scatter of one entry for each row, so f(y) is needed only there."""
+    for side, factor in enumerate(x.inputs):
+        for axis, marked in support(factor).items():
+            is_sparse = isinstance(marked, DynamicRange) and marked.rows and factor.shape[axis] >= SPARSE
+            if is_sparse and factor.size >= _MIN_ENTRIES and _computed_factors(factor.node):
+                operands = x.inputs
+                operands[side] = _as_scatter(factor, axis, marked)
+                return bind(x.node, operands)[0]
+
+
+def _as_scatter(x: Value, axis: int, marked: Any) -> Any:
+    """Returns an equal array, made by gathering the marked entry of each row and scattering it into zeros."""
+    own, rows = zip(*sorted(marked.rows), strict=True)
+    starts = x.view(marked.start)
+    starts = lax.slice(starts, [0] * starts.ndim, [size if at in own else 1 for at, size in enumerate(starts.shape)])
+    places = jnp.clip(starts, 0, x.shape[axis] - 1).reshape(*(x.shape[row] for row in rows), 1)
+    whole, batch = other_axes(x.ndim, [axis], rows), tuple(range(len(rows)))
+    numbers = tuple(range(len(rows), len(rows) + len(whole))), (axis,), (axis,), rows, batch
+    sizes = [size if at in whole else 1 for at, size in enumerate(x.shape)]
+    entries = lax.gather(x, places, lax.GatherDimensionNumbers(*numbers), sizes, mode="promise_in_bounds")
+    return lax.scatter_add(jnp.zeros_like(x), places, entries, lax.ScatterDimensionNumbers(*numbers), mode="drop")
