@@ -64,7 +64,8 @@ class CostModel:
     rates: Mapping[str, float]
     is_calibrated: bool
     sizes: Mapping[str, int] = field(default_factory=dict)  # of symbolic sizes; the rest count as large
-    referee: Callable[[Cost, Cost, bool], bool] | None = None  # under `tune`, has the last word on each verdict
+    override: Callable[[Cost, Cost, bool], bool] | None = None  # `tune` sets it to reverse results of `is_clear_gain`
+    product_copies: int = 0  # how many copies of a product's operands the estimates of memory count
 
     def count(self, shape: Iterable[Any]) -> float:
         """The product of some sizes."""
@@ -118,7 +119,7 @@ class CostModel:
 
     def is_clear_gain(self, before: Cost, after: Cost) -> bool:
         verdict = self._is_clear_gain(before, after)
-        return self.referee(before, after, verdict) if self.referee else verdict
+        return self.override(before, after, verdict) if self.override else verdict
 
     def _is_clear_gain(self, before: Cost, after: Cost) -> bool:
         if not self.is_calibrated and not (after.flops < before.flops and after.bytes < before.bytes):

@@ -9,6 +9,7 @@ from jaxshape.compat.loops import called, scan_layout, scan_layout_params, split
 from jaxshape.ir.builder import Builder, body_graph
 from jaxshape.ir.export import interpret, to_jaxpr
 from jaxshape.ir.graph import Graph, Node, ancestors
+from jaxshape.memory.rounding import compared_with_themselves, rounded_sources
 from jaxshape.rewrite.context import Context
 from jaxshape.rewrite.editor import Editor
 
@@ -37,16 +38,17 @@ def sink_invariants(graph: Graph, large: int, context: Context) -> tuple[Graph, 
     Returns the graph and the values that moved.
     """
     editor, moved = Editor(graph, context), []
-    is_movable = lambda x: (
-        not x.has_results and nbytes(x) >= large and x not in graph.outputs and bool(divisible_indices(x))
-    )
-    for node in graph.nodes:
-        places = [place for place in _invariants(node) if is_movable(node.inputs[place])]
-        if not places or node.effects:
+    compared = compared_with_themselves(graph.nodes, graph.outputs)
+    is_movable = lambda x: not x.has_results and x not in graph.outputs and bool(divisible_indices(x))
+    # What is compared with a moved value, such as its maximum, moves along so that both round alike.
+    stays = lambda x: not is_movable(x) or (nbytes(x) < large and compared.isdisjoint(rounded_sources(x)))
+    for at, node in enumerate(graph.nodes):
+        values = [x for place in _invariants(node) if nbytes(x := node.inputs[place]) >= large and is_movable(x)]
+        work = [] if node.effects else ancestors(values, stays)
+        if not work or not compared_with_themselves(graph.nodes[at:], graph.outputs).isdisjoint(work):
             editor.copy(node)
             continue
-        moved += [node.inputs[place] for place in places]
-        work = ancestors((node.inputs[place] for place in places), lambda x: not is_movable(x))
+        moved += values
         inputs, params = _with_work(node, work)
         new = [editor.new(operand) for operand in inputs]
         editor.assign(node, editor.builder.apply(node.primitive, new, params, node.origin))

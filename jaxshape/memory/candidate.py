@@ -30,7 +30,7 @@ class Candidate:
 
     @functools.cached_property
     def footprint(self) -> Footprint:
-        return footprint(self.graph, self.owned)
+        return footprint(self.graph, self.owned, self.model.product_copies)
 
     @property
     def peak(self) -> int:

@@ -3,6 +3,8 @@
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
+from jax import lax
+
 from jaxshape.analysis.cached import analysis
 from jaxshape.analysis.nbytes import nbytes
 from jaxshape.backends.cost import FUSED, REPEATED
@@ -22,20 +24,21 @@ class Footprint:
 
     peak: int
     around: dict[Node, int]  # what is alive while each operation runs, without its own scratch
+    inside: dict[Node, int]  # what each operation needs beside its operands and results
     summit: Node | None  # the operation at the peak
     alive: tuple[Node, ...]  # the values at the peak
 
     @property
     def outer_peak(self) -> int:
         """The peak if loops and branches needed nothing inside."""
-        return max((held + (0 if has_bodies(node) else scratch(node)) for node, held in self.around.items()), default=0)
+        return max((held + (0 if has_bodies(x) else self.inside[x]) for x, held in self.around.items()), default=0)
 
 
 def has_bodies(node: Node) -> bool:
     return any(True for _ in bodies(node.operation[1]))
 
 
-def footprint(graph: Graph, owned: Collection[Node] = ()) -> Footprint:
+def footprint(graph: Graph, owned: Collection[Node] = (), product_copies: int = 0) -> Footprint:
     """`owned` are the inputs that count, and that the graph may overwrite: the carry of a loop."""
     reads = _buffers_read(graph, owned)
     last_read = {buffer: node for node, buffers in reads.items() for buffer in buffers}
@@ -45,6 +48,7 @@ def footprint(graph: Graph, owned: Collection[Node] = ()) -> Footprint:
     alive = dict.fromkeys(owned)
     held = peak = sum(map(nbytes, alive))
     around: dict[Node, int] = {}
+    inside = {x: scratch(x) + product_copies * _product_operands(x) for x in reads if x is not None}
     summit, at_summit = None, tuple(alive)
     for node, buffers in reads.items():
         assert node is not None
@@ -52,12 +56,12 @@ def footprint(graph: Graph, owned: Collection[Node] = ()) -> Footprint:
         made = list(graph.users[node]) if node.has_results else [node]
         alive.update(dict.fromkeys(made))
         around[node] = held + nbytes(node) - _overwritten(node, dying)
-        if around[node] + scratch(node) > peak:
-            peak, summit, at_summit = around[node] + scratch(node), node, tuple(alive)
+        if around[node] + inside[node] > peak:
+            peak, summit, at_summit = around[node] + inside[node], node, tuple(alive)
         held += sum(map(nbytes, made)) - sum(map(nbytes, dying))
         for buffer in dying:
             del alive[buffer]
-    return Footprint(peak, around, summit, at_summit)
+    return Footprint(peak, around, inside, summit, at_summit)
 
 
 def _buffers_read(graph: Graph, owned: Collection[Node]) -> dict[Node | None, dict[Node, None]]:
@@ -66,10 +70,11 @@ def _buffers_read(graph: Graph, owned: Collection[Node]) -> dict[Node | None, di
     reads: dict[Node | None, dict[Node, None]] = {}
     for node in graph.nodes:
         if node.primitive is result_p:
-            behind[node] = {node: None}
+            is_same_buffer = node.producer.primitive is lax.optimization_barrier_p
+            behind[node] = behind[node.producer.inputs[node.index]] if is_same_buffer else {node: None}
             continue
         buffers = {buffer: None for operand in node.inputs for buffer in behind[operand]}
-        if node.primitive is constant_p or _is_fused(graph, node, len(buffers)):
+        if node.primitive in (constant_p, lax.optimization_barrier_p) or _is_fused(graph, node, len(buffers)):
             behind[node] = buffers
         else:
             behind[node], reads[node] = {node: None}, buffers
@@ -125,6 +130,15 @@ def scratch(node: Node) -> int:
     if primitive.name in ("random_bits", "threefry2x32"):
         return _THREEFRY_WORDS * 4 * (nbytes(node) // node.avals[0].dtype.itemsize)
     return max((max(inside.peak - counted, 0) for inside, counted in _bodies(node)), default=0)
+
+
+@analysis
+def _product_operands(node: Node) -> int:
+    """Returns the bytes of a product's operands, or the most that any product in the node's bodies has."""
+    if node.primitive is lax.dot_general_p:
+        return sum(map(nbytes, node.inputs))
+    inner = (x for body in bodies(node.operation[1]) for x in body_graph(body).nodes)
+    return max(map(_product_operands, inner), default=0)
 
 
 def alive_at_peak(graph: Graph) -> list[Node]:

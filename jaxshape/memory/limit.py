@@ -1,5 +1,6 @@
 """Holds a program to `memory_limit`, or refuses it. The estimate guides the search, and XLA has the last word."""
 
+import copy
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -26,6 +27,7 @@ from jaxshape.stepwise.steps import split
 from jaxshape.system.units import format_bytes
 
 _ATTEMPTS = 4  # searches, each with a budget that is corrected by what XLA made of the last
+_PRODUCT_COPIES = 2  # of its operands, that a product may take: one transposed and one packed
 _HEADROOM = 0.9  # the share of the limit that a search aims for
 _ALWAYS_STORED = named("dot_general conv_general_dilated")  # one that exceeds the limit spares a compile
 _ROOMY = 8  # a program is not compiled to be checked if all its values fit this many times
@@ -59,10 +61,22 @@ def enforce(forms: Sequence[Outcome]) -> Outcome:
 
 
 def _attempts(start: Candidate, limit: int, spread: float, context: Context) -> Iterator[tuple[int, Candidate]]:
-    """Those that fit, with their peaks. The last may not: it is the smallest, and does not depend on the limit.
+    """Yields forms that fit, with their peaks, and at last the smallest form, which may not fit.
 
     Estimates are of all devices together, which hold `spread` times as much as one.
     """
+    yield from _fitting(start, limit, spread, context)
+    smallest = _search(start, 0, context)
+    if (least := _peak(smallest, to_jaxpr(smallest.graph), context)) <= limit:
+        # The smallest form is very slow. The searches may have missed only what products take beside their results.
+        cautious = copy.copy(context)
+        cautious.model = replace(context.model, product_copies=_PRODUCT_COPIES)
+        yield from _fitting(replace(start, model=cautious.model), limit, spread, cautious)
+    yield least, smallest
+
+
+def _fitting(start: Candidate, limit: int, spread: float, context: Context) -> Iterator[tuple[int, Candidate]]:
+    """Searches with ever smaller budgets, and yields each form that XLA keeps within the limit, with its peak."""
     budget = int(limit * spread * _HEADROOM)
     for _ in range(_ATTEMPTS if sum(map(nbytes, set(start.graph.outputs))) <= limit * spread else 0):
         candidate = _search(start, budget, context)
@@ -74,8 +88,6 @@ def _attempts(start: Candidate, limit: int, spread: float, context: Context) -> 
         if candidate.peak > budget:
             break
         budget = int(candidate.peak * min(limit / peak, _HEADROOM))
-    smallest = _search(start, 0, context)
-    yield _peak(smallest, to_jaxpr(smallest.graph), context), smallest
 
 
 def _search(start: Candidate, budget: int, context: Context) -> Candidate:

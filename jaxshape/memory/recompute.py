@@ -18,6 +18,7 @@ from jaxshape import compat
 from jaxshape.analysis.nbytes import nbytes
 from jaxshape.ir.graph import Graph, Node, ancestors, constant_p
 from jaxshape.memory.candidate import Candidate, Note
+from jaxshape.memory.rounding import compared_with_themselves, rounded_sources
 from jaxshape.rewrite.context import Context
 from jaxshape.rewrite.editor import Editor
 
@@ -74,6 +75,10 @@ class _Recomputation:
         for node in graph.nodes[:turn]:
             kept.update(x for x in node.inputs if segments.get(x) != segments.get(node) and not x.has_results)
         self.dropped = {x for x in segments if x not in kept and _is_worth_dropping(x) and _can_repeat(x.producer)}
+        # A value that is compared with itself stays if a part of it does, such as its maximum.
+        staying = {source for x in graph.nodes[:turn] if x not in self.dropped for source in rounded_sources(x)}
+        staying &= compared_with_themselves(graph.nodes, graph.outputs)
+        self.dropped = {x for x in self.dropped if x.producer not in staying}
         self.editor = Editor(graph, context)
         self.notes: list[Note] = []
         self._again: dict[Node, Node] = {}

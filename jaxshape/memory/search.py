@@ -11,7 +11,7 @@ from jaxshape.ir.properties import BODIES
 from jaxshape.memory.bodies import open_calls, sink_invariants
 from jaxshape.memory.candidate import Candidate, Note, best_of
 from jaxshape.memory.chunking.chunk import chunk, thresholds
-from jaxshape.memory.footprint import body_inputs, scratch
+from jaxshape.memory.footprint import body_inputs
 from jaxshape.memory.recompute import recomputed
 from jaxshape.rewrite.context import Context
 from jaxshape.rewrite.editor import Editor
@@ -86,6 +86,6 @@ def _fit_bodies(candidate: Candidate, budget: int, context: Context, depth: int)
 
     for node in candidate.graph.nodes:
         editor.copy(node)
-        if node.primitive.name in BODIES and around[node] + scratch(node) > budget:
+        if node.primitive.name in BODIES and around[node] + candidate.footprint.inside[node] > budget:
             editor.change_bodies(node, functools.partial(fitted, node))
     return candidate.then(editor.finish(), *notes) if notes else candidate

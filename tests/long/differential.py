@@ -114,12 +114,12 @@ class Case:
 def _taking_close_calls(trial):
     """Takes rewrites that the cost model narrowly declines: as `tune` may, but at random."""
 
-    def referee(before, after, verdict):
+    def override(before, after, verdict):
         is_chosen = zlib.crc32(repr((trial.seed, before, after)).encode()) % 4 > 0
         return verdict or (is_chosen and before != after and after.seconds <= 4 * before.seconds)
 
-    refereed = lambda platform: replace(model_for(platform), referee=referee)
-    return mock.patch("jaxshape.rewrite.context.model_for", refereed)
+    overridden = lambda platform: replace(model_for(platform), override=override)
+    return mock.patch("jaxshape.rewrite.context.model_for", overridden)
 
 
 @contextlib.contextmanager

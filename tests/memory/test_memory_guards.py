@@ -6,6 +6,7 @@ import pytest
 from guards import Case, near_misses
 from jax import lax
 
+from jaxshape.backends.cost import model_for
 from jaxshape.ir.builder import from_jaxpr
 from jaxshape.ir.graph import Node
 from jaxshape.memory import limit, recompute, tiling
@@ -150,7 +151,7 @@ def test_only_a_program_near_its_limit_is_compiled_to_be_sure():
 
 @pytest.mark.parametrize("function", [lambda x, y: x, lambda x, y: x @ y.T])
 def test_nothing_is_recomputed_if_nothing_waits(function):
-    assert not list(recompute.recomputed(Candidate(_graph(function), (), None), None))
+    assert not list(recompute.recomputed(Candidate(_graph(function), (), model_for("cpu")), None))
 
 
 def test_recomputation_waits_only_for_computed_floats():

@@ -45,10 +45,13 @@ def chunk(graph: Graph, owned: Collection[Node], large: int, budget: int, contex
 
 
 def _rows(sizings: Sequence[Sizing], room: int) -> dict[Loop, int]:
-    """A scan is replayed from the checkpoints of its first run, so loops over time share their rows."""
+    """Returns the rows in a trip of each loop.
+
+    Loops that replay one scan from its checkpoints get the same number, and so do loops that must round alike.
+    """
     groups: dict[Loop | int, list[Sizing]] = defaultdict(list)
     for sizing in sizings:
-        groups[sizing.loop.extent if sizing.loop.scans else sizing.loop].append(sizing)
+        groups[sizing.loop.extent if sizing.loop.scans or sizing.loop.shared else sizing.loop].append(sizing)
     rows = {key: best_rows(group, room) for key, group in groups.items()}
     return {sizing.loop: rows[key] for key, group in groups.items() for sizing in group}
 

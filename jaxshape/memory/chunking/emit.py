@@ -112,6 +112,9 @@ class _Runner:
             elif index.reduction:
                 states[step] = folds.step(node, index, states[step], operands, part)
                 continue
+            elif node in self.loop.shared:  # barriers keep it from being cut again, or fused with its neighbours
+                alone = on_part(node, index, list(map(lax.optimization_barrier, operands)), part)
+                results = dict(enumerate(map(lax.optimization_barrier, alone)))
             else:
                 results = dict(enumerate(on_part(node, index, operands, part)))
             for value in values_of(self.editor.graph, node):

@@ -7,6 +7,7 @@ wait for a whole result gets a later loop, which computes the virtual values aga
 """
 
 import heapq
+from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from math import gcd
@@ -21,9 +22,11 @@ from jaxshape.ir.graph import Graph, Node, ancestors, result_p
 from jaxshape.ir.indexing import Index
 from jaxshape.ir.properties import named
 from jaxshape.memory.chunking import folds
+from jaxshape.memory.rounding import compared_with_themselves, rounds_by_shape
 
 _MAX_REPEATS = 2  # times the operations of the graph that its loops may hold in all, beyond the first `_FEW`
 _FEW = 1500
+_ATTEMPTS = 3  # schedules, each without the cuts that the last one could not keep to
 _REARRANGING = named("transpose reshape squeeze")
 
 
@@ -48,6 +51,7 @@ class Loop:
     stored: dict[Node, Step] = field(default_factory=dict)  # the values that it can leave behind
     replayed: set[Node] = field(default_factory=set)  # scans that an earlier loop has run
     repeated: list[Node] = field(default_factory=list)  # operations that a later loop has to run again
+    shared: set[Node] = field(default_factory=set)  # operations that another loop runs too, and must round alike
 
     def reads(self) -> Iterable[Cut]:
         """The stored values that it reads, each with the axis along which it cuts them."""
@@ -81,18 +85,39 @@ def schedule(graph: Graph, large: int, reorder: bool, waste: Callable[[Loop], fl
     `reorder` allows floating-point sums across parts. `waste` ranks the loops that could serve one sink.
     Returns None if there is no loop, or if the loops would repeat too much.
     """
-    planner = _Planner(graph, large, reorder, waste)
-    for node in graph.nodes:
-        if node.primitive is not result_p:
-            planner.run(node)
-        if planner.steps > _FEW + _MAX_REPEATS * len(graph.nodes):
-            return None
-    return planner.items if planner.steps else None
+    compared = compared_with_themselves(graph.nodes, graph.outputs)
+    is_stored = lambda x: x not in compared and nbytes(x) < large
+    cut_alike = set(filter(rounds_by_shape, ancestors(compared, is_stored)))
+    banned: set[Step] = set()
+    for _ in range(_ATTEMPTS):
+        planner = _Planner(graph, large, reorder, waste, cut_alike, banned)
+        for node in graph.nodes:
+            if node.primitive is not result_p:
+                planner.run(node)
+            if planner.steps > _FEW + _MAX_REPEATS * len(graph.nodes):
+                return None
+        if not (also_whole := {Step(node, index) for node, (index, _) in planner.cuts.items() if node in planner.items}):
+            loops = [item for item in planner.items if isinstance(item, Loop)]
+            runs = Counter(node for loop in loops for node, _ in loop.steps if node in cut_alike)
+            for loop in loops:
+                loop.shared.update(node for node, _ in loop.steps if runs[node] > 1)
+            return planner.items if loops else None
+        banned |= also_whole
+    return None
 
 
 class _Planner:
-    def __init__(self, graph: Graph, large: int, reorder: bool, waste: Callable[[Loop], float]) -> None:
-        self.graph, self.reorder, self.waste = graph, reorder, waste
+    def __init__(
+        self,
+        graph: Graph,
+        large: int,
+        reorder: bool,
+        waste: Callable[[Loop], float],
+        cut_alike: set[Node],  # operations that every loop must cut in the same way, so that they round alike
+        banned: set[Step],
+    ) -> None:
+        self.graph, self.reorder, self.waste, self.cut_alike, self.banned = graph, reorder, waste, cut_alike, banned
+        self.cuts: dict[Node, tuple[Index, int]] = {}  # of those in `cut_alike` that a loop has run, with its extent
         self.position = {node: index for index, node in enumerate(graph.nodes)}
         self.items: list[Node | Loop] = []
         self.steps = 0
@@ -154,6 +179,7 @@ class _Planner:
         self.stored.update(loop.stored)
         self.virtual.difference_update(loop.stored)
         self.looped.update(node for node, _ in loop.steps)
+        self.cuts.update({node: (index, loop.extent) for node, index in loop.steps if node in self.cut_alike})
         self.checkpointed.update(loop.scans)
         self.waiting.clear()
 
@@ -197,6 +223,8 @@ class _Planner:
             steps.update(dict.fromkeys(needs))
         if any(index.reduction == "scan" and node.length != rows for node, index in steps):
             return False  # its checkpoints must fall on the same steps in every loop
+        if not self._rounds_alike(loop, steps, rows):
+            return False
         loop.extent, loop.reverse = rows, reverse
         for step in steps:
             loop.steps.append(step)
@@ -209,11 +237,17 @@ class _Planner:
                     loop.stored.setdefault(value, step)
         return True
 
+    def _rounds_alike(self, loop: Loop, steps: Iterable[Step], rows: int) -> bool:
+        """Whether these new steps cut each operation of `cut_alike` as this loop and all earlier ones do."""
+        new = [step for step in steps if step.node in self.cut_alike]
+        cuts = self.cuts | {node: (index, rows) for node, index in loop.steps} if new else {}
+        return all(cuts.setdefault(node, (index, rows)) == (index, rows) for node, index in new)
+
     def _is_replay(self, step: Step) -> bool:
         return step.index.reduction == "scan" and step.node in self.checkpointed
 
     def _needs(self, loop: Loop, step: Step) -> list[Step] | None:
-        if not self.reorder and folds.reorders(*step):
+        if step in self.banned or (not self.reorder and folds.reorders(*step)):
             return None
         needs = []
         for operand, axis in step.reads:

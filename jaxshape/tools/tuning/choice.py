@@ -33,7 +33,7 @@ class Choice:
     def impose(self, context: Context) -> None:
         """Makes a rewriting that has not begun follow this choice."""
         context.options = replace(context.options, disable=context.options.disable | self.without)
-        context.model = replace(context.model, referee=Referee(self, context))
+        context.model = replace(context.model, override=CloseCalls(self, context))
         if self != Choice():
             nowhere = Origin.unknown()
             context.declined["tune", nowhere] = Declined("tune", nowhere, f"timing found this faster: {self}")
@@ -51,8 +51,8 @@ class Choice:
         raise ValueError("it holds no choice")
 
 
-class Referee:
-    """Watches the cost model's verdicts in one rewriting: notes the close ones, and reverses those of a choice."""
+class CloseCalls:
+    """Records the cost model's close decisions in one rewriting, and reverses those that a `Choice` lists."""
 
     def __init__(self, choice: Choice, context: Context) -> None:
         self.stakes: Counter[str] = Counter()  # of each close call, in nanoseconds

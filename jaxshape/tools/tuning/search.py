@@ -11,7 +11,7 @@ from jaxshape.rewrite.outcome import Outcome
 from jaxshape.system.units import format_seconds
 from jaxshape.tools.measure.timing import time_in_turns
 from jaxshape.tools.tuning import dry_run
-from jaxshape.tools.tuning.choice import Choice, Referee
+from jaxshape.tools.tuning.choice import Choice, CloseCalls
 from jaxshape.tools.tuning.fingerprint import fingerprint
 
 MAX_CHANGES = 8
@@ -56,8 +56,8 @@ def _changes(context: Context) -> list[Choice]:
     stakes: Counter[Choice] = Counter()
     for rewrite in context.gains:
         stakes[Choice(without=frozenset([rewrite.rule]))] += round(1e9 * rewrite.after.seconds)
-    if isinstance(referee := context.model.referee, Referee):
-        stakes.update({Choice(overruled=frozenset([call])): stake for call, stake in referee.stakes.items()})
+    if isinstance(calls := context.model.override, CloseCalls):
+        stakes.update({Choice(overruled=frozenset([call])): stake for call, stake in calls.stakes.items()})
     return [change for change, _ in stakes.most_common(MAX_CHANGES)]
 
 
