@@ -29,10 +29,13 @@ def _is_divisible(node: Node) -> bool:
     return node.is_pure and all(is_array(x) and is_static(x.shape) for x in _avals(node))
 
 
-def index_along(value: Node, axis: int) -> Index | None:
-    """The divisible index of the producer of `value` that runs along one of its axes."""
-    place = result_place(value)
-    return next((index for index in divisible_indices(value.producer) if index.results[place] == axis), None)
+def index_along(value: Node, axis: int, windowed: bool = False) -> Index | None:
+    """Returns the divisible index that runs along an axis of a value. With `windowed`, one with windows counts too."""
+    node, place = value.producer, result_place(value)
+    found = next((index for index in divisible_indices(node) if index.results[place] == axis), None)
+    if not found and windowed and (index := indexing(node).to(axis, place)) and index.windows and _is_divisible(node):
+        return index
+    return found
 
 
 def result_place(value: Node) -> int:

@@ -2,10 +2,10 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -16,30 +16,31 @@ from jax.extend.random import threefry2x32_p
 from jaxshape import compat
 from jaxshape.analysis.axes import index_along, indices_of_bodies, result_place
 from jaxshape.analysis.axes_in_bodies import Cut, inside, wiring
-from jaxshape.analysis.offsets import read_at_offset
+from jaxshape.analysis.sizes import is_static
 from jaxshape.compat.loops import run_scan, split_while_inputs
 from jaxshape.ir import export
 from jaxshape.ir.graph import Graph, Node
 from jaxshape.ir.index_table import lookup
-from jaxshape.ir.indexing import TABLE, Index
+from jaxshape.ir.indexing import TABLE, Index, indexing
+from jaxshape.ir.properties import named
 
+SLICES = named("slice dynamic_slice split")
 _CONTROL_FLOW = ("scan", "while", "cond")
 
 
 @dataclass(frozen=True)
 class Part:
-    """`count` of the `extent` rows into which an axis divides. On a longer axis, a row is several elements.
-
-    `rows` is the first of consecutive rows, or a vector that lists each. All must be in bounds.
-    """
+    """`count` of the `extent` rows into which an axis divides. On a longer axis, a row is several elements."""
 
     extent: int
     count: int
-    rows: Any
+    rows: Any  # the first row, or a vector that lists each. All must be in bounds
+    stride: int = 1  # from one row to the next, unless they are listed
+    repeats: int = 1  # the axis consists of this many blocks of `extent` rows, and each gives the same rows
 
     @property
     def is_range(self) -> bool:
-        return jnp.ndim(self.rows) == 0
+        return jnp.ndim(self.rows) == 0 and self.stride == self.repeats == 1
 
     def size(self, length: int) -> int:
         """How many elements of an axis of `length` the part has."""
@@ -52,18 +53,24 @@ class Part:
     def positions(self, length: int) -> Array:
         if self.is_range:
             return self.start(length) + lax.iota(np.int32, self.size(length))
-        return (self.start(length)[:, None] + lax.iota(np.int32, length // self.extent)[None]).ravel()
+        return self.rows if jnp.ndim(self.rows) and length == self.extent else self.take(lax.iota(np.int32, length), 0)
 
     def take(self, x: Array, axis: int) -> Array:
         length = x.shape[axis]
-        if not self.is_range:
-            return x.at[(slice(None),) * axis + (self.positions(length),)].get(
-                mode="promise_in_bounds", wrap_negative_indices=False
-            )
-        start, size = self.start(length), self.size(length)
-        if isinstance(start, int):
-            return lax.slice_in_dim(x, start, start + size, axis=axis)
-        return lax.dynamic_slice_in_dim(x, start, size, axis, allow_negative_indices=False)
+        if length != self.extent and not self.is_range:
+            width = length // (self.repeats * self.extent)
+            blocks = x.reshape(*x.shape[:axis], self.repeats, self.extent, width, *x.shape[axis + 1 :])
+            return replace(self, repeats=1).take(blocks, axis + 1).reshape(_with(x.shape, {axis: self.size(length)}))
+        if jnp.ndim(self.rows):
+            return x.at[(slice(None),) * axis + (self.rows,)].get(mode="promise_in_bounds", wrap_negative_indices=False)
+        start, span = self.start(length), (self.size(length) - 1) * self.stride + 1
+        if not isinstance(start, int):
+            x, start = lax.dynamic_slice_in_dim(x, start, span, axis, allow_negative_indices=False), 0
+        return (
+            x
+            if span == x.shape[axis] == self.size(length)
+            else lax.slice_in_dim(x, start, start + span, self.stride, axis)
+        )
 
     def put(self, x: Array, update: Array, axis: int) -> Array:
         """`x` with this range replaced."""
@@ -92,26 +99,64 @@ def on_part(node: Node, index: Index, operands: Sequence[Any], part: Part) -> li
     size = part.size(length)
     if name == "iota" and axis == node.dimension:
         counted = part.positions(length).astype(node.dtype)
-        return [lax.broadcast_in_dim(counted, _with(node.shape, axis, size), (axis,))]
+        return [lax.broadcast_in_dim(counted, _with(node.shape, {axis: size}), (axis,))]
     if name == "random_bits" and index.operands == (None,):
         return [compat.retyped(_random_bits(node, operands[0], axis, part), node.avals[0])]  # as in a `shard_map`
     if name.startswith("scatter") and index.operands[1:] == (None, None):
         return _scatter_into_rows(node, operands, axis, part)
-    if name in ("slice", "dynamic_slice") and index.operands[0] is None:
-        return [read_at_offset(node, operands, axis, part.start(length), size)]
-    if name == "slice":
-        return bind(node, operands, limit_indices=_with(node.limit_indices, axis, size))
+    if node.primitive in SLICES and index.operands[0] is None:
+        return [_read_at_offset(node, operands, axis, part.start(length), size)]
     if name == "gather" and index.operands[1] is None:
-        return bind(node, operands, slice_sizes=_with(node.slice_sizes, index.operands[0], size))
+        return bind(node, operands, slice_sizes=_with(node.slice_sizes, {index.operands[0]: size}))
     if name == "gather" and not part.is_range:
         return bind(node, operands, indices_are_sorted=False, unique_indices=False)
-    if key := TABLE[node.primitive].shape_param:
-        return bind(node, operands, **{key: _with(node.params[key], axis, size)})
-    return bind(node, operands)
+    return bind(node, operands, **resized(node, {axis: size}))
 
 
-def _with(shape: Sequence[int], axis: int | None, size: int) -> tuple[int, ...]:
-    return tuple(size if i == axis else old for i, old in enumerate(shape))
+def resized(node: Node, sizes: Mapping[int, int]) -> dict[str, Any]:
+    """Returns the parameters that change if some parallel axes of the result get these sizes."""
+    key = TABLE[node.primitive].shape_param
+    return {key: _with(node.params[key], sizes)} if key else {}
+
+
+def _with(shape: Sequence[int], sizes: Mapping[Any, int]) -> tuple[int, ...]:
+    return tuple(sizes.get(axis, old) for axis, old in enumerate(shape))
+
+
+def offset_indices(node: Node) -> list[Index]:
+    """Returns an index for each axis that a slice shortens. A part along it is read from the whole operand."""
+    if node.primitive not in SLICES or node.has_results or not is_static(node.shape + node.inputs[0].shape):
+        return []
+    shortened = (axis for axis, size in enumerate(node.shape) if 1 < size < node.inputs[0].shape[axis])
+    return [Index((None,) * len(node.inputs), (axis,)) for axis in shortened]
+
+
+def _read_at_offset(node: Node, operands: Sequence[Any], axis: int, first: Any, count: int) -> Array:
+    """Returns `count` positions of a slice along `axis`, from its position `first` on."""
+    (whole, *starts), index = operands, cast(Any, indexing(node).to(axis))
+    (stride, offset, *_), length = index.windows[0], whole.shape[axis]
+    offset = nearest_start(starts[axis], length - node.shape[axis]) if starts else int(offset)
+    rows = Part(length, count, offset + first * int(stride), int(stride)).take(whole, axis)
+    return slice_other_axes(node, axis, [rows, *starts])
+
+
+def slice_other_axes(node: Node, axis: int, operands: Sequence[Any]) -> Array:
+    """Returns the result of one of the `SLICES`, given an operand that is already cut along `axis`."""
+    x, *starts = operands
+    if node.has_results or x.shape == (shape := _with(node.shape, {axis: x.shape[axis]})):
+        return x
+    if starts:  # XLA merges two dynamic slices without clamping each
+        corner = [nearest_start(start, room - size) for start, room, size in zip(starts, x.shape, shape, strict=True)]
+        return lax.dynamic_slice(x, corner, shape, allow_negative_indices=False)
+    bounds = node.start_indices, node.limit_indices, node.strides or (1,) * x.ndim
+    return lax.slice(x, *(_with(old, {axis: new}) for old, new in zip(bounds, (0, shape[axis], 1), strict=True)))
+
+
+def nearest_start(start: Any, last: Any) -> Any:
+    """Returns a start clamped to `0..last`, in a type that can hold the sum of two starts."""
+    if isinstance(start, int):
+        return min(max(start, 0), last)
+    return jnp.clip(start.astype(int) if start.dtype.itemsize < 4 else start, 0, last).astype(int)
 
 
 def shifted(indices: Array, indexed: Sequence[int], axis: int, start: Any) -> Array:
@@ -169,7 +214,7 @@ def _interpret_cuts(graph: Graph, cuts: set[Cut], values: dict[Cut, Any], part: 
 def _random_bits(node: Node, keys: Array, axis: int, part: Part) -> Array:
     """Hashes the same 64-bit position that the whole draw gives to each element."""
     (whole,) = node.avals
-    shape = _with(whole.shape, axis, part.size(whole.shape[axis]))
+    shape = _with(whole.shape, {axis: part.size(whole.shape[axis])})
     high = low = jnp.zeros(shape, np.uint32)
     for i in range(keys.ndim, whole.ndim):
         index = part.positions(whole.shape[i]) if i == axis else lax.iota(np.int32, shape[i])

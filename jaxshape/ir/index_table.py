@@ -143,6 +143,13 @@ def _concatenate(node: Node) -> Iterator[Index]:
     yield Index((axis,) * len(node.inputs), (axis,), windows=tuple(Window(offset=-start) for start in starts))
 
 
+def _split(node: Node) -> Iterator[Index]:
+    yield from _beside_its_axis(node)
+    for place, start in enumerate(itertools.accumulate(node.sizes[:-1], initial=0)):
+        results = tuple(node.axis if at == place else None for at in range(len(node.sizes)))
+        yield Index((node.axis,), results, windows=(Window(offset=start),))
+
+
 def _reversal(node: Node) -> Iterator[Index]:
     windows = (Window(-1, size - 1) if axis in node.dimensions else Window() for axis, size in enumerate(node.shape))
     return _through_windows(node, windows)
@@ -173,9 +180,9 @@ declare(lax.squeeze_p, _reshape, linear=FIRST)
 declare(named("stack"), _stack, linear=_all)
 declare(named("unstack"), _unstack, linear=FIRST)
 declare(lax.concatenate_p, _concatenate, linear=_all)
-declare(named("split"), _beside_its_axis, linear=FIRST)
+declare(named("split"), _split, linear=FIRST)
 declare(lax.rev_p, _reversal, linear=FIRST)
-declare(lax.slice_p, _slice, linear=FIRST)
+declare(lax.slice_p, _slice, linear=FIRST, shape_param="limit_indices")
 declare(lax.dynamic_slice_p, _dynamic_slice, linear=FIRST, shape_param="slice_sizes")
 declare(lax.pad_p, _pad, linear=_all)
 declare(named("tile"), _unchanged_axes, linear=FIRST)
@@ -317,6 +324,20 @@ def _convolution(node: Node) -> Iterator[Index]:
             size = node.inputs[1].shape[taps]
             window = Window(node.window_strides[at], -node.padding[at][0], size, node.rhs_dilation[at])
             yield Index((source, None), (to,), windows=(window, None))
+
+
+def without_padding(node: Node, axis: int, first: int, last: int) -> tuple[dict[str, Any], int]:
+    """Returns parameters with which a convolution skips up to so many first and last results, by padding less.
+
+    The second result says how many of the first it skips. Other operations stay as they are.
+    """
+    if node.primitive is not lax.conv_general_dilated_p:
+        return {}, 0
+    at, padding = convolution_axes(node)[2].spatial.index(axis), list(node.padding)
+    (low, high), stride = padding[at], node.window_strides[at]
+    first, last = min(first, max(low, 0) // stride), min(last, max(high, 0) // stride)
+    padding[at] = low - first * stride, high - last * stride
+    return {"padding": tuple(padding)}, first
 
 
 declare(REDUCTIONS, _reduce)

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
-from support import assert_same_results, draw, equations, fired, report
+from support import assert_close, assert_same_results, draw, equations, fired, report
 
 import jaxshape
 
@@ -85,3 +85,56 @@ def test_two_gathers_that_keep_equal_shares_do_not_swap_forever():
     fun = jax.grad(lambda u, i, j: jnp.sqrt(jnp.square(u[:, None] - u).sum(-1) + 1)[i, j].sum())
     args = *draw("f32[256, 8]"), np.arange(64, dtype=np.int32) * 3, np.arange(64, dtype=np.int32) % 7
     assert_same_results(fun, *args)
+
+
+def _convolved(y, padding, stride=1, dilation=1):
+    taps = jnp.cos(jnp.arange(48 * 3.0)).reshape(48, 1, 3)
+    numbers = "NHC", "OIH", "NHC"
+    return lax.conv_general_dilated(y[None], taps, [stride], [padding], None, [dilation], numbers, 48)[0]
+
+
+WINDOWED = {
+    "reversed": lambda y: y[::-1, ::-1],
+    "strided": lambda y: y[5:250:2, 1:],
+    "padded": lambda y: lax.pad(y, 7.0, [(3, -20, 0), (1, 0, 0)]),
+    "rolled": lambda y: jnp.roll(y, 4, 0),
+    "split": lambda y: jnp.multiply(*jnp.split(y, 2)),
+    "convolved": lambda y: _convolved(y, (5, 3), stride=2, dilation=2),
+    "cropped": lambda y: _convolved(y, (-3, -7), stride=3),
+    "twice": lambda y: _convolved(jnp.cos(_convolved(y, (2, 0))), (1, 1)),
+    "pooled": lambda y: lax.reduce_window(y, -np.inf, lax.max, (5, 1), (2, 1), "SAME"),
+    "regrouped": lambda y: y.reshape(4, 64, 48).transpose(1, 0, 2),
+}
+PLACED = {
+    "first": lambda y, i: y[:2],
+    "last": lambda y, i: y[-5::2],
+    "dynamic": lambda y, i: lax.dynamic_slice_in_dim(y, i, 3, allow_negative_indices=False),
+}
+
+
+@pytest.mark.parametrize("place", PLACED)
+@pytest.mark.parametrize("name", WINDOWED)
+def test_rows_pass_through_windows(name, place):
+    fun = lambda x, w, i: PLACED[place](jnp.sin(WINDOWED[name](jnp.tanh(x @ w))), i)
+    assert max(product_rows(fun, X, W, 0), default=0) <= 32
+    optimized, plain = jaxshape.optimize(fun, strict=True), jax.jit(fun)
+    for i in (-1, 1, 2, 3, 40, 78, 124, 235, 252, 999) if place == "dynamic" else (0,):
+        assert_close(optimized(X, W, i), plain(X, W, i))
+
+
+def test_listed_rows_pass_through_slices_reversals_and_reshapes():
+    fun = lambda x, w, i: jnp.sin(jnp.tanh(x @ w).reshape(2, 128, 48)[:, 100:3:-3])[:, i]
+    args = X, W, jnp.array([7, -2, 300, 0])
+    assert product_rows(fun, *args) == [8]
+    assert_same_results(fun, *args)
+
+
+def test_ranges_that_overlap_are_computed_once():
+    fun = lambda x, w: (lambda y: y + _convolved(y, (2, 0)))(jnp.tanh(x @ w))[-1]
+    assert product_rows(fun, X, W) == [3]
+    assert_same_results(fun, X, W)
+
+
+def test_a_row_that_is_compared_with_its_window_has_one_rounding():
+    is_peak = lambda y: y == lax.reduce_window(y, -np.inf, lax.max, (3, 1), (1, 1), "SAME")
+    assert product_rows(lambda x, w, i: is_peak(x @ w)[i], X, W, 5) == [256]

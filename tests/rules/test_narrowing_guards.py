@@ -14,7 +14,7 @@ def _blocks(y, starts, height):
 
 test_narrow_to_used_rows = near_misses(
     "narrow_to_used_rows",
-    nothing_is_cut=Case(jnp.sin, "f32[3]", spares="jaxshape.rules.demand.narrowing._demands"),
+    nothing_is_cut=Case(jnp.sin, "f32[3]", spares="jaxshape.rules.demand.walk._walk"),
     it_is_returned_whole_too=_selecting(lambda y, _: (y, y[-1])),
     its_values_choose_the_row=_selecting(lambda y, _: y[jnp.argmax(y[:, :63].sum(1) + y[:, 63])]),
     most_rows_are_kept=_selecting(lambda y, _: y[1:]),

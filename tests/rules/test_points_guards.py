@@ -13,7 +13,7 @@ def _picked(x, indices):
 
 test_compute_used_entries = near_misses(
     "compute_used_entries",
-    whole_rows_are_picked=Case(lambda a, i: jnp.exp(a)[i], M, I, spares="jaxshape.rules.demand.points._table_picks"),
+    whole_rows_are_picked=Case(lambda a, i: jnp.exp(a)[i], M, I, spares="jaxshape.rules.demand.entries.Entries"),
     a_size_is_unknown=Case(lambda a, i: jnp.exp(a)[i, i], "f32[n, n]", I),
     the_indices_could_wrap_around=Case(lambda a, i: _picked(jnp.exp(a), i), "f32[300, 300]", "i8[8, 2]"),
     a_factor_is_the_same_for_all=Case(lambda a, s: jnp.diag(jnp.exp(a * s)), M, "f32[]", has={"gather": 1}, fires=1),

@@ -252,7 +252,7 @@ def _mapped(operation, *types, **options):
 
 test_sum_before_linear_map = near_misses(
     "sum_before_linear_map",
-    there_is_no_product=Case(lambda a: a.sum(0), M, spares="jaxshape.rules.demand.linear_maps._region"),
+    there_is_no_product=Case(lambda a: a.sum(0), M, spares="jaxshape.rules.demand.walk._walk"),
     the_work_runs_along_the_axis=_mapped(lambda x: jnp.cumsum(x, 1)),
     a_scatter_adds_along_the_axis=_mapped(lambda x, i: x.at[:, i].add(x), I),
     a_reshape_splits_the_axis=Case(

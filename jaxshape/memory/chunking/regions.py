@@ -16,7 +16,7 @@ from typing import NamedTuple
 from jaxshape.analysis.axes import divisible_indices, extent, result_place
 from jaxshape.analysis.axes_in_bodies import Cut
 from jaxshape.analysis.nbytes import nbytes
-from jaxshape.analysis.offsets import offset_indices
+from jaxshape.analysis.parts import offset_indices
 from jaxshape.analysis.split_axes import cuts_split_axis
 from jaxshape.ir.graph import Graph, Node, ancestors, result_p
 from jaxshape.ir.indexing import Index

@@ -5,7 +5,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import lax
 
-from jaxshape.analysis.offsets import nearest_start
+from jaxshape.analysis.parts import nearest_start
 from jaxshape.ir.graph import Node
 from jaxshape.rewrite.rule import rule
 from jaxshape.rules.in_place.copies import is_copied, written_carries

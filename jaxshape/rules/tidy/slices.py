@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxshape.analysis.folding import known_value
-from jaxshape.analysis.offsets import nearest_start
+from jaxshape.analysis.parts import nearest_start
 from jaxshape.analysis.sizes import Size, known_at_most, known_equal, known_nonempty, same_shape
 from jaxshape.rewrite.rule import rule
 from jaxshape.rewrite.values import Value

@@ -1,0 +1,187 @@
+"""The demand for some entries: those that a gather picks along several axes at once, such as a diagonal."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxshape.analysis.axes import index_along
+from jaxshape.analysis.constants import uniform_value
+from jaxshape.analysis.parts import bind, resized
+from jaxshape.analysis.progressions import run_of
+from jaxshape.analysis.sizes import is_static
+from jaxshape.analysis.structure import carried_axes, one_hots, varying_axes
+from jaxshape.backends.cost import FUSED
+from jaxshape.ir.graph import Graph, Node
+from jaxshape.ir.index_table import lookup
+from jaxshape.ir.indexing import indexing
+from jaxshape.ir.properties import ELEMENTWISE, REDUCTIONS
+from jaxshape.rewrite.context import Context
+from jaxshape.rewrite.rule import graph_rule, rule
+from jaxshape.rewrite.values import Value
+from jaxshape.rules.demand.walk import Deferred, Demand, Needs, Region, Resolve, meet_demands
+
+_SPARSE = 8  # times fewer entries, since each costs a gather from every operand
+_MIN_ENTRIES = 4096
+_MIN_MASKED = 16  # a mask reads a shorter axis faster than a gather picks from it
+_WORTHWHILE = 0.05  # of the graph's time
+
+
+@graph_rule(
+    family="points",
+    numerics="real",
+    gain="estimated",
+    fires=(lambda a, b: jnp.diag(jnp.exp(a @ b)), "f32[64, 8]", "f32[8, 64]"),
+    skips=(lambda a, b: jnp.diag(jnp.cumsum(a @ b, 0)), "f32[64, 8]", "f32[8, 64]"),
+)
+def compute_used_entries(graph: Graph, context: Context) -> Graph | None:
+    """f(x, y)[i, j] = f(x[i, j], y[i, j]), as far back as the work is entry by entry and has no other reader."""
+    roots = {x: _Gathered() for x in graph.nodes if x.primitive is lax.gather_p and _picks_few_entries(x)}
+    return meet_demands(graph, context, [roots], _describe, least_share=_WORTHWHILE)
+
+
+def _describe(region: Region) -> str | None:
+    if not any(node.primitive in ELEMENTWISE or node.primitive in REDUCTIONS for node in region.work):
+        return None
+    return f"compute {sum(x.size for x in region.roots)} of {next(iter(region.roots)).inputs[0].size} entries"
+
+
+def _picked_axes(gather: Node) -> list[int]:
+    return sorted((*lookup(gather).indexed, *lookup(gather).batch))
+
+
+def _picks_few_entries(gather: Node) -> bool:
+    (table, indices), picked = gather.inputs, _picked_axes(gather)
+    if len(picked) < 2 or not is_static((*table.shape, *indices.shape)) or indices.dtype.name not in ("int32", "int64"):
+        return False
+    is_plain = gather.slice_sizes == tuple(1 if axis in picked else size for axis, size in enumerate(table.shape))
+    return is_plain and 0 < _SPARSE * gather.size <= table.size >= _MIN_ENTRIES
+
+
+@dataclass(frozen=True)
+class Entries(Demand):
+    """The entries that one gather picks. They are held along a new first axis, and each picked axis has the size 1."""
+
+    gather: Node
+    axes: tuple[tuple[int, int], ...]  # each picked axis, with the axis of the gather's table whose positions it takes
+    limit = 8
+
+    def through(self, value: Node) -> "Needs | None":
+        """Products are left to the contraction planner. An array with one picked axis is small, and stays whole."""
+        indices = [(index, source) for axis, source in self.axes if (index := index_along(value, axis))]
+        if not 2 <= len(indices) == len(self.axes) or not (value.primitive in FUSED or value.primitive in REDUCTIONS):
+            return None
+        needs = []
+        for place in range(len(value.inputs)):
+            axes = sorted((axis, source) for index, source in indices if (axis := index.operands[place]) is not None)
+            if any(axis not in indexing(value).places(place) for axis, _ in axes):
+                return None  # a reshape splits or merges it
+            needs.append(Entries(self.gather, tuple(axes)) if axes else None)
+        return needs
+
+    def compute(self, value: Node, operands: Sequence[Any], resolve: Resolve) -> Sequence[Any]:
+        axes, count = dict(self.axes), math.prod(self.gather.inputs[1].shape[:-1])
+        params = resized(value, dict.fromkeys(axes, 1))
+        if value.primitive is lax.iota_p and value.dimension in axes:
+            positions = resolve(Deferred(_positions, (self.gather,)))[0][axes[value.dimension]]
+            return [lax.broadcast_in_dim(positions.astype(value.dtype), (count, *params["shape"]), (0,))]
+        mapped = [0 if need else None for need in self.through(value) or ()]
+        return jax.vmap(lambda xs: bind(value, xs, **params), [mapped], axis_size=count)(operands)
+
+    def take(self, x: Any, resolve: Resolve) -> Any:
+        (positions, _), axes = resolve(Deferred(_positions, (self.gather,))), tuple(dict(self.axes))
+        columns = lax.concatenate([positions[source][:, None] for _, source in self.axes], 1)
+        numbers = lax.GatherDimensionNumbers(tuple(range(1, x.ndim - len(axes) + 1)), axes, axes)
+        sizes = [1 if axis in axes else size for axis, size in enumerate(x.shape)]
+        return lax.gather(x, columns, numbers, sizes, mode="promise_in_bounds").reshape(-1, *sizes)
+
+    @property
+    def form(self) -> int:
+        return self.gather.size
+
+
+@dataclass(frozen=True)
+class _Gathered(Demand):
+    """The whole result of a gather, made from just the entries that it picks."""
+
+    def through(self, value: Node) -> Needs:
+        return [Entries(value, tuple((axis, axis) for axis in _picked_axes(value))), None]
+
+    def compute(self, value: Node, operands: Sequence[Any], resolve: Resolve) -> Sequence[Any]:
+        (entries, indices), (_, is_inside) = operands, resolve(Deferred(_positions, (value,)))
+        if is_inside is not None:
+            filling = lax.full_like(entries, value.fill_value)
+            entries = jnp.where(lax.expand_dims(is_inside, range(1, entries.ndim)), entries, filling)
+        spans = tuple(lookup(value).spans.values())
+        entries = entries.reshape(*indices.shape[:-1], *(value.shape[axis] for axis in spans))
+        return [jnp.moveaxis(entries, range(indices.ndim - 1, value.ndim), spans).astype(value.dtype)]
+
+
+def _positions(gather: Value) -> tuple[dict[int, Any], Any]:
+    """Returns a flat vector of clamped positions for each picked axis, and which entries were in bounds.
+
+    The second is None if the gather fills none.
+    """
+    (table, indices), found = gather.inputs, lookup(gather.node)
+    counted = lambda axis: lax.broadcasted_iota(np.int32, indices.shape[:-1], axis).ravel()
+    positions, tests = {axis: counted(along) for axis, along in found.batch.items()}, []
+    for column, axis in enumerate(found.indexed):
+        if run := run_of(indices.node, column, table.shape[axis]):  # stays an iota, so that a diagonal is still seen
+            start, stride, along = run
+            steps = jnp.zeros(math.prod(indices.shape[:-1]), np.int32) if along is None else counted(along)
+            positions[axis] = start + stride * steps
+        else:
+            listed = indices[..., column].ravel()
+            positions[axis] = jnp.clip(listed, 0, table.shape[axis] - 1).astype(np.int32)
+            tests.append(positions[axis] == listed)
+    fills = tests and gather.mode == lax.GatherScatterMode.FILL_OR_DROP
+    return positions, jnp.stack(tests).all(0) if fills else None
+
+
+@rule(
+    lax.reduce_sum_p,
+    family="points",
+    gain="none",
+    fires=(lambda x: jnp.trace(jnp.exp(x)), "f32[64, 64]"),
+    skips=(jnp.trace, "f32[64, 64]"),
+)
+def pick_diagonal_for_trace(total: Value) -> Any:
+    """sum(f(x) one_hot(i)) = sum(f(x)[i]). JAX writes a trace with such a mask, which computes all of f(x)."""
+    (masked,) = total.inputs
+    if masked.primitive is lax.select_n_p and len(masked.inputs) == 3 and uniform_value(masked.inputs[1]) == 0:
+        pairs = [masked.inputs[::2]]
+    else:
+        pairs = [masked.inputs, masked.inputs[::-1]] if masked.primitive is lax.mul_p else []
+    for mask, x in pairs:
+        is_work = x.primitive in ELEMENTWISE and x.uses == masked.uses == 1 and x.shape == masked.shape
+        for axis, listed, views in _marked_places(mask) if is_work and is_static(x.shape) and x.size else ():
+            if axis in total.axes and mask.shape[axis] >= _MIN_MASKED:
+                places = jnp.broadcast_to(listed.astype(np.int32), views[0].shape)
+                for view in views[1:]:
+                    (places,) = bind(view.node, [places])
+                rows = sorted(varying_axes(mask.node) - {axis})
+                return lax.reduce_sum(_along(x, axis, rows, places), total.axes)
+
+
+def _marked_places(mask: Value) -> Iterator[tuple[int, Value, list[Value]]]:
+    """Yields each axis along which a mask is `places == arange(n)`, the places, and the nodes from test to mask."""
+    if mask.primitive is lax.convert_element_type_p:
+        yield from _marked_places(mask.inputs[0])
+    elif (carried := carried_axes(mask.node)) is not None:
+        yield from ((carried[axis], places, [*views, mask]) for axis, places, views in _marked_places(mask.inputs[0]))
+    elif mask.primitive is lax.eq_p and mask.inputs[0].dtype in (np.int32, np.uint32):
+        yield from ((axis, mask.view(places), [mask]) for places, axis, _ in one_hots(mask.node))
+
+
+def _along(x: Any, axis: int, rows: Sequence[int], places: Any) -> Any:
+    """Returns `x` at `places` along `axis`, or zero where they are out of range. They vary along `rows` only."""
+    listed = lax.slice(places, [0] * x.ndim, [size if at in rows else 1 for at, size in enumerate(x.shape)])
+    whole = tuple(at for at in range(x.ndim) if at not in rows)
+    numbers = lax.GatherDimensionNumbers(whole, (), (axis,), tuple(rows), tuple(range(len(rows))))
+    sizes = [1 if at in (axis, *rows) else size for at, size in enumerate(x.shape)]
+    return lax.gather(x, lax.squeeze(listed, whole)[..., None], numbers, sizes, mode="fill", fill_value=0)
