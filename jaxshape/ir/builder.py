@@ -162,6 +162,13 @@ def _identity(value: Any, aval: Aval) -> Hashable:
     return id(value)
 
 
+def node_of(eqn: Any) -> Node:
+    """Returns one equation as a node outside any graph, so that the index table can be asked about it."""
+    origin, avals = Origin(eqn.source_info, eqn.ctx), tuple(variable.aval for variable in eqn.outvars)
+    inputs = tuple(Node(input_p, (), {}, atom.aval, origin) for atom in eqn.invars)
+    return Node(eqn.primitive, inputs, eqn.params, avals if eqn.primitive.multiple_results else avals[0], origin)
+
+
 def is_too_large(jaxpr: Any) -> bool:
     return operation_count(jaxpr) > MAX_OPERATIONS
 

@@ -66,7 +66,7 @@ _ORDER: dict[Stage, str] = {
     """,
     # Depends on the final graph, or would be undone by an earlier rule.
     "last": """
-        fold_counted_constants scale_after_sum multiply_vector_untransposed multiply_thin_untransposed
+        fold_counted_constants multiply_vector_untransposed multiply_thin_untransposed
         merge_dynamic_slices keep_write_out_of_read put_channels_last store_gates hoist_stored_patterns chunk_fallback
         tile_for_cache
     """,

@@ -236,17 +236,6 @@ test_multiply_vector_untransposed = near_misses(
     the_transpose_is_small=Case(lambda a, v: a.T @ v, "f32[8, 6]", "f32[8]"),
 )
 
-test_scale_after_sum = near_misses(
-    "scale_after_sum",
-    it_is_small=Case(lambda x, y: (x * (2 * y)).sum(1), *["f32[16, 16]"] * 2),
-    a_narrow_float_is_summed_wider=Case(lambda x, y: lax.reduce_sum(x * (2 * y), (1,)), *["bf16[256, 256]"] * 2),
-    the_terms_are_stored=Case(lambda x, y: (z := x * (2 * y), z.sum(1)), *["f32[256, 256]"] * 2),
-    the_scale_prevents_overflow=Case(lambda x, y: (x * (1e-9 * y)).sum(1), *["f32[256, 256]"] * 2),
-    the_scale_prevents_underflow=Case(lambda x, y: (x * (1e9 * y)).sum(1), *["f32[256, 256]"] * 2),
-    an_array_divides=Case(lambda x, y: (2 * x / y).sum(1), *["f32[256, 256]"] * 2),
-    it_squares_a_product=Case(lambda x: (2 * (y := x @ x) * y).sum(0), "f32[256, 256]", disable=["contractions"]),
-)
-
 test_multiply_thin_untransposed = near_misses(
     "multiply_thin_untransposed",
     it_is_small=Case(lambda a, b: a.T @ b, "f32[64, 64]", "f32[64, 4]"),

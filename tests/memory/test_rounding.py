@@ -13,8 +13,8 @@ from jaxshape.memory.rounding import compared_with_themselves
 
 
 def in_a_loop(s):
-    best = s.max(0)
-    return lax.fori_loop(0, 2, lambda i, count: count + i * (s == i * best).sum(0), jnp.zeros(s.shape[1], int))
+    best = s.max()
+    return lax.fori_loop(0, 2, lambda i, count: count + (s == i * best).sum(), 0)
 
 
 def shifted_before_a_loop(s):

@@ -215,7 +215,8 @@ def test_products_are_reordered_before_masks_come_between_them():
             reordered.append(x.ndim == 1)
 
     x = np.ones((200, 200), np.float32)
-    optimized = bucketed(lambda a, b, v: a @ b @ v, shapes=("n, n", "n, n", "n"), buckets="pow2", rules=[note_product])
+    options = {"buckets": "pow2", "rules": [note_product], "numerics": "fast"}  # a check keeps the order as written
+    optimized = bucketed(lambda a, b, v: a @ b @ v, shapes=("n, n", "n, n", "n"), **options)
     np.testing.assert_array_equal(optimized(x, x, x[0]), np.full(200, 200 * 200))
     assert reordered and all(reordered)
 

@@ -8,7 +8,7 @@ those ties. An *order key* ties just what `lax.sort` ties.
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.typing import ArrayLike, DTypeLike
+from jax.typing import DTypeLike
 
 _FLOATS = tuple(map(np.dtype, (jnp.bfloat16, jnp.float16, jnp.float32, jnp.float64)))
 
@@ -26,20 +26,11 @@ def is_float(dtype: DTypeLike) -> bool:
     return bool(jnp.issubdtype(dtype, jnp.floating))
 
 
-def least(dtype: np.dtype) -> ArrayLike:
-    """What `max` ignores."""
-    return -np.inf if is_float(dtype) else False if dtype == np.bool_ else np.array(jnp.iinfo(dtype).min, dtype)
-
-
-def greatest(dtype: np.dtype) -> ArrayLike:
-    return np.inf if is_float(dtype) else True if dtype == np.bool_ else np.array(jnp.iinfo(dtype).max, dtype)
-
-
 def _signed(dtype: DTypeLike) -> np.dtype:
     return np.dtype(f"i{np.dtype(dtype).itemsize}")
 
 
-def _mirror_negatives(bits: Array) -> Array:
+def _flip_negatives(bits: Array) -> Array:
     """Sign and magnitude to two's complement, and back."""
     info = jnp.iinfo(bits.dtype)
     return bits ^ ((bits >> (info.bits - 1)) & info.max)
@@ -55,7 +46,7 @@ def bit_key(x: Array) -> Array:
         return x.astype(np.int8)
     bits = lax.bitcast_convert_type(x, _signed(x.dtype))
     if is_float(x.dtype):
-        return _mirror_negatives(bits) - _nans_of_one_sign(x.dtype)  # negative NaNs wrap round
+        return _flip_negatives(bits) - _nans_of_one_sign(x.dtype)  # negative NaNs wrap round
     return bits if x.dtype == bits.dtype else bits ^ jnp.iinfo(bits.dtype).min
 
 
@@ -63,7 +54,7 @@ def from_bit_key(key: Array, dtype: DTypeLike) -> Array:
     if dtype == np.bool_:
         return key != 0
     if is_float(dtype):
-        key = _mirror_negatives(key + _nans_of_one_sign(dtype))
+        key = _flip_negatives(key + _nans_of_one_sign(dtype))
     elif dtype != key.dtype:
         key = key ^ jnp.iinfo(key.dtype).min
     return lax.bitcast_convert_type(key, dtype)
@@ -90,7 +81,7 @@ def ties_differ(x: Array) -> Array:
 
 def float_in_order(key: Array) -> Array:
     """The float32 at the same place in IEEE's total order, which is the order of `lax.top_k`."""
-    return lax.bitcast_convert_type(_mirror_negatives(key.astype(np.int32)), np.float32)
+    return lax.bitcast_convert_type(_flip_negatives(key.astype(np.int32)), np.float32)
 
 
 def total_order_key(x: Array) -> Array:

@@ -1,6 +1,7 @@
 """Reductions and running reductions down the first axis, a whole row at a time."""
 
 import functools
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -11,6 +12,43 @@ from jaxshape.backends.kernels.windows import Combine, isolated
 
 _FAN_IN = 8
 BLOCK = 64  # the most terms that are added in a row, which keeps the error near that of a tree
+_COMBINE: dict[str, Combine] = {
+    "sum": lax.add,
+    "prod": lax.mul,
+    "max": lax.max,
+    "min": lax.min,
+    "and": lax.bitwise_and,
+    "or": lax.bitwise_or,
+    "xor": lax.bitwise_xor,
+}
+
+
+def _operation(name: str) -> str:
+    return next(operation for operation in ("xor", *_COMBINE) if name.endswith(operation))
+
+
+def combiner(name: str) -> Combine:
+    """Returns the function with which a primitive such as `reduce_sum` or `cummax` joins two values."""
+    return _COMBINE[_operation(name)]
+
+
+def neutral(name: str, dtype: Any) -> Any:
+    """Returns the value that a primitive such as `reduce_sum`, `cummax` or `argmin` ignores."""
+    operation = "max" if name == "cumlogsumexp" else _operation(name)
+    if operation in ("sum", "or", "xor", "prod"):
+        return np.array(operation == "prod", dtype)
+    if operation == "and":
+        return ~np.array(0, dtype)
+    if dtype == np.bool_:
+        return np.array(operation == "min")
+    if jnp.issubdtype(dtype, jnp.integer):
+        limits: Any = jnp.iinfo(dtype)
+    elif np.isinf(np.array(np.inf, dtype)):
+        infinity = np.inf if operation == "min" else -np.inf
+        return np.array(complex(infinity, infinity) if jnp.iscomplexobj(np.empty(0, dtype)) else infinity, dtype)
+    else:  # some 8-bit floats have no infinity
+        limits = jnp.finfo(dtype)
+    return np.array(limits.max if operation == "min" else limits.min, dtype)
 
 
 def fold_rows(x: Array, combine: Combine) -> Array:

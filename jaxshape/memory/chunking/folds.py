@@ -9,21 +9,12 @@ from jax import Array, lax
 from jax.interpreters.ad import zeros_like_aval
 
 from jaxshape.analysis.parts import Part, bind, shifted
-from jaxshape.backends.kernels.reductions import BLOCK, add_compensated
+from jaxshape.backends.kernels.reductions import BLOCK, add_compensated, combiner
 from jaxshape.ir.graph import Node
+from jaxshape.ir.index_table import lookup
 from jaxshape.ir.indexing import Index
-from jaxshape.ir.properties import other_axes
 
 State = list[Array]
-
-_JOINS: dict[str, Callable[[Array, Array], Array]] = {
-    "prod": lax.mul,
-    "max": lax.max,
-    "min": lax.min,
-    "and": lax.bitwise_and,
-    "or": lax.bitwise_or,
-    "xor": lax.bitwise_xor,
-}
 
 
 def direction(node: Node, index: Index) -> bool | None:
@@ -73,7 +64,7 @@ def step(node: Node, index: Index, state: State, operands: Sequence[Any], part: 
         case "argmax" | "argmin":
             return _arg_extremum(node, state, operands[0], part)
     (new,) = bind(node, operands)
-    return [jnp.where(part.rows == 0, new, _JOINS[str(index.reduction)](state[0], new))]
+    return [jnp.where(part.rows == 0, new, combiner(str(index.reduction))(state[0], new))]
 
 
 def _accumulator(dtype: Any) -> Any:
@@ -113,11 +104,11 @@ def _top_k(node: Node, state: State, x: Array, part: Part) -> State:
 
 def _gathered(node: Node, index: Index, so_far: Array, operands: Sequence[Any], part: Part) -> Array:
     """Each index is served by the part that holds it. One out of bounds goes to the nearest, to clip or fill."""
-    (table, indices), axis, dims = operands, index.operands[0], node.dimension_numbers
+    (table, indices), axis, found = operands, index.operands[0], lookup(node)
     assert axis is not None
     length = node.inputs[0].shape[axis]
     first = part.start(length)
-    nearest = jnp.clip(indices[..., dims.start_index_map.index(axis)], 0, length - 1)
+    nearest = jnp.clip(indices[..., found.indexed.index(axis)], 0, length - 1)
     is_here = (first <= nearest) & (nearest < first + part.size(length))
-    (found,) = bind(node, (table, shifted(indices, dims.start_index_map, axis, first)))
-    return lax.select(lax.broadcast_in_dim(is_here, node.shape, other_axes(node.ndim, dims.offset_dims)), found, so_far)
+    (values,) = bind(node, (table, shifted(indices, found.indexed, axis, first)))
+    return lax.select(lax.broadcast_in_dim(is_here, node.shape, found.positions), values, so_far)

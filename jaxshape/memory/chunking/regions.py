@@ -96,7 +96,8 @@ def schedule(graph: Graph, large: int, reorder: bool, waste: Callable[[Loop], fl
                 planner.run(node)
             if planner.steps > _FEW + _MAX_REPEATS * len(graph.nodes):
                 return None
-        if not (also_whole := {Step(node, index) for node, (index, _) in planner.cuts.items() if node in planner.items}):
+        also_whole = {Step(node, index) for node, (index, _) in planner.cuts.items() if node in planner.items}
+        if not also_whole:
             loops = [item for item in planner.items if isinstance(item, Loop)]
             runs = Counter(node for loop in loops for node, _ in loop.steps if node in cut_alike)
             for loop in loops:

@@ -5,7 +5,7 @@ its bucket. Its true elements fill the corner at index 0, and the rest holds any
 operation that could read the rest has a rule here that masks it or steers around it.
 """
 
-from jaxshape.shapes.padding import control, indexing, lanes, movement, reductions, windows  # noqa: F401
+from jaxshape.shapes.padding import control, general, indexing, movement, reductions, windows  # noqa: F401
 from jaxshape.shapes.padding.interpreter import UnmaskableError
 from jaxshape.shapes.padding.program import MaskedProgram
 

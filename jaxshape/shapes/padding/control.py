@@ -40,20 +40,20 @@ def cond(site: Site) -> Any:
 
 @padded("while")
 def while_loop(site: Site) -> Any:
-    """Under `vmap` each lane has its own condition, and the lanes in the padding must not keep it going."""
+    """Under `vmap` each example has its own condition, and those in the padding must not keep the loop going."""
     test_consts, body_consts, start = compat_loops.split_while_inputs(site.eqn.params, site.operands)
-    lanes = site["cond_jaxpr"].out_avals[0].shape
+    batch = site["cond_jaxpr"].out_avals[0].shape
 
     def active(carry: Sequence[Any]) -> Any:
         (condition,) = site.padding.run(site["cond_jaxpr"], [*test_consts, *carry])
-        return site.padding.mask(condition, lanes, range(len(lanes)), False)
+        return site.padding.mask(condition, batch, range(len(batch)), False)
 
     def body(carry: Sequence[Any]) -> list[Any]:
         stepped = site.padding.run(site["body_jaxpr"], [*body_consts, *carry])
-        if not lanes:
+        if not batch:
             return stepped
         moving = active(carry)
-        spread = lambda x: lax.broadcast_in_dim(moving, x.shape, range(len(lanes)))
+        spread = lambda x: lax.broadcast_in_dim(moving, x.shape, range(len(batch)))
         return [lax.select(spread(new), new, old) for new, old in zip(stepped, carry, strict=True)]
 
     return lax.while_loop(lambda carry: jnp.any(active(carry)), body, start)

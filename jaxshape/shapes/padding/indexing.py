@@ -8,7 +8,8 @@ import numpy as np
 from jax import Array, lax
 
 from jaxshape.analysis.sizes import Shape, known_equal
-from jaxshape.ir.properties import SCATTERS, scattered_window
+from jaxshape.ir.index_table import lookup
+from jaxshape.ir.properties import SCATTERS
 from jaxshape.shapes.padding.interpreter import Site, padded, positions, select_along, take_along
 
 _DROP = lax.GatherScatterMode.FILL_OR_DROP
@@ -29,8 +30,7 @@ def dynamic_update_slice(site: Site) -> Any:
 
 @padded("gather")
 def gather(site: Site) -> Any:
-    (x, indices), window = site.operands, site["slice_sizes"]
-    axes = site["dimension_numbers"].start_index_map
+    (x, indices), (axes, window, *_) = site.operands, lookup(site.node)
     if x.size == 0:
         return site.bind()
     indices, in_bounds = _clamped_vectors(site, indices, axes, window)
@@ -44,9 +44,7 @@ def gather(site: Site) -> Any:
 @padded(*(primitive.name for primitive in SCATTERS))
 def scatter(site: Site) -> Any:
     """An update from the padding gets an index out of bounds, which drops it."""
-    (x, indices, updates), numbers = site.operands, site["dimension_numbers"]
-    axes = numbers.scatter_dims_to_operand_dims
-    window = scattered_window(numbers, x.ndim, site.shape(2))
+    (x, indices, updates), (axes, window, *_) = site.operands, lookup(site.node)
     if x.size == 0 or updates.size == 0:
         return x
     indices, in_bounds = _clamped_vectors(site, indices, axes, window)

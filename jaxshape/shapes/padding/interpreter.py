@@ -13,7 +13,12 @@ from jaxshape.analysis.sizes import Shape, Size
 from jaxshape.compat import specialize
 from jaxshape.compat.sizes import evaluate_size, size_variables
 from jaxshape.compat.sources import user_frame
+from jaxshape.ir.builder import node_of
+from jaxshape.ir.graph import Node
+from jaxshape.ir.indexing import TABLE
 from jaxshape.shapes.padding.softmax import Softmaxes
+
+ANY_IN_TABLE = "*"  # in `padded`, stands for each primitive of the index table that has no rule of its own
 
 
 class UnmaskableError(Exception):
@@ -56,10 +61,11 @@ class Padding:
         if not any(map(self.varies, specialize.symbolic_sizes(eqn))):
             return specialize.run_equation_at(self.capacities, eqn, operands)
         site = Site(self, eqn, operands, softmaxes)
-        if eqn.primitive.name not in _RULES:
+        rule = _RULES.get(eqn.primitive.name, _RULES[ANY_IN_TABLE] if eqn.primitive in TABLE else None)
+        if rule is None:
             site.refuse("has no rule for padded arrays")
         self.callers.append(eqn)
-        results = _RULES[eqn.primitive.name](site)
+        results = rule(site)
         self.callers.pop()
         return results if isinstance(results, list | tuple) else [results]
 
@@ -76,11 +82,15 @@ class Site:
     def __getitem__(self, parameter: str) -> Any:
         return self.eqn.params[parameter]
 
+    @functools.cached_property
+    def node(self) -> Node:
+        return node_of(self.eqn)
+
     def shape(self, operand: int = 0) -> Shape:
-        return self.eqn.invars[operand].aval.shape  # type: ignore[attr-defined]
+        return self.node.inputs[operand].shape
 
     def result_shape(self, result: int = 0) -> Shape:
-        return self.eqn.outvars[result].aval.shape  # type: ignore[attr-defined]
+        return self.node.avals[result].shape
 
     def varying(self, axes: Iterable[int] | None = None, operand: int = 0) -> list[int]:
         """Those of `axes`, or of all axes, along which an operand is padded."""
@@ -90,11 +100,10 @@ class Site:
     def masked(self, axes: Iterable[int], fill: Any, operand: int = 0) -> Array:
         return self.padding.mask(self.operands[operand], self.shape(operand), axes, fill)
 
-    def summable(self, axes: Iterable[int], operand: int = 0) -> Array:
-        """An operand whose padding along `axes` adds nothing to a sum over them."""
+    def is_zero_in_padding(self, operand: int, axis: int) -> bool:
+        """Whether the mask of an earlier softmax has left zeros in an operand's padding along `axis`."""
         atom = self.eqn.invars[operand]
-        clean = self.softmaxes.vanishing.get(atom) if isinstance(atom, Var) else None
-        return self.masked([axis for axis in axes if axis != clean], 0, operand)
+        return isinstance(atom, Var) and self.softmaxes.vanishing.get(atom) == axis
 
     def bind(self, *operands: Any, **changes: Any) -> list[Any]:
         """The operation at full capacity, on these operands or else on its own."""

@@ -12,6 +12,8 @@ import numpy as np
 from jax.extend.core import Jaxpr, JaxprEqn, Literal
 
 from jaxshape.analysis.sizes import known_positive
+from jaxshape.ir.builder import node_of
+from jaxshape.ir.indexing import indexing
 
 _HAVE_INFINITY = (jnp.float16, jnp.bfloat16, jnp.float32, jnp.float64)
 
@@ -38,7 +40,7 @@ class Softmaxes:
         elif axis is None:
             return
         elif name == "transpose":
-            self.vanishing[result] = eqn.params["permutation"].index(axis)
+            self.vanishing[result] = indexing(node_of(eqn)).places()[axis]
         elif name == "convert_element_type" or (
             name == "div" and self._axis_of_statistic(eqn.invars[1], "reduce_sum", operand) == axis
         ):

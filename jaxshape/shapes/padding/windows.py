@@ -9,9 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxshape.backends.kernels.reductions import neutral
+from jaxshape.ir.index_table import convolution_axes
 from jaxshape.shapes.padding.interpreter import Site, padded
 from jaxshape.shapes.padding.movement import pad
-from jaxshape.shapes.padding.reductions import neutral
 
 _MOST_TAPS = 49  # each tap of a weight gradient is a convolution of its own, and costs compile time
 
@@ -20,7 +21,7 @@ _MOST_TAPS = 49  # each tap of a weight gradient is a convolution of its own, an
 def pool(site: Site) -> Any:
     x = site.operands[0]
     _require_fixed(site, "window_strides", "base_dilation", "window_dilation", "window_dimensions")
-    fill = neutral(site.eqn.primitive.name.removeprefix("reduce_window_"), x.dtype)
+    fill = neutral(site.eqn.primitive.name, x.dtype)
     if not _borders_vary(site):
         return site.bind(site.masked(range(x.ndim), fill))
     x = _with_borders(site, range(x.ndim), site["base_dilation"], fill)
@@ -38,7 +39,7 @@ def pool_gradient(site: Site) -> Any:
 
 @padded("conv_general_dilated")
 def convolution(site: Site) -> Any:
-    (lhs_batch, lhs_feature, *lhs_space), (rhs_out, rhs_in, *rhs_space), _ = site["dimension_numbers"]
+    (lhs_batch, lhs_feature, lhs_space), (rhs_out, rhs_in, rhs_space), _ = convolution_axes(site.node)
     _require_fixed(site, "window_strides", "lhs_dilation", "rhs_dilation")
     # Groups cut an axis into equal parts, whose bounds move with its size.
     for count, axis in ((site["feature_group_count"], lhs_feature), (site["batch_group_count"], lhs_batch)):
@@ -57,7 +58,7 @@ def _tap_by_tap(site: Site, lhs: Array, rhs: Array) -> Array:
     A weight gradient has such a window. Its padding, though zero, would meet true elements of `lhs` and
     make NaN of an infinity there. For a single offset, those elements can be masked.
     """
-    lhs_space, rhs_space, out_space = (spec[2:] for spec in site["dimension_numbers"])
+    lhs_space, rhs_space, out_space = (axes.spatial for axes in convolution_axes(site.node))
     spatial = [i for i, axis in enumerate(rhs_space) if site.varying([axis], 1)]
     counts = [site.result_shape()[out_space[i]] for i in spatial]
     if any(map(site.padding.varies, counts)) or math.prod(site.padding.capacity(counts)) > _MOST_TAPS:

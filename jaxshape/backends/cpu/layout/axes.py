@@ -11,19 +11,13 @@ from jaxshape import compat
 from jaxshape.analysis.cached import analysis
 from jaxshape.backends.cpu.lowering import Limits, cpu_lowering
 from jaxshape.backends.kernels.keys import is_float
+from jaxshape.backends.kernels.reductions import combiner
 from jaxshape.ir.graph import Node, ancestors
 from jaxshape.ir.properties import ELEMENTWISE, named
 from jaxshape.rewrite.values import Value
 
-COMBINERS = {
-    lax.reduce_sum_p: lax.add,
-    lax.reduce_prod_p: lax.mul,
-    lax.reduce_max_p: lax.max,
-    lax.reduce_min_p: lax.min,
-    lax.reduce_and_p: lax.bitwise_and,
-    lax.reduce_or_p: lax.bitwise_or,
-}
-# Slow functions that XLA is willing to compute again in each loop that reads them.
+_REDUCTIONS = named("reduce_sum reduce_prod reduce_max reduce_min reduce_and reduce_or")
+# Slow# Slow functions that XLA is willing to compute again in each loop that reads them.
 _COSTLY = named("sin cos tan asin acos atan atan2 sinh cosh asinh acosh atanh log1p expm1 pow cbrt lgamma erf_inv")
 _EXPANSION = 8  # how much larger than its sources a value must be, to be computed again in parts
 _MIN_ROWS = 32  # of each matrix in a stack
@@ -40,7 +34,7 @@ def is_costly(node: Node) -> bool:
 @analysis
 def _is_normalized(node: Node) -> bool:
     """Whether its elementwise work reads a reduction along another axis, as each step of Sinkhorn's iteration does."""
-    if node.primitive in COMBINERS:
+    if node.primitive in _REDUCTIONS:
         return node.inputs[0].ndim - 1 not in node.axes
     is_fused = node.primitive in ELEMENTWISE or node.primitive is lax.broadcast_in_dim_p
     return is_fused and any(map(_is_normalized, _varying_operands(node)))
@@ -137,7 +131,7 @@ def _distances(x: Array) -> Array:
 
 
 @cpu_lowering(
-    COMBINERS,
+    _REDUCTIONS,
     family="layout",
     numerics="real",
     fires=(_distances, "f32[128, 3]"),
@@ -154,5 +148,5 @@ def split_short_axis(reduction: Value, limits: Limits) -> Any:
     reduce = lambda part: compat.bind(reduction.primitive, [part], {**reduction.params, "axes": others})
     if len(others) == len(reduction.axes):
         return jnp.stack([reduce(part) for part in _components(x)], -1)
-    combined = functools.reduce(COMBINERS[reduction.primitive], _components(x))
+    combined = functools.reduce(combiner(reduction.primitive.name), _components(x))
     return reduce(combined) if others else combined

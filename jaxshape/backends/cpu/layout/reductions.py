@@ -8,27 +8,19 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxshape.analysis.constants import uniform_value
-from jaxshape.analysis.structure import PlacedFactor, factors, product_of
 from jaxshape.backends.cost import FUSED, SLOW
-from jaxshape.backends.cpu.layout.axes import COMBINERS, is_costly
+from jaxshape.backends.cpu.layout.axes import is_costly
 from jaxshape.backends.cpu.lowering import Limits, cpu_lowering
 from jaxshape.backends.kernels import reductions
-from jaxshape.backends.kernels.keys import greatest, has_keys, is_float, least
+from jaxshape.backends.kernels.keys import has_keys, is_float
+from jaxshape.backends.kernels.reductions import combiner, neutral
 from jaxshape.backends.kernels.windows import isolated
-from jaxshape.ir.properties import ELEMENTWISE, VIEWS
+from jaxshape.ir.properties import ELEMENTWISE, VIEWS, named
 from jaxshape.rewrite.values import Value
 
 _IN_LIBRARY = lax.reduce_sum_p, lax.reduce_max_p, lax.reduce_min_p  # for float32. The rest fuse as they are
-_RUNNING = {
-    lax.cumsum_p: (lax.add, lambda _: 0),
-    lax.cumprod_p: (lax.mul, lambda _: 1),
-    lax.cummax_p: (lax.max, least),
-    lax.cummin_p: (lax.min, greatest),
-}
 _MAX_STORED = 2**20  # elements; XLA's loop needs no buffer, which wins past the caches
 _MIN_VECTOR_WIDTH = 64  # of rows that take more work than the reduction
-_MAX_SCALE = 16  # a larger factor may be what keeps a product from underflow
 _MAX_PRODUCT_TERMS = 4 * reductions.BLOCK
 
 
@@ -56,7 +48,7 @@ def reduce_wide_rows(reduction: Value, limits: Limits) -> Any:
         return reductions.sum_rows(x.reshape(count, width)).reshape(after)
     if count > 1 and width > limits["slow_reduction_width"] and not (x.uses > 1 and is_costly(x.node)):
         rows = jnp.moveaxis(x.reshape(*before, count, *after), len(before), 0)
-        folded = reductions.fold_rows(rows, COMBINERS[reduction.primitive])
+        folded = reductions.fold_rows(rows, combiner(reduction.primitive.name))
         return isolated(folded) if _is_spread_again(reduction) else folded  # or XLA computes it again for each row
 
 
@@ -77,7 +69,7 @@ def reduce_many_points(reduction: Value, limits: Limits) -> Any:
         return None
     if 1 < reduction.size <= limits["folded_point_width"] + is_fused and x.size >= limits["pairs_min_size"]:
         points = (isolated(x) if is_fused else x).reshape(-1, reduction.size)
-        return reductions.fold_short_rows(points, COMBINERS[reduction.primitive])
+        return reductions.fold_short_rows(points, combiner(reduction.primitive.name))
 
 
 @cpu_lowering(
@@ -101,36 +93,11 @@ def combine_few_rows(reduction: Value, limits: Limits) -> Any:
         rows = [x]
         for axis in axes:
             rows = [lax.index_in_dim(part, row, axis) for part in rows for row in range(x.shape[axis])]
-        return functools.reduce(COMBINERS[reduction.primitive], rows).reshape(reduction.shape)
+        return functools.reduce(combiner(reduction.primitive.name), rows).reshape(reduction.shape)
 
 
 @cpu_lowering(
-    lax.reduce_sum_p,
-    family="layout",
-    numerics="fast",
-    gain="none",
-    fires=(lambda x, y: (x * (2 * y)).sum(1), "f32[256, 256]", "f32[256, 256]"),
-    skips=(lambda x, y: (x * (2 + y)).sum(1), "f32[256, 256]", "f32[256, 256]"),
-)
-def scale_after_sum(total: Value, limits: Limits) -> Any:
-    """sum(2 x y) = 2 sum(x y), as gradients of squares have it. XLA would fill an array with the 2 for its kernel.
-
-    A product just under the normal range is then lost, and a check for that would cost what is gained.
-    """
-    (x,) = total.inputs
-    if x.dtype != np.float32 or x.size < limits["pairs_min_size"] or x.uses > 1:
-        return None
-    terms = factors(PlacedFactor.whole(x.node))
-    arrays = [term for term in terms if not 1 <= abs(uniform_value(term.node) or 0) <= _MAX_SCALE]
-    is_plain = lambda term: term == PlacedFactor.whole(term.node) and term.node.shape == x.shape
-    # jax 0.10.2 may miscompile a sum of squares of a matrix product.
-    if len(terms) > len(arrays) == 2 and all(is_plain(y) and y.node.primitive is not lax.dot_general_p for y in arrays):
-        scale = product_of((term for term in terms if term not in arrays), x, 0, x.dtype)
-        return lax.reduce_sum(lax.mul(*(x.view(term.node) for term in arrays)), total.axes) * scale
-
-
-@cpu_lowering(
-    _RUNNING,
+    named("cumsum cumprod cummax cummin"),
     family="layout",
     numerics="real",
     fires=(lambda x: jnp.cumsum(x, 0), "f32[200, 64]"),
@@ -148,7 +115,7 @@ def run_along_rows(running: Value, limits: Limits) -> Any:
         return None
     if axis == x.ndim - 1 and x.size > limits["running_transposed_max_size"]:
         return None
-    rows, (combine, identity) = jnp.moveaxis(x, axis, 0), _RUNNING[running.primitive]
+    rows, name = jnp.moveaxis(x, axis, 0), running.primitive.name
     if running.primitive is lax.cumsum_p and is_float(x.dtype):
         return jnp.moveaxis(reductions.running_float_sum(rows, running.reverse), 0, axis)
-    return jnp.moveaxis(reductions.running(rows, combine, identity(x.dtype), running.reverse), 0, axis)
+    return jnp.moveaxis(reductions.running(rows, combiner(name), neutral(name, x.dtype), running.reverse), 0, axis)

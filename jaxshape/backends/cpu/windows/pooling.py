@@ -12,18 +12,15 @@ from jaxshape import compat
 from jaxshape.analysis.constants import uniform_value
 from jaxshape.backends.cpu.lowering import Limits, cpu_lowering
 from jaxshape.backends.kernels import windows
-from jaxshape.backends.kernels.keys import greatest, has_keys, is_float, least
+from jaxshape.backends.kernels.keys import has_keys, is_float
+from jaxshape.backends.kernels.reductions import combiner, neutral
 from jaxshape.backends.kernels.windows import Window
 from jaxshape.ir.builder import body_graph
 from jaxshape.ir.properties import named
 from jaxshape.rewrite.values import Operation, Value
 
 _WELL_SPREAD_CHANNELS = range(16, 64)  # with so many, XLA's own gradient of a 2x2 pool is as fast
-_POOLS = {
-    lax.max_p: (lax.reduce_window_max_p, least),
-    lax.min_p: (lax.reduce_window_min_p, greatest),
-    lax.add_p: (lax.reduce_window_sum_p, lambda _: 0),
-}
+_POOLS = {lax.max_p: lax.reduce_window_max_p, lax.min_p: lax.reduce_window_min_p, lax.add_p: lax.reduce_window_sum_p}
 
 
 def _max_pool(x: Array) -> Array:
@@ -79,8 +76,8 @@ def name_pool(pool: Operation, limits: Limits) -> Any:
     step = body.outputs[0]
     if step.primitive not in _POOLS or set(step.inputs) != set(body.inputs):
         return None
-    (x, start), (primitive, identity) = pool.inputs, _POOLS[step.primitive]
-    if has_keys(x.dtype) and uniform_value(start) == identity(x.dtype):
+    (x, start), primitive = pool.inputs, _POOLS[step.primitive]
+    if has_keys(x.dtype) and uniform_value(start) == neutral(primitive.name, x.dtype):
         geometry = {name: value for name, value in pool.params.items() if name not in ("jaxpr", "consts")}
         return [compat.bind(primitive, [x], geometry)]
 
@@ -99,8 +96,8 @@ def pool_extremes_by_shifts(pool: Value, limits: Limits) -> Any:
     channels, taps = math.prod(pool.shape[-1:]), math.prod(pool.window_dimensions)
     is_as_fast = taps <= 4 and 16 <= channels < limits["small_pool_channels"]
     if _pools_well(pool, limits) and not is_as_fast:
-        combine, identity = (lax.max, least) if pool.primitive is lax.reduce_window_max_p else (lax.min, greatest)
-        return windows.pool(pool.inputs[0], combine, identity(pool.dtype), _windows(pool))
+        name = pool.primitive.name
+        return windows.pool(pool.inputs[0], combiner(name), neutral(name, pool.dtype), _windows(pool))
 
 
 @cpu_lowering(
