@@ -1,4 +1,4 @@
-"""Whether two readings of one value meet again, so that a difference in their last bits could show."""
+"""Tells whether two copies of one value flow into the same operation, where a different rounding would show."""
 
 import itertools
 from collections.abc import Callable, Hashable, Iterable, Mapping
@@ -17,16 +17,17 @@ _KEEP_ZEROS = VIEWS | named("convert_element_type mul select_n")
 
 
 def meet_unsummed(graph: Graph, *groups: Iterable[Node]) -> bool:
-    """Whether one operation depends on two of the groups with no sum on the way, which would round of its own."""
+    """Whether one operation depends on two of the groups with no sum in between. A sum adds its own rounding anyway."""
     is_unsummed = lambda node: node.primitive not in _SUMS or _picks(node)
     reached = [_descendants(graph, nodes, is_unsummed) for nodes in groups]
     return sum(map(len, reached)) > len(set(itertools.chain(*reached)))
 
 
 def differ_and_meet(graph: Graph, readings: Mapping[Node, Hashable]) -> bool:
-    """Whether two readings of different forms meet. Those of one form run the same kernel, and are rounded alike.
+    """Whether two nodes with different labels flow into one operation with no sum in between.
 
-    What is picked from a reading belongs to its form, since a later rewrite may compute only that.
+    `readings` gives equal labels to nodes that run the same kernel, and so round alike. Two nodes also differ if
+    parts of different sizes are taken from them, since a later rewrite may compute only those parts.
     """
     forms: dict[Hashable, list[Node]] = {}
     for node, form in readings.items():
@@ -36,7 +37,7 @@ def differ_and_meet(graph: Graph, readings: Mapping[Node, Hashable]) -> bool:
 
 
 def _picks(node: Node) -> bool:
-    """Whether it takes entries by their places, or by a product with a one-hot matrix."""
+    """Whether the operation only selects entries: by indexing, or by a product with a one-hot matrix."""
     is_product = node.primitive in _SUMS or node.primitive in (lax.mul_p, lax.select_n_p)
     return node.primitive in _PICKS or (is_product and any(map(_has_one_entry_in_a_row, node.inputs)))
 

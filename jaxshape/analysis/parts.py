@@ -15,7 +15,7 @@ from jax.extend.random import threefry2x32_p
 
 from jaxshape import compat
 from jaxshape.analysis.axes import index_along, indices_of_bodies, result_place
-from jaxshape.analysis.axes_in_bodies import Cut, inside, wiring
+from jaxshape.analysis.axes_in_bodies import ValueAxis, body_layout, inside
 from jaxshape.analysis.sizes import is_static
 from jaxshape.compat.loops import run_scan, split_while_inputs
 from jaxshape.ir import export
@@ -43,11 +43,11 @@ class Part:
         return jnp.ndim(self.rows) == 0 and self.stride == self.repeats == 1
 
     def size(self, length: int) -> int:
-        """How many elements of an axis of `length` the part has."""
+        """Returns how many elements the part has, on an axis of this length."""
         return self.count * (length // self.extent)
 
     def start(self, length: int) -> Any:
-        """The first position of a range."""
+        """Returns the first position of the part, on an axis of this length."""
         return self.rows if length == self.extent else self.rows * (length // self.extent)
 
     def positions(self, length: int) -> Array:
@@ -66,27 +66,24 @@ class Part:
         start, span = self.start(length), (self.size(length) - 1) * self.stride + 1
         if not isinstance(start, int):
             x, start = lax.dynamic_slice_in_dim(x, start, span, axis, allow_negative_indices=False), 0
-        return (
-            x
-            if span == x.shape[axis] == self.size(length)
-            else lax.slice_in_dim(x, start, start + span, self.stride, axis)
-        )
+        is_all = x.shape[axis] == self.size(length)
+        return x if is_all else lax.slice_in_dim(x, start, start + span, self.stride, axis)
 
     def put(self, x: Array, update: Array, axis: int) -> Array:
-        """`x` with this range replaced."""
+        """Returns `x` with this part, which must be a range, replaced by `update`."""
         start, update = self.start(x.shape[axis]), compat.on_mesh_of(update, x)
         return lax.dynamic_update_slice_in_dim(x, update, start, axis, allow_negative_indices=False)
 
 
 def bind(node: Node, operands: Sequence[Any], **changed: Any) -> list[Array]:
-    """The results of the node's operation on other operands, with some parameters changed."""
+    """Returns the results of the node's operation on other operands, with some parameters changed."""
     like = Node(node.primitive, node.inputs, {**node.params, **changed}, node.aval, node.origin)
     results = export.bind(like, operands)
     return list(results) if node.has_results else [results]
 
 
 def on_part(node: Node, index: Index, operands: Sequence[Any], part: Part) -> list[Array]:
-    """The part of each result, from operands that are cut as the index says.
+    """Returns the part of each result, given the same part of each operand that has the index.
 
     Where the index reduces, the results are those of this part alone, for the caller to join.
     """
@@ -160,13 +157,13 @@ def nearest_start(start: Any, last: Any) -> Any:
 
 
 def shifted(indices: Array, indexed: Sequence[int], axis: int, start: Any) -> Array:
-    """The indices of a gather or scatter, with the column for `axis` counted from `start`."""
+    """Returns the indices of a gather or scatter, with the column for `axis` counted from `start`."""
     column = np.equal(indexed, axis).astype(indices.dtype)
     return indices - jnp.broadcast_to(column * jnp.asarray(start, indices.dtype), indices.shape)
 
 
 def _scatter_into_rows(node: Node, operands: Sequence[Any], axis: int, part: Part) -> list[Array]:
-    """The updates of all other rows fall outside the part, and are dropped."""
+    """Scatters into a range of the table. Updates of other rows fall outside it, and are dropped."""
     table, indices, updates = operands
     indexed = lookup(node).indexed
     local = shifted(indices, indexed, axis, part.start(node.shape[axis]))
@@ -179,40 +176,41 @@ def needs_range(node: Node) -> bool:
 
 
 def _through_bodies(node: Node, index: Index, operands: Sequence[Any], part: Part) -> list[Array]:
-    wires, flow = wiring(node), indices_of_bodies(node)[index]
+    """Runs a loop or a branch on a part, by running each operation of its bodies on that part."""
+    layout, path = body_layout(node), indices_of_bodies(node)[index]
 
     def run(body: int, *arguments: Any) -> list[Array]:
-        graph, places, is_test = wires.bodies[body]
-        entering = (inside(index.operands[place], place in wires.stacked_operands) for place in places)
+        graph, places, is_test = layout.bodies[body]
+        entering = (inside(index.operands[place], place in layout.stacked_operands) for place in places)
         values = dict(zip(zip(graph.inputs, entering, strict=True), arguments, strict=True))
-        _interpret_cuts(graph, flow.cuts[body], values, part)
-        leaving = (inside(axis, place in wires.stacked_results) for place, axis in enumerate(index.results))
-        return [values[cut] for cut in zip(graph.outputs, [None] if is_test else leaving, strict=True)]
+        _run_needed(graph, path.needed[body], values, part)
+        leaving = (inside(axis, place in layout.stacked_results) for place, axis in enumerate(index.results))
+        return [values[key] for key in zip(graph.outputs, [None] if is_test else leaving, strict=True)]
 
     if node.primitive.name == "cond":
-        return lax.switch(operands[0], [partial(run, body) for body in range(len(wires.bodies))], *operands[1:])
+        return lax.switch(operands[0], [partial(run, body) for body in range(len(layout.bodies))], *operands[1:])
     if node.primitive.name == "while":
         tested, consts, carry = split_while_inputs(node.params, operands)
         return lax.while_loop(lambda c: run(0, *tested, *c)[0], lambda c: run(1, *consts, *c), carry)
     return run_scan(node.params, partial(run, 0), operands)
 
 
-def _interpret_cuts(graph: Graph, cuts: set[Cut], values: dict[Cut, Any], part: Part) -> None:
+def _run_needed(graph: Graph, needed: set[ValueAxis], values: dict[ValueAxis, Any], part: Part) -> None:
     axes: dict[Node, list[int | None]] = defaultdict(list)
-    for value, axis in sorted(cuts, key=lambda cut: -1 if cut[1] is None else cut[1]):
+    for value, axis in sorted(needed, key=lambda key: -1 if key[1] is None else key[1]):
         axes[value].append(axis)
     for value, axis in ((node, at) for node in graph.nodes for at in axes[node]):
         if axis is None:
             values[value, None] = export.bind(value, [values[operand, None] for operand in value.inputs])
         elif index := index_along(value, axis):
-            operands = [values[cut] for cut in zip(value.producer.inputs, index.operands, strict=True)]
+            operands = [values[key] for key in zip(value.producer.inputs, index.operands, strict=True)]
             values[value, axis] = on_part(value.producer, index, operands, part)[result_place(value)]
         else:  # a constant
             values[value, axis] = part.take(jnp.asarray(export.bind(value, [])), axis)
 
 
 def _random_bits(node: Node, keys: Array, axis: int, part: Part) -> Array:
-    """Hashes the same 64-bit position that the whole draw gives to each element."""
+    """Returns a part of a random draw. It hashes the 64-bit position that each element has in the whole draw."""
     (whole,) = node.avals
     shape = _with(whole.shape, {axis: part.size(whole.shape[axis])})
     high = low = jnp.zeros(shape, np.uint32)
@@ -234,7 +232,7 @@ def _random_bits(node: Node, keys: Array, axis: int, part: Part) -> Array:
 
 
 def _wide_product(x: Array, factor: int) -> tuple[Array, Array]:
-    """The high and low words of a product that may exceed 32 bits, with 64-bit types switched off."""
+    """Returns the high and low 32 bits of `x * factor`, without a 64-bit type."""
     high, low = (np.uint32(word) for word in divmod(factor, 2**32))
     # By halves, since jax 0.10 cannot compile `lax.mulhi` for a mesh.
     (a, b), (c, d) = ((word >> 16, word & np.uint32(0xFFFF)) for word in (x, low))

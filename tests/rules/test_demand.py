@@ -5,9 +5,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from jax.extend.core import Primitive
+from jax.interpreters import mlir
 from support import assert_close, assert_same_results, draw, equations, fired, report
 
 import jaxshape
+from jaxshape.ir.indexing import TABLE, Index, Window, declare
 
 X, W = draw("f32[256, 48]", "f32[48, 48]")
 W = W / 7
@@ -138,3 +141,21 @@ def test_ranges_that_overlap_are_computed_once():
 def test_a_row_that_is_compared_with_its_window_has_one_rounding():
     is_peak = lambda y: y == lax.reduce_window(y, -np.inf, lax.max, (3, 1), (1, 1), "SAME")
     assert product_rows(lambda x, w, i: is_peak(x @ w)[i], X, W, 5) == [256]
+
+
+def test_evenly_listed_rows_pass_through_a_convolution():
+    fun = lambda x, w: _convolved(jnp.tanh(x @ w), (1, 1))[jnp.arange(3) + 9]
+    assert product_rows(fun, X, W) == [5]
+    assert_same_results(fun, X, W)
+
+
+def test_one_entry_in_the_index_table_lets_rows_pass_a_new_primitive(request):
+    neighbours_p, meaning = Primitive("neighbours"), lambda y: y[2:] * y[:-2]
+    neighbours_p.def_impl(meaning)
+    neighbours_p.def_abstract_eval(lambda y: y.update(shape=(y.shape[0] - 2, y.shape[1])))
+    mlir.register_lowering(neighbours_p, mlir.lower_fun(meaning, multiple_results=False))
+    declare(neighbours_p, lambda _: [Index((0,), (0,), windows=(Window(size=2, dilation=2),)), Index((1,), (1,))])
+    request.addfinalizer(lambda: TABLE.pop(neighbours_p))
+    fun = lambda x, w, i: neighbours_p.bind(jnp.tanh(x @ w))[i]
+    assert product_rows(fun, X, W, 77) == [3]
+    assert_same_results(fun, X, W, 77)

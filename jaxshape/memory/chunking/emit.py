@@ -11,7 +11,7 @@ from jax.interpreters.ad import zeros_like_aval
 
 from jaxshape import compat
 from jaxshape.analysis.axes import result_place
-from jaxshape.analysis.axes_in_bodies import Cut
+from jaxshape.analysis.axes_in_bodies import ValueAxis
 from jaxshape.analysis.parts import Part, on_part
 from jaxshape.compat.loops import carried_operands, run_scan, scan_layout
 from jaxshape.ir.builder import body_graph
@@ -97,7 +97,7 @@ class _Runner:
         part = Part(self.loop.extent, count, trip * self.rows)
         states = dict(zip(self.folded, carry[1], strict=True))
         slots = dict(zip(self.saved, carry[2], strict=True))
-        values: dict[Cut, Array] = {}
+        values: dict[ValueAxis, Array] = {}
         for value, axis in self.loop.reads():
             whole = self.editor.value(value)
             values[value, axis] = whole if axis is None else part.take(whole, axis)

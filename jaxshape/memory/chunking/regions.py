@@ -14,7 +14,7 @@ from math import gcd
 from typing import NamedTuple
 
 from jaxshape.analysis.axes import divisible_indices, extent, result_place
-from jaxshape.analysis.axes_in_bodies import Cut
+from jaxshape.analysis.axes_in_bodies import ValueAxis
 from jaxshape.analysis.nbytes import nbytes
 from jaxshape.analysis.parts import offset_indices
 from jaxshape.analysis.split_axes import cuts_split_axis
@@ -35,7 +35,7 @@ class Step(NamedTuple):
     index: Index  # type: ignore[assignment]
 
     @property
-    def reads(self) -> list[Cut]:
+    def reads(self) -> list[ValueAxis]:
         return list(zip(self.node.inputs, self.index.operands, strict=True))
 
     def axis_of(self, result: Node) -> int | None:
@@ -47,13 +47,13 @@ class Loop:
     extent: int = 0
     reverse: bool | None = None  # None if the parts may come in any order
     steps: list[Step] = field(default_factory=list)  # operands first
-    parts: dict[Cut, Step] = field(default_factory=dict)  # what makes each
+    parts: dict[ValueAxis, Step] = field(default_factory=dict)  # what makes each
     stored: dict[Node, Step] = field(default_factory=dict)  # the values that it can leave behind
     replayed: set[Node] = field(default_factory=set)  # scans that an earlier loop has run
     repeated: list[Node] = field(default_factory=list)  # operations that a later loop has to run again
     shared: set[Node] = field(default_factory=set)  # operations that another loop runs too, and must round alike
 
-    def reads(self) -> Iterable[Cut]:
+    def reads(self) -> Iterable[ValueAxis]:
         """The stored values that it reads, each with the axis along which it cuts them."""
         return dict.fromkeys(cut for step in self.steps for cut in step.reads if cut not in self.parts)
 

@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,6 +12,7 @@ from jax import lax
 
 from jaxshape.analysis.axes import extent, index_along
 from jaxshape.analysis.parts import SLICES, Part, bind, nearest_start, needs_range, on_part, slice_other_axes
+from jaxshape.analysis.progressions import run_of
 from jaxshape.analysis.sizes import is_static
 from jaxshape.backends.cost import FUSED
 from jaxshape.ir.graph import Graph, Node
@@ -103,7 +104,7 @@ class Rows(Demand):
     def through(self, value: Node) -> "Needs | None":
         node, index = value.producer, index_along(value, self.axis, windowed=True)
         if is_plain_reshape(node):
-            return list(self._before_reshape(node)) or None
+            return self._before_reshape(node)
         if index is None or index.reduction:
             return None
         if index.windows:
@@ -122,10 +123,9 @@ class Rows(Demand):
             return bind(node, operands)
         # The operation runs as it is on shorter operands, so it pads their ends too. Those results are dropped.
         rows: Any = self._in_elements(value)
-        first = rows.start
-        for _, dropped, _ in rows._shortened(node, index).values():
-            first = _moved(dropped, -1, first)
-        length = value.shape[self.axis] - sum(steps for *_, steps in rows._shortened(node, index).values())
+        first, length = rows.start, value.shape[self.axis]
+        for _, dropped, steps in rows._shortened(node, index).values():
+            first, length = _moved(dropped, -1, first), length - steps
         ends = (first, length - first - rows.span) if isinstance(first, int) else (0, 0)
         params, saved = without_padding(node, self.axis, *ends)
         (result,) = bind(node, operands, **params)
@@ -140,8 +140,8 @@ class Rows(Demand):
             return replace(self, extent=length, count=self.count * width, start=_moved(self.start, width, 0))
         return Rows(self.axis, length, self.repeats, self.start, self.extent) if width == self.count == 1 else None
 
-    def _before_reshape(self, node: Node) -> Iterator["Rows"]:
-        """Yields the same elements as rows of the operand, if they are chosen along a single one of its axes."""
+    def _before_reshape(self, node: Node) -> "Needs | None":
+        """Returns the same elements as rows of the operand, or None unless they are chosen along one of its axes."""
         shape, forms = node.inputs[0].shape if node.size else (), [self]
         if isinstance(self.start, int) and self.stride * self.count == self.extent:  # one row of each block
             forms = [Rows(self.axis, self.stride, 1, self.start, repeats=self.repeats * self.count), self]
@@ -149,10 +149,11 @@ class Rows(Demand):
             for rows in forms:
                 repeats, rest = divmod(math.prod(node.shape[: self.axis]) * rows.repeats, math.prod(shape[:axis]))
                 if not rest and length % (repeats * rows.extent) == 0 and rows.extent > 1:
-                    yield replace(rows, axis=axis, repeats=repeats)
-                    return
+                    return [replace(rows, axis=axis, repeats=repeats)]
+        return None
 
     def _before_windows(self, value: Node, index: Index) -> "Needs | None":
+        """Returns the rows that the windows read: exactly for a slice or a reversal, and else one range around them."""
         node = value.producer
         if node.primitive in SLICES or _is_reversal(node, index):
             length, (stride, offset, *_) = node.inputs[0].shape[self.axis], index.windows[0] or Window()
@@ -217,6 +218,8 @@ class _Gathered(Demand):
     def through(self, value: Node) -> Needs:
         (table, indices), column = value.inputs, lookup(value).indexed.index(self.axis)
         length, count = table.shape[self.axis], math.prod(indices.shape[:-1])
+        if (run := run_of(indices, column, length)) and run[2] is not None and indices.shape[run[2]] == count:
+            return [_evenly(self.axis, length, int(run[0]), count, run[1]), None]
         return [Rows(self.axis, length, count, Deferred(_listed, (indices, column, length)), is_listed=count > 1), None]
 
     def compute(self, value: Node, operands: Sequence[Any], resolve: Resolve) -> Sequence[Any]:

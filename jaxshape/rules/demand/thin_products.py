@@ -100,7 +100,7 @@ def _thin_products(node: Node) -> Iterator[ThinProduct]:
     is_wide, found = node.dtype.kind in "fc" and node.dtype.itemsize >= 4, indexing(node)
     is_plain = all(x.dtype == node.dtype and is_static(x.shape) and x.size for x in node.inputs)
     sides = range(len(node.inputs)) if is_wide and is_plain and len(found.reduced()) == 1 else ()
-    batch = found.batch if node.primitive is lax.dot_general_p else lambda _: []
+    batch = lambda side: found.batch(side) if node.primitive is lax.dot_general_p else []
     products = [ThinProduct(node, side, (*batch(side), *found.reduced(side))) for side in sides]
     matrices = (side for side in sides if node.inputs[side].ndim == 2)
     products += [ThinProduct(node, side, (axis,), True) for side in matrices for axis in found.free(side)]

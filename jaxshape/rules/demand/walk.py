@@ -66,7 +66,7 @@ class Demand:
         return {demand: {demand: None} for demand in demands}
 
 
-class Step(NamedTuple):
+class PartialStep(NamedTuple):
     """One operation, run for one demand."""
 
     value: Node
@@ -81,7 +81,7 @@ class Region:
     """Roots that share work, and that work. It is rewritten as a whole or not at all."""
 
     roots: dict[Node, Any] = field(default_factory=dict)  # each with the demand that stands for its whole result
-    steps: dict[Node, list[Step]] = field(default_factory=dict)  # by operation, the last one first; roots too
+    steps: dict[Node, list[PartialStep]] = field(default_factory=dict)  # by operation, the last one first; roots too
 
     @property
     def work(self) -> list[Node]:
@@ -167,7 +167,7 @@ def _walk(graph: Graph, places: Mapping[Node, int], roots: Mapping[Node, Demand]
     """Returns the regions behind these roots. A root that a later demand passes through becomes an ordinary step."""
     wanted: dict[Node, dict[Demand, set[Node]]] = defaultdict(lambda: defaultdict(set))  # with the roots that ask
     partial_reads: Counter[Node] = Counter()
-    found: dict[Node, list[Step]] = {}
+    found: dict[Node, list[PartialStep]] = {}
     groups: dict[Node, frozenset[Node]] = {}  # for each root, those that it shares work with
     pending, seen = sorted(-places[root] for root in roots), set(roots)
     while pending:
@@ -178,7 +178,7 @@ def _walk(graph: Graph, places: Mapping[Node, int], roots: Mapping[Node, Demand]
             joined = frozenset().union(*{groups[root] for step in steps for root in step.roots})
             groups.update(dict.fromkeys(joined, joined))
         elif (demand := roots.get(node)) and (needs := demand.through(node)):
-            steps, groups[node] = [Step(node, demand, needs, {demand: None}, {node})], frozenset([node])
+            steps, groups[node] = [PartialStep(node, demand, needs, {demand: None}, {node})], frozenset([node])
         else:
             continue
         found[node] = steps
@@ -198,7 +198,7 @@ def _walk(graph: Graph, places: Mapping[Node, int], roots: Mapping[Node, Demand]
     return [region for region in regions.values() if region.work]
 
 
-def _steps(values: Sequence[Node], wanted: Mapping[Node, Mapping[Demand, set[Node]]]) -> list[Step]:
+def _steps(values: Sequence[Node], wanted: Mapping[Node, Mapping[Demand, set[Node]]]) -> list[PartialStep]:
     """Returns the steps that meet all demands on an operation's results, or none if it has to run whole."""
     steps = []
     for value in values:
@@ -209,11 +209,11 @@ def _steps(values: Sequence[Node], wanted: Mapping[Node, Mapping[Demand, set[Nod
         for demand, covered in merged.items():
             if (needs := demand.through(value)) is None:
                 return []
-            steps.append(Step(value, demand, needs, covered, set().union(*(wanted[value][x] for x in covered))))
+            steps.append(PartialStep(value, demand, needs, covered, set().union(*(wanted[value][x] for x in covered))))
     return steps
 
 
-def _rounds_twice(graph: Graph, node: Node, steps: Sequence[Step]) -> bool:
+def _rounds_twice(graph: Graph, node: Node, steps: Sequence[PartialStep]) -> bool:
     """Whether two steps may round one entry differently, and a later operation sees both.
 
     A kernel orders its sums by the shapes that it is given. A comparison of the two results could then fail.
