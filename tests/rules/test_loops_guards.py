@@ -302,7 +302,7 @@ _STACKED = {"fires": 1, "has": {"stack": 1}}
 
 test_pack_carries = near_misses(
     "pack_carries",
-    there_are_few_carries=_plain_scan("packing.forms"),
+    there_are_few_carries=_plain_scan("packing.formulas"),
     each_example_has_a_test=Case(jax.vmap(_relax_until), "f32[3, 8]", "f32[3]"),
     the_carries_may_be_large=_packing(list, "f32[8, n]"),
     columns_are_not_rows=_packing(lambda x: [x[:, i] for i in range(8)], "f32[8, 8]", **_STACKED),

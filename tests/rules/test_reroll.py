@@ -13,7 +13,7 @@ from support import assert_close, assert_identical, assert_lowers_as_jit, draw, 
 
 import jaxshape
 from jaxshape.rewrite.schedule import builtin_rules
-from jaxshape.rules.reroll import ledger, search
+from jaxshape.rules.reroll import search, tradeoff
 from jaxshape.rules.reroll.repeats import Repeat, find_repeats
 
 ONLY_REROLL = {"disable": sorted({rule.family for rule in builtin_rules()} - {"reroll"})}
@@ -22,7 +22,7 @@ ONLY_REROLL = {"disable": sorted({rule.family for rule in builtin_rules()} - {"r
 @pytest.fixture
 def at_any_cost(monkeypatch):
     """Rolls every loop that can be rolled, so that the programs may be small."""
-    monkeypatch.setattr(ledger.Ledger, "objections", lambda self: {})
+    monkeypatch.setattr(tradeoff.Tradeoff, "objections", lambda self: {})
     monkeypatch.setattr(search, "MIN_REDUNDANT", 8)
 
 

@@ -6,8 +6,8 @@ from guards import Case, near_misses
 from jax import lax
 
 from jaxshape.rewrite.schedule import builtin_rules
-from jaxshape.rules.reroll import ledger, search
-from jaxshape.rules.reroll.plan import Planner
+from jaxshape.rules.reroll import search, tradeoff
+from jaxshape.rules.reroll.plan import LoopPlanner
 from jaxshape.rules.reroll.rule import roll_python_loop
 
 _ALONE = {"disable": sorted({rule.family for rule in builtin_rules()} - {"reroll"} | {"join_rows_at_once"})}
@@ -92,7 +92,7 @@ class _Rolled(Case):
 
     def outcome(self, rule):
         with (
-            mock.patch.object(ledger.Ledger, "objections", lambda _: {}),
+            mock.patch.object(tradeoff.Tradeoff, "objections", lambda _: {}),
             mock.patch.object(search, "MIN_REDUNDANT", 5),
         ):
             return super().outcome(rule)
@@ -202,7 +202,7 @@ def test_a_value_that_two_others_read_is_fetched_once():
             state = jnp.sin(state * w) + negated
         return state
 
-    with mock.patch.object(Planner, "_rows", autospec=True, side_effect=Planner._rows) as fetch:
+    with mock.patch.object(LoopPlanner, "_rows", autospec=True, side_effect=LoopPlanner._rows) as fetch:
         _Rolled(program, [jax.ShapeDtypeStruct((3,), jnp.float32)] * 6, "f32[3]").outcome(roll_python_loop)
     assert fetch.call_count == 1
 

@@ -1,1 +1,1 @@
-"""Gives loops a form in which XLA updates a carried buffer where it lies, and copies it at no step."""
+"""Changes or reads only the few entries of a large array that matter: in loop buffers, and in sparse gradients."""

@@ -1,4 +1,4 @@
-"""Under `vmap`, a `while` runs until its last example is done, and selects the old or the new of every carry."""
+"""Keeps a batched `while` from selecting between the old and the new value of a whole buffer at each step."""
 
 from typing import Any
 
@@ -32,7 +32,7 @@ def _keeps_examples_apart(loop: Loop, axis: int, count: int) -> bool:
 
 
 def _in_lockstep(loop: Loop, examples: tuple[int, ...]) -> list[Node]:
-    """The carries, such as a counter, that have one value in all the examples that still run."""
+    """Returns the carries, such as a counter, that have the same value in all examples that are still running."""
     carries = [carry for carry in loop.carries if carry.shape == examples and not varying_axes(loop.init[carry])]
     while True:
         same = set(carries)
@@ -53,7 +53,7 @@ def _logging(size: int) -> Any:
 @rule(lax.while_p, family="in_place", numerics="exact", fires=(_logging(256), "i32[4]"), skips=(_logging(8), "i32[4]"))
 @on_loop
 def mask_finished_examples(loop: Loop) -> Any:
-    """The selects of a batched `while` are written out, so that those of buffers can shrink to the written entry."""
+    """The selects that `vmap` implies in a `while` are written out, so that they can shrink to the written entry."""
     if not loop.is_batched or not written_carries(loop):
         return None
     test: Any = loop.test

@@ -1,4 +1,4 @@
-"""Which buffers a loop writes into, and which of those XLA copies at each step."""
+"""Predicts which of the buffers that a loop writes into XLA will copy at each step."""
 
 from collections.abc import Sequence
 
@@ -15,7 +15,7 @@ _REPEATED = REPEATED | named("ceil clamp cos floor integer_pow round sign sin")
 
 
 def written_carries(loop: Loop) -> dict[Node, list[Node]]:
-    """The buffers that a step changes only by writes, each with those."""
+    """Returns the carries that a step changes only by small writes, each with its writes."""
     return {carry: writes for carry in loop.carries if (writes := writes_between(carry, loop.next[carry]))}
 
 
@@ -27,7 +27,10 @@ def is_copied(loop: Loop, carry: Node, writes: Sequence[Node]) -> bool:
 
 
 def _is_read_beside(loop: Loop, old: Node, new: Node) -> bool:
-    """A cheap read is fused into each of its users. A costly one is stored, and only its own turn counts."""
+    """Whether the old buffer may be read after the write `new`, because the write does not depend on that read.
+
+    XLA repeats a cheap read inside each of its users, so these count as reads too.
+    """
     awaited = set(ancestors([new], loop.is_input))
     reading, tested = {old}, set(loop.testing)  # a test is over before the step starts
     for node in loop.nodes:
@@ -40,9 +43,10 @@ def _is_read_beside(loop: Loop, old: Node, new: Node) -> bool:
 
 
 def _is_read_after(loop: Loop, old: Node, new: Node) -> bool:
-    """Since jax 0.12.2 XLA runs the reads first, unless one is fused into a kernel that may wait for the write.
+    """Whether the old buffer may be read after the write `new`, on jax 0.12.2 and later.
 
-    A write to another buffer may, since that buffer's reads run first too.
+    XLA there runs reads first, unless one is fused into a kernel that depends on the write, or into a write to another
+    buffer.
     """
     awaited = set(ancestors([new], loop.is_input))
     reading, later, tested = {old}, {new}, set(loop.testing)

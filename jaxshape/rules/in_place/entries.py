@@ -1,4 +1,4 @@
-"""In a loop, work on a whole buffer shrinks to the entries that change."""
+"""In a loop, turns a select over a whole buffer into a write of the entries that change."""
 
 from typing import Any
 
@@ -19,7 +19,7 @@ from jaxshape.rules.loops.loop import is_in_loop
 
 
 def _masked(change: Any, buffer: Any, mask: Any, is_kept: bool) -> Any:
-    """A write on `buffer` that happens only where `mask` equals `is_kept`, or None."""
+    """Returns `buffer` with a write redone only where `mask` equals `is_kept`. None if a window is partly masked."""
     if change.primitive is lax.dynamic_update_slice_p:
         _, update, *starts = change.inputs
         wanted = read(mask, starts, update.shape) if mask.ndim else mask
@@ -43,7 +43,7 @@ def _masked(change: Any, buffer: Any, mask: Any, is_kept: bool) -> Any:
     skips=(stepping(lambda b, i: jnp.where(i > 2, b.at[i].set(1), -b)), "f32[64, 8]", "i32[4]"),
 )
 def select_written_entry(x: Value) -> Any:
-    """To choose between a buffer and that buffer with an entry written is to choose what to write."""
+    """where(p, b.at[i].set(v), b) = b.at[i].set(where(p, v, b[i])), which touches one entry."""
     mask, *cases = x.inputs
     if len(cases) != 2 or not is_in_loop(x):
         return None
@@ -63,7 +63,7 @@ def select_written_entry(x: Value) -> Any:
     skips=(stepping(lambda b, i: jnp.where(jnp.arange(64)[:, None] <= i, 1, b)), "f32[64, 32]", "i32[4]"),
 )
 def write_marked_row(x: Value) -> Any:
-    """To choose new values where `arange(n) == i`, and a carried buffer elsewhere, is to write its row i."""
+    """where(arange(n) == i, v, b) writes only row i of a carried buffer b."""
     mask, *cases = x.inputs
     if len(cases) != 2 or cases[0].primitive is not input_p or not is_in_loop(x) or not is_static(x.shape):
         return None

@@ -1,6 +1,5 @@
 """In a loop, a gather or a scatter at one place is a dynamic slice or update."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -8,7 +7,8 @@ import numpy as np
 from jax import lax
 
 from jaxshape.analysis.sizes import is_static
-from jaxshape.ir.properties import COMBINERS, SCATTERS, is_broadcast, scattered_window
+from jaxshape.ir.index_table import lookup
+from jaxshape.ir.properties import COMBINERS, SCATTERS, is_broadcast
 from jaxshape.rewrite.rule import rule
 from jaxshape.rewrite.values import Value
 from jaxshape.rules.in_place.writes import all_of, read, stepping, write
@@ -16,7 +16,7 @@ from jaxshape.rules.loops.loop import is_in_loop
 
 
 def _shared_index(indices: Any) -> list[Any] | None:
-    """The parts of the index vector, if all the vectors in `indices` are one."""
+    """Returns the scalars of the index vector, if all vectors in `indices` are known to be the same."""
     if indices.primitive is lax.concatenate_p and indices.dimension == indices.ndim - 1:
         parts = [_shared_index(part) for part in indices.inputs]
         return None if None in parts else [index for part in parts for index in part or ()]
@@ -30,35 +30,31 @@ def _shared_index(indices: Any) -> list[Any] | None:
     return None
 
 
-def _one_window(
-    x: Value, indexed: Sequence[int], batching: dict[int, int], sizes: list[int]
-) -> tuple[list[Any], Any] | None:
-    """The corner of the one window that a gather or a scatter reaches, and whether it counts as inside.
+def _one_window(x: Value) -> tuple[list[Any], list[int], Any] | None:
+    """Returns the start and the sizes of the one window that a gather or scatter reaches, and whether it is inside.
 
-    `batching` maps axes of the indices to those of the buffer, and the window grows to span them.
+    The window spans the batch axes. Returns None if there are several windows, or outside a loop.
     """
-    buffer, indices = x.inputs[:2]
-    is_single = all(size == 1 or axis in batching for axis, size in enumerate(indices.shape[:-1]))
+    if not is_in_loop(x) or not isinstance(x.dtype, np.dtype):
+        return None
+    if not all(is_static(operand.shape) and operand.size for operand in (x, *x.inputs)):
+        return None
+    (buffer, indices), found = x.inputs[:2], lookup(x)
+    is_single = all(size == 1 or axis in found.batch.values() for axis, size in enumerate(indices.shape[:-1]))
     if not is_single or indices.dtype not in (np.int32, np.int64) or not (index := _shared_index(indices)):
         return None
-    for axis in batching.values():
-        sizes[axis] = buffer.shape[axis]
-    corner = dict(zip(indexed, index, strict=True))
+    sizes = [buffer.shape[axis] if axis in found.batch else size for axis, size in enumerate(found.window)]
+    corner = dict(zip(found.indexed, index, strict=True))
     checks = [check for axis, i in corner.items() for check in (i >= 0, i <= buffer.shape[axis] - sizes[axis])]
     is_inside = True if x.mode == lax.GatherScatterMode.CLIP else all_of(checks)
-    return [corner.get(axis, np.zeros((), indices.dtype)) for axis in range(buffer.ndim)], is_inside
+    return [corner.get(axis, np.zeros((), indices.dtype)) for axis in range(buffer.ndim)], sizes, is_inside
 
 
-def _buffer_order(window_dims: Sequence[int], unit: Sequence[int], batching: dict[int, int], rank: int) -> list[float]:
-    """For each axis of the updates or of the gathered values, the axis of the buffer. -1 for spare ones of size 1."""
-    spanned = (axis for axis in range(rank + len(unit) + len(batching)) if axis not in (*unit, *batching.values()))
-    others = (batching.get(axis, -1) for axis in range(rank))
-    return [next(spanned if axis in window_dims else others) for axis in range(rank)]
-
-
-def _is_simple(x: Value) -> bool:
-    is_known = all(is_static(operand.shape) and operand.size for operand in (x, *x.inputs))
-    return is_known and isinstance(x.dtype, np.dtype) and is_in_loop(x)
+def _buffer_order(x: Value, rank: int) -> Any:
+    """Returns the permutation that puts the gathered values, or the updates, in the order of the buffer's axes."""
+    found = lookup(x)
+    axes = {to: axis for axis, to in found.spans.items()} | {found.positions[at]: y for y, at in found.batch.items()}
+    return np.argsort([axes.get(axis, -1) for axis in range(rank)])
 
 
 @rule(
@@ -73,15 +69,10 @@ def _is_simple(x: Value) -> bool:
 def write_single_window(x: Value) -> Any:
     """A scatter at one place is a dynamic update, which XLA can fuse and compile into its loop."""
     combine = COMBINERS.get(x.primitive.name)
-    if not _is_simple(x) or (not combine and x.update_jaxpr is not None):
-        return None
-    (buffer, _, updates), numbers = x.inputs, x.dimension_numbers
-    batching = dict(zip(numbers.scatter_indices_batching_dims, numbers.operand_batching_dims, strict=True))
-    sizes = scattered_window(numbers, buffer.ndim, updates.shape)
-    if window := _one_window(x, numbers.scatter_dims_to_operand_dims, batching, sizes):
-        order = _buffer_order(numbers.update_window_dims, numbers.inserted_window_dims, batching, updates.ndim)
-        old, new = read(buffer, window[0], sizes), updates.transpose(np.argsort(order)).reshape(sizes)
-        return write(buffer, jnp.where(window[1], combine(old, new) if combine else new, old), window[0])
+    if (combine or x.update_jaxpr is None) and (window := _one_window(x)):
+        (buffer, _, updates), (starts, sizes, is_inside) = x.inputs, window
+        old, new = read(buffer, starts, sizes), updates.transpose(_buffer_order(x, updates.ndim)).reshape(sizes)
+        return write(buffer, jnp.where(is_inside, combine(old, new) if combine else new, old), starts)
 
 
 @rule(
@@ -95,13 +86,8 @@ def write_single_window(x: Value) -> Any:
 )
 def read_single_window(x: Value) -> Any:
     """A gather at one place is a dynamic slice."""
-    if not _is_simple(x):
-        return None
-    numbers, sizes = x.dimension_numbers, list(x.slice_sizes)
-    batching = dict(zip(numbers.start_indices_batching_dims, numbers.operand_batching_dims, strict=True))
-    if window := _one_window(x, numbers.start_index_map, batching, sizes):
-        order = np.argsort(_buffer_order(numbers.offset_dims, numbers.collapsed_slice_dims, batching, x.ndim))
-        values = read(x.inputs[0], window[0], sizes).reshape([x.shape[axis] for axis in order])
-        values = values.transpose(np.argsort(order))
+    if window := _one_window(x):
+        (starts, sizes, is_inside), order = window, _buffer_order(x, x.ndim)
+        values = read(x.inputs[0], starts, sizes).reshape([x.shape[at] for at in order]).transpose(np.argsort(order))
         is_filled = x.mode == lax.GatherScatterMode.FILL_OR_DROP
-        return jnp.where(window[1], values, lax.full_like(values, x.fill_value)) if is_filled else values
+        return jnp.where(is_inside, values, lax.full_like(values, x.fill_value)) if is_filled else values

@@ -1,4 +1,4 @@
-"""Orders the reads of a carried buffer before its write, by leaving the write to the start of the next step."""
+"""Delays the write to a carried buffer until the next step, so that XLA need not copy the buffer for a later read."""
 
 from typing import Any
 
@@ -24,7 +24,7 @@ def _can_look_through(reader: Node, change: Node) -> bool:
 
 
 def _look_through(loop: Loop, reader: Node, buffer: Any, changes: list[Node]) -> Any:
-    """What a read would give after some writes that are not made yet."""
+    """Returns what a read would give after some writes that have not been made yet."""
     corner = lambda starts, axis: nearest_start(loop.view(starts[axis]), buffer.shape[axis] - 1)
     ours = Access.of(reader)
     value = read(buffer, [loop.view(start) for start in ours.starts], ours.sizes)
@@ -36,7 +36,7 @@ def _look_through(loop: Loop, reader: Node, buffer: Any, changes: list[Node]) ->
 
 
 def _pending(change: Any, start: Any) -> list[tuple[Any, Any]]:
-    """The operands of a write, each after a first value with which the write changes nothing."""
+    """Returns pairs of a first value and an operand of a write. With the first values, the write changes nothing."""
     if change.primitive is lax.dynamic_update_slice_p:
         _, update, *starts = change.inputs
         return [(lax.slice(start, [0] * start.ndim, update.shape), update), *((jnp.zeros_like(x), x) for x in starts)]
@@ -51,6 +51,7 @@ def _apply(change: Node, buffer: Any, operands: list[Any]) -> Any:
 
 
 def _defer(loop: Loop, carry: Node, writes: list[Node], readers: dict[Node, list[Node]]) -> list[Any]:
+    """Returns the results of a loop that carries the operands of each write, and makes it one step later."""
     current = lagging = loop.carried(loop.init[carry])
     waiting = {}
     for change in writes:
@@ -86,9 +87,9 @@ def _exchange(order: Any) -> Any:
 )
 @on_loop
 def read_before_writing(loop: Loop) -> Any:
-    """Each step makes the write of the step before, and then reads. No read is left to see an overwritten buffer.
+    """A write moves to the start of the next step, before all reads, so that XLA can update the buffer in place.
 
-    A test that reads the buffer first moves to the end of the step before, where it is a read like any other.
+    If the loop's test reads the buffer, it first moves into the body, and its result is carried.
     """
     objection = None
     for carry, writes in written_carries(loop).items() if loop.has_static_shapes and not loop.is_batched else ():

@@ -15,7 +15,7 @@ from jaxshape.rules.loops.loop import LOOPS, Loop, on_loop
 
 
 def _stands_alone(loop: Loop, reader: Node) -> bool:
-    """Whether XLA finds no later operation to fuse a read into, since it is carried on or goes into a product."""
+    """Whether a read becomes a kernel of its own, because it is carried to the next step or goes into a product."""
     carried, pending = set(loop.next.values()), [reader]
     for node in pending:  # grows
         if node in carried or any(user.primitive is lax.dot_general_p for user in loop.users[node]):
@@ -25,13 +25,13 @@ def _stands_alone(loop: Loop, reader: Node) -> bool:
 
 
 def _is_exposed(loop: Loop, reader: Node) -> bool:
-    """Where a write was left over from the last step, no read is trusted: XLA may merge it with a like one."""
+    """Whether XLA may repeat the write inside this read. After a delayed write, any unguarded read may be affected."""
     is_deferred = reader.inputs[0].inputs[1] in loop.init
     return _stands_alone(loop, reader) or (is_deferred and all(x.primitive is not lax.max_p for x in reader.inputs))
 
 
 def _read_behind_select(reader: Any, axis: int) -> Any:
-    """A read clamps its start, so both cases are the same."""
+    """Returns the same read behind a select. Both cases are equal, since a read clamps its start."""
     buffer, *starts = reader.inputs
     at = lambda start: read(buffer, [*starts[:axis], start, *starts[axis + 1 :]], reader.shape)
     return jnp.where(starts[axis] < 0, at(np.zeros((), starts[axis].dtype)), at(jnp.maximum(starts[axis], 0)))
@@ -55,7 +55,7 @@ def _follow(keep: Any) -> Any:
 )
 @on_loop
 def keep_write_out_of_read(loop: Loop) -> Any:
-    """XLA repeats a write inside a read that stands alone, which then needs the old buffer. A select prevents that."""
+    """A read that follows a write goes behind a select. XLA would repeat the write in it, and copy the buffer."""
     has_changed = False
     for node in loop.nodes if loop.has_static_shapes else ():
         is_read = node.primitive is lax.dynamic_slice_p and node.inputs[0].primitive is lax.dynamic_update_slice_p

@@ -1,4 +1,4 @@
-"""A buffer that a scan goes through row by row is a scanned input, a few carried rows and a stacked output."""
+"""Replaces a buffer that a scan goes through row by row with a scanned input, a few carried rows and an output."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -11,15 +11,15 @@ from jaxshape.ir.graph import Node, ancestors
 from jaxshape.rewrite.rule import rule
 from jaxshape.rules.in_place.copies import is_copied, written_carries
 from jaxshape.rules.in_place.writes import Access
-from jaxshape.rules.loops.lines import Line, lines
+from jaxshape.rules.loops.batching_cost import BatchingCost
+from jaxshape.rules.loops.counters import Affine, affine_integers
 from jaxshape.rules.loops.loop import Loop, on_loop
-from jaxshape.rules.loops.pricing import Pricing
 
 MAX_CARRIED_ROWS = 8
 
 
-class _Band(NamedTuple):
-    """The rows that one step reaches. They are numbered as at position 0, and move by `slope` with each position."""
+class _RowAccesses(NamedTuple):
+    """The rows that each read and write of a buffer reaches at position 0. They move by `slope` at each step."""
 
     axis: int
     slope: int
@@ -30,46 +30,48 @@ class _Band(NamedTuple):
         return range(min(x.start for x in self.accesses.values()), max(x.stop for x in self.accesses.values()))
 
 
-def _band(loop: Loop, versions: list[Node], known: dict[Node, Line]) -> _Band | None:
-    """None if some version of the buffer is used otherwise than for whole rows that move one place at a step."""
+def _row_accesses(loop: Loop, versions: list[Node], known: dict[Node, Affine]) -> _RowAccesses | None:
+    """Returns the accesses to a buffer, or None unless all are to whole rows that move by one place at each step."""
     users = {user for version in versions for user in loop.users[version]}
-    accesses, ways, length = {}, set(), loop.length
+    accesses, ways, steps = {}, set(), loop.length
     for node in (node for node in loop.nodes if node in users):
         is_access = node.primitive is (lax.dynamic_update_slice_p if node in versions else lax.dynamic_slice_p)
         if not is_access or len((window := Access.of(node)).axes) != 1:
             return None
-        line, height = known.get(window.starts[axis := window.axes[0]]), window.sizes[axis]
-        if not line or not height or not all(0 <= x <= node.inputs[0].shape[axis] - height for x in line.ends(length)):
+        start, height = known.get(window.starts[axis := window.axes[0]]), window.sizes[axis]
+        if not (start and height) or not all(0 <= x <= node.inputs[0].shape[axis] - height for x in start.ends(steps)):
             return None
-        accesses[node] = range(line.first, line.first + height)
-        ways.add((axis, line.slope))
-    band = _Band(*ways.pop(), accesses)
+        accesses[node] = range(start.first, start.first + height)
+        ways.add((axis, start.slope))
+    reached = _RowAccesses(*ways.pop(), accesses)
     is_contained = sum(node in versions for node in loop.returned) == 1
-    return band if is_contained and not ways and abs(band.slope) == 1 and len(band.rows) <= MAX_CARRIED_ROWS else None
+    is_walk = not ways and abs(reached.slope) == 1 and len(reached.rows) <= MAX_CARRIED_ROWS
+    return reached if is_contained and is_walk else None
 
 
-def _bands(loop: Loop) -> Iterator[tuple[Node, list[Node], _Band]]:
-    """The buffers of which a scan goes through most rows, each with its writes."""
+def _walked_buffers(loop: Loop) -> Iterator[tuple[Node, list[Node], _RowAccesses]]:
+    """Yields the buffers of which a scan goes through most rows, each with its writes and its accesses."""
     written = written_carries(loop) if loop.is_counted else {}
-    known = lines(loop) if written else {}
+    known = affine_integers(loop) if written else {}
     for carry, writes in written.items():
-        band = _band(loop, [carry, *writes], known)
-        if band and 2 * loop.length >= carry.shape[band.axis]:
-            yield carry, writes, band
+        reached = _row_accesses(loop, [carry, *writes], known)
+        if reached and 2 * loop.length >= carry.shape[reached.axis]:
+            yield carry, writes, reached
 
 
-def _slide(loop: Loop, carry: Node, band: _Band) -> list[Any]:
-    axis, slope, length, start = band.axis, band.slope, loop.length, loop.init[carry]
+def _slide(loop: Loop, carry: Node, reached: _RowAccesses) -> list[Any]:
+    """Returns the results of a scan that carries only a few rows of the buffer. It scans and stacks the others."""
+    axis, slope, length, start = reached.axis, reached.slope, loop.length, loop.init[carry]
     direction = -slope if loop.reverse else slope
-    leaving, *staying = order = band.rows[::direction]
+    leaving, *staying = order = reached.rows[::direction]
     in_positions = lambda x: jnp.flip(x, 0) if slope < 0 else x
 
-    entering = min(Line(order[-1], slope).ends(length))
+    entering = min(Affine(order[-1], slope).ends(length))
     scanned = jnp.moveaxis(lax.slice_in_dim(start, entering, entering + length, axis=axis), axis, 0)
     shift = slope * (length - 1) if loop.reverse else 0
     carried = {row: loop.carried(lax.index_in_dim(start, row + shift, axis, keepdims=False)) for row in order[:-1]}
     contents = {carry: {**carried, order[-1]: loop.scanned(in_positions(scanned))}}
-    for node, rows in band.accesses.items():
+    for node, rows in reached.accesses.items():
         old = contents[node.inputs[0]]
         if node.primitive is lax.dynamic_slice_p:
             loop.replace(node, jnp.concatenate([jnp.expand_dims(old[row], axis) for row in rows], axis))
@@ -83,7 +85,7 @@ def _slide(loop: Loop, carry: Node, band: _Band) -> list[Any]:
     done, kept = loop.node_of(last[leaving]), [value.node for value in carried.values()]
     final, stacked = loop.run([*(x for x in loop.used_carries if x is not carry), *kept], [*loop.used_ys, done])
     parts = [jnp.moveaxis(in_positions(stacked[done]), 0, axis), *(jnp.expand_dims(final[x], axis) for x in kept)]
-    low = band.rows.start + min(slope * (length - 1), 0)
+    low = reached.rows.start + min(slope * (length - 1), 0)
     before, after = (
         lax.slice_in_dim(start, 0, low, axis=axis),
         lax.slice_in_dim(start, low + length + len(staying), None, axis=axis),
@@ -105,10 +107,10 @@ def _history(h: Any) -> Any:
 )
 @on_loop
 def carry_live_rows(loop: Loop) -> Any:
-    """Of a buffer whose rows are read and written in turn, only the rows that are read again are carried."""
-    for carry, writes, band in _bands(loop):
+    """A scan that goes through a buffer row by row carries only the rows that it will read again."""
+    for carry, writes, reached in _walked_buffers(loop):
         if is_copied(loop, carry, writes):
-            return _slide(loop, carry, band)
+            return _slide(loop, carry, reached)
 
 
 def _filling(row: Any) -> Any:
@@ -125,7 +127,7 @@ def _filling(row: Any) -> Any:
 )
 @on_loop
 def stack_written_rows(loop: Loop) -> Any:
-    """A buffer of which each step reaches one row is a stacked output. The work for it may then leave the loop."""
-    for carry, writes, band in _bands(loop):
-        if len(band.rows) == 1 and any(map(Pricing(loop).is_seed, ancestors(writes, loop.is_input))):
-            return _slide(loop, carry, band)
+    """A buffer that is filled one row at each step becomes a stacked output, so that the work can be batched."""
+    for carry, writes, reached in _walked_buffers(loop):
+        if len(reached.rows) == 1 and any(map(BatchingCost(loop).is_worth_batching, ancestors(writes, loop.is_input))):
+            return _slide(loop, carry, reached)

@@ -1,4 +1,4 @@
-"""`vmap` turns a `cond` into selects, and gives each example its own copy of the operands that all share."""
+"""Undoes the copies of shared weights, one for each example, that `vmap` makes when it turns a `cond` into selects."""
 
 from typing import Any
 
@@ -9,6 +9,7 @@ from jax import lax
 from jaxshape.analysis.constants import uniform_value
 from jaxshape.analysis.sizes import is_static
 from jaxshape.analysis.structure import as_einsum, varying_axes, viewed
+from jaxshape.ir.indexing import indexing
 from jaxshape.rewrite.rule import rule
 from jaxshape.rewrite.values import Value
 
@@ -26,7 +27,7 @@ def _routed(w: Any, x: Any) -> Any:
     skips=(lambda x: jnp.where(x > 0, x, -x), "f32[4]"),
 )
 def drop_settled_select(x: Value) -> Any:
-    """A choice that is known, or between equal values, is none. It would hide that they are copies of one array."""
+    """A select with a known condition, or between equal values, is dropped. It hides structure from other rules."""
     which, *cases = x.inputs
     if all(case is cases[0] for case in cases):
         return cases[0]
@@ -35,7 +36,7 @@ def drop_settled_select(x: Value) -> Any:
 
 
 def _per_example(select: Value) -> tuple[Value, list[int]] | None:
-    """What a select goes by, without its copies, and the axes along which that varies."""
+    """Returns the condition of a select before it was broadcast, and the axes along which it varies."""
     which, places = viewed(select.node.inputs[0])
     if not places or not is_static(select.shape) or not select.size:
         return None
@@ -43,7 +44,7 @@ def _per_example(select: Value) -> tuple[Value, list[int]] | None:
 
 
 def _along(x: Any, indices: list[int], like: Any, its_indices: list[int]) -> Any:
-    """`x` broadcast to the shape of `like`, by the names of their axes."""
+    """Returns `x` broadcast to the shape of `like`. The indices are einsum letters, which pair up their axes."""
     places = [its_indices.index(index) for index in indices]
     order = sorted(range(len(places)), key=places.__getitem__)
     return lax.broadcast_in_dim(lax.transpose(x, order), like.shape, sorted(places))
@@ -57,7 +58,7 @@ def _along(x: Any, indices: list[int], like: Any, its_indices: list[int]) -> Any
     skips=(lambda p, x: jnp.where(p[:, None], x @ x.T, 0), "bool[8]", "f32[8, 2]"),
 )
 def mask_factors(x: Value) -> Any:
-    """To zero some examples' outer products is to zero both their factors. The sum over examples is then a product."""
+    """where(p, outer(u, v), 0) masks u and v instead, so that its sum over examples can be one matrix product."""
     kept = [index for index, case in enumerate(x.inputs[1:]) if uniform_value(case) != 0]
     term = x.inputs[1 + kept[0]] if len(kept) == 1 else None
     product = as_einsum(term.node) if term is not None and term.uses == 1 else None
@@ -83,14 +84,14 @@ def _chosen_weights(p: Any, x: Any, a: Any, b: Any) -> Any:
     skips=(jax.vmap(_chosen_weights), "bool[4]", "f32[4, 8]", "f32[4, 8, 8]", "f32[4, 8, 8]"),
 )
 def select_after_product(x: Value) -> Any:
-    """Where each example picks one of a few shared matrices, all are applied to the batch, and the result is picked."""
+    """x where(p, a, b) = where(p, x a, x b) under `vmap`, so that no example gets its own copy of a matrix."""
     for side, select in enumerate(x.inputs):
         found = _per_example(select) if select.primitive is lax.select_n_p else None
         if not found or not (product := as_einsum(x.node)):
             continue
         (which, axes), cases = found, select.inputs[1:]
         is_shared = all(varying_axes(case).isdisjoint(axes) for case in cases)
-        if set(axes) <= set(x.dimension_numbers[1][side]) and is_shared:
+        if set(axes) <= set(indexing(x).batch(side)) and is_shared:
             examples = [product.indices[side][axis] for axis in axes]
             shared = [index for index in product.indices[side] if index not in examples]
             first = tuple(0 if axis in axes else slice(None) for axis in range(select.ndim))

@@ -1,4 +1,4 @@
-"""What a `cond` need not compute, and what it computes again at every step of a loop."""
+"""Drops the unused work of a `cond`, and moves work that repeats in a loop out of its branches."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -19,12 +19,12 @@ from jaxshape.rules.loops.invariants import is_worth_hoisting
 from jaxshape.rules.loops.loop import Loop, is_plain, on_loop
 
 
-def _is_open(cond: Node) -> bool:
+def _is_editable(cond: Node) -> bool:
     return not cond.effects and not branch_platforms(cond.params) and all(is_plain(x.aval) for x in cond.inputs)
 
 
 def _branch(graph: Graph, inputs: Sequence[Node], outputs: Sequence[Node]) -> Any:
-    """The jaxpr of a part of a branch. `inputs` may stand for nodes in it, or be foreign to it."""
+    """Returns the jaxpr of a part of a branch. An input may be a node inside the branch, or one that it never reads."""
     builder = Builder()
     given = [builder.input(node.aval) for node in inputs]
     made = interpret(Graph.of(inputs, graph.nodes, outputs).nodes, dict(zip(inputs, given, strict=True)), builder.add)
@@ -46,7 +46,7 @@ def _pair(p: Any, x: Any) -> Any:
 )
 def drop_unused_branches(cond: Operation) -> Any:
     """A branch computes only the results that are used. Where the index is known, only one branch is left."""
-    if not _is_open(cond.node):
+    if not _is_editable(cond.node):
         return None
     index, *operands = cond.inputs
     graphs, used = [body_graph(branch) for branch in cond.branches], cond.used
@@ -66,7 +66,7 @@ def drop_unused_branches(cond: Operation) -> Any:
 
 
 def _invariant_part(loop: Loop, graph: Graph, operands: Sequence[Node]) -> list[Node]:
-    """The values of a branch that could be made before the loop, and that the rest of the branch reads."""
+    """Returns the values of a branch that could be computed before the loop, and that the rest of it reads."""
     fixed = {node for node, operand in zip(graph.inputs, operands, strict=True) if operand in loop.consts}
     for node in graph.nodes:
         if fixed.issuperset(node.inputs):
@@ -96,9 +96,9 @@ def _sometimes(prepare: Any) -> Any:
 )
 @on_loop
 def hoist_from_branches(loop: Loop) -> Any:
-    """Invariant work in a loop's branch runs before the loop, if it is speculatable and costs little when in vain."""
+    """Fixed work in a loop's branch moves before the loop, if it is safe and cheap should the branch never run."""
     model = loop.context.model
-    for cond in (node for node in loop.nodes if node.primitive is lax.cond_p and loop.is_counted and _is_open(node)):
+    for cond in (x for x in loop.nodes if x.primitive is lax.cond_p and loop.is_counted and _is_editable(x)):
         graphs = [body_graph(branch) for branch in cond.branches]
         parts = [_invariant_part(loop, graph, cond.inputs[1:]) for graph in graphs]
         work = [ancestors(part, graph.inputs.__contains__) for graph, part in zip(graphs, parts, strict=True)]

@@ -1,4 +1,4 @@
-"""What a loop need not carry or stack, and loops that need not be loops."""
+"""Drops the carries and outputs that a loop does not need, and inlines a scan of one step."""
 
 from typing import Any
 
@@ -7,10 +7,8 @@ from jax import lax
 
 from jaxshape.analysis.constants import uniform_value
 from jaxshape.ir.graph import Node
-from jaxshape.rewrite.rule import Stage, rule
+from jaxshape.rewrite.rule import rule
 from jaxshape.rules.loops.loop import LOOPS, Loop, on_loop
-
-EARLY_AND_MAIN: tuple[Stage, ...] = ("early", "main")
 
 
 def _with_idle_carry(x: Any) -> Any:
@@ -75,7 +73,7 @@ def inline_single_step(loop: Loop) -> Any:
 
 
 def unrolled(loop: Loop) -> list[Any]:
-    """The results of a scan, from a copy of its body for each step."""
+    """Returns the results of a scan, computed by a copy of its body for each step."""
     carried, steps = dict(loop.init), {}
     for step in range(loop.length)[:: -1 if loop.reverse else 1]:
         slices = {x: lax.index_in_dim(value, step, keepdims=False) for x, value in loop.xs.items()}

@@ -1,6 +1,7 @@
-"""XLA's CPU backend arranges convolutions for its library only outside loops and branches.
+"""Keeps convolutions fast inside loops and branches, on CPU.
 
-Inside, one in any layout but NHWC and HWIO runs as plain nested loops, and every gradient has such a layout.
+There, XLA calls its fast library only for the layout NHWC with HWIO, and uses a slow generic convolution for any other.
+The gradient of a kernel always has another layout.
 """
 
 from typing import Any
@@ -11,6 +12,7 @@ from jax import lax
 
 from jaxshape.backends.cost import CostModel
 from jaxshape.ir.graph import Node
+from jaxshape.ir.index_table import convolution_axes
 from jaxshape.rewrite.rule import rule
 from jaxshape.rewrite.values import Value
 from jaxshape.rules.loops.carries import unrolled
@@ -28,12 +30,12 @@ def _library_layout(rank: int) -> lax.ConvDimensionNumbers:
 
 def _suits_library(conv: Node, model: CostModel) -> bool:
     kernel = conv.inputs[1].shape
-    features = max(model.count([kernel[conv.dimension_numbers.rhs_spec[0]]]), 1)
+    features = max(model.count([kernel[convolution_axes(conv)[1].batch]]), 1)
     is_supported = conv.dtype in (np.float16, np.float32) and 3 <= conv.ndim <= 5 and conv.batch_group_count == 1
     return is_supported and model.count(conv.shape) * model.count(kernel) / features >= MIN_PRODUCTS
 
 
-def _is_misarranged(conv: Node) -> bool:
+def _has_slow_layout(conv: Node) -> bool:
     return conv.dimension_numbers != _library_layout(conv.ndim)
 
 
@@ -51,12 +53,12 @@ def _layers(image: str) -> Any:
 )
 @on_loop
 def unroll_convolutions(loop: Loop) -> Any:
-    """A short scan over such convolutions is unrolled, so that XLA can arrange all of them together.
+    """A short scan of convolutions in a slow layout is unrolled, so that XLA can choose their layouts together.
 
-    So is one that stacks the results of any convolutions, as their forward pass does: that saves a copy at each step.
+    A short scan that stacks the results of convolutions is unrolled too, which saves a copy at each step.
     """
     convolutions = [node for node in loop.nodes if node.primitive is lax.conv_general_dilated_p]
-    gains = any(map(_is_misarranged, convolutions)) or not loop.descendants(convolutions).isdisjoint(loop.used_ys)
+    gains = any(map(_has_slow_layout, convolutions)) or not loop.descendants(convolutions).isdisjoint(loop.used_ys)
     if not gains or not loop.is_counted or loop.context.options.memory_limit:
         return None
     is_short = loop.length <= MAX_UNROLLED_STEPS and loop.length * len(loop.nodes) <= MAX_UNROLLED_OPERATIONS

@@ -1,13 +1,115 @@
-"""What follows from knowing the range of a loop's counters."""
+"""Finds the integers that grow by a fixed amount at each step of a loop, and uses their known range."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
+from jaxshape.analysis.constants import uniform_value
+from jaxshape.analysis.progressions import progression
+from jaxshape.ir.graph import Node
+from jaxshape.ir.properties import named
 from jaxshape.rewrite.rule import rule
-from jaxshape.rules.loops.lines import COMPARISONS, Line, fitting, increment, is_integer, known_integer, lines
 from jaxshape.rules.loops.loop import Loop, on_loop
+
+_KEEPING_VALUES = named("broadcast_in_dim convert_element_type reshape squeeze")
+_COMPARISONS = {lax.lt_p: np.less, lax.le_p: np.less_equal, lax.gt_p: np.greater, lax.ge_p: np.greater_equal}
+
+
+class Affine(NamedTuple):
+    """An integer that equals `first + slope * i` at position `i` of the scanned axis, whichever way the scan runs."""
+
+    first: int
+    slope: int
+
+    def ends(self, length: int) -> tuple[int, int]:
+        return self.first, self.first + self.slope * (length - 1)
+
+    def values(self, length: int, like: Node) -> Any:
+        """Returns its values at all steps, stacked as a scan would stack the node `like`."""
+        positions = lax.broadcasted_iota(like.dtype, (length, *like.shape), 0)
+        wrapped = lambda number: np.array(number).astype(like.dtype)
+        return positions * wrapped(self.slope) + wrapped(self.first)
+
+
+def _is_integer(node: Node) -> bool:
+    return isinstance(dtype := getattr(node.aval, "dtype", None), np.dtype) and dtype.kind in "iu"
+
+
+def _known_integer(node: Any) -> int | None:
+    value = uniform_value(node)
+    return int(value) if value is not None and value.dtype.kind in "iu" else None
+
+
+def _fitting(affine: Affine | None, length: int, dtype: Any) -> Affine | None:
+    """Returns `affine` if all its values fit the type, and otherwise None."""
+    limits = np.iinfo(dtype)
+    return affine if affine and all(limits.min <= end <= limits.max for end in affine.ends(length)) else None
+
+
+def _arithmetic(node: Node, operands: list[Any]) -> Affine | None:
+    if None in operands:
+        return None
+    match node.primitive.name, operands:
+        case "add", [a, b]:
+            return Affine(a.first + b.first, a.slope + b.slope)
+        case "sub", [a, b]:
+            return Affine(a.first - b.first, a.slope - b.slope)
+        case "mul", [a, b] if not (a.slope and b.slope):
+            return Affine(a.first * b.first, a.first * b.slope + a.slope * b.first)
+        case "neg", [a]:
+            return Affine(-a.first, -a.slope)
+    return None
+
+
+def _increment(loop: Loop, carry: Node) -> int | None:
+    """Returns by how much an integer carry grows at each step, or None if that is unknown."""
+    following = loop.next[carry]
+    if following.primitive in (lax.add_p, lax.sub_p):
+        left, right = following.inputs
+        if left is carry and (number := _known_integer(right)) is not None:
+            return number if following.primitive is lax.add_p else -number
+        if right is carry and following.primitive is lax.add_p:
+            return _known_integer(left)
+    return None
+
+
+def affine_integers(loop: Loop) -> dict[Node, Affine]:
+    """Returns the scalar integers in a scan's body that are affine in the step, and never overflow.
+
+    A comparison that gives the same answer at every step is included, as the constant 0 or 1.
+    """
+    length = loop.length
+    counted = {x: progression(value) for x, value in loop.xs.items() if x.size == 1}
+    found = {x: Affine(run.start, run.steps[0]) for x, run in counted.items() if run}
+    for carry in loop.carries:
+        start, step = _known_integer(loop.init[carry]), _increment(loop, carry)
+        if start is not None and step is not None and carry.size == 1:
+            affine = Affine(start + step * (length - 1), -step) if loop.reverse else Affine(start, step)
+            if _fitting(affine, length, carry.dtype):
+                found[carry] = affine
+    for node in loop.nodes:
+        if not node.has_results and node.size == 1 and (derived := _affine_of(node, found, length)):
+            found[node] = derived
+    return found
+
+
+def _affine_of(node: Node, found: dict[Node, Affine], length: int) -> Affine | None:
+    operands: list[Any] = [found.get(operand) for operand in node.inputs]
+    if node.primitive in _COMPARISONS and None not in operands:
+        first, last = (
+            _COMPARISONS[node.primitive](a, b) for a, b in zip(*(x.ends(length) for x in operands), strict=True)
+        )
+        return Affine(int(first), 0) if first == last else None
+    if not _is_integer(node):
+        return None
+    if (number := _known_integer(node)) is not None:
+        return Affine(number, 0)
+    if node.primitive is lax.select_n_p and operands[0] and node.inputs[0].dtype == bool and len(operands) == 3:
+        return operands[1 + operands[0].first]
+    affine = operands[0] if node.primitive in _KEEPING_VALUES else _arithmetic(node, operands)
+    return _fitting(affine, length, node.dtype)
 
 
 @rule(
@@ -20,31 +122,31 @@ from jaxshape.rules.loops.loop import Loop, on_loop
 )
 @on_loop
 def settle_counters(loop: Loop) -> Any:
-    """A check on a counter that comes out the same at every step is dropped, and a stacked counter is a range."""
+    """A comparison of a counter that is the same at every step is a constant, and a stacked counter is a range."""
     if not loop.is_counted:
         return None
-    known = lines(loop)
-    checks = [node for node in known if node.primitive in COMPARISONS]
+    known = affine_integers(loop)
+    checks = [node for node in known if node.primitive in _COMPARISONS]
     for node in checks:
         loop.replace(node, jnp.full(node.shape, bool(known[node].first)))
-    stacked = {y: known[y].values(loop.length, y) for y in loop.used_ys if y in known and is_integer(y)}
+    stacked = {y: known[y].values(loop.length, y) for y in loop.used_ys if y in known and _is_integer(y)}
     return loop.rebuilt(stacked=stacked) if checks or stacked else None
 
 
 def _trips(loop: Loop) -> int | None:
-    """How often `counter < bound`, or its like, holds."""
+    """Returns how many steps a `while` makes if its test compares a counter with a known bound, or else None."""
     test: Any = loop.test
-    if test.primitive not in COMPARISONS or loop.is_batched:
+    if test.primitive not in _COMPARISONS or loop.is_batched:
         return None
     for sign, (counter, bound) in ((1, test.inputs), (-1, test.inputs[::-1])):
         if counter.primitive is lax.convert_element_type_p and counter.inputs[0].dtype == counter.dtype:
             counter = counter.inputs[0]
         if counter in loop.init:
-            start, stop, step = known_integer(loop.init[counter]), known_integer(bound), increment(loop, counter)
+            start, stop, step = _known_integer(loop.init[counter]), _known_integer(bound), _increment(loop, counter)
             direction = sign if test.primitive in (lax.lt_p, lax.le_p) else -sign
             if start is not None and stop is not None and step and step * direction > 0:
                 count = max(-((start - stop - direction * (test.primitive in (lax.le_p, lax.ge_p))) // step), 0)
-                return count if count < 2**31 and fitting(Line(start, step), count + 1, counter.dtype) else None
+                return count if count < 2**31 and _fitting(Affine(start, step), count + 1, counter.dtype) else None
     return None
 
 

@@ -1,6 +1,7 @@
-"""The gates of a recurrent cell: parts of one array, each of which goes through a slow function.
+"""Keeps the gates of a GRU or LSTM cell vectorized, on CPU.
 
-XLA's CPU backend fuses this step's slice of a stacked input into them, and then does not vectorize the kernel.
+The gates are slices of one array, and each goes through a slow function such as `tanh`. XLA would fuse the read of this
+step's input into them, and then not vectorize the kernel.
 """
 
 from typing import Any
@@ -42,8 +43,8 @@ def store_gates(loop: Loop) -> Any:
     if not loop.has_static_shapes or loop.context.is_partitioned:
         return None
     slow = [node for node in loop.nodes if node.primitive in SLOW]
-    is_on_the_way = lambda node: node.primitive in ELEMENTWISE or node.primitive is result_p or _is_cut(node)
-    cuts = {node for node in ancestors(slow, lambda node: not is_on_the_way(node)) if _is_cut(node)}
+    is_start = lambda node: not (node.primitive in ELEMENTWISE or node.primitive is result_p or _slices_last_axis(node))
+    cuts = set(filter(_slices_last_axis, ancestors(slow, is_start)))
     wholes = _with_stacked_input(loop)
     has_parts = lambda x: sum(len(user.avals) for user in loop.users[x] if user in cuts) > 1
     chosen = [x for x in wholes if x.size >= _MIN_ELEMENTS and has_parts(x)]
@@ -56,13 +57,13 @@ def store_gates(loop: Loop) -> Any:
     return loop.rebuilt()
 
 
-def _is_cut(node: Node) -> bool:
-    """Whether it takes parts of the last axis."""
+def _slices_last_axis(node: Node) -> bool:
+    """Whether it is a slice or a split of the last axis."""
     return node.primitive in (lax.split_p, lax.slice_p) and node.avals[0].shape[-1:] != node.inputs[0].shape[-1:]
 
 
 def _with_stacked_input(loop: Loop) -> dict[Node, None]:
-    """The values into which XLA fuses the reading of one step from a stack."""
+    """Returns the values into which XLA would fuse the read of this step's slice of a stacked array."""
     found = dict.fromkeys(loop.xs)
     for node in loop.nodes:
         is_fused = node.primitive in ELEMENTWISE or is_plain_reshape(node)

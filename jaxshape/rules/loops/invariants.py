@@ -1,4 +1,4 @@
-"""Work that is the same at every step runs once, but masks and copies stand where rules can see what they are."""
+"""Moves fixed work before a loop, and moves masks and broadcasts into it, where other rules can see their structure."""
 
 from collections.abc import Callable
 from typing import Any
@@ -15,7 +15,7 @@ from jaxshape.ir.properties import VIEWS, named
 from jaxshape.rewrite.rule import rule
 from jaxshape.rules.loops.loop import LOOPS, Loop, on_loop
 
-MASKING = named("add and convert_element_type eq ge gt le lt mul ne neg not or select_n sub")
+_MASKING = named("add and convert_element_type eq ge gt le lt mul ne neg not or select_n sub")
 _NEED_STORED_OPERANDS = named("dot_general conv_general_dilated triangular_solve custom_linear_solve")
 
 
@@ -26,21 +26,22 @@ def _is_pattern(node: Node) -> bool:
         return node.ndim > 1
     if node.primitive in VIEWS:
         return _is_pattern(node.inputs[0])
-    if node.primitive in MASKING and any(map(_is_pattern, node.inputs)):
-        return all(_is_spread(x) or x.shape != node.shape for x in node.inputs)
+    if node.primitive in _MASKING and any(map(_is_pattern, node.inputs)):
+        return all(_is_structured(x) or x.shape != node.shape for x in node.inputs)
     return False
 
 
-def _is_spread(node: Node) -> bool:
-    """Whether a value shows a structure that would be lost if it were stored."""
+def _is_structured(node: Node) -> bool:
+    """Whether it is a broadcast, a uniform array or a mask. Stored, it would look like any dense array."""
     return node.primitive is lax.broadcast_in_dim_p or uniform_value(node) is not None or _is_pattern(node)
 
 
 def is_worth_hoisting(node: Node) -> bool:
-    return node.primitive not in (*VIEWS, constant_p, lax.iota_p) and not node.has_results and not _is_spread(node)
+    return node.primitive not in (*VIEWS, constant_p, lax.iota_p) and not node.has_results and not _is_structured(node)
 
 
 def _hoist(loop: Loop, is_wanted: Callable[[Node], bool]) -> Any:
+    """Moves the wanted nodes before the loop if they are fixed and safe there. Returns the new results, or None."""
     may_fail_early = loop.surely_runs and not loop.effects
     stays, reason = set(loop.varying), None
     changing = loop.descendants([*loop.init, *loop.xs])
@@ -75,7 +76,7 @@ _POWER_ARGUMENTS = "f32[3, 3]", "f32[3]", "i32[]"
 )
 @on_loop
 def hoist_invariant_work(loop: Loop) -> Any:
-    """What no step changes runs before the loop. If the loop may not run at all, it has to be speculatable."""
+    """Work that is the same at every step runs once, before the loop. If the loop may not run, it must be safe."""
     return _hoist(loop, is_worth_hoisting)
 
 
@@ -98,9 +99,9 @@ def _scaled_by(matrix: Callable[[Any], Any]) -> Callable[..., Any]:
 @on_loop
 def sink_patterns(loop: Loop) -> Any:
     """Literals, broadcasts and masks such as `eye` are made inside the loop, where its rules can see through them."""
-    sunk = {const: value.node for const, value in loop.consts.items() if _is_spread(value.node)}
-    nodes = ancestors(sunk.values(), lambda node: not _is_spread(node))
-    leaves = dict.fromkeys(operand for node in nodes for operand in node.inputs if not _is_spread(operand))
+    sunk = {const: value.node for const, value in loop.consts.items() if _is_structured(value.node)}
+    nodes = ancestors(sunk.values(), lambda node: not _is_structured(node))
+    leaves = dict.fromkeys(operand for node in nodes for operand in node.inputs if not _is_structured(operand))
     inside = loop.evaluate(nodes, {x: loop.constant(loop.view(x)) for x in leaves})
     for const, node in sunk.items():
         loop.replace(const, inside[node])
@@ -117,9 +118,9 @@ def sink_patterns(loop: Loop) -> Any:
 )
 @on_loop
 def hoist_stored_patterns(loop: Loop) -> Any:
-    """A mask that no rule dissolved, and that a product needs in memory, is stored once.
+    """A mask that a product needs in memory, and that no rule has removed, is stored once before the loop.
 
-    This undoes `sink_patterns`. XLA does the same for a CPU, but a backend need not.
+    This undoes `sink_patterns`. XLA does the same on CPU, but other backends may not.
     """
     if loop.context.options.memory_limit is None:
         is_stored = lambda node: any(user.primitive in _NEED_STORED_OPERANDS for user in loop.users[node])

@@ -1,4 +1,4 @@
-"""A `scan` or a `while`, opened so that a rule can change it and run it again."""
+"""Takes a `scan` or a `while` apart, so that a rule can edit its body and build a new loop."""
 
 import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -22,10 +22,11 @@ Values = dict[Node, Any]
 
 
 class Loop:
-    """Nodes belong to the body, and values to the graph around it. Each input of the body has a role:
+    """An editable `scan` or `while`. Its nodes belong to the body, and its values to the graph around it.
 
-    `consts` hold one value throughout, `xs` hold one slice of a value at each step, and a carry starts at its `init`
-    and goes on as its `next`. A `while` has no `xs` and no `ys`, and a `test` on the same carries.
+    `consts`, `xs` and `init` map the body's inputs to values from outside: fixed ones, scanned ones, and the first
+    values of the carries. `next` maps each carry to the node that it holds in the following step, and `ys` are the
+    stacked outputs. A `while` has no `xs` and no `ys`, and has a `test` on the carries.
     """
 
     def __init__(self, operation: Operation) -> None:
@@ -35,14 +36,14 @@ class Loop:
         self.test: Node | None = None
         self._replaced: dict[Node, Node] = {}
         body = self._open_scan() if operation.primitive is lax.scan_p else self._open_while()
-        self.carries = list(self.init)  # as they were opened, like `ys`: one for each result of the operation
+        self.carries = list(self.init)  # of the original loop, like `ys`: one for each of its results
         self.next = dict(zip(self.carries, body.outputs, strict=False))
         self.ys = list(body.outputs[len(self.carries) :])
         self.effects = [node for node in body.nodes if node.effects]
         used = operation.used
         self.used_carries = [x for x, is_used in zip(self.carries, used, strict=False) if is_used]
         self.used_ys = [y for y, is_used in zip(self.ys, used[len(self.carries) :], strict=True) if is_used]
-        self.testing = ancestors(self.tests, self.is_input)  # the nodes of the test, as it was opened
+        self.testing = ancestors(self.tests, self.is_input)  # the nodes of the original test
         self.nodes = [*body.nodes, *(node for node in self.testing if node not in body.uses)]
 
     def _open_scan(self) -> Graph:
@@ -81,7 +82,7 @@ class Loop:
 
     @property
     def is_batched(self) -> bool:
-        """Whether it is a `while` with a test for each example, all of whose carries need the examples' axes."""
+        """Whether it is a `while` under `vmap`, with a test for each example. Every carry then has batch axes."""
         return self.test is not None and self.test.ndim > 0
 
     @property
@@ -94,7 +95,7 @@ class Loop:
 
     @functools.cached_property
     def returned(self) -> list[Node]:
-        """What the body, as it was opened, hands on or out."""
+        """The nodes that the original body returns: next values of carries, stacked outputs, and the test."""
         return [*(self.next[carry] for carry in self.carries), *self.used_ys, *self.tests]
 
     @functools.cached_property
@@ -113,15 +114,15 @@ class Loop:
         return node in self.consts or node in self.init or node in self.xs
 
     def constant(self, value: Any) -> Any:
-        """A value from outside, as the body sees it."""
+        """Passes a fixed value from outside into the body, and returns it as the body sees it."""
         return self._new_input(self.consts, value, jax.typeof(value))
 
     def scanned(self, value: Any) -> Any:
-        """This step's slice of a value from outside."""
+        """Scans along a value from outside, and returns this step's slice."""
         return self._new_input(self.xs, value, sliced_type(value))
 
     def carried(self, init: Any) -> Any:
-        """A new carry, to be given its next value by `advance`."""
+        """Adds a carry and returns it. `advance` must then set its next value."""
         return self._new_input(self.init, init, jax.typeof(init))
 
     def _new_input(self, role: dict[Node, Any], value: Any, aval: compat.Aval) -> Any:
@@ -135,24 +136,24 @@ class Loop:
         self.next[self.node_of(carry)] = self.node_of(value)
 
     def replace(self, node: Node, value: Any) -> None:
-        """All that read `node` will read `value`, which may build on other replaced nodes, but not on this one."""
+        """Makes the readers of `node` read `value`, which may depend on other replaced nodes, but not on this one."""
         self._replaced[node] = self.node_of(value)
 
     def evaluate(self, nodes: Iterable[Node], given: Mapping[Node, Any]) -> Values:
-        """Does some operations again, on other values."""
+        """Repeats some operations on the `given` values of their operands, and returns all values by node."""
         return interpret(nodes, dict(given), self.operation.redo)
 
     def first_test(self) -> Any:
-        """Whether a `while` starts."""
+        """Returns the test of a `while` on the first values of its carries."""
         return self.evaluate(self.testing, self.consts | self.init)[self.tests[0]]
 
     def next_test(self) -> Any:
-        """Whether a `while` goes on after this step."""
+        """Returns the test of a `while` on the next values of its carries."""
         following = {x: self.view(self.next.get(x, x)) for x in (*self.consts, *self.carries)}
         return self.evaluate(self.testing, following)[self.tests[0]]
 
     def rebuilt(self, final: Values | None = None, stacked: Values | None = None) -> list[Any]:
-        """The results of the changed loop. It need not give those that are known already."""
+        """Builds the edited loop and returns its results. It leaves out those given in `final` and `stacked`."""
         final, stacked = final or {}, stacked or {}
         carries, ys = self.run(
             [x for x in self.used_carries if x not in final], [y for y in self.used_ys if y not in stacked]
@@ -160,11 +161,11 @@ class Loop:
         return self.results(carries | final, ys | stacked)
 
     def results(self, final: Values, stacked: Values) -> list[Any]:
-        """In the order of the operation's own, with None for some that are not used."""
+        """Returns the values in the order of the original loop's results. An unused one may be None."""
         return [*map(final.get, self.carries), *map(stacked.get, self.ys)]
 
     def needed(self, roots: Iterable[Node], through_carries: bool = True) -> list[Node]:
-        """Operands first, all that some nodes depend on, in this step or also in earlier ones."""
+        """Returns all that `roots` depend on, operands first. With `through_carries`, in earlier steps too."""
         order: dict[Node, None] = {}
         roots = list(roots)
         for root in roots:  # grows as carries are met
@@ -181,7 +182,7 @@ class Loop:
         return list(order)
 
     def run(self, carries: Sequence[Node], ys: Sequence[Node], with_effects: bool = True) -> tuple[Values, Values]:
-        """The last values of some carries, and those of some nodes at all steps, from a loop that does no more."""
+        """Builds a loop that computes only these carries and outputs. Returns their last and their stacked values."""
         given = {y: self.xs[y] for y in ys if y in self.xs and y not in self._replaced}
         ys = [y for y in dict.fromkeys(ys) if y not in given]
         effects = self.effects if with_effects else []
@@ -203,7 +204,7 @@ class Loop:
         return dict(zip(kept, results, strict=False)), dict(zip(ys, results[len(kept) :], strict=True)) | given
 
     def _jaxpr(self, inputs: Sequence[Node], outputs: Sequence[Node], effects: Sequence[Node]) -> tuple[Any, list[Any]]:
-        """A body, and the values of the consts that it takes before `inputs`."""
+        """Returns the jaxpr of a body, and the values of the consts that it takes before `inputs`."""
         builder, nodes = Builder(), self.needed([*effects, *outputs], through_carries=False)
         consts = [node for node in nodes if node in self.consts and node not in self._replaced]
         by_value = {self.consts[node].node: builder.input(node.aval) for node in consts}
@@ -224,7 +225,7 @@ def sliced_type(value: Any) -> compat.Aval:
 
 
 def on_loop(function: Callable[[Loop], Any]) -> Callable[[Operation], Any]:
-    """Lets a rule take the opened loop. One over refs or per-device values, or with an impure test, stays shut."""
+    """Decorates a rule to take a `Loop`. It skips loops over refs or per-device values, and those with impure tests."""
 
     @functools.wraps(function)
     def opened(operation: Operation) -> Any:
@@ -235,6 +236,7 @@ def on_loop(function: Callable[[Loop], Any]) -> Callable[[Operation], Any]:
 
 
 def is_plain(aval: compat.Aval) -> bool:
+    """Whether it is the type of an array that is the same on all devices of a `shard_map`."""
     return compat.is_array(aval) and not aval.mat.varying
 
 

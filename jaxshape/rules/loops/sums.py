@@ -1,4 +1,4 @@
-"""Carries that only add up, such as the gradient of a weight that every step uses."""
+"""Moves a running sum of products, such as a weight's gradient, out of a scan."""
 
 import functools
 from collections.abc import Collection, Mapping, Sequence
@@ -14,12 +14,12 @@ from jaxshape.ir.checked import Fallback, checked_p
 from jaxshape.ir.graph import Node
 from jaxshape.rewrite.accuracy import MAX_LOSS
 from jaxshape.rewrite.rule import rule
+from jaxshape.rules.loops.batching_cost import BatchingCost
 from jaxshape.rules.loops.loop import Loop, on_loop
-from jaxshape.rules.loops.pricing import Pricing
 
 
-class Sum(NamedTuple):
-    """`carry` goes on as itself plus `terms`, and nothing else in the loop reads it or the `additions`."""
+class RunningSum(NamedTuple):
+    """A carry to which each step adds `terms`, by the nodes `additions`. Nothing else in the loop reads them."""
 
     carry: Node
     terms: list[Node]
@@ -34,11 +34,11 @@ class Sum(NamedTuple):
 
 
 def _may_be_reordered(total: Node) -> bool:
-    """In another order, a sum could leave the range of a type such as float16."""
+    """Whether its type has a wide range. In another order, a sum in float16 could overflow."""
     return not jnp.issubdtype(total.dtype, jnp.floating) or jnp.finfo(total.dtype).maxexp >= 128
 
 
-def running_sums(loop: Loop) -> list[Sum]:
+def running_sums(loop: Loop) -> list[RunningSum]:
     sums = []
     for carry in filter(_may_be_reordered, loop.used_carries):
         node, terms, additions = carry, [], []
@@ -47,7 +47,7 @@ def running_sums(loop: Loop) -> list[Sum]:
             additions.append(node := users[0])
         is_alone = not loop.users[node] and loop.returned.count(node) == 1
         if terms and node is loop.next[carry] and is_alone and all(term.shape == carry.shape for term in terms):
-            sums.append(Sum(carry, terms, additions))
+            sums.append(RunningSum(carry, terms, additions))
     return sums
 
 
@@ -70,20 +70,20 @@ def contract_after_loop(loop: Loop) -> Any:
     """A running sum of products is one product over all the steps: sum_t a_t^T b_t = A^T B."""
     if not loop.is_counted:
         return None
-    pricing, sums = Pricing(loop), running_sums(loop)
+    cost, sums = BatchingCost(loop), running_sums(loop)
     products: dict[Node, Einsum] = {}
     gain = 0.0
     for total in sums:
         found = {term: x for term in total.terms if (x := _movable_product(loop, term))}
         # A product and the sum are written and read at each step. So would the stacked factors be.
         stacks = {factor for product in found.values() for factor in product.factors}.difference(loop.xs)
-        saved = 4 * pricing.traffic(found) - 2 * pricing.traffic(stacks)
+        saved = 4 * cost.traffic(found) - 2 * cost.traffic(stacks)
         if saved > 0 and len(found) == len(total.terms):  # one that stays might cancel the others at each step
             products, gain = products | found, gain + saved + len(found) * loop.context.model.rates["kernel_seconds"]
     if not products:
         return None
     factors = dict.fromkeys(x for product in products.values() for x in product.factors)
-    if objection := pricing.weigh(gain, factors.keys() - loop.xs, "after"):
+    if objection := cost.weigh(gain, factors.keys() - loop.xs, "after"):
         return objection
 
     taken = {total.carry: total.take(loop, products) for total in sums}
@@ -100,7 +100,7 @@ def _movable_product(loop: Loop, term: Node) -> Einsum | None:
 
 
 def _summed(products: Sequence[Einsum], stacked: Mapping[Node, Any], may_cancel: bool) -> Any:
-    """The sum of the products over all steps. If they cancel each other, it is taken step by step after all."""
+    """Returns the sum of the products over all steps. If they turn out to cancel, it is redone step by step."""
     operands = [stacked[x] for product in products for x in product.factors]
     totals = [product.summed([stacked[x] for x in product.factors]) for product in products]
     total = functools.reduce(lax.add, totals)

@@ -1,4 +1,4 @@
-"""What a Python loop collected in a list or an array, taken in one piece from the scan that it became."""
+"""Takes the results that a Python loop collected in a list from the rolled scan in one piece."""
 
 import itertools
 from collections.abc import Sequence
@@ -59,7 +59,7 @@ def _runs(parts: Sequence[Value]) -> list[list[Value]]:
 
 
 def _row_of(x: Value) -> tuple[Any, int]:
-    """None and 0 if it is no row."""
+    """Returns the array of which `x` is a row, and which row. Returns None and 0 if it is no row."""
     array, row = row_of(x.node) or (None, 0)
     return array and x.view(array), row
 

@@ -14,12 +14,11 @@ from jaxshape.ir.graph import Graph, Node, constant_p
 from jaxshape.ir.properties import ELEMENTWISE, REDUCTIONS, VIEWS, named
 from jaxshape.rewrite.context import Context
 from jaxshape.rewrite.editor import Editor
-from jaxshape.rules.reroll.fills import Fill
-from jaxshape.rules.reroll.labels import moves, offsets
-from jaxshape.rules.reroll.loop import Column, Program, operands
-from jaxshape.rules.reroll.plan import Plan, Planner, Rows, Table
+from jaxshape.rules.reroll.labels import is_shifting, offsets
+from jaxshape.rules.reroll.patterns import Fill, Slices
+from jaxshape.rules.reroll.plan import Constants, LoopPlan, LoopPlanner, StackRows
 from jaxshape.rules.reroll.readers import Reader, index_reader, row_reader, table_reader, window_reader
-from jaxshape.rules.reroll.windows import Windows
+from jaxshape.rules.reroll.trips import Column, Program, operands
 
 _BATCHED = ELEMENTWISE | VIEWS | named("concatenate stack iota")
 _SUMS = REDUCTIONS | named("dot_general")
@@ -32,7 +31,7 @@ class Emitter:
         self._stacks: dict[Column, Any] = {}
         self._reversed: set[Column] = set()  # the columns whose stack has the last trip first
 
-    def emit(self, program: Program, planner: Planner) -> Graph:
+    def emit(self, program: Program, planner: LoopPlanner) -> Graph:
         editor, ending = self._editor, {plan.loop.stop - 1: plan for plan in planner.plans}
         for node in editor.graph.nodes:
             if node.primitive is constant_p:
@@ -45,11 +44,11 @@ class Emitter:
                 self._emit_loop(plan, planner.needed)
         return editor.finish()
 
-    def _emit_loop(self, plan: Plan, needed: set[Node]) -> None:
+    def _emit_loop(self, plan: LoopPlan, needed: set[Node]) -> None:
         editor = self._editor
         with editor.tracing(origin_of(plan)):
             finals = self._scan(plan)
-        for node, (column, trip) in plan.loop.home.items():
+        for node, (column, trip) in plan.loop.made_in.items():
             if node in plan.exported:
                 with editor.tracing(node.origin):
                     editor.replace(node, self._row(column, trip) if column in plan.stacked else finals[column])
@@ -60,12 +59,12 @@ class Emitter:
         place = len(column) - 1 - trip if column in self._reversed else trip
         return lax.index_in_dim(self._stacks[column], place, keepdims=False)
 
-    def _scan(self, plan: Plan) -> dict[Column, Any]:
+    def _scan(self, plan: LoopPlan) -> dict[Column, Any]:
         """Adds the scan and its stacked results, and returns the values of the last trip."""
         value = self._editor.value
         step = -1 if self._reads_backwards(plan) else 1
         readers = {column: self._reader(column, feed, step) for column, feed in plan.fed.items()}
-        indices = {x: index_reader([offsets(node) or () for node in x[::step]]) for x in plan.computed if moves(x)}
+        indices = {x: index_reader([offsets(y) or () for y in x[::step]]) for x in plan.computed if is_shifting(x)}
         handed_on = [carry.following for carry in plan.carried.values()]
         initial = [value(carry.initial) for carry in plan.carried.values()]
         for column in plan.final:
@@ -100,8 +99,8 @@ class Emitter:
         filled = {column: self._filled(fill) for column, fill in plan.filled.items()}
         return dict(zip(handed_on, finals, strict=True)) | filled
 
-    def _is_batchable(self, plan: Plan) -> bool:
-        """Whether independent trips had better be one batched step. That may add up sums in another order."""
+    def _is_batchable(self, plan: LoopPlan) -> bool:
+        """Whether independent trips should be one batched step in place of a scan. That may reorder sums."""
         context = self._editor.context
         allowed = _BATCHED | _SUMS if context.options.allows("real") else _BATCHED
         largest = max((context.model.bytes_of(column[0]) for column in (*plan.computed, *plan.fed)), default=0)
@@ -114,26 +113,26 @@ class Emitter:
         rows = rows.reshape(len(rows), *array.shape[1:])
         return rows if len(rows) == len(array) else lax.dynamic_update_slice_in_dim(array, rows, min(fill.rows), 0)
 
-    def _reads_backwards(self, plan: Plan) -> bool:
-        """Then a scan with `reverse` reads the arrays as they lie."""
+    def _reads_backwards(self, plan: LoopPlan) -> bool:
+        """Whether most inputs are read from the last row to the first. A reversed scan then needs no flipped copy."""
         votes = 0
         for column, feed in plan.fed.items():
-            if not isinstance(feed, Table):
-                places: Any = feed.starts if isinstance(feed, Windows) else self._places(feed.source, feed.rows)
+            if not isinstance(feed, Constants):
+                places: Any = feed.starts if isinstance(feed, Slices) else self._places(feed.source, feed.rows)
                 first, *_, last = (place for place in places if place is not None)
                 votes += column[0].size * (1 if last < first else -1)
         return votes > 0
 
     def _places(self, source: Column, rows: Sequence[int | None]) -> list[int | None]:
-        """Where some rows of a column lie in its stack."""
+        """Returns where some rows of a column lie in its stack, which may be reversed."""
         is_reversed = source in self._reversed
         return [len(source) - 1 - row if is_reversed and row is not None else row for row in rows]
 
-    def _reader(self, column: Column, feed: Windows | Rows | Table, step: int) -> Reader:
+    def _reader(self, column: Column, feed: Slices | StackRows | Constants, step: int) -> Reader:
         value, column = self._editor.value, column[::step]
-        if isinstance(feed, Table):
+        if isinstance(feed, Constants):
             return table_reader(column, value)
-        if isinstance(feed, Windows):
+        if isinstance(feed, Slices):
             return window_reader(value(feed.array), feed.starts[::step], feed.sizes, column[0].shape)
         if feed.source not in self._stacks:
             self._stacks[feed.source] = jnp.stack([value(node) for node in feed.source])
@@ -142,12 +141,12 @@ class Emitter:
         return row_reader(self._stacks[feed.source], places, others)
 
 
-def origin_of(plan: Plan) -> Any:
+def origin_of(plan: LoopPlan) -> Any:
     return next(iter(plan.loop.columns))[0].origin
 
 
-def _in_order(plan: Plan) -> list[Column]:
-    """The fed and the computed columns in the order of the source, which inner loops are found by."""
+def _in_order(plan: LoopPlan) -> list[Column]:
+    """Returns the columns that the body reads or computes, in source order, so that inner loops can still be found."""
     order: dict[Column, None] = {}
     pending = [x for x in reversed((*plan.loop.columns, *plan.fed)) if x in plan.computed or x in plan.fed]
     while pending:

@@ -1,4 +1,4 @@
-"""Which kernels XLA makes of a loop's trips, as they stand and once they are rolled."""
+"""Predicts which kernels XLA makes of a loop's trips, both unrolled and rolled."""
 
 from collections.abc import Callable, Set
 
@@ -8,41 +8,41 @@ from jaxshape.backends.cost import FUSED
 from jaxshape.backends.crossovers import is_stored_join
 from jaxshape.ir.graph import Node, result_p
 from jaxshape.ir.properties import ELEMENTWISE, REDUCTIONS, UPDATES, named
-from jaxshape.rules.reroll.labels import moves
-from jaxshape.rules.reroll.loop import Column, operands
-from jaxshape.rules.reroll.plan import CHEAP, Plan, Rows
+from jaxshape.rules.reroll.labels import is_shifting
+from jaxshape.rules.reroll.plan import CHEAP, LoopPlan, StackRows
+from jaxshape.rules.reroll.trips import Column, operands
 
 _IN_REGISTERS = ELEMENTWISE | named("broadcast_in_dim reshape squeeze") | {result_p}  # no element changes its place
 _DUPLICATED = CHEAP | named("concatenate pad split stack unstack") | {result_p}  # into each kernel that reads them
 _SHAREABLE = ELEMENTWISE | REDUCTIONS | _DUPLICATED | named("dot_general conv_general_dilated iota")
 
 
-def shares_kernels(plan: Plan) -> bool:
-    """Whether XLA makes equal kernels of all trips. It puts constants and static indices into them."""
-    has_constants = any(map(moves, plan.computed)) or not all(isinstance(x, Rows) for x in plan.fed.values())
+def shares_kernels(plan: LoopPlan) -> bool:
+    """Whether all unrolled trips give equal kernels, which XLA compiles once. Constants and indices are baked in."""
+    has_constants = any(map(is_shifting, plan.computed)) or not all(isinstance(x, StackRows) for x in plan.fed.values())
     if has_constants or not _has_only(plan, _SHAREABLE):
         return False
-    return _has_only(plan, _IN_REGISTERS) or not any(_snowballs(plan, carry) for carry in plan.carried)
+    return _has_only(plan, _IN_REGISTERS) or not any(_is_recomputed(plan, carry) for carry in plan.carried)
 
 
-def extra_passes(plan: Plan) -> list[Column]:
-    """The carries that a rolled trip reads and writes once more than an unrolled one."""
+def extra_passes(plan: LoopPlan) -> list[Column]:
+    """Returns the carries that a rolled trip reads and writes once more than an unrolled one."""
     if _has_only(plan, _IN_REGISTERS):  # unrolled, they would never reach memory
         return list(plan.carried)
     shifts = {carry: _shifts(plan, carry) for carry in plan.carried}
     is_stencil = lambda carry: sum(node.primitive is lax.slice_p for node in shifts[carry]) > 1
     is_one_kernel = not any(is_stored_join(column[0]) for column in plan.computed)
-    if is_one_kernel and any(is_stencil(x) and _snowballs(plan, x) for x in shifts):
+    if is_one_kernel and any(is_stencil(x) and _is_recomputed(plan, x) for x in shifts):
         return []  # unrolled, each entry is computed again for each neighbour, which costs more than a copy
     return [carry for carry in shifts if shifts[carry] or plan.carried[carry].following in plan.carried]
 
 
-def _has_only(plan: Plan, primitives: Set[object]) -> bool:
+def _has_only(plan: LoopPlan, primitives: Set[object]) -> bool:
     return all(column[0].primitive in primitives for column in (*plan.computed, *plan.filled))
 
 
-def _shifts(plan: Plan, carry: Column) -> list[Node]:
-    """The operations by which the kernel that overwrites a carry reads other entries of it. XLA copies it first."""
+def _shifts(plan: LoopPlan, carry: Column) -> list[Node]:
+    """Returns the operations by which a carry's update reads other entries of it. XLA then copies the carry first."""
     kernel, reading = _kernel(plan, carry, _is_fused), {carry}
     for column in plan.loop.columns:
         if column in kernel and _is_fused(column[0]) and not reading.isdisjoint(operands(column)):
@@ -50,15 +50,15 @@ def _shifts(plan: Plan, carry: Column) -> list[Node]:
     return [column[0] for column in reading - {carry} if column[0].primitive not in _IN_REGISTERS]
 
 
-def _snowballs(plan: Plan, carry: Column) -> bool:
+def _is_recomputed(plan: LoopPlan, carry: Column) -> bool:
     """Whether a carry is updated so cheaply that XLA redoes all earlier trips' updates in each kernel."""
     kernel = _kernel(plan, carry, lambda node: node.primitive in _DUPLICATED)
     is_costly = lambda column: column in plan.computed and column[0].primitive in ELEMENTWISE - _DUPLICATED
     return carry in kernel and not any(map(is_costly, kernel))
 
 
-def _kernel(plan: Plan, carry: Column, is_fused: Callable[[Node], bool]) -> set[Column]:
-    """The next value of a carry, and all that it reads through fused operations."""
+def _kernel(plan: LoopPlan, carry: Column, is_fused: Callable[[Node], bool]) -> set[Column]:
+    """Returns the next value of a carry, and all that it reads through fused operations."""
     found, pending = set(), [plan.carried[carry].following]
     while pending:
         if (column := pending.pop()) not in found:

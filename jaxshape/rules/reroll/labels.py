@@ -1,4 +1,4 @@
-"""Numbers operations so that one operation of a loop's body can do the work of all with the same number."""
+"""Gives the same number to operations that one operation in a loop's body could stand for."""
 
 from collections.abc import Hashable, Sequence
 from typing import Any
@@ -13,7 +13,7 @@ from jaxshape.ir.graph import Node, constant_p, result_p
 
 
 def offsets(node: Node) -> tuple[int, ...] | None:
-    """The static index of a slice or of its transpose, a pad. Trips may differ in it."""
+    """Returns the static start of a slice, or the low padding of a pad. Trips may differ in these."""
     if node.primitive is lax.slice_p and all(stride == 1 for stride in node.strides or ()):
         return tuple(node.start_indices)
     if node.primitive is lax.pad_p and all(min(x[:2]) >= 0 and x[2] == 0 for x in node.padding_config):
@@ -21,7 +21,7 @@ def offsets(node: Node) -> tuple[int, ...] | None:
     return None
 
 
-def moves(column: Sequence[Node]) -> bool:
+def is_shifting(column: Sequence[Node]) -> bool:
     """Whether these operations, which have one label, differ in their static indices."""
     return offsets(column[0]) is not None and len(set(map(offsets, column))) > 1
 
@@ -47,7 +47,7 @@ class Labels:
         return self._numbers.setdefault(key, len(self._numbers))
 
     def _type(self, aval: Any) -> int:
-        """Weak types have done their work by now, and often differ in the first trip."""
+        """Returns a number for a type. It ignores weak typing, which often differs in the first trip."""
         if aval not in self._known:
             parts = aval if type(aval) is tuple else (aval,)
             strong = tuple(x.update(weak_type=False) if compat.is_array(x) else x for x in parts)
@@ -70,7 +70,7 @@ class Labels:
         return value
 
     def _body(self, jaxpr: Any) -> int:
-        """Each trip traces its branches and inner loops anew, so those compare by what they compute."""
+        """Returns a number for a jaxpr by what it computes, since each trip traces its branches and loops anew."""
         if jaxpr not in self._known:
             graph = body_graph(jaxpr)
             place = {node: place for place, node in enumerate((*graph.inputs, *graph.nodes))}

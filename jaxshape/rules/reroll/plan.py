@@ -12,10 +12,9 @@ from jaxshape.analysis.constants import is_hoisted
 from jaxshape.backends.cost import SIMPLE, CostModel
 from jaxshape.ir.graph import Graph, Node, constant_p
 from jaxshape.ir.properties import VIEWS, named
-from jaxshape.rules.reroll.fills import Fill, fill_of
 from jaxshape.rules.reroll.labels import Labels
-from jaxshape.rules.reroll.loop import Carry, Column, Loop, Program, is_invariant, operands
-from jaxshape.rules.reroll.windows import Windows, windows_of
+from jaxshape.rules.reroll.patterns import Fill, Slices, fill_of, slices_of
+from jaxshape.rules.reroll.trips import Carry, Column, Program, UnrolledLoop, is_invariant, operands
 
 CHEAP = VIEWS | SIMPLE | named("div integer_pow one_minus_square")
 _INFLATING = named("broadcast_in_dim iota")  # free inside a fused kernel, and a whole array outside the loop
@@ -23,25 +22,27 @@ _RECOMPUTED_DEPTH = 5
 _MAX_EXCEPTIONS = 3
 
 
-class Rows(NamedTuple):
-    """Each trip reads a row of a stacked column. Where the row is None, the column lacks its node."""
+class StackRows(NamedTuple):
+    """Each trip reads a row of a stacked column. A trip whose row is None reads a value that is not in the stack."""
 
     source: Column
     rows: Sequence[int | None]
 
 
-class Table(NamedTuple):
-    """Each trip has a constant of its own, which the module would hold in any case."""
+class Constants(NamedTuple):
+    """Each trip reads a constant of its own. They are stacked when compiling."""
 
     column: Column
 
 
-Feed = Windows | Rows | Table
+Feed = Slices | StackRows | Constants
 
 
 @dataclass(eq=False)
-class Plan:
-    loop: Loop
+class LoopPlan:
+    """What the scan for one loop computes, carries, reads and returns, by column."""
+
+    loop: UnrolledLoop
     computed: dict[Column, None] = field(default_factory=dict)
     invariant: dict[Column, None] = field(default_factory=dict)
     carried: dict[Column, Carry] = field(default_factory=dict)
@@ -50,16 +51,16 @@ class Plan:
     stacked: dict[Column, None] = field(default_factory=dict)  # kept from every trip
     final: dict[Column, None] = field(default_factory=dict)  # kept from the last trip
     filled: dict[Column, Fill] = field(default_factory=dict)  # whose last value is written after the loop
-    exported: dict[Node, None] = field(default_factory=dict)  # read from those three by code that is not rolled
+    exported: dict[Node, None] = field(default_factory=dict)  # results of the scan that code outside it reads
 
 
-class Planner:
+class LoopPlanner:
     """`plans` has one plan for each loop, and `needed` the nodes that must exist outside the loops."""
 
-    def __init__(self, graph: Graph, program: Program, loops: Sequence[Loop], labels: Labels, model: CostModel):
+    def __init__(self, graph: Graph, program: Program, loops: Sequence[UnrolledLoop], labels: Labels, model: CostModel):
         self._program, self._labels, self._bytes_of = program, labels, model.bytes_of
-        self.plans = [Plan(loop) for loop in loops]
-        self.owner = {node: plan for plan in self.plans for node in plan.loop.home}
+        self.plans = [LoopPlan(loop) for loop in loops]
+        self.owner = {node: plan for plan in self.plans for node in plan.loop.made_in}
         self.needed = set(graph.outputs)
         self._input_place = {node: place for place, node in enumerate(graph.inputs)}
         self._packed: dict[Node, Column] = {}
@@ -74,7 +75,7 @@ class Planner:
         results = self._program.results.get(operation, ())
         return bool(operation.effects) or operation in self.needed or not self.needed.isdisjoint(results)
 
-    def _plan(self, plan: Plan) -> None:
+    def _plan(self, plan: LoopPlan) -> None:
         self._plan_exports(plan)
         for column in list(plan.final):
             if column not in plan.stacked and (fill := fill_of(column, plan.loop)):
@@ -87,20 +88,20 @@ class Planner:
         for column in sorted(outside, key=lambda column: self._made_at(column[len(column) // 2])):
             self._plan_input(plan, column, _RECOMPUTED_DEPTH)
 
-    def _plan_exports(self, plan: Plan) -> None:
+    def _plan_exports(self, plan: LoopPlan) -> None:
         loop = plan.loop
-        wanted = [node for node in loop.home if node in self.needed]
-        for column in dict.fromkeys(loop.home[node][0] for node in wanted if node.primitive not in VIEWS):
+        wanted = [node for node in loop.made_in if node in self.needed]
+        for column in dict.fromkeys(loop.made_in[node][0] for node in wanted if node.primitive not in VIEWS):
             if sum(node in self.needed for node in column) > _MAX_EXCEPTIONS:
                 plan.stacked[column] = None
         handed_on = {carry.following for carry in loop.carries.values()}
 
         def is_kept(node: Node) -> bool:
-            column = loop.home[node][0]
+            column = loop.made_in[node][0]
             return column in plan.stacked or (node is column[-1] and (column in handed_on or column in plan.final))
 
         def is_in_reach(node: Node, depth: int) -> bool:
-            if node not in loop.home or is_kept(node):
+            if node not in loop.made_in or is_kept(node):
                 return True
             return depth > 0 and node.primitive in CHEAP and all(is_in_reach(x, depth - 1) for x in node.inputs)
 
@@ -108,19 +109,19 @@ class Planner:
         while wanted:
             node = wanted.pop()
             self.needed.add(node)
-            if node not in loop.home or node in plan.exported:
+            if node not in loop.made_in or node in plan.exported:
                 continue
             is_wider_view = node.primitive in VIEWS and node.size >= node.inputs[0].size
             if not is_kept(node) and (is_wider_view or is_in_reach(node, _RECOMPUTED_DEPTH)):
                 wanted += node.inputs
                 continue
-            column = loop.home[node][0]
+            column = loop.made_in[node][0]
             if column not in plan.stacked:
                 (plan.final if node is column[-1] else plan.stacked)[column] = None
             plan.exported[node] = None
 
-    def _plan_body(self, plan: Plan, roots: Iterable[Column]) -> list[Column]:
-        """Takes in what `roots` need of the loop, and returns the columns that they need from outside it."""
+    def _plan_body(self, plan: LoopPlan, roots: Iterable[Column]) -> list[Column]:
+        """Adds the columns that `roots` need to the body, and returns those that must come from outside the loop."""
         loop, pending, seen, outside = plan.loop, list(roots), set(), []
         while pending:
             if (column := pending.pop()) in seen:
@@ -130,17 +131,17 @@ class Planner:
                 plan.carried[column] = carry = loop.carries[column]
                 self.needed.add(carry.initial)
                 pending.append(carry.following)
-            elif column in loop.columns and not windows_of(column, loop.home):
+            elif column in loop.columns and not slices_of(column, loop.made_in):
                 plan.computed[column] = None
                 pending += operands(column)
             else:
                 outside.append(column)
         return outside
 
-    def _plan_input(self, plan: Plan, column: Column, depth: int) -> None:
+    def _plan_input(self, plan: LoopPlan, column: Column, depth: int) -> None:
         if column in plan.fed or column in plan.computed:
             return
-        if windows := windows_of(column, plan.loop.home):
+        if windows := slices_of(column, plan.loop.made_in):
             plan.fed[column] = windows
             self.needed.add(windows.array)
         elif self._should_recompute(plan, column, depth):
@@ -151,17 +152,17 @@ class Planner:
             plan.invariant[column] = None
             self.needed.add(column[0])
         elif all(node.primitive is constant_p and not is_hoisted(node) for node in column):
-            plan.fed[column] = Table(column)
+            plan.fed[column] = Constants(column)
         else:
             plan.fed[column] = self._rows(plan, column)
 
-    def _should_recompute(self, plan: Plan, column: Column, depth: int) -> bool:
+    def _should_recompute(self, plan: LoopPlan, column: Column, depth: int) -> bool:
         if is_invariant(column):
             return column[0].primitive in _INFLATING and depth > 0
         return self._bytes_to_recompute(plan, column, depth) <= self._bytes_of(column[0])
 
-    def _bytes_to_recompute(self, plan: Plan, column: Column, depth: int) -> float:
-        """What each trip would have to read, beyond what it does already."""
+    def _bytes_to_recompute(self, plan: LoopPlan, column: Column, depth: int) -> float:
+        """Returns how many more bytes each trip would read, if it computed this column in place of being given it."""
         first = column[0]
         is_cheap = all(node.primitive in CHEAP for node in column)
         if not depth or not is_cheap or any(self._labels(node) != self._labels(first) for node in column):
@@ -174,17 +175,17 @@ class Planner:
                 total += min(self._bytes_of(operand[0]), self._bytes_to_recompute(plan, operand, depth - 1))
         return total
 
-    def _rows(self, plan: Plan, column: Column) -> Rows:
-        """From an earlier loop's results if it can be, or from a stack that a later loop needs too."""
+    def _rows(self, plan: LoopPlan, column: Column) -> StackRows:
+        """Returns the stack to read a column from: an earlier loop's results, a stack already planned, or a new one."""
         middle = column[len(column) // 2]
         earlier = self.owner.get(middle)
-        source = earlier.loop.home[middle][0] if earlier else self._packed.get(middle, ())
+        source = earlier.loop.made_in[middle][0] if earlier else self._packed.get(middle, ())
         row_of = {node: row for row, node in enumerate(source)}
         rows = [row_of.get(node) for node in column]
         if earlier and rows.count(None) <= _MAX_EXCEPTIONS:
             earlier.stacked[source] = None
             self.needed.update(node for node, row in zip(column, rows, strict=True) if row is None)
-            return Rows(source, rows)
+            return StackRows(source, rows)
         if rows.count(None) > _MAX_EXCEPTIONS or not all(self._exists_before(x, plan.loop) for x in source):
             source = tuple(sorted(dict.fromkeys(column), key=self._made_at))
             row_of = {node: row for row, node in enumerate(source)}
@@ -192,9 +193,9 @@ class Planner:
             self._packed.update(dict.fromkeys(source, source))
             plan.packed.append(source)
         self.needed.update(column)
-        return Rows(source, rows)
+        return StackRows(source, rows)
 
-    def _exists_before(self, node: Node, loop: Loop) -> bool:
+    def _exists_before(self, node: Node, loop: UnrolledLoop) -> bool:
         return self._made_at(node)[0] < loop.start
 
     def _made_at(self, node: Node) -> tuple[int, int]:

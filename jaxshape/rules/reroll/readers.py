@@ -1,4 +1,4 @@
-"""How the body of a scan gets at the values that differ from trip to trip."""
+"""Builds the scanned inputs from which the body of a scan reads the values that differ from trip to trip."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -9,7 +9,7 @@ from jax import lax
 
 from jaxshape import compat
 from jaxshape.ir.graph import Node
-from jaxshape.rules.reroll.loop import Column
+from jaxshape.rules.reroll.trips import Column
 
 # Up to this size, an input is rearranged so that the scan runs along it, which lets other rules batch the
 # work on it. A larger one is indexed where it lies.
@@ -28,7 +28,7 @@ def table_reader(column: Column, value: Callable[[Node], Any]) -> Reader:
 
 
 def index_reader(starts: Sequence[Sequence[int]]) -> Reader:
-    """Reads a list of indices, of which those that never change are constants."""
+    """Returns a reader of each trip's indices. Those that never change stay constants."""
     axes = np.array(starts, np.int32 if np.max(starts) < 2**31 else np.int64).T
     moving = [axis for axis, table in enumerate(axes) if np.ptp(table)]
 
@@ -47,7 +47,7 @@ def window_reader(array: Any, starts: Sequence[Sequence[int]], sizes: Sequence[i
 
 
 def _tile_reader(array: Any, starts: np.ndarray, sizes: Sequence[int], shape: Sequence[int]) -> Reader | None:
-    """Scans along the array, if each window adjoins the one before and that needs no large copy."""
+    """Returns a reader that scans along the array, or None unless the blocks adjoin and no large copy is needed."""
     trips, steps = len(starts), np.diff(starts, axis=0)
     axis = int(np.abs(steps[0]).argmax())
     if (steps != steps[0]).any() or np.count_nonzero(steps[0]) != 1 or abs(steps[0, axis]) != sizes[axis]:
@@ -67,7 +67,7 @@ def _tile_reader(array: Any, starts: np.ndarray, sizes: Sequence[int], shape: Se
 
 
 def row_reader(stack: Any, rows: Sequence[int | None], others: Mapping[int, Any]) -> Reader:
-    """Reads rows of a stack, and in the few trips that have none, other values."""
+    """Returns a reader of the rows of a stack. In the few trips whose row is None, it reads from `others`."""
     shape = stack.shape[1:]
     any_row = next(row for row in rows if row is not None)
     starts = [(any_row if row is None else row, *[0] * len(shape)) for row in rows]

@@ -1,4 +1,4 @@
-"""Find the stretches of a sequence that repeat a block back to back, in O(n log n)."""
+"""Finds the stretches of a sequence that repeat a block back to back, in O(n log n)."""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -21,12 +21,12 @@ class Repeat(NamedTuple):
 
     @property
     def redundant(self) -> int:
-        """How many items the first block makes superfluous."""
+        """The number of items after the first block, which rolling saves."""
         return (self.trips - 1) * self.period
 
 
 def find_repeats(sequence: Sequence[int], min_trips: int) -> list[Repeat]:
-    """Every maximal repeat of at least `min_trips` >= 3 blocks, with its shortest period."""
+    """Returns every maximal repeat of at least `min_trips` >= 3 blocks, with its shortest period."""
     items = np.asarray(sequence, dtype=np.uint64)
     found: dict[tuple[int, int], Repeat] = {}
     for period, first, last in _equal_blocks(items, min_trips - 1):

@@ -11,9 +11,9 @@ from jaxshape.rewrite.rule import graph_rule
 from jaxshape.rules.products.chains import gains_as_one_product
 from jaxshape.rules.reroll.emit import Emitter, origin_of
 from jaxshape.rules.reroll.labels import Labels
-from jaxshape.rules.reroll.ledger import Ledger
-from jaxshape.rules.reroll.plan import Planner
+from jaxshape.rules.reroll.plan import LoopPlanner
 from jaxshape.rules.reroll.search import as_traced, find_loops, is_too_short
+from jaxshape.rules.reroll.tradeoff import Tradeoff
 from jaxshape.system.units import format_seconds
 
 _ROUNDS = 8  # leaving one loop unrolled changes what those cost that share values with it
@@ -40,9 +40,9 @@ def roll_python_loop(graph: Graph, context: Context) -> Graph | None:
     for _ in range(_ROUNDS):
         if not loops:
             break
-        planner = Planner(whole, program, loops, labels, model)
-        ledger = Ledger(graph, whole, planner, context)
-        if objections := ledger.objections():
+        planner = LoopPlanner(whole, program, loops, labels, model)
+        tradeoff = Tradeoff(graph, whole, planner, context)
+        if objections := tradeoff.objections():
             for plan, reason in objections.items():
                 context.decline(origin_of(plan), f"{plan.loop.trips} trips stay unrolled: {reason}")
             loops = [plan.loop for plan in planner.plans if plan not in objections]
@@ -50,7 +50,7 @@ def roll_python_loop(graph: Graph, context: Context) -> Graph | None:
         if gains_as_one_product(graph, context):
             context.decline(origin_of(planner.plans[0]), "the trips stay unrolled: they are one product to reorder")
             return None
-        for plan, balance in ledger.balances.items():
-            detail = f"{plan.loop.trips} trips, which saves an estimated {format_seconds(balance.saved)} of compiling"
-            context.record(origin_of(plan), Cost(), Cost(seconds=balance.lost), detail)
+        for plan, estimate in tradeoff.estimates.items():
+            detail = f"{plan.loop.trips} trips, which saves an estimated {format_seconds(estimate.saved)} of compiling"
+            context.record(origin_of(plan), Cost(), Cost(seconds=estimate.lost), detail)
         return Emitter(whole, context).emit(program, planner)

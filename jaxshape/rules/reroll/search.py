@@ -12,8 +12,8 @@ from jaxshape.compat.jaxprs import bodies
 from jaxshape.ir.graph import Graph, Node, constant_p, result_p
 from jaxshape.ir.properties import VIEWS
 from jaxshape.rules.reroll.labels import Labels
-from jaxshape.rules.reroll.loop import Irregular, Loop, Program, is_invariant, operands
 from jaxshape.rules.reroll.repeats import Repeat, find_repeats
+from jaxshape.rules.reroll.trips import Irregular, Program, UnrolledLoop, is_invariant, operands
 
 MIN_TRIPS = 6
 MIN_REDUNDANT = 40  # operations
@@ -25,7 +25,7 @@ def is_too_short(graph: Graph) -> bool:
 
 
 def as_traced(graph: Graph) -> tuple[Graph, Program]:
-    """The graph with its dead nodes, and its program. Without them and the duplicates, trips would differ."""
+    """Returns the graph with its dead nodes, and its operations as traced. Without these, the trips would differ."""
     live = set(graph.nodes)
     unsafe: set[Node] = set()
     for node in dict.fromkeys(graph.history):
@@ -42,8 +42,8 @@ def as_traced(graph: Graph) -> tuple[Graph, Program]:
     return Graph(graph.inputs, nodes, graph.outputs), Program(operations, first_place, results)
 
 
-def find_loops(program: Program, labels: Labels, bytes_of: Callable[[Node], float]) -> list[Loop]:
-    """In program order. The repeats that make the most operations redundant get their pick first."""
+def find_loops(program: Program, labels: Labels, bytes_of: Callable[[Node], float]) -> list[UnrolledLoop]:
+    """Returns the loops in program order. Where repeats overlap, the one that saves the most operations wins."""
     operations = program.operations
     # Which results are there is part of the label, for a graph that has lost its unused ones.
     kinds: dict[tuple[int, ...], int] = {}
@@ -62,7 +62,7 @@ def find_loops(program: Program, labels: Labels, bytes_of: Callable[[Node], floa
             effort -= repeat.stop - repeat.start
             start, trips = _best_start(repeat, operations, bytes_of)
             try:
-                loop = Loop(program, start, start + trips * repeat.period, repeat.period)
+                loop = UnrolledLoop(program, start, start + trips * repeat.period, repeat.period)
             except Irregular as irregular:
                 parts = _regular_parts(repeat, start, trips, irregular.cuts)
             else:
@@ -79,8 +79,8 @@ def _is_long(repeat: Repeat) -> bool:
     return repeat.trips >= MIN_TRIPS and repeat.redundant >= MIN_REDUNDANT
 
 
-def _reads_only_arrays(loop: Loop) -> bool:
-    """Nothing else can be stacked, so a reference or a token must be the same in each trip."""
+def _reads_only_arrays(loop: UnrolledLoop) -> bool:
+    """Whether all that differs between trips is an array. A reference or a token cannot be stacked."""
     read = (operand for column in loop.columns for operand in operands(column) if operand not in loop.columns)
     return all(compat.is_array(column[0].aval) or is_invariant(column) for column in read)
 
@@ -92,7 +92,7 @@ def _free_parts(repeat: Repeat, is_free: np.ndarray) -> Iterator[Repeat]:
 
 
 def _regular_parts(repeat: Repeat, start: int, trips: int, cuts: set[int]) -> list[Repeat]:
-    """The stretches between the cuts. If the cuts come at even intervals, several trips may form one."""
+    """Returns the repeats between the cuts. If the cuts are evenly spaced, also ones with a longer period."""
     edges = [start + trip * repeat.period for trip in sorted({0, trips, *cuts})]
     parts = [Repeat(low, high, repeat.period) for low, high in itertools.pairwise(edges)]
     if len(parts) == 1:
@@ -105,7 +105,7 @@ def _regular_parts(repeat: Repeat, start: int, trips: int, cuts: set[int]) -> li
 
 
 def _best_start(repeat: Repeat, operations: Sequence[Node], bytes_of: Callable[[Node], float]) -> tuple[int, int]:
-    """Where the first trip starts, and how many there are. Trips should part where few bytes are alive."""
+    """Returns where the first trip starts, and how many trips there are. It cuts where the fewest bytes are alive."""
     period = repeat.period
     base = repeat.start + (repeat.trips // 2 - 1) * period
     made: dict[Node, int] = {}

@@ -1,4 +1,4 @@
-"""What one step of a loop saves, and pays, when some of its work is done for all steps at once."""
+"""Estimates what each step of a scan saves, and what it pays, if some of its work is batched outside the loop."""
 
 from collections.abc import Collection, Iterable
 
@@ -17,16 +17,16 @@ _PRODUCTS = named("dot_general conv_general_dilated")
 _SOLVES = named("triangular_solve custom_linear_solve")
 
 
-class Pricing:
+class BatchingCost:
     def __init__(self, loop: Loop) -> None:
         self._loop, self._model = loop, loop.context.model
 
     def traffic(self, nodes: Iterable[Node]) -> float:
-        """The seconds that it takes to move some values once."""
+        """Returns the seconds that it takes to read or write some values once."""
         return self._model.kernel(0, sum(map(self._model.bytes_of, nodes)), kernels=0).seconds
 
     def saving(self, node: Node) -> float:
-        """Batching saves the launch of an operation, and reading its shared operands again at each step."""
+        """Returns the seconds that batching saves in each step: a launch, and reading the fixed operands again."""
         launch = self._model.rates["kernel_seconds"]
         shared = [operand for operand in node.inputs if operand not in self._loop.varying]
         if node.primitive in RANDOM:
@@ -37,19 +37,20 @@ class Pricing:
             return _SECONDS_OF_A_SOLVE + self.traffic(shared)
         return 0
 
-    def is_seed(self, node: Node) -> bool:
+    def is_worth_batching(self, node: Node) -> bool:
         """Whether batching an operation may pay for storing what it reads or gives."""
         varying = [operand for operand in node.inputs if operand in self._loop.varying]
         return self.saving(node) > 2 * min(self.traffic([node]), self.traffic(varying))
 
     def objection(self, moved: Collection[Node], stored: Collection[Node], place: str) -> str | None:
-        """Why `moved` should stay, given that `stored` would pass between it and the loop."""
+        """Returns why the `moved` nodes should stay in the loop, or None. `stored` are the values to stack for them."""
         unfused = [node for node in moved if node.primitive not in (*FUSED, result_p, constant_p)]
         arrays = {*stored, *unfused, *(x for node in unfused for x in node.inputs if x in moved)}
         price = 2 * self.traffic(arrays) + self._model.rates["trip_seconds"] * len(stored)
         return self.weigh(sum(map(self.saving, moved)) - price, arrays, place)
 
     def weigh(self, gain: float, stacked: Iterable[Node], place: str) -> str | None:
+        """Returns why a gain, in seconds for each step, is not worth stacking these values. None if it is."""
         loop, model = self._loop, self._model
         step = model.total(loop.nodes).seconds + sum(self.saving(x) for x in loop.nodes if x.primitive in RANDOM)
         added = loop.length * sum(map(model.bytes_of, stacked))

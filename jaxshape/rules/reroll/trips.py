@@ -23,7 +23,7 @@ class Carry(NamedTuple):
 
 
 class Irregular(Exception):
-    """The flow of values changes at the start of these trips."""
+    """Raised if a repeat is no loop. `cuts` are the trips at whose start the flow of values changes."""
 
     def __init__(self, cuts: set[int]) -> None:
         self.cuts = cuts
@@ -45,13 +45,13 @@ class Program(NamedTuple):
     results: Mapping[Node, Sequence[Node]]  # of the operations that have several
 
 
-class Loop:
+class UnrolledLoop:
     """The operations at `start:stop` of a program, in trips of `period`. Raises `Irregular` if they are no loop."""
 
     def __init__(self, program: Program, start: int, stop: int, period: int) -> None:
         self.start, self.stop, self.trips = start, stop, (stop - start) // period
         self.columns: dict[Column, None] = {}  # in order, without those that are the same in each trip
-        self.home: dict[Node, tuple[Column, int]] = {}  # where each node that needs the loop is first made
+        self.made_in: dict[Node, tuple[Column, int]] = {}  # the column and trip that first make each node
         self.carries: dict[Column, Carry] = {}
         self._rows: dict[int, Mapping[Node, list[Column]]] = {}
         self._lay_out(program, period)
@@ -61,7 +61,7 @@ class Loop:
                     self._add_carry(operand)
 
     def needs_loop(self, column: Column) -> bool:
-        return not self.home.keys().isdisjoint(column)
+        return not self.made_in.keys().isdisjoint(column)
 
     def _lay_out(self, program: Program, period: int) -> None:
         hoisted: set[Node] = set()
@@ -77,12 +77,12 @@ class Loop:
         for trip in range(self.trips):
             for column in self.columns:
                 if is_inside(column[trip]):
-                    self.home.setdefault(column[trip], (column, trip))
+                    self.made_in.setdefault(column[trip], (column, trip))
 
     def _add_carry(self, column: Column) -> None:
         for source, delay in self._sources(column, self.trips - 1):
             head = column[:delay]
-            if column[delay:] == source[:-delay] and not self.needs_loop(head) and _can_carry(column):
+            if column[delay:] == source[:-delay] and not self.needs_loop(head) and compat.is_array(column[0].aval):
                 for place, initial in enumerate(head):
                     following = head[place + 1 :] + source[: self.trips - delay + place + 1]
                     self.carries[(initial, *following[:-1])] = Carry(initial, following)
@@ -90,7 +90,7 @@ class Loop:
         raise Irregular(self._cuts(column))
 
     def _sources(self, column: Column, trip: int) -> Iterator[tuple[Column, int]]:
-        """The columns that made `column[trip]` in that trip or shortly before, each with how many trips before."""
+        """Yields the columns that made `column[trip]` in that trip or shortly before, and how many trips before."""
         for row in range(trip, max(trip - MAX_DELAY, 0) - 1, -1):
             if row not in self._rows:
                 self._rows[row] = found = defaultdict(list)
@@ -100,19 +100,15 @@ class Loop:
                 yield source, trip - row
 
     def _cuts(self, column: Column) -> set[int]:
-        """Around the trips that read `column` in another way than the middle one does."""
+        """Returns where to cut the repeat: around the trips that get `column` in another way than the middle one."""
         ways = [
             [
-                node is source[trip - delay] if trip >= delay else node not in self.home
+                node is source[trip - delay] if trip >= delay else node not in self.made_in
                 for trip, node in enumerate(column)
             ]
             for source, delay in self._sources(column, self.trips // 2)
         ]
-        fits = max(ways, key=sum, default=[node not in self.home for node in column])
-        made = {(trip, self.home[node][1]) for trip, node in enumerate(column) if node in self.home}
+        fits = max(ways, key=sum, default=[node not in self.made_in for node in column])
+        made = {(trip, self.made_in[node][1]) for trip, node in enumerate(column) if node in self.made_in}
         too_far = {source + 1 for trip, source in made if trip - source > MAX_DELAY and not fits[trip]}
         return too_far | {trip for trip in range(1, self.trips) if fits[trip] != fits[trip - 1]}
-
-
-def _can_carry(column: Column) -> bool:
-    return compat.is_array(column[0].aval)
