@@ -4,6 +4,7 @@ They are read off its operations, so a rule needs to write none. Each is a boole
 Overflow and cancellation are tested on all entries. The sizes of factors are read from a sample.
 """
 
+import itertools
 import math
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
@@ -109,6 +110,10 @@ class _Tests:
             is_exact = self._rounded.get(summed) and not depends_on_floats(weights)
             if is_exact or (summed in self._summed and _is_inverse(weights)):
                 yield self._reaches(product, self._size_of_terms(product))
+        sums = [x for x in self._editor.graph.users[product] if x.primitive is lax.reduce_sum_p and x in self._rounded]
+        for weights, summed in itertools.permutations(product.inputs if product.primitive is lax.mul_p else (), 2):
+            if self._rounded.get(summed) and self._count(_behind_views(weights)) > 1 and not depends_on_floats(weights):
+                yield from (self._reaches(total, self._bound(product)) for total in sums)
 
     def _bears_solve(self, solution: Node) -> Iterator[Any]:
         """A solve must not amplify the errors of a sum that is now taken before it, as in the normal equations.

@@ -43,6 +43,17 @@ def test_sum_of_differences():
     assert_as_accurate(lambda x: ((_eye(-1) - 2 * _eye() + _eye(1)) * x).sum(), _equal(256))
 
 
+def test_row_sums_of_differences():
+    central = jnp.asarray(f32(np.eye(128, k=1) - np.eye(128, k=-1)) / 2)
+    total = lambda x, b: (x.T @ ((jnp.diag(jnp.sum(central, 1)) - central) @ b)).sum()
+    assert_as_accurate(jax.grad(total), normal(128, 3), 1e5 + normal(128, 128))
+
+
+def test_difference_of_a_matrix_and_itself():
+    plain, ours = both(lambda a, x: x @ (a - a), 1e20 * normal(256, 256), 1e20 * normal(3, 256))
+    np.testing.assert_array_equal(ours, plain)
+
+
 def test_batch_of_differences_between_rows():
     along = jax.vmap(lambda i, j, x, w: (one_hot(i, 256) - one_hot(j, 256)) @ x @ w, (0, None, 0, None))
     assert_as_accurate(along, _places((3, 256), 256), _places(256, 256, 1), 1e4 + normal(3, 256, 64), uniform(64))

@@ -75,7 +75,7 @@ def _in_blocks(product: Value, place: int) -> Any:
     most = max(_BLOCK * length // math.prod(product.inputs[0].shape[axis] for axis in inner[0]), 1)
     size = next((size for size in range(most, most // 4, -1) if length % size == 0), most)
     whole = length - length % size
-    cut = lambda *ends: [lax.slice_in_dim(x, *ends, axis=axis) for x, axis in zip(product.inputs, axes, strict=True)]
+    cut = lambda a, b: [lax.slice_in_dim(x, a, b, axis=axis) for x, axis in zip(product.inputs, axes, strict=True)]
     blocks, summed, batched = [], [], []
     for x, axis, *groups in zip(cut(0, whole) if whole < length else product.inputs, axes, inner, batch, strict=True):
         blocks.append(x.reshape(*x.shape[:axis], -1, size, *x.shape[axis + 1 :]))

@@ -199,6 +199,8 @@ def _factored(total: Sum, dtype: Any) -> Term | None:
     rests = [list(term.factors) for term in terms]
     for rest, factor in itertools.product(rests, common):
         rest.remove(factor)
+    if not any(rests) and sum(total.signs) == 0:
+        return None  # x - x is zero, even where a product with x overflows
     used = {index for rest in rests for x in rest for index in x.indices}
     out = tuple(index for index in dict.fromkeys(first.out) if index in used)
     if len(out) == len(first.out):
