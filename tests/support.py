@@ -15,6 +15,8 @@ import pytest
 
 import jaxshape
 from jaxshape.compat.jaxprs import bodies
+from jaxshape.ir.composites import expansion
+from jaxshape.ir.linalg import slogdet_p, solve_p
 from jaxshape.rewrite.rule import Example
 from jaxshape.system.imports import unavailable_library
 from jaxshape.tools.measure.error import largest_difference
@@ -46,10 +48,12 @@ def f32(*shape):
 
 
 def equations(jaxpr):
-    """Those of its bodies too."""
+    """Those of its bodies too, and those that `solve` and `slogdet` stand for."""
     for eqn in jaxpr.eqns:
         yield eqn
-        for body in bodies(eqn.params):
+        is_expanded = eqn.primitive in (solve_p, slogdet_p)
+        avals = [jax.core.ShapedArray(x.aval.shape, x.aval.dtype) for x in eqn.invars if is_expanded]
+        for body in [expansion(eqn.primitive, avals, eqn.params)] if is_expanded else bodies(eqn.params):
             yield from equations(body)
 
 

@@ -256,6 +256,21 @@ def _triangular_solve(model: CostModel, node: Node) -> Cost:
     return model.product(math.prod(batch), rows, model.count(node.inputs[0].shape[-1:]), columns, node.dtype)
 
 
+def _solve(model: CostModel, node: Node) -> Cost:
+    batch, order = model.count(node.inputs[0].shape[:-2]), model.count(node.inputs[0].shape[-1:])
+    substitution = model.product(batch, order, order, model.count(node.shape) / max(batch * order, 1), node.dtype)
+    return substitution * 2 + model.indexing(batch * order, model.count(node.shape), 2 * model.bytes_of(node))
+
+
+def _lookups(model: CostModel, count: float, node: Node) -> Cost:
+    """Reading so many single entries of the first operand."""
+    return model.indexing(count, count, 2 * count * node.inputs[0].dtype.itemsize)
+
+
+def _search(model: CostModel, node: Node) -> Cost:
+    return _lookups(model, model.count(node.shape), node) * math.log2(model.count(node.inputs[0].shape) + 1)
+
+
 def _loop(model: CostModel, node: Node) -> Cost:
     trips = model.count([node.params.get("length", _UNKNOWN_TRIPS)])
     return sum(_bodies(model, bodies(node.params)), Cost(seconds=model.rates["trip_seconds"])) * trips
@@ -279,6 +294,9 @@ _ESTIMATES: dict[str, Callable[[CostModel, Node], Cost]] = {
     "checked": lambda model, node: model.kernel(0, 0),
     "sort": _sort,
     "triangular_solve": _triangular_solve,
+    "solve": _solve,
+    "slogdet": lambda model, node: _lookups(model, model.count(node.inputs[1].shape), node) * 2,
+    "searchsorted": _search,
     "custom_linear_solve": lambda model, node: _bodies(model, [node.jaxprs.solve])[0],
     "scan": _loop,
     "while": _loop,

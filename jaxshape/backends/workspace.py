@@ -14,7 +14,7 @@ from jaxshape.compat.jaxprs import bodies
 from jaxshape.compat.workspace import KERNELS, Kernel, concurrent_bytes, kernel_bytes
 from jaxshape.ir.builder import body_graph
 from jaxshape.ir.graph import Graph, Node
-from jaxshape.ir.properties import other_axes
+from jaxshape.ir.properties import named, other_axes
 
 Axes = Sequence[int]
 
@@ -27,7 +27,7 @@ def kernel_workspace(graph: Graph) -> int:
 @analysis
 def _kernel_workspace(node: Node) -> int:
     primitive, params = node.operation
-    is_known = primitive.name in KERNELS and primitive in compat.pure_primitives()
+    is_known = primitive.name in KERNELS and primitive in named(primitive.name)
     if not is_known and not primitive.name.endswith(("callback", "ffi_call")):
         return max((kernel_workspace(body_graph(body)) for body in bodies(params)), default=0)
     operands = _arrays([x.aval for x in node.inputs])
@@ -51,7 +51,7 @@ def workspace_bytes(node: Node, views: Container[Node]) -> int:
         return _product(node, views, *params["dimension_numbers"])
     if primitive is lax.conv_general_dilated_p:
         return _convolution(node, params["dimension_numbers"])
-    return 0
+    return bytes_of(node.aval) if primitive.name == "solve" else 0  # it permutes the rows of its right-hand side
 
 
 def _product(node: Node, views: Container[Node], contracted: Sequence[Axes], batch: Sequence[Axes]) -> int:

@@ -138,7 +138,7 @@ def _lapack(squares: int = 0, copies: int = 0) -> Callable[[Kernel], int]:
     return bound
 
 
-_IN_PLACE = "cholesky lu geqrf geqp3 householder_product ormqr triangular_solve schur hessenberg tridiagonal"
+_IN_PLACE = "cholesky lu geqrf geqp3 householder_product ormqr solve triangular_solve schur hessenberg tridiagonal"
 KERNELS: dict[str, Callable[[Kernel], int]] = {
     "sort": _sort,
     "top_k": _top_k,

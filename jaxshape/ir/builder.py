@@ -1,6 +1,6 @@
 """Makes nodes, so that equal values are one node, and imports jaxprs."""
 
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -20,6 +20,7 @@ from jaxshape.ir.origin import Origin
 MAX_OPERATIONS = 1_000_000
 _COMPARED_BY_VALUE = 256  # elements; larger constants are one node only if they are one object
 _IDENTITIES = ("stop_gradient", "name", "copy")  # JAX lowers each to nothing
+IMPORTERS: dict[str, Callable[..., Any]] = {}  # by the name of a primitive. See `library_calls.py`
 
 
 class Builder:
@@ -137,6 +138,9 @@ class Builder:
         if is_final and is_ordinary and primitive.name in _IDENTITIES and aval == inputs[0].aval:
             return [inputs[0]]
         may_inline = is_ordinary and not self._keeps_calls and (is_final or primitive.name == "jit")
+        has_importer = may_inline and primitive.name in IMPORTERS and not effects
+        if has_importer and (results := self._imported(primitive, inputs, params, aval, origin)):
+            return results
         if may_inline and (callee := compat.plain_callee(primitive, params)) is not None:
             name = str(params.get("name") or primitive.name)
             scope = {"jit": f"jit({name})", "remat2": "checkpoint"}.get(primitive.name, "")
@@ -153,6 +157,14 @@ class Builder:
         if is_placed or is_unknown or compat.is_mistyped(primitive, avals):
             primitive, params = opaque_p, {"primitive": primitive, "params": params}
         return self.results(self.add(Node(primitive, inputs, params, aval, origin, effects, signature)))
+
+    def _imported(self, primitive: Primitive, inputs: Sequence[Node], params: Any, avals: Any, origin: Origin) -> Any:
+        """Returns what one of the `IMPORTERS` makes of an operation, if that has the right types."""
+        if any(map(compat.is_placed, (*avals, *(node.aval for node in inputs)))):
+            return None
+        results = IMPORTERS[primitive.name](self, inputs, params, origin)
+        is_alike = results and len(results) == len(avals)
+        return is_alike and all(x is None or x.aval == aval for x, aval in zip(results, avals, strict=True)) and results
 
 
 def _identity(value: Any, aval: Aval) -> Hashable:

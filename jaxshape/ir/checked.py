@@ -16,6 +16,7 @@ from jaxshape import compat
 from jaxshape.compat import ClosedJaxpr, Primitive
 from jaxshape.compat.jaxprs import with_types_of
 from jaxshape.compat.lowering import lower_in_place, register_lowering
+from jaxshape.ir.composites import COMPOSITES, expansion
 from jaxshape.ir.indexing import declare
 from jaxshape.ir.properties import BODIES
 
@@ -54,10 +55,13 @@ def without_checks(jaxpr: ClosedJaxpr) -> ClosedJaxpr:
 
 def _as_cond(eqn: Any) -> Any:
     if eqn.primitive is checked_p:
-        written = eqn.params["fallback"].jaxpr
+        written = without_checks(eqn.params["fallback"].jaxpr)
         choose = lambda passed, fast, *xs: lax.cond(passed, lambda: [fast], lambda: compat.call_jaxpr(written, *xs))
         with with_types_of(written):
             body, _ = compat.trace(choose, [x.aval for x in eqn.invars])
+        return eqn.replace(primitive=closed_call_p, params={"call_jaxpr": body})
+    if eqn.primitive in COMPOSITES:
+        body = expansion(eqn.primitive, [x.aval for x in eqn.invars], eqn.params)
         return eqn.replace(primitive=closed_call_p, params={"call_jaxpr": body})
     names = BODIES.get(eqn.primitive.name, ()) if compat.takes_closed_bodies(eqn.primitive) else ()
     bodies = {name: jax.tree.map(without_checks, eqn.params[name]) for name in names}

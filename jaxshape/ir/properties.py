@@ -27,7 +27,7 @@ _ELEMENTWISE = """
 def named(names: str) -> frozenset[Primitive]:
     """JAX's pure primitives of these names, as far as this version has them."""
     wanted = set(names.split())
-    return frozenset(primitive for primitive in compat.pure_primitives() if primitive.name in wanted)
+    return frozenset(primitive for primitive in (*compat.pure_primitives(), *TABLE) if primitive.name in wanted)
 
 
 # An operand of these is a scalar, or has the result's rank with each size equal to the result's or 1.

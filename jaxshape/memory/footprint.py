@@ -127,6 +127,8 @@ def scratch(node: Node) -> int:
         return sum(nbytes(x) for x, batch in pairs if tuple(batch) != tuple(range(len(batch))))
     if primitive.name == "conv_general_dilated":
         return nbytes(node.inputs[0])
+    if primitive.name == "solve":  # the right-hand side with its rows permuted
+        return nbytes(node)
     if primitive.name in ("random_bits", "threefry2x32"):
         return _THREEFRY_WORDS * 4 * (nbytes(node) // node.avals[0].dtype.itemsize)
     return max((max(inside.peak - counted, 0) for inside, counted in _bodies(node)), default=0)

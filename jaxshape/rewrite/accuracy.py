@@ -14,11 +14,12 @@ from jax import lax
 
 from jaxshape.analysis.cached import analysis
 from jaxshape.analysis.sizes import is_static
-from jaxshape.analysis.solves import read_solve
+from jaxshape.analysis.solves import SOLVES, read_solve
 from jaxshape.analysis.structure import is_numeric, product_places
 from jaxshape.ir.checked import provided_p
 from jaxshape.ir.export import bind
 from jaxshape.ir.graph import Check, Node, input_p
+from jaxshape.ir.linalg import solve_p
 from jaxshape.ir.properties import VIEWS, named
 from jaxshape.rewrite.editor import Editor
 
@@ -33,7 +34,7 @@ _ROWS = 4  # of each factor, from which the size of the terms of a matrix produc
 _SUMS = named("add sub")
 _CONTRACTIONS = named("dot_general conv_general_dilated")
 _PRODUCTS = _CONTRACTIONS | named("mul square integer_pow")
-_SOLVES = named("triangular_solve tridiagonal_solve custom_linear_solve")
+_SOLVES = {*SOLVES, lax.linalg.tridiagonal_solve_p}
 _SCALINGS = _PRODUCTS | _SOLVES | named("div")
 _ROUNDING = _SCALINGS | _SUMS | named("reduce_sum cumsum reduce_window_sum scatter-add")
 _KEEP_SIZE = (VIEWS - {lax.slice_p}) | named("neg conj convert_element_type")
@@ -59,14 +60,14 @@ class _Tests:
         self._summed: set[Node] = set()  # the values that hold the errors of a new long sum, and no solve's after it
         for node in region:
             behind = set().union(*(self._rounded.get(x, ()) for x in node.inputs))
-            self._rounded[node] = {node} if _operation(node) in _ROUNDING else behind
+            self._rounded[node] = {node} if node.primitive in _ROUNDING else behind
             is_sum = node.primitive in _CONTRACTIONS | {lax.reduce_sum_p} and depends_on_floats(node)
             if (is_sum or not self._summed.isdisjoint(node.inputs)) and not any(map(_is_inverse, node.inputs)):
-                self._summed.update([] if _operation(node) in _SOLVES else [node])
+                self._summed.update([] if node.primitive in _SOLVES else [node])
 
     def of_range(self) -> Iterator[Any]:
         """Another order has other intermediate values. None may overflow, nor underflow and then be scaled up."""
-        scalings = [node for node in self._region if _operation(node) in _SCALINGS]
+        scalings = [node for node in self._region if node.primitive in _SCALINGS]
         scaled = dict.fromkeys(_behind_views(x) for node in scalings for x in _operands(node) if self._rounded.get(x))
         if not scaled:
             return
@@ -78,7 +79,7 @@ class _Tests:
         for node in reversed(self._region):
             if node in feeding:
                 feeding.update(_operands(node))
-            if node in feeding and _operation(node) in _SCALINGS:
+            if node in feeding and node.primitive in _SCALINGS:
                 yield self._is_normal(node)
         for node in scalings:
             yield from self._bears_scaling(node)
@@ -120,22 +121,21 @@ class _Tests:
 
         They are modelled by one more right-hand side: as large as the others, with erratic signs.
         """
-        if _operation(solution) not in _SOLVES or _operands(solution)[-1] not in self._summed:
+        if solution.primitive not in _SOLVES or _operands(solution)[-1] not in self._summed:
             return
         value = self._value(solution)
-        if solve := read_solve(value):
-            errors = solve.on(_erratic(solve.rhs, solve.axis, solve.free_axes), solve.axis, solve.batch_axes).emit()
-        elif solution.primitive is lax.linalg.tridiagonal_solve_p:
-            *bands, rhs = value.inputs
-            errors = bind(solution, [*bands, _erratic(rhs, rhs.ndim - 2, [rhs.ndim - 1])])
+        *factors, rhs = value.inputs
+        if solution.primitive in SOLVES:
+            solve = read_solve(value)
+            errors = solve.on(_erratic(rhs, solve.axis, solve.free_axes), solve.axes).emit()
         else:
-            return
+            errors = bind(solution, [*factors, _erratic(rhs, rhs.ndim - 2, [rhs.ndim - 1])])
         yield _largest(errors) / _MAX_AMPLIFICATION <= _largest(value)
 
     def of_sums(self) -> Iterator[Any]:
         """A sum is taken later than it was written. Its terms must not be much larger than its result."""
         for product in (node for node in self._region if node.primitive is lax.dot_general_p):
-            if any(x in self._rounded and _operation(x) in _SOLVES for x in map(_behind_views, product.inputs)):
+            if any(x in self._rounded and x.primitive in _SOLVES for x in map(_behind_views, product.inputs)):
                 yield self._reaches(product, self._size_of_terms(product))
         users = self._editor.graph.users
         sums = {node for node in self._region if node.primitive in _SUMS}
@@ -197,17 +197,13 @@ class _Tests:
         return jnp.sqrt(_largest(bind(product, squares)))
 
 
-def _operation(node: Node) -> Any:
-    """A solve counts as the operation of its result."""
-    return node.producer.primitive if node.producer.primitive in _SOLVES else node.primitive
-
-
 def _operands(node: Node) -> Sequence[Node]:
-    return node.producer.inputs[-1:] if node.producer.primitive is lax.linear_solve_p else node.inputs
+    """Returns the operands, without the LU factors that a solve reads."""
+    return node.inputs[-1:] if node.primitive is solve_p else node.inputs
 
 
 def _is_inverse(node: Node) -> bool:
-    return _is_inexact(node) and (solve := read_solve(_behind_views(node))) is not None and solve.is_inverse
+    return _is_inexact(node) and (core := _behind_views(node)).primitive in SOLVES and read_solve(core).is_inverse
 
 
 def _erratic(x: Any, axis: int, others: Sequence[int]) -> Any:

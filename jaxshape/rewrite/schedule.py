@@ -22,7 +22,7 @@ _ORDER: dict[Stage, str] = {
     # Must see the program as it was written, or makes it smaller for all that follows.
     "early": """
         expand_squared_distances column_sums_from_row_sums search_without_bisection name_pool update_rows_for_rotation
-        solve_by_structure open_cholesky_solve determinant_by_structure divide_by_diagonal drop_settled_select
+        solve_by_structure determinant_by_structure drop_settled_select
         mask_factors select_after_product drop_unused_branches hoist_from_branches drop_unused_carries
         drop_unchanged_carries inline_single_step settle_counters count_trips hoist_invariant_work sink_patterns
         pack_carries stack_factors_of_residuals
@@ -43,7 +43,7 @@ _ORDER: dict[Stage, str] = {
         mask_finished_examples select_written_entry write_marked_row write_single_window read_single_window
         carry_live_rows stack_written_rows add_written_entry multiply_before_scatter
         solve_for_inverse factor_once solve_batch_at_once invert_once solve_by_structure cholesky_of_diagonal
-        cholesky_of_blocks solve_for_thin_factor
+        cholesky_of_blocks determinant_by_structure solve_for_thin_factor
         drop_settled_select batch_before_loop split_joined_product batch_after_loop drop_unused_branches
         drop_unused_carries drop_unchanged_carries inline_single_step settle_counters hoist_invariant_work sink_patterns
         stack_factors_of_residuals contract_after_loop

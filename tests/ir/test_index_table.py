@@ -54,6 +54,8 @@ OPERATIONS = {
     "dot": (lambda x: jnp.einsum("abc,dbc->bad", x, -x), 3),
     "convolution": (_convolve, 2),
     "solve": (lambda x: lax.linalg.triangular_solve(x[..., :6] + 9 * jnp.eye(6), x, left_side=True), 2),
+    "lu_solve": (lambda x: jax.vmap(jnp.linalg.solve)(x[..., :6] + 9 * jnp.eye(6), x[..., 0]), 1),
+    "slogdet": (lambda x: jnp.linalg.slogdet(x[..., :6])[1], 1),
     "gather": (lambda x: x[:, ROWS], 3),
     "gather_along": (lambda x: jnp.take_along_axis(x, x.argsort(1)[:, :2], 1), 3),
     "scatter": (lambda x: x.at[:, ROWS].add(x), 3),

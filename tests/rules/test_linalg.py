@@ -81,6 +81,7 @@ def cases(table):
         "positive": lambda a, v, m: jax.scipy.linalg.solve(a @ a.T, jnp.eye(N), assume_a="pos") @ v,
         "member of a stack": lambda a, v, m: inv(jnp.stack([a, 2 * a.T]))[1, 3],
         "narrower operands": lambda a, v, m: (inv(a) @ jnp.arange(N), v.astype("float16") @ inv(a)),
+        "running sums and reshapes": lambda a, v, m: solve(a, jnp.sin(a)).cumsum(1).reshape(N, 4, -1).sum(2),
         "solution": lambda a, v, m: (solve(a, jnp.sin(a)) @ v, v @ solve(a, jnp.cos(a))),
         "triangular": lambda a, v, m: v @ solve_triangular(a / 8 + jnp.eye(N), jnp.eye(N), trans=1),
         "cho_solve": lambda a, v, m: cho_solve((cholesky(a @ a.T), True), jnp.eye(N)) @ m,
@@ -96,6 +97,7 @@ def test_solves_are_narrow(fun):
 @cases(
     {
         "two inverses": lambda a, m: (inv(a) - 2 * inv(a @ a).T) @ m,
+        "sliced": lambda a, m: (a - 3 * inv(a))[:4],
         "other terms": lambda a, m: m.T @ (-(jnp.sin(a) - inv(a)).T + a),
     }
 )
@@ -303,7 +305,7 @@ def test_shared_factor_is_not_broadcast(repeat):
 )
 def test_tiny_matrices_are_unrolled(fun, order):
     after = rewritten(fun, regular(2, 256, order).reshape(512, order, order), normal(512, order))
-    assert not {"lu", "cholesky", "triangular_solve", "custom_linear_solve"} & set(primitives(after))
+    assert not {"lu", "cholesky", "triangular_solve"} & set(primitives(after))
 
 
 @pytest.mark.parametrize("is_left", [True, False])

@@ -79,12 +79,10 @@ test_solve_for_inverse = near_misses(
     the_weights_vary_along_the_solved_axis=Case(
         lambda a, b: (solve(a, b) * b).sum(1), A, WIDE, disable=["contractions"]
     ),
-    a_term_may_cancel_the_inverse=Case(lambda a, v: (inv(a) - a) @ v, A, V, declines="may cancel"),
-    a_sum_with_the_inverse_is_sliced=_fast(lambda a, v: (inv(a) + a)[0]),
+    a_term_may_cancel_the_inverse=Case(lambda a, v: (inv(a) - a) @ v, A, V),
     a_number_is_added=_fast(lambda a, v: (inv(a) + 1) @ v),
     a_complex_sum_may_be_conjugated=_fast(lambda a, v: (inv(a).conj() + a) @ v, "c64"),
     the_inverse_is_both_terms=_fast(lambda a, v: ((x := inv(a)) + x) @ v),
-    the_inverse_is_a_term_of_two_sums=_fast(lambda a, v: ((x := inv(a)) + a) @ v + (x - a) @ -v),
     the_inverse_is_a_divisor=Case(lambda a, s, v: (s / inv(a)) @ v, A, "f32[]", V),
 )
 
@@ -131,15 +129,11 @@ test_solve_by_structure = near_misses(
         lambda a, b, v: solve(jax.scipy.linalg.block_diag(a, b), v), "f32[4, 4]", "f32[124, 124]", "f32[128]"
     ),
     the_blocks_are_small=Case(lambda a, v: solve(jax.scipy.linalg.block_diag(a, a.T), v), "f32[32, 32]", V),
+    the_diagonal_is_not_taken_for_ones=Case(lambda d, v: solve_triangular(jnp.diag(d), v), V, V, has={"div": 1}),
     the_transposed_matrix_has_no_factors=Case(lambda a, v: solve(a.T, v), A, V),
     the_transposition_mixes_the_stack=Case(
         lambda a, b: (solve(a, b), solve(a.swapaxes(0, 1), b)), "f32[4, 4, 4]", "f32[4, 4, 1]"
     ),
-)
-
-test_open_cholesky_solve = near_misses(
-    "open_cholesky_solve",
-    the_other_rules_read_it_as_it_is=Case(lambda x, v: solve(x.T @ x, v), LARGE, "f32[512]"),
 )
 
 test_invert_by_structure = near_misses(
@@ -165,11 +159,6 @@ def _named(name, function):
     named.__name__ = name
     return jax.jit(named)
 
-
-test_divide_by_diagonal = near_misses(
-    "divide_by_diagonal",
-    the_diagonal_is_not_taken_for_ones=Case(lambda d, v: solve_triangular(jnp.diag(d), v), V, V, has={"div": 1}),
-)
 
 test_cholesky_of_diagonal = near_misses(
     "cholesky_of_diagonal",

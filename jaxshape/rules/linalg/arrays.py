@@ -18,22 +18,10 @@ def spread(x: Array, places: Mapping[int, int], shape: Shape) -> Array:
     return x if x.shape == tuple(shape) else lax.broadcast_in_dim(x, shape, sorted(places.values()))
 
 
-def is_scaling(node: Any, side: int) -> bool:
-    """Whether the node multiplies this operand by a scalar."""
-    if node.primitive is lax.mul_p or (node.primitive is lax.div_p and side == 0):
-        return node.inputs[1 - side].ndim == 0
-    return node.primitive is lax.neg_p
-
-
 def scaled_side(node: Any) -> int | None:
-    """The operand that the node multiplies by a scalar."""
-    return next((side for side in range(len(node.inputs)) if is_scaling(node, side)), None)
-
-
-def diagonal(matrix: Array, offset: int = 0) -> Array:
-    """Each row's entry on one diagonal. Where that is off the matrix, the nearest entry of the row."""
-    rows = lax.iota("int32", matrix.shape[-1])
-    return matrix.at[..., rows, rows + offset if offset else rows].get(mode="clip", wrap_negative_indices=False)
+    """Returns the operand that the node multiplies by a scalar, or None if it does something else."""
+    sides = {lax.mul_p: (0, 1), lax.div_p: (0,), lax.neg_p: (0,)}.get(node.primitive, ())
+    return next((side for side in sides if not any(x.ndim for at, x in enumerate(node.inputs) if at != side)), None)
 
 
 def diagonal_matrix(entries: Array) -> Array:

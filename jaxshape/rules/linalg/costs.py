@@ -1,6 +1,5 @@
 """What a solve costs beside a product, once its matrix is factored."""
 
-from jaxshape.analysis.sizes import Shape
 from jaxshape.analysis.solves import Solve
 from jaxshape.backends.cost import Cost, CostModel
 
@@ -9,14 +8,15 @@ _SHORT = 64  # the order at which that has grown by 1
 _SETUP = 4  # right-hand sides that cost as much as starting a substitution
 
 
-def product_cost(model: CostModel, solve: Solve, columns: Shape) -> Cost:
-    """Of applying the inverse, once it is known."""
+def product_cost(model: CostModel, solve: Solve) -> Cost:
+    """Returns the cost of multiplying the right-hand sides by an inverse that is already known."""
     order = model.count([solve.order])
-    return model.product(1, order, order, model.count([*solve.batch_shape, *columns]), solve.rhs.dtype)
+    return model.product(1, order, order, model.count([*solve.batch_shape, solve.width]), solve.factors[0].dtype)
 
 
-def solve_cost(model: CostModel, solve: Solve, columns: Shape) -> Cost:
-    order, width = model.count([solve.order]), model.count(columns)
-    product = model.product(1, order, order, model.count(solve.batch_shape) * (width + _SETUP), solve.rhs.dtype)
+def solve_cost(model: CostModel, solve: Solve) -> Cost:
+    """Returns the cost of the substitutions, without that of the factorization."""
+    order, columns = model.count([solve.order]), model.count(solve.batch_shape) * (model.count([solve.width]) + _SETUP)
+    product = model.product(1, order, order, columns, solve.factors[0].dtype)
     seconds = product.seconds * (_SLOWDOWN + _SHORT / max(order, 8)) * (1 if model.is_calibrated else 2)
     return product._replace(seconds=seconds) * (0.5 if solve.triangle else 1)

@@ -1,78 +1,63 @@
-"""Products, sums and selections move across a solve, to the side where it has the fewest right-hand sides.
+"""Moves a solve past the linear operations around it, to the place where it has the fewest right-hand sides.
 
 An inverse is the solve whose right-hand side is the identity.
 """
 
-import math
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+import functools
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any, Literal, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from jaxshape import compat
-from jaxshape.analysis.axes import divisible_indices
 from jaxshape.analysis.meeting import meet_unsummed
-from jaxshape.analysis.sizes import Shape, is_static, known_at_most
-from jaxshape.analysis.solves import SOLVES, Solve, read_solve
-from jaxshape.analysis.structure import product_places, varying_axes
+from jaxshape.analysis.sizes import is_static, known_at_most
+from jaxshape.analysis.solves import SOLVES, Solve, commuting_axes, read_solve
 from jaxshape.backends.cost import Cost, CostModel
 from jaxshape.compat.loops import scan_layout
 from jaxshape.ir.graph import Graph, Node
-from jaxshape.ir.properties import named
+from jaxshape.ir.indexing import indexing
+from jaxshape.ir.properties import VIEWS, named
 from jaxshape.rewrite.context import Context
 from jaxshape.rewrite.editor import Editor
-from jaxshape.rewrite.rule import graph_rule
-from jaxshape.rewrite.values import checked
-from jaxshape.rules.linalg.arrays import is_scaling, spread
+from jaxshape.rewrite.rule import graph_rule, rule
+from jaxshape.rewrite.values import Value, checked
+from jaxshape.rules.linalg.arrays import scaled_side, spread
 from jaxshape.rules.linalg.costs import product_cost, solve_cost
 
-_READERS = named("dot_general dynamic_slice gather reduce_sum slice")
-_ADDITIONS = named("add sub")
-_SELECTIONS = named("dynamic_slice gather slice")
+_EXACT = VIEWS | named("conj dynamic_slice gather neg")  # they round nothing, so a solve passes them without a check
+_SUMS = named("add sub")
+_SEPARABLE = named("dynamic_slice reduce_sum slice")  # they can be applied to one axis at a time
+_MAX_STEPS = 8  # operations that one solve passes
 
 
 class _Step(NamedTuple):
-    """A conjugation or a scaling of a solution, or the addition of another term."""
+    """An operation that a solve moves past."""
 
     node: Node
     side: int  # which operand the solution is
-    places: tuple[int, ...]  # of the solution's axes
+    identity_axis: int | None = None  # of a product with an inverse: the axis of the result that the inverse gives
+
+    @property
+    def is_scaling(self) -> bool:
+        """Whether it multiplies the solution by a real scalar. A sum does so by 1 or -1, and adds another term."""
+        return (scaled_side(self.node) == self.side or self.node.primitive in _SUMS) and self.node.dtype.kind == "f"
 
 
-@dataclass(frozen=True)
-class _Use:
-    """A product, a sum or a selection that reads a solution, perhaps after some steps and transpositions."""
+class _Move(NamedTuple):
+    """A new place for a solve, which is after its last step unless that step mixes the solved axis."""
 
-    solution: Node
-    reader: Node
-    side: int  # which operand of the reader it is
-    places: tuple[int, ...]  # of the solution's axes in that operand
+    solve: Solve
     steps: tuple[_Step, ...]
-    weights: Node | None = None  # of a sum
+    place: Literal["result", "other factor", "between axes"] = "result"
 
     @property
-    def has_other_terms(self) -> bool:
-        return any(step.node.primitive in _ADDITIONS for step in self.steps)
-
-
-@dataclass(frozen=True)
-class _Move:
-    """How to get what a use reads from a narrower solve."""
-
-    use: _Use
-    kind: str  # "inverse": in place of the product; "after" or "before" the reader; "split": on both sides
-    axis: int
-    batch_axes: tuple[int, ...]
-    shape: Shape  # of the new right-hand side
-    is_transposed: bool = False
-    is_checked: bool = False  # a product or a scaling changes sides with the solve, so there are new values
-
-    @property
-    def free_shape(self) -> Shape:
-        return [size for axis, size in enumerate(self.shape) if axis != self.axis and axis not in self.batch_axes]
+    def is_exact(self) -> bool:
+        return all(step.node.primitive in _EXACT or step.identity_axis is not None for step in self.steps)
 
 
 @graph_rule(
@@ -82,80 +67,119 @@ class _Move:
     skips=(lambda a, b: jnp.linalg.inv(a + 9 * jnp.eye(24)) @ b, "f32[24, 24]", "f32[24, 500]"),
 )
 def solve_for_inverse(graph: Graph, context: Context) -> Graph | None:
-    """inv(A) b = solve(A, b), and solve(A, B) c = solve(A, B c), from either side, if nothing else needs the
-    inverse and it is not applied so often that it pays."""
-    if graph.primitives.isdisjoint(SOLVES):
-        return None
-    moves: dict[Node, _Move] = {}
-    varying = _varying_in_loop(graph, context.enclosing)
-    for node in graph.nodes:
-        solve = None if node.has_results else read_solve(node)
-        if solve and (chosen := _plan(node, solve, graph, context, moves, varying)):
-            moves.update({move.use.reader: move for move in chosen})
-    if not moves:
+    """inv(A) b = solve(A, b), and solve(A, B) c = solve(A, B c), from either side. An inverse stays if something else
+    reads it, or if it is applied to so many vectors that it pays."""
+    chosen: dict[Node, tuple[Node, _Move]] = {}
+    taken: set[Node] = set()
+    for node in graph.nodes if graph.primitives.intersection(SOLVES) else ():
+        if node.primitive in SOLVES and node not in taken:
+            for move in _plan(node, graph, context, taken):
+                chosen[move.steps[-1].node] = node, move
+                taken.update(step.node for step in move.steps)
+    if not chosen:
         return None
     editor = Editor(graph, context)
-    for node in graph.nodes:
-        if node in moves:
-            with editor.tracing(node.origin):
-                result = _emit(moves[node], editor)
-                editor.replace(node, checked(result) if moves[node].is_checked else result)
-        else:
-            editor.copy(node)
-    return editor.finish()
+    return editor.replaced(chosen, lambda node, _: _emit(*chosen[node], editor))
 
 
-def _plan(
-    solution: Node, solve: Solve, graph: Graph, context: Context, taken: dict[Node, _Move], varying: set[Node] | None
-) -> list[_Move] | None:
-    uses, is_needed = _uses(solution, graph)
-    moves = [move for use in uses if (move := _move(use, solve))]
-    readers = {use.reader for use in uses}
-    if not moves or not readers.isdisjoint(taken):
-        return None
-    model, width = context.model, solve.width
-    before = sum((_saved(model, solve, move) for move in moves), solve_cost(model, solve, [width]))
-    after = sum((solve_cost(model, solve, move.free_shape) for move in moves), Cost())
-    widths = [math.prod(move.free_shape) for move in moves]
-    if is_needed or len(moves) != len(readers) or len(uses) != len(readers):
+def _plan(solution: Node, graph: Graph, context: Context, taken: set[Node]) -> Sequence[_Move]:
+    """Returns the moves that replace one solution, if they gain. `taken` has the nodes that other solves pass."""
+    solve, model = read_solve(solution), context.model
+    ways = [solve, solve.T.on(solve.rhs, [*solve.free_axes, *solve.batch_axes])] if solve.is_inverse else [solve]
+    moves = _moves_past_users(solution, ways, (), graph, context) or []
+    sides = {(step.node, step.side) for move in moves for step in move.steps}
+    passed, widths = {node for node, _ in sides}, [move.solve.width for move in moves]
+    selections = {move.steps[-1].node for move in moves if all(x.node.primitive in _EXACT for x in move.steps)}
+    before, after = solve_cost(model, solve), _cost(moves, model)
+    if not passed.isdisjoint(taken):
+        return []
+    if not moves or len(passed) < len(sides):
         reason = "the whole solution is needed elsewhere"
-    elif varying is not None and solution not in varying and not readers.isdisjoint(varying):
+    elif (varying := _varying_in_loop(graph, context.enclosing)) and solution not in varying and passed & varying:
         reason = "it is the same in each trip of the loop, and is computed once"
-    elif not all(is_static([x, width]) or known_at_most(x, width) for x in widths):
+    elif not all(is_static([x, solve.width]) or known_at_most(x, solve.width) for x in widths):
         reason = "the sizes are unknown, and it may be applied to more vectors than it has columns"
-    elif not model.is_clear_gain(before, after):
-        reason = f"it is applied to {sum(widths)} vectors, so solving for its own {width} columns is no dearer"
-    elif context.options.numerics != "fast" and any(use.has_other_terms for use in uses):
-        reason = 'it is a term of a sum that may cancel, as inv(I - a) - I does. numerics="fast" allows that'
-    elif context.options.numerics != "fast" and _selections_meet(readers, graph):
+    elif not model.is_clear_gain(before := before + _saved(moves, model), after):
+        reason = f"it is applied to {sum(widths)} vectors, so solving for its own {solve.width} columns is no dearer"
+    elif context.options.numerics != "fast" and any(meet_unsummed(graph, [x], selections - {x}) for x in selections):
         reason = "parts of it meet again, and two solves would round one entry in two ways"
     else:
-        moves = [replace(move, is_checked=_has_new_values(move.use, solve)) for move in moves]
-        detail, is_checked = f"{sum(widths)} right-hand side(s), not {width}", any(x.is_checked for x in moves)
-        context.record(solution.origin, before, after, detail, is_checked)
+        detail = f"{sum(widths)} right-hand side(s), not {solve.width}"
+        context.record(solution.origin, before, after, detail, not all(move.is_exact for move in moves))
         return moves
-    if solve.is_inverse:
+    if solve.is_inverse and (moves or _is_multiplied(solution, graph)):
         context.decline(solution.origin, reason)
-    return None
+    return []
 
 
-def _has_new_values(use: _Use, solve: Solve) -> bool:
-    is_scaled = any(step.node.primitive in (lax.mul_p, lax.div_p) for step in use.steps)
-    return is_scaled or not (solve.is_inverse or use.reader.primitive in _SELECTIONS)
+def _is_multiplied(node: Node, graph: Graph) -> bool:
+    is_transposed = lambda x: x.primitive is lax.transpose_p and _is_multiplied(x, graph)
+    return any(user.primitive is lax.dot_general_p or is_transposed(user) for user in graph.users[node])
 
 
-def _selections_meet(readers: set[Node], graph: Graph) -> bool:
-    selections = {reader for reader in readers if reader.primitive in _SELECTIONS}
-    return len(selections) > 1 and any(meet_unsummed(graph, [x], selections - {x}) for x in selections)
+def _cost(moves: Sequence[_Move], model: CostModel) -> Cost:
+    return sum((solve_cost(model, move.solve) for move in moves), Cost())
 
 
-def _saved(model: CostModel, solve: Solve, move: _Move) -> Cost:
-    is_saved = move.kind == "inverse" and not move.use.has_other_terms
-    return product_cost(model, solve, move.free_shape) if is_saved else Cost()
+def _saved(moves: Sequence[_Move], model: CostModel) -> Cost:
+    """Returns the cost of the products with an inverse that these moves make needless."""
+    alone = [move for move in moves if not any(step.node.primitive in _SUMS for step in move.steps)]
+    products = {step.node: move.solve for move in alone for step in move.steps if step.identity_axis is not None}
+    return sum((product_cost(model, solve) for solve in products.values()), Cost())
+
+
+def _moves_past_users(
+    node: Node, ways: Sequence[Solve], steps: tuple[_Step, ...], graph: Graph, context: Context
+) -> list[_Move] | None:
+    """Returns the cheapest moves past all users of a value, or None if the value itself is needed.
+
+    The value is what `steps` made of a solution. An inverse has two `ways` to be solved for, one along each axis.
+    """
+    if graph.uses[node] > len(graph.users[node]) or len(steps) == _MAX_STEPS:
+        return None
+    moves: list[_Move] = []
+    for user in graph.users[node]:
+        options = list(_moves_past(ways, (*steps, _Step(user, user.inputs.index(node))), graph, context))
+        if not options or user.inputs.count(node) > 1:
+            return None
+        moves += min(options, key=lambda x: (_cost(x, context.model) - _saved(x, context.model)).seconds)
+    return moves
+
+
+def _moves_past(ways: Sequence[Solve], steps: tuple[_Step, ...], graph: Graph, context: Context) -> Iterator[Any]:
+    """Yields each list of moves that takes a solve past the last of these steps."""
+    *earlier, (user, side, _) = steps
+    table, operand, is_product = indexing(user), user.inputs[side], user.primitive is lax.dot_general_p
+    is_promoted = lambda x: x.dtype.kind in "biu" or np.can_cast(x.dtype, user.dtype)
+    if is_product and not (user.dtype == operand.dtype and all(map(is_promoted, user.inputs))):
+        return
+    # The terms of a sum may cancel, as in inv(I - a) - I. So only "fast" multiplies them one by one.
+    is_sum = user.primitive in _SUMS and context.options.allows("fast") and steps[-1].is_scaling
+    keeps_axes = user.primitive is lax.conj_p or (is_sum and user.inputs[0].shape == user.inputs[1].shape)
+    found = [(solve, solve.axes if keeps_axes else commuting_axes(user, side, solve.axes)) for solve in ways]
+    if passed := [solve.on(user, axes) for solve, axes in found if axes]:
+        is_inverse = len(ways) == 2 and all(x.node.primitive is lax.transpose_p or x.is_scaling for x in earlier)
+        if is_product and is_inverse and table.reduced(side) in ([solve.axis] for solve in ways):
+            steps = (*earlier, _Step(user, side, passed[0].axis))
+        if is_product or user.size != operand.size:
+            yield [_Move(passed[0], steps)]
+        if further := _moves_past_users(user, passed, steps, graph, context):
+            yield further
+    elif is_product:  # c solve(A, B) = solve(A.T, c) B
+        partners = {index.operands[side]: index.operands[1 - side] for index in table.indices}
+        for solve in ways:
+            if solve.axis in table.reduced(side) and None not in (axes := [partners[x] for x in solve.axes]):
+                yield [_Move(solve.T.on(user.inputs[1 - side], axes), steps, "other factor")]
+    elif user.primitive in _SEPARABLE:
+        kept = [1 if axis in table.reduced() else size for axis, size in enumerate(operand.shape)]
+        for solve in ways:
+            sizes = enumerate(kept if table.reduced() else user.shape)
+            shape = [operand.shape[axis] if axis in solve.axes else size for axis, size in sizes]
+            yield [_Move(solve.on(jax.ShapeDtypeStruct(shape, user.dtype), solve.axes), steps, "between axes")]
 
 
 def _varying_in_loop(graph: Graph, enclosing: Sequence[Node]) -> set[Node] | None:
-    """The nodes of a loop's body that may change from trip to trip. None outside loops."""
+    """Returns the nodes of a loop's body that may change from trip to trip, or None outside loops."""
     loop = enclosing[-1] if enclosing else None
     if loop is None or loop.primitive not in (lax.scan_p, lax.while_p):
         return None
@@ -168,131 +192,49 @@ def _varying_in_loop(graph: Graph, enclosing: Sequence[Node]) -> set[Node] | Non
     return varying
 
 
-def _uses(solution: Node, graph: Graph) -> tuple[list[_Use], bool]:
-    """The uses of the solution, and whether anything else reads it."""
-    uses, is_needed = [], False
-    pending: list[tuple[Node, tuple[int, ...], Any]] = [(solution, tuple(range(solution.ndim)), ())]
-    while pending:
-        node, places, steps = pending.pop()
-        is_needed |= graph.uses[node] > len(graph.users[node])
-        for user in graph.users[node]:
-            side = user.inputs.index(node)
-            if user.primitive is lax.transpose_p:
-                pending.append((user, tuple(map(user.permutation.index, places)), steps))
-            elif is_scaling(user, side) or user.primitive is lax.conj_p or _adds_term(user, side, graph):
-                pending.append((user, places, (*steps, _Step(user, side, places))))
-            elif user.primitive in _READERS:
-                uses.append(_Use(solution, user, side, places, steps))
-            elif user.primitive is lax.mul_p and user.shape == node.shape and (total := _sum_of(user, graph)):
-                uses.append(_Use(solution, total, 0, places, steps, user.inputs[1 - side]))
-            else:
-                is_needed = True
-    return uses, is_needed
+def _emit(solution: Node, move: _Move, editor: Editor) -> Any:
+    """Applies the steps to the right-hand side in place of the solution, and solves at the new place.
 
-
-def _adds_term(node: Node, side: int, graph: Graph) -> bool:
-    if node.primitive not in _ADDITIONS or graph.uses[node.inputs[side]] > 1:
-        return False
-    return node.dtype.kind == "f" and all(x.shape == node.shape for x in node.inputs)
-
-
-def _sum_of(terms: Node, graph: Graph) -> Node | None:
-    readers = graph.users[terms] if graph.uses[terms] == 1 else []
-    return next((x for x in readers if x.primitive is lax.reduce_sum_p), None)
-
-
-def _move(use: _Use, solve: Solve) -> _Move | None:
-    reader, place = use.reader, use.places.__getitem__
-    if use.has_other_terms and reader.primitive is not lax.dot_general_p:
-        return None
-    axis, batch_axes = place(solve.axis), tuple(map(place, solve.batch_axes))
-    # An inverse can be solved for along either of its axes.
-    ends = [axis, place(solve.free_axes[0])] if solve.is_inverse else [axis]
-    if reader.primitive is lax.dot_general_p:
-        return _product_move(use, ends, batch_axes)
-    if reader.primitive is lax.gather_p:
-        kept_whole = [x for x in divisible_indices(reader) if x.operands[1] is None or x.operands[0] in batch_axes]
-        whole: Any = {x.operands[0]: x.results[0] for x in kept_whole if not x.reduction}
-        end = next((end for end in ends if whole.keys() >= {end, *batch_axes}), None)
-        if end is None or (reader.mode == lax.GatherScatterMode.FILL_OR_DROP and not np.isnan(reader.fill_value)):
-            return None
-        return _Move(use, "after", whole[end], tuple(whole[x] for x in batch_axes), reader.shape, end != axis)
-    read, kept = reader.inputs[0].shape, reader.shape
-    if reader.primitive is lax.reduce_sum_p:
-        kept = tuple(1 if x in reader.axes else size for x, size in enumerate(read))
-        ends = [end for end in ends if use.weights is None or end not in varying_axes(use.weights)]
-    if not ends:
-        return None
-    end = max(ends, key=kept.__getitem__) if is_static(kept) else ends[0]
-    shape = tuple(read[x] if x == end or x in batch_axes else size for x, size in enumerate(kept))
-    return _Move(use, "split", end, batch_axes, shape, end != axis)
-
-
-def _product_move(use: _Use, ends: Sequence[int], batch_axes: tuple[int, ...]) -> _Move | None:
-    reader, axis = use.reader, ends[0]
-    dtype = use.solution.dtype
-    if reader.dtype != dtype or not all(_is_promoted(x.dtype, dtype) for x in reader.inputs):
-        return None
-
-    inner, batch = reader.dimension_numbers
-    own, other = use.side, 1 - use.side
-    result = product_places(reader, own)
-    summed = next((end for end in ends if end in inner[own]), None)
-    if summed is not None:
-        if len(ends) == 2 and len(inner[own]) == 1 and set(batch[own]) <= set(batch_axes):
-            kept = result[ends[summed == axis]]
-            return _Move(use, "inverse", kept, tuple(result[x] for x in batch_axes), reader.shape, summed == axis)
-        partners = dict(zip((*inner[own], *batch[own]), (*inner[other], *batch[other]), strict=True))
-        if set(batch_axes) <= partners.keys():
-            shape = reader.inputs[other].shape
-            return _Move(use, "before", partners[summed], tuple(partners[x] for x in batch_axes), shape, summed == axis)
-    elif axis not in batch[own] and set(batch_axes) <= result.keys():
-        return _Move(use, "after", result[axis], tuple(result[x] for x in batch_axes), reader.shape)
-    return None
-
-
-def _is_promoted(source: Any, target: Any) -> bool:
-    """Whether a product in the type `target` converts such an operand to it."""
-    return not jnp.issubdtype(source, jnp.inexact) or np.can_cast(source, target)
-
-
-def _emit(move: _Move, editor: Editor) -> Array:
-    use, reader = move.use, move.use.reader
-    solve = read_solve(editor.value(use.solution))
-    assert solve is not None
-    moved = lambda rhs: (solve.T if move.is_transposed else solve).on(rhs, move.axis, move.batch_axes).emit()
-    is_conjugated = sum(step.node.primitive is lax.conj_p for step in use.steps) % 2
-    # conj(X) b = conj(X conj(b))
-    factor = lambda x: (editor.value(x).conj() if is_conjugated else editor.value(x)).astype(reader.dtype)
-    operands = list(map(factor if reader.primitive is lax.dot_general_p else editor.value, reader.inputs))
-    rhs, other = jnp.moveaxis(solve.rhs, range(len(use.places)), use.places), 1 - use.side
-    if move.kind == "inverse":
-        places = {**product_places(reader, other), reader.dimension_numbers[0][other][0]: move.axis}
-        result = moved(spread(operands[other], places, reader.shape))
-    elif move.kind == "split":
-        solved, rhs = {move.axis, *move.batch_axes}, rhs * factor(use.weights) if use.weights else rhs
-        narrow = _read_along(rhs, set(range(rhs.ndim)) - solved, reader, operands[1:])
-        result = _read_along(moved(narrow), solved, reader, operands[1:]).reshape(reader.shape)
+    Scalars are applied last, so that an identity matrix reaches its product unchanged.
+    """
+    is_conjugated = sum(step.node.primitive is lax.conj_p for step in move.steps) % 2
+    flip = jnp.conj if is_conjugated else jnp.asarray  # conj(inv(A)) b = conj(inv(A) conj(b))
+    solve = replace(move.solve, factors=list(map(editor.value, move.solve.factors)))
+    solved = lambda rhs: flip(solve.on(flip(rhs.astype(solution.dtype)), solve.axes).emit())
+    applied = lambda steps, x: functools.reduce(functools.partial(_apply, editor), steps, x)
+    *steps, last = (step for step in move.steps if not step.is_scaling)
+    rhs, others = applied(steps, editor.value(solution.inputs[-1])), list(map(editor.value, last.node.inputs))
+    if move.place == "result":
+        result = solved(_apply(editor, rhs, last))
+    elif move.place == "other factor":
+        operands = [rhs, solved(others[1])] if last.side == 0 else [solved(others[0]), rhs]
+        result = compat.bind(last.node.primitive, operands, last.node.params)
     else:
-        operands[use.side] = rhs
-        if move.kind == "before":
-            operands[other] = moved(operands[other])
-        result = compat.bind(reader.primitive, operands, reader.params)
-        result = moved(result) if move.kind == "after" else result
-    for step, side, at in use.steps:
-        values = list(map(editor.value, step.inputs))
-        if step.primitive in _ADDITIONS:
-            operands = list(map(editor.value, reader.inputs))
-            operands[use.side] = jnp.moveaxis(values[1 - side], at, use.places)
-            values[1 - side] = compat.bind(reader.primitive, operands, reader.params)
-        values[side] = result
-        result = compat.bind(step.primitive, values, step.params)
-    return result
+        narrow = _read_along(rhs, solve.free_axes, last.node, others[1:])
+        result = _read_along(solved(narrow), solve.axes, last.node, others[1:]).reshape(last.node.shape)
+    result = applied([step for step in move.steps if step.is_scaling], result)
+    for at, (node, side, _) in enumerate(move.steps):
+        if node.primitive in _SUMS:
+            later = [_Step(node, 1 - side), *(_Step(x.node, x.side) for x in move.steps[at + 1 :])]
+            result += applied(later, editor.value(node.inputs[1 - side]))
+    return result if move.is_exact else checked(result)
 
 
-def _read_along(x: Array, axes: set[int], reader: Node, starts: Sequence[Array]) -> Array:
-    """What a sum or a slice does along these axes. The others stay whole."""
-    for axis in sorted(axes):
+def _apply(editor: Editor, x: Array, step: _Step) -> Array:
+    """Does one step with `x` in the place of the solution. Of a sum, only that term is taken."""
+    node, side, identity_axis = step
+    operands = _with_operand(map(editor.value, node.inputs), side, x)
+    if node.primitive in _SUMS:
+        return -x if node.primitive is lax.sub_p and side else x
+    if identity_axis is None:
+        return compat.bind(node.primitive, operands, node.params)
+    places = {**indexing(node).places(1 - side), indexing(node).reduced(1 - side)[0]: identity_axis}
+    return spread(operands[1 - side].astype(node.dtype), places, node.shape)
+
+
+def _read_along(x: Array, axes: Iterable[int], reader: Node, starts: Sequence[Array]) -> Array:
+    """Does what a sum or a slice does along these axes, and leaves the others whole."""
+    for axis in axes:
         if reader.primitive is lax.reduce_sum_p:
             x = x.sum(axis, keepdims=True) if axis in reader.axes else x
         elif reader.primitive is lax.slice_p:
@@ -301,3 +243,41 @@ def _read_along(x: Array, axes: set[int], reader: Node, starts: Sequence[Array])
         else:
             x = lax.dynamic_slice_in_dim(x, starts[axis], reader.shape[axis], axis, allow_negative_indices=False)
     return x
+
+
+def _with_operand(operands: Iterable[Any], side: int, value: Any) -> list[Any]:
+    return [value if at == side else x for at, x in enumerate(operands)]
+
+
+@rule(
+    SOLVES,
+    family="linalg",
+    fires=(lambda a, u, v: jnp.linalg.solve(a + 9 * jnp.eye(24), jnp.outer(u, v)), "f32[24, 24]", "f32[24]", "f32[64]"),
+    skips=(lambda a, u, v: jnp.linalg.solve(a, u @ v), "f32[24, 24]", "f32[24, 64]", "f32[64, 8]"),
+)
+def solve_for_thin_factor(solution: Value) -> Any:
+    """solve(A, U V) = solve(A, U) V, where U is narrower than the product. Gradients hold such outer products."""
+    solve, model = read_solve(solution), solution.context.model
+    thin, steps, best = solve, [], None
+    while len(steps) < _MAX_STEPS and (found := next(_earlier_solves(thin), None)):
+        steps.append((thin.rhs, found[0]))
+        thin = found[1]
+        if known_at_most(thin.width, solve.width) and model.count([thin.width]) < model.count([(best or solve).width]):
+            best, passed = thin, steps[::-1]
+    if best is None:
+        return None
+    repeated = [x.node for x, _ in passed] if any(x.uses > 1 for x, _ in passed) else []
+    if model.is_clear_gain(solve_cost(model, solve), solve_cost(model, best) + model.total(repeated, repeated[-1:])):
+        result: Array = best.emit()
+        for step, side in passed:
+            result = compat.bind(step.primitive, _with_operand(step.inputs, side, result), step.params)
+        return result if all(x.primitive in _EXACT for x, _ in passed) else checked(result, of_sums=True)
+
+
+def _earlier_solves(solve: Solve) -> Iterator[tuple[int, Solve]]:
+    """Yields the solve on each operand of the right-hand side that it can move to, with the place of that operand."""
+    for side, operand in enumerate(solve.rhs.inputs if indexing(solve.rhs).linear else ()):
+        sources = {to: axis for axis, to in indexing(solve.rhs).places(side).items()}
+        axes = [sources[axis] for axis in solve.axes if axis in sources]
+        if len(axes) == len(solve.axes) and commuting_axes(solve.rhs.node, side, axes):
+            yield side, solve.on(operand, axes)

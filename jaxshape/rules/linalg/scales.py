@@ -6,8 +6,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxshape.analysis.structure import is_diagonal
+from jaxshape.ir.linalg import diagonal
 from jaxshape.rewrite.values import Value
-from jaxshape.rules.linalg.arrays import diagonal
 
 
 def exponent(x: Array) -> Array:

@@ -14,18 +14,18 @@ from jaxshape.analysis.solves import SOLVES, Solve, read_solve
 from jaxshape.analysis.structure import is_diagonal, varying_axes
 from jaxshape.backends.cost import Cost
 from jaxshape.ir.graph import Graph, Node
+from jaxshape.ir.linalg import diagonal, slogdet_p
 from jaxshape.ir.properties import other_axes
 from jaxshape.rewrite.context import Context
 from jaxshape.rewrite.editor import Editor
 from jaxshape.rewrite.rule import graph_rule, rule
 from jaxshape.rewrite.values import Operation, Value, checked
-from jaxshape.rules.linalg.arrays import diagonal, spread
+from jaxshape.rules.linalg.arrays import spread
 from jaxshape.rules.linalg.costs import solve_cost
-from jaxshape.rules.linalg.solve_rule import solve_rule
 
 
 def _repeating_axes(stacks: Any, rank: int) -> list[int]:
-    """The leading axes along which each of these arrays holds more than one copy of the same thing."""
+    """Returns those of the first `rank` axes along which all these arrays only repeat themselves."""
     varying, shape = frozenset().union(*map(varying_axes, stacks)), stacks[0].shape
     return [axis for axis in range(rank) if axis not in varying and shape[axis] != 1 and known_positive(shape[axis])]
 
@@ -41,15 +41,16 @@ def _one_copy(x: Array, axes: list[int]) -> Array:
     lax.linalg.eigh_p,
     lax.linalg.qr_p,
     lax.linalg.svd_p,
+    slogdet_p,
     family="linalg",
     fires=(lambda a: jnp.linalg.cholesky(jnp.broadcast_to(a + 9 * jnp.eye(4), (6, 4, 4))), "f32[4, 4]"),
     skips=(jnp.linalg.cholesky, "f32[6, 4, 4]"),
 )
 def factor_once(operation: Value | Operation) -> Any:
-    """Copies of one matrix have copies of one factorization."""
-    (matrix,), node = operation.inputs, operation.node
-    if axes := _repeating_axes([matrix], matrix.ndim - 2):
-        factors = compat.bind(node.primitive, [_one_copy(matrix, axes)], node.params)
+    """Factors a matrix once where a batch holds copies of it, and broadcasts the factors."""
+    operands, node = operation.inputs, operation.node
+    if axes := _repeating_axes(operands, operands[0].ndim - 2):
+        factors = compat.bind(node.primitive, [_one_copy(x, axes) for x in operands], node.params)
         copies = [
             lax.broadcast_in_dim(x, aval.shape, other_axes(aval.ndim, axes))
             for x, aval in zip(factors if node.has_results else [factors], node.avals, strict=True)
@@ -57,7 +58,8 @@ def factor_once(operation: Value | Operation) -> Any:
         return copies if node.has_results else copies[0]
 
 
-@solve_rule(
+@rule(
+    SOLVES,
     family="linalg",
     fires=(
         lambda a, b: solve_triangular(jnp.broadcast_to(a + 9 * jnp.eye(4), (6, 4, 4)), b),
@@ -66,14 +68,12 @@ def factor_once(operation: Value | Operation) -> Any:
     ),
     skips=(solve_triangular, "f32[6, 4, 4]", "f32[6, 4, 2]"),
 )
-def solve_batch_at_once(solve: Solve, operation: Value | Operation) -> Any:
-    """A matrix that a batch shares gets one solve with many right-hand sides, and one side if that is shared too."""
+def solve_batch_at_once(solution: Value) -> Any:
+    """Where a batch holds copies of one matrix, solves once with many right-hand sides."""
+    solve = read_solve(solution)
     if axes := _repeating_axes(solve.factors, len(solve.batch_axes)):
         kept = tuple(axis for place, axis in enumerate(solve.batch_axes) if place not in axes)
         return replace(solve, factors=[_one_copy(x, axes) for x in solve.factors], batch_axes=kept).emit()
-    if axes := [axis for axis in _repeating_axes([solve.rhs], solve.rhs.ndim) if axis in solve.free_axes]:
-        rhs = lax.expand_dims(_one_copy(solve.rhs, axes), axes)
-        return jnp.broadcast_to(replace(solve, rhs=rhs).emit(), solve.rhs.shape)
 
 
 def _two_inverses(a: Array, d: Array) -> Any:
@@ -89,17 +89,15 @@ def _two_inverses(a: Array, d: Array) -> Any:
 )
 def invert_once(graph: Graph, context: Context) -> Graph | None:
     """inv(A), inv(A.T) and solve(A, diag(d)), which the gradient of a determinant holds, share one inverse."""
-    if graph.primitives.isdisjoint(SOLVES):
-        return None
     groups: dict[Any, dict[Node, Solve]] = defaultdict(dict)
     for node in graph.nodes:
-        if not node.has_results and (solve := read_solve(node)) and _has_diagonal_rhs(solve):
-            groups[(*solve.factors[-2:], solve.triangle)][node] = solve
+        if node.primitive in SOLVES and _has_diagonal_rhs(solve := read_solve(node)):
+            groups[(*solve.factors, solve.triangle)][node] = solve
     chosen: set[Node] = set()
     for group in groups.values():
         (_, solve), *others = group.items()
         if others:
-            cost = solve_cost(context.model, solve, [solve.order])
+            cost = solve_cost(context.model, solve)
             is_scaled = not all(x.is_inverse for x in group.values())
             context.record(others[0][0].origin, sum([cost] * len(group), Cost()), cost, is_checked=is_scaled)
             chosen.update(group)

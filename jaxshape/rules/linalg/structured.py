@@ -1,34 +1,22 @@
 """Structure that is known by construction picks the algorithm."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.scipy.linalg import block_diag, solve_triangular
+from jax.scipy.linalg import block_diag
 
-from jaxshape.analysis.constants import uniform_value
 from jaxshape.analysis.sizes import is_static
-from jaxshape.analysis.solves import Solve, read_solve
+from jaxshape.analysis.solves import SOLVES, Solve, factored_matrix, read_solve
 from jaxshape.analysis.structure import envelope, is_diagonal
-from jaxshape.compat.loops import solver_operands
-from jaxshape.ir.builder import body_graph
+from jaxshape.ir.linalg import diagonal, slogdet_p, solve_p
 from jaxshape.rewrite.rule import rule
 from jaxshape.rewrite.values import Operation, Value, checked
-from jaxshape.rules.linalg.arrays import block_diagonal, diagonal, diagonal_matrix, fails_on_nan, not_a_number
-from jaxshape.rules.linalg.solve_rule import solve_rule
-from jaxshape.rules.linalg.systems import (
-    Blocks,
-    Dense,
-    Diagonal,
-    System,
-    Tridiagonal,
-    best_cut,
-    is_transpose,
-    system_of,
-)
+from jaxshape.rules.linalg.arrays import block_diagonal, diagonal_matrix, fails_on_nan, not_a_number
+from jaxshape.rules.linalg.systems import Blocks, Dense, Diagonal, Tridiagonal, best_cut, is_transpose, system_of
 
 _INVERTED_LATE = (Tridiagonal, Blocks)  # products do not see through their inverses
 _DIAGONAL_ROOTS_FROM = 32 * 32  # entries. For fewer, one call of LAPACK is as fast
@@ -36,65 +24,54 @@ _SHARED_FROM = 96  # the order from which a factorization costs much more than t
 _BLOCK_ROOTS_FROM = 256  # the order from which Cholesky's work outweighs moving the blocks
 
 
-@solve_rule(
+@rule(
+    SOLVES,
     family="linalg",
     fires=(lambda a, b: jnp.linalg.solve(jnp.tril(a) + 4 * jnp.eye(5), b), "f32[5, 5]", "f32[5]"),
     skips=(lambda a, b: jnp.linalg.solve(a + 4 * jnp.eye(5), b), "f32[5, 5]", "f32[5]"),
 )
-def solve_by_structure(solve: Solve, _: Any) -> Any:
-    """A diagonal, triangular, tridiagonal, block, Kronecker or symmetric matrix needs less than LU."""
-    return _by_structure(solve, lambda kind: not (solve.is_inverse and kind in _INVERTED_LATE))
+def solve_by_structure(solution: Value) -> Any:
+    """Solves with a diagonal, triangular, tridiagonal, block, Kronecker or symmetric matrix by a cheaper method."""
+    solve = read_solve(solution)
+    if not solve.triangle:
+        return _by_structure(solve, skipped=_INVERTED_LATE if solve.is_inverse else ())
+    if is_diagonal(solve.matrix):
+        system = Diagonal(solve.matrix.conj() if solve.triangle.conjugate_a else solve.matrix, lower=True)
+        return solve.rhs if solve.triangle.unit_diagonal else solve.by(lambda b: system.solve(b, False))
 
 
-@solve_rule(
+@rule(
+    solve_p,
     family="linalg",
     fires=(lambda d: jnp.linalg.inv(jnp.diag(d + 9) + jnp.eye(64, k=1) + jnp.eye(64, k=-1)), "f32[64]"),
     skips=(jnp.linalg.inv, "f32[64, 64]"),
 )
-def invert_by_structure(solve: Solve, _: Any) -> Any:
-    """The inverse of a tridiagonal or block matrix first becomes a solve where it can."""
-    return _by_structure(solve, lambda kind: kind in _INVERTED_LATE)
+def invert_by_structure(solution: Value) -> Any:
+    """Inverts a tridiagonal or block matrix by its structure. It runs late, so the inverse can first become a solve."""
+    return _by_structure(solve) if (solve := read_solve(solution)).is_inverse else None
+
+
+def _by_structure(solve: Solve, skipped: Sequence[type] = ()) -> Any:
+    if solve.matrix is not None and type(system := system_of(solve.matrix, solve.width)) not in (Dense, *skipped):
+        return solve.by(lambda b: system.solve(b, solve.is_transposed))
 
 
 @rule(
-    lax.linear_solve_p,
-    family="linalg",
-    numerics="exact",
-    gain="none",
-    fires=(lambda a, b: jax.scipy.linalg.solve(a @ a.T, b, assume_a="pos"), "f32[5, 9]", "f32[5]"),
-    skips=(jnp.linalg.solve, "f32[5, 5]", "f32[5]"),
-)
-def open_cholesky_solve(operation: Operation) -> Any:
-    """A solve by Cholesky factors is its two substitutions, which the other rules read."""
-    solver = operation.jaxprs.solve
-    steps = [x for x in body_graph(solver).nodes if x.primitive is lax.linalg.triangular_solve_p]
-    if len(steps) == 2 and steps[0].lower == steps[1].lower and not read_solve(operation):
-        return operation.inline(solver, solver_operands(operation.params, operation.inputs))
-
-
-def _by_structure(solve: Solve, is_due: Callable[[type], bool]) -> Any:
-    if not solve.triangle and solve.matrix is not None:
-        system = system_of(solve.matrix, solve.width)
-        if type(system) is not Dense and is_due(type(system)):
-            return solve.by(lambda b: system.solve(b, solve.is_transposed))
-
-
-@rule(
-    lax.select_n_p,
+    slogdet_p,
     family="linalg",
     fires=(lambda d: jnp.linalg.slogdet(jnp.diag(d**2 + 1)), "f32[5]"),
     skips=(jnp.linalg.slogdet, "f32[5, 5]"),
 )
-def determinant_by_structure(select: Value) -> Any:
-    """The determinant of a structured matrix comes from its diagonal, its blocks or its factors."""
-    matrix = _matrix_of_slogdet(select)
+def determinant_by_structure(slogdet: Operation) -> Any:
+    """Takes the determinant of a structured matrix from its diagonal, its blocks or its factors."""
+    matrix = factored_matrix(*slogdet.inputs)
     if matrix is not None and type(system := system_of(matrix)) not in (Dense, Tridiagonal):
-        return _part_of_slogdet(select, system)
+        return system.determinant().signed_log()
 
 
 @rule(
-    lax.linear_solve_p,
-    lax.select_n_p,
+    solve_p,
+    slogdet_p,
     family="linalg",
     fires=(
         lambda a, b: jnp.linalg.solve(m := a + 32 * jnp.eye(96), jnp.linalg.solve(m.T, b)),
@@ -105,58 +82,21 @@ def determinant_by_structure(select: Value) -> Any:
 )
 def share_factors_with_transpose(reader: Any) -> Any:
     """A solve or a determinant of `a.T` reads the LU factors of `a`, if their pivots suit it."""
-    solve = read_solve(reader)
-    matrix: Any = _matrix_of_slogdet(reader) if reader.primitive is lax.select_n_p else solve and solve.matrix
+    matrix = factored_matrix(*reader.inputs[:2])
     if matrix is None or not is_transpose(matrix) or not is_static(matrix.shape) or matrix.shape[-1] < _SHARED_FROM:
         return None
     if not any(user.primitive is lax.linalg.lu_p for user in matrix.inputs[0].users):
         return None
-    system = Dense(matrix.inputs[0])
-    value = (
-        [solve.by(lambda b: system.solve(b, not solve.is_transposed))] if solve else _part_of_slogdet(reader, system)
-    )
-    return checked(value, of_range=False, provided=_has_sound_pivots(matrix.inputs[0]))
-
-
-def _has_sound_pivots(matrix: Value) -> Any:
-    """Whether no row grew more in elimination than those of a random matrix do. Rows of very different sizes force
-    poor pivots, which the transpose would not get."""
-    lu, _, permutation = lax.linalg.lu(matrix)
-    before = jnp.take_along_axis(jnp.abs(matrix).max(-1), permutation, -1)
-    return jnp.all(jnp.abs(jnp.triu(lu)).max(-1) / (2 * math.sqrt(matrix.shape[-1])) <= before)
-
-
-def _part_of_slogdet(select: Value, system: System) -> Any:
-    sign, log = system.determinant().signed_log()
-    return (sign if uniform_value(select.inputs[2]) == 0 else log).astype(select.dtype)
-
-
-def _matrix_of_slogdet(select: Value) -> Any:
-    """Both results of JAX's `slogdet` end in a choice between their value and that of a singular matrix."""
-    call = select.origin.caller
-    if not call or not call.in_library or call.calls[-2:] != ("slogdet", "custom_jvp_call"):
-        return None
-    source: Any = select
-    for step in (lax.reduce_or_p, lax.eq_p, lax.gather_p, lax.linalg.lu_p):
-        source = source.inputs[0].producer
-        if source.primitive is not step:
-            return None
-    matrix = source.inputs[0]
-    return matrix if matrix.shape[:-2] == select.shape and uniform_value(select.inputs[2]) is not None else None
-
-
-@solve_rule(
-    family="linalg",
-    fires=(lambda d, b: solve_triangular(jnp.diag(d**2 + 1), b), "f32[5]", "f32[5]"),
-    skips=(lambda a, b: solve_triangular(jnp.triu(a), b), "f32[5, 5]", "f32[5]"),
-)
-def divide_by_diagonal(solve: Solve, _: Any) -> Any:
-    """A triangular solve with a diagonal matrix is a division."""
-    if solve.triangle and is_diagonal(solve.matrix):
-        if solve.triangle.unit_diagonal:
-            return solve.rhs
-        system = Diagonal(solve.matrix.conj() if solve.triangle.conjugate_a else solve.matrix, lower=True)
-        return solve.by(lambda b: system.solve(b, solve.is_transposed))
+    lu, exchanges, permutation = lax.linalg.lu(matrix.inputs[0])
+    if reader.primitive is solve_p:
+        value = replace(read_solve(reader).T, factors=[lu, permutation]).emit()
+    else:
+        value = slogdet_p.bind(lu, exchanges)
+    # Rows of very different sizes force poor pivots, which the transpose would not get. A row then grows more in
+    # elimination than those of a random matrix do.
+    before = jnp.take_along_axis(jnp.abs(matrix.inputs[0]).max(-1), permutation, -1)
+    is_sound = jnp.all(jnp.abs(jnp.triu(lu)).max(-1) / (2 * math.sqrt(matrix.shape[-1])) <= before)
+    return checked(value, of_range=False, provided=is_sound)
 
 
 @rule(

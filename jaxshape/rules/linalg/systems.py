@@ -13,10 +13,11 @@ from jax import Array, lax
 
 from jaxshape.analysis.definiteness import looks_definite
 from jaxshape.analysis.sizes import is_static, known_at_most
-from jaxshape.analysis.solves import Solve, Triangle, permute_rows, solve_factored, substitute
+from jaxshape.analysis.solves import Solve
 from jaxshape.analysis.structure import Envelope, envelope, identity_axes, kronecker_factors, matrix_factors
+from jaxshape.ir.linalg import Triangle, diagonal, negate_exchanged, permute_rows, signs, solve_factored, substitute
 from jaxshape.rewrite.values import Value
-from jaxshape.rules.linalg.arrays import block_diagonal, diagonal, diagonal_matrix, scaled_side, spread
+from jaxshape.rules.linalg.arrays import block_diagonal, diagonal_matrix, scaled_side, spread
 from jaxshape.rules.linalg.scales import evenly_scaled, exponent, shifted
 
 # The orders from which each algorithm beats one LU factorization.
@@ -37,7 +38,7 @@ class Determinant(NamedTuple):
     def signed_log(self) -> tuple[Array, Array]:
         """As `slogdet` gives it."""
         is_zero, sizes = jnp.any(self.pivots == 0, -1), jnp.abs(self.pivots)
-        sign, log = _signs(self.pivots).prod(-1), jnp.log(sizes).sum(-1) + self.log
+        sign, log = signs(self.pivots).prod(-1), jnp.log(sizes).sum(-1) + self.log
         return jnp.where(is_zero, 0, sign), jnp.where(is_zero, -jnp.inf, log)
 
 
@@ -54,7 +55,7 @@ class Dense:
 
     def solve(self, b: Any, is_transposed: bool) -> Array:
         (lu, _, permutation), leading = lax.linalg.lu(self.matrix), tuple(range(b.ndim - 2))
-        return Solve([self.matrix, lu, permutation], None, is_transposed, b, b.ndim - 2, leading).emit()
+        return Solve([lu, permutation], b, b.ndim - 2, leading, is_transposed).emit()
 
     def determinant(self) -> Determinant:
         return Determinant(_pivots(*lax.linalg.lu(self.matrix)[:2]))
@@ -76,7 +77,7 @@ class Symmetric(Dense):
 
     def solve(self, b: Any, is_transposed: bool) -> Array:
         (lu, _, permutation), root, is_definite = _cholesky_or_lu(self.matrix)
-        return Solve([self.matrix, lu, permutation, root, is_definite], None, False, b, 0, ()).emit()
+        return Solve([lu, permutation, root, is_definite], b, 0, (), False).emit()
 
     def determinant(self) -> Determinant:
         (lu, exchanges, _), root, is_definite = _cholesky_or_lu(self.matrix)
@@ -140,7 +141,7 @@ class Product:
         left, right = self.left.determinant().pivots, self.right.determinant().pivots
         is_lost = (left * right == 0) & (left != 0) & (right != 0)
         logs = jnp.where(is_lost, jnp.log(jnp.abs(left)) + jnp.log(jnp.abs(right)), 0)
-        return Determinant(jnp.where(is_lost, _signs(left) * _signs(right), left * right), logs.sum(-1))
+        return Determinant(jnp.where(is_lost, signs(left) * signs(right), left * right), logs.sum(-1))
 
 
 @dataclass(frozen=True, eq=False)
@@ -352,9 +353,7 @@ def _cholesky_or_lu(matrix: Array) -> Any:
 
 
 def _pivots(lu: Array, exchanges: Array) -> Array:
-    """Negated where rows were exchanged."""
-    entries = diagonal(lu)
-    return jnp.where(exchanges == lax.iota(exchanges.dtype, exchanges.shape[-1]), entries, -entries)
+    return negate_exchanged(diagonal(lu), exchanges)
 
 
 def _error_of_log(lu: Array, permutation: Array, matrix: Array) -> Array:
@@ -375,8 +374,3 @@ def _error_of_log(lu: Array, permutation: Array, matrix: Array) -> Array:
     residual = permute_rows(matrix, permutation, False) - times(left, right) - rest
     error = diagonal(solve_factored(lu, permutation, residual, False, permute=lambda b, *_: b)).sum(-1)
     return jnp.where(jnp.abs(error) < 1, error, 0)
-
-
-def _signs(entries: Array) -> Array:
-    is_complex = jnp.issubdtype(entries.dtype, jnp.complexfloating)
-    return entries / jnp.abs(entries) if is_complex else jnp.where(entries < 0, -1, jnp.ones_like(entries))

@@ -11,18 +11,19 @@ from jax import lax
 from jax.scipy.linalg import solve_triangular
 
 from jaxshape.analysis.sizes import Shape, is_static
-from jaxshape.analysis.solves import Solve, solve_factored
-from jaxshape.analysis.structure import product_places, viewed
+from jaxshape.analysis.solves import SOLVES, read_solve
+from jaxshape.analysis.structure import viewed
 from jaxshape.backends.cost import FUSED, SLOW
 from jaxshape.backends.crossovers import crossovers_for
 from jaxshape.backends.kernels.windows import isolated, stored
+from jaxshape.ir.indexing import indexing
+from jaxshape.ir.linalg import solve_factored
 from jaxshape.ir.properties import ELEMENTWISE
 from jaxshape.rewrite.context import Context
 from jaxshape.rewrite.rule import rule
 from jaxshape.rewrite.values import Operation, Value
 from jaxshape.rules.linalg import unrolled
 from jaxshape.rules.linalg.arrays import spread
-from jaxshape.rules.linalg.solve_rule import solve_rule
 
 # For each order, the fewest matrices for which the gain is worth the time to compile the unrolled code.
 _LU = {1: 256, 2: 256, 3: 256, 4: 512, 5: 4096, 6: 16384}
@@ -70,21 +71,22 @@ def unroll_cholesky(root: Value) -> Any:
         return unrolled.cholesky(root.inputs[0])
 
 
-@solve_rule(
+@tiny_rule(
+    SOLVES,
     family="linalg",
-    platforms=["cpu"],
     fires=(lambda a, b: solve_triangular(a + 9 * jnp.eye(3), b), "f32[256, 3, 3]", "f32[256, 3, 2]"),
     skips=(solve_triangular, "f32[256, 3, 3]", "f32[256, 3, 64]"),
 )
-def unroll_solve(solve: Solve, operation: Value | Operation) -> Any:
+def unroll_solve(solution: Value) -> Any:
     """Many tiny substitutions are elementwise code."""
-    if not _pays(_SUBSTITUTION, solve.batch_shape, solve.order, solve.rhs.dtype, operation.context):
+    solve = read_solve(solution)
+    if not _pays(_SUBSTITUTION, solve.batch_shape, solve.order, solution.dtype, solution.context):
         return None
     if not is_static(solve.width) or not 0 < solve.width <= _WIDEST[solve.order]:
         return None
     if triangle := solve.triangle:
         return solve.by(lambda b: unrolled.substitute(solve.matrix, b, triangle, solve.is_transposed))
-    (_, lu, permutation), steps = solve.factors, (unrolled.permute_rows, unrolled.substitute)
+    (lu, permutation), steps = solve.factors, (unrolled.permute_rows, unrolled.substitute)
     if lu.producer.primitive is lax.linalg.lu_p:
         return "the factorization is left to LAPACK, and takes most of the time"
     return solve.by(lambda b: solve_factored(lu, permutation, b, solve.is_transposed, *steps))
@@ -103,11 +105,11 @@ def _meets_slow_function(product: Value) -> bool:
 )
 def unroll_product(product: Value) -> Any:
     """Many tiny matrix products, or many points times one tiny matrix, are a short sum of elementwise products."""
-    (inner, batch), operands = product.dimension_numbers, product.inputs
+    table, operands = indexing(product), product.inputs
     if product.dtype.itemsize < 4 or any(x.dtype != product.dtype or not is_static(x.shape) for x in operands):
         return None
-    lengths, limits = [operands[0].shape[axis] for axis in inner[0]], crossovers_for("cpu")
-    count, terms = math.prod(product.shape[: len(batch[0])]), math.prod(lengths)
+    lengths, limits = [operands[0].shape[axis] for axis in table.reduced()], crossovers_for("cpu")
+    count, terms = math.prod(product.shape[: len(table.batch())]), math.prod(lengths)
     rows, columns = (x.size // max(count * terms, 1) for x in operands)
     is_stack = count >= _PRODUCTS_FROM and max(rows, columns) <= _LARGEST_SIDE
     widest = 4 if terms.bit_count() == 1 else limits["point_product_columns"]  # XLA is slowest at odd lengths
@@ -130,9 +132,9 @@ def unroll_product(product: Value) -> Any:
 
     def factor(side: int, index: tuple[int, ...]) -> Any:
         x = operands[side]
-        for axis, at in zip(inner[side], index, strict=True):
+        for axis, at in zip(table.reduced(side), index, strict=True):
             x = lax.slice_in_dim(x, at, at + 1, axis=axis)
-        return spread(x, product_places(product.node, side), product.shape)
+        return spread(x, table.places(side), product.shape)
 
     total = functools.reduce(lax.add, (factor(0, index) * factor(1, index) for index in np.ndindex(*lengths)))
     # Fused into a reduction the sum is not vectorized, and points may be read many times, as in all their pairs.

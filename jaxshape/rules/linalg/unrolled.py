@@ -11,8 +11,8 @@ from collections.abc import Sequence
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxshape.analysis.solves import Triangle
 from jaxshape.backends.kernels.windows import isolated
+from jaxshape.ir.linalg import Triangle
 from jaxshape.rules.linalg.arrays import fails_on_nan
 
 

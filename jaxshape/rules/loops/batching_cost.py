@@ -14,7 +14,7 @@ MAX_STACKED_BYTES = 64 * 2**20  # or as much as the loop's operands and results 
 _LAUNCHES_OF_A_DRAW = 4  # XLA runs the rounds of Threefry as a loop of their own
 _SECONDS_OF_A_SOLVE = 1e-6  # to reach LAPACK
 _PRODUCTS = named("dot_general conv_general_dilated")
-_SOLVES = named("triangular_solve custom_linear_solve")
+_SOLVES = named("solve triangular_solve custom_linear_solve")
 
 
 class BatchingCost:

@@ -16,7 +16,7 @@ from jaxshape.rewrite.rule import rule
 from jaxshape.rules.loops.loop import LOOPS, Loop, on_loop
 
 _MASKING = named("add and convert_element_type eq ge gt le lt mul ne neg not or select_n sub")
-_NEED_STORED_OPERANDS = named("dot_general conv_general_dilated triangular_solve custom_linear_solve")
+_NEED_STORED_OPERANDS = named("dot_general conv_general_dilated solve triangular_solve custom_linear_solve")
 
 
 @analysis

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from markupsafe import Markup
 
-from jaxshape.analysis.solves import read_solve
+from jaxshape.analysis.solves import SOLVES, read_solve
 from jaxshape.analysis.structure import identity_axes
 from jaxshape.ir.graph import Node, ancestors, constant_p, input_p, result_p
 from jaxshape.ir.origin import Origin, Source
@@ -148,7 +148,7 @@ class _Writer:
             given = dict.fromkeys(x for each in inside for x in each.inputs if x not in inside and _holds_data(x))
             operands = self._all(given)
             return called(_callee(node), operands) if operands else None
-        solve = read_solve(node)
+        solve = read_solve(node) if node.primitive in SOLVES else None
         if solve and solve.matrix is not None and solve.rhs.ndim <= 2 and not solve.batch_axes:
             if not (operands := self._all([solve.matrix, solve.rhs])):
                 return None
