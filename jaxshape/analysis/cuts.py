@@ -9,30 +9,30 @@ from jaxshape.ir.graph import Node
 from jaxshape.ir.properties import is_broadcast, is_plain_reshape
 
 
-class Cut(NamedTuple):
+class Block(NamedTuple):
     array: Node
     start: tuple[int, ...]
     sizes: tuple[int, ...]
 
 
-def cut_of(node: Node) -> Cut | None:
-    """The block whose elements a node holds, in their order but in any shape."""
+def cut_of(node: Node) -> Block | None:
+    """The block of a larger array that the node holds, perhaps reshaped. None if it is no such block."""
     while (is_plain_reshape(node) or is_broadcast(node)) and node.size == node.inputs[0].size:
         node = node.inputs[0]
     cut = _direct_cut(node)
     # The gradient of a long concatenation is a tree of splits.
     while cut and cut.array.producer.primitive is lax.split_p and (outer := _direct_cut(cut.array)):
-        cut = Cut(outer.array, tuple(a + b for a, b in zip(outer.start, cut.start, strict=True)), cut.sizes)
+        cut = Block(outer.array, tuple(a + b for a, b in zip(outer.start, cut.start, strict=True)), cut.sizes)
     return cut
 
 
 def row_of(node: Node) -> tuple[Node, int] | None:
-    """The array of which a node holds one whole row, in any shape, and which row."""
+    """The array of which the node holds one whole row, perhaps reshaped, and the number of that row."""
     cut = cut_of(node)
     return (cut.array, cut.start[0]) if cut and cut.sizes == (1, *cut.array.shape[1:]) else None
 
 
-def _direct_cut(node: Node) -> Cut | None:
+def _direct_cut(node: Node) -> Block | None:
     cutting = node.producer
     if node.has_results or cutting.primitive.name not in ("slice", "split", "unstack"):
         return None
@@ -45,4 +45,5 @@ def _direct_cut(node: Node) -> Cut | None:
         start = tuple(first if x == axis else 0 for x in range(array.ndim))
         sizes = (*array.shape[:axis], size, *array.shape[axis + 1 :])
     is_dense = set(cutting.params.get("strides") or ()) <= {1}
-    return Cut(array, tuple(map(int, start)), sizes) if is_dense and is_static((*array.shape, *start, *sizes)) else None
+    if is_dense and is_static((*array.shape, *start, *sizes)):
+        return Block(array, tuple(map(int, start)), sizes)

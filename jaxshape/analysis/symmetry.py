@@ -9,9 +9,10 @@ from jaxshape.analysis.cached import analysis
 from jaxshape.analysis.constants import uniform_value
 from jaxshape.analysis.sizes import known_equal
 from jaxshape.analysis.structure import is_diagonal, mask_of
-from jaxshape.analysis.views import carried_axes, is_numeric, squared_operand, varying_axes, viewed
+from jaxshape.analysis.views import is_numeric, squared_operand, varying_axes, viewed
 from jaxshape.ir.graph import Node
-from jaxshape.ir.properties import ELEMENTWISE, named, other_axes
+from jaxshape.ir.indexing import indexing
+from jaxshape.ir.properties import ELEMENTWISE, named
 
 _COMMUTATIVE = named("add mul max min eq ne and or xor")
 _EVEN = named("abs cos cosh")
@@ -21,19 +22,22 @@ _TELL_ZEROS_APART = named("atan2 atan2pi digamma eq_to le_to lt_to nextafter pol
 _Test = Callable[[Node], bool]
 
 
-class Mirror(NamedTuple):
-    """Exchanging the two axes multiplies the array by the sign."""
+class Symmetry(NamedTuple):
+    """Swapping the two `axes` of an array multiplies it by `sign`."""
 
     axes: frozenset[int]
     sign: int = 1
-    is_exact: bool = True  # or only up to rounding in its own type, and where structural zeros meet no NaN
+    is_exact: bool = True  # if not, it holds only up to rounding, and where no NaN meets a structural zero
     has_unequal_zeros: bool = False  # 0.0 may face -0.0: where `dx` is 0, the symmetric `dx * dy` has the sign of `dy`
 
 
 def is_symmetric(node: Node) -> bool:
-    """Such as `x.T @ w @ x`, `a + a.T`, a kernel of pairwise differences, and any function of their entries."""
-    mirror = mirror_of(node)
-    return mirror is not None and mirror.sign == 1 and mirror.axes == {node.ndim - 2, node.ndim - 1}
+    """Whether each matrix equals its transpose by construction.
+
+    Examples are `x.T @ w @ x`, `a + a.T`, a kernel of pairwise differences, and elementwise functions of those.
+    """
+    symmetry = symmetry_of(node)
+    return symmetry is not None and symmetry.sign == 1 and symmetry.axes == {node.ndim - 2, node.ndim - 1}
 
 
 def is_even_power(node: Node) -> bool:
@@ -41,23 +45,24 @@ def is_even_power(node: Node) -> bool:
 
 
 @analysis
-def mirror_of(node: Node) -> Mirror | None:
+def symmetry_of(node: Node) -> Symmetry | None:
+    """The two axes in which the array is symmetric or antisymmetric. None if none are known."""
     if not is_numeric(node) or len(set(node.shape)) == node.ndim:  # no two axes are as long
         return None
-    found = _of_mask(node) or _with_own_reflection(node) or _of_operands(node)
+    found = _of_mask(node) or _with_own_transpose(node) or _of_operands(node)
     if not found and (is_diagonal(node) or is_congruence(node, is_symmetric, lambda _: True)):
-        found = Mirror(frozenset([node.ndim - 2, node.ndim - 1]), is_exact=False)
+        found = Symmetry(frozenset([node.ndim - 2, node.ndim - 1]), is_exact=False)
     return found if found and known_equal(*(node.shape[axis] for axis in found.axes)) else None
 
 
-def _of_mask(node: Node) -> Mirror | None:
+def _of_mask(node: Node) -> Symmetry | None:
     mask = mask_of(node)
     is_even = mask and not mask.offset and (1 in mask.signs) == (-1 in mask.signs)
-    return Mirror(frozenset(mask.slopes)) if mask and is_even and sorted(mask.slopes.values()) == [-1, 1] else None
+    return Symmetry(frozenset(mask.slopes)) if mask and is_even and sorted(mask.slopes.values()) == [-1, 1] else None
 
 
-def _with_own_reflection(node: Node) -> Mirror | None:
-    """`a + a.T` and `x[:, None] - x`."""
+def _with_own_transpose(node: Node) -> Symmetry | None:
+    """The symmetry of an operation on an array and its own transpose, such as `a + a.T` or `x[:, None] - x`."""
     if node.primitive not in _COMMUTATIVE and node.primitive is not lax.sub_p:
         return None
     (left, here), (right, there) = map(_source, node.inputs)
@@ -67,48 +72,48 @@ def _with_own_reflection(node: Node) -> Mirror | None:
     if len(exchanges) != 1:
         return None
     is_difference = node.primitive is lax.sub_p
-    return Mirror(exchanges.pop(), -1 if is_difference else 1, has_unequal_zeros=is_difference)
+    return Symmetry(exchanges.pop(), -1 if is_difference else 1, has_unequal_zeros=is_difference)
 
 
 def _source(node: Node) -> tuple[Any, dict[int, int]]:
-    """What a view repeats, and where its axes go. Counters along different axes repeat the same range."""
+    """The array behind a view, and where its axes go. An iota is known by its length, whichever axis it is on."""
     source, places = viewed(node)
     if source.primitive is lax.iota_p and source.dimension in places:
         return source.shape[source.dimension], {0: places[source.dimension]}
     return source, places
 
 
-def _of_operands(node: Node) -> Mirror | None:
+def _of_operands(node: Node) -> Symmetry | None:
     if node.primitive in ELEMENTWISE:
         return _entry_by_entry(node)
-    places = carried_axes(node)
-    if node.primitive is lax.reduce_sum_p:
-        places = {axis: place for place, axis in enumerate(other_axes(node.inputs[0].ndim, node.axes))}
-    if places and (mirror := mirror_of(node.inputs[0])) and mirror.axes <= places.keys():
-        return mirror._replace(axes=frozenset(places[axis] for axis in mirror.axes))
+    is_move = node.primitive in (lax.broadcast_in_dim_p, lax.transpose_p, lax.reduce_sum_p)
+    places = indexing(node).places() if is_move else None
+    if places and (symmetry := symmetry_of(node.inputs[0])) and symmetry.axes <= places.keys():
+        return symmetry._replace(axes=frozenset(places[axis] for axis in symmetry.axes))
     return None
 
 
-def _entry_by_entry(node: Node) -> Mirror | None:
-    axes = next((mirror.axes for mirror in map(mirror_of, node.inputs) if mirror), None)
+def _entry_by_entry(node: Node) -> Symmetry | None:
+    """The symmetry of an elementwise operation whose operands are all symmetric or antisymmetric in the same axes."""
+    axes = next((symmetry.axes for symmetry in map(symmetry_of, node.inputs) if symmetry), None)
     if axes is None or node.dtype.kind == "c":  # complex functions have branch cuts
         return None
-    mirrors = {}
+    symmetries = {}
     for operand in node.inputs:
-        mirror = mirror_of(operand) if varying_axes(operand) & axes else Mirror(axes)
-        if not mirror or mirror.axes != axes or not (mirror.is_exact or operand.dtype == node.dtype):
+        symmetry = symmetry_of(operand) if varying_axes(operand) & axes else Symmetry(axes)
+        if not symmetry or symmetry.axes != axes or not (symmetry.is_exact or operand.dtype == node.dtype):
             return None
-        mirrors[operand] = mirror
+        symmetries[operand] = symmetry
     is_even = node.primitive in _EVEN or is_even_power(node)
-    sign = 1 if is_even else _sign(node, [mirrors[x].sign for x in node.inputs])
-    if not sign or (not is_even and any(mirrors[x].has_unequal_zeros for x in _told_apart(node))):
+    sign = 1 if is_even else _sign(node, [symmetries[x].sign for x in node.inputs])
+    if not sign or (not is_even and any(symmetries[x].has_unequal_zeros for x in _told_apart(node))):
         return None
-    has_unequal_zeros = not is_even and any(x.has_unequal_zeros for x in mirrors.values())
-    return Mirror(axes, sign, all(x.is_exact for x in mirrors.values()), has_unequal_zeros)
+    has_unequal_zeros = not is_even and any(x.has_unequal_zeros for x in symmetries.values())
+    return Symmetry(axes, sign, all(x.is_exact for x in symmetries.values()), has_unequal_zeros)
 
 
 def _sign(node: Node, signs: list[int]) -> int | None:
-    """Of an operation that is not even, from those of its operands."""
+    """The sign of the result's symmetry, from those of the operands. None if it has none. Not for even functions."""
     primitive = node.primitive
     if -1 not in signs:
         return 1
@@ -124,7 +129,7 @@ def _sign(node: Node, signs: list[int]) -> int | None:
 
 
 def _told_apart(node: Node) -> tuple[Node, ...]:
-    """The operands in which 0.0 and -0.0 give results that differ by more than that."""
+    """The operands for which 0.0 and -0.0 give different results, as a divisor's do."""
     if node.primitive is lax.div_p:
         return node.inputs[1:]
     is_reciprocal = node.primitive is lax.integer_pow_p and node.y < 0
@@ -143,7 +148,7 @@ def is_congruence(node: Node, is_weight: _Test, is_scale: _Test) -> bool:
 
 
 def _keeps_type(product: Node) -> bool:
-    """In a narrower type, the side that has the weights is rounded far more than the result, or wraps around."""
+    """Whether the operands have the result's dtype. In a narrower one, the weighted side would be rounded or wrap."""
     return all(x.dtype == product.dtype for x in product.inputs)
 
 
@@ -151,18 +156,18 @@ def product_sides(node: Node) -> list[tuple[Node, int]] | None:
     """The operands of a product of two matrices, behind any transpositions, each with the axis that is summed."""
     if node.primitive is not lax.dot_general_p or any(x.ndim != 2 for x in (node, *node.inputs)):
         return None
-    inner, batch = node.dimension_numbers
-    return None if batch[0] else [_untransposed(x, axes[0]) for x, axes in zip(node.inputs, inner, strict=True)]
+    found = indexing(node)
+    return None if found.batch() else [_untransposed(x, *found.reduced(at)) for at, x in enumerate(node.inputs)]
 
 
 def _untransposed(matrix: Node, axis: int) -> tuple[Node, int]:
     while matrix.primitive is lax.transpose_p:
-        matrix, axis = matrix.inputs[0], matrix.permutation[axis]
+        matrix, axis = matrix.inputs[0], list(indexing(matrix).places())[axis]
     return matrix, axis
 
 
 def _unweighted(matrix: Node, axis: int, is_weight: _Test, is_scale: _Test) -> list[tuple[Node, int]]:
-    """The matrices from which this one comes by applying a weight along `axis`."""
+    """Each `x` for which the matrix is `x` times an accepted weight or scale along `axis`, with that axis of `x`."""
     if (sides := product_sides(matrix)) is not None:
         return [sides[1 - axis]] if _keeps_type(matrix) and is_weight(sides[axis][0]) else []
     orders = {lax.mul_p: [matrix.inputs, matrix.inputs[::-1]], lax.div_p: [matrix.inputs]}.get(matrix.primitive, [])

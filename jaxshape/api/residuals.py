@@ -1,7 +1,8 @@
-"""Under an outer `grad`, the forward and the backward pass are two calls, each rewritten by itself.
+"""Chooses which values the forward pass saves for the backward pass, under an outer `grad`.
 
-A residual between them would pin a value that `optimize(grad(f))` never builds, such as the `a @ b` of `a @ b @ v`.
-So both are rewritten together on trial, and the backward pass computes for itself the residuals that vanish there.
+The two passes are separate calls, and each is rewritten alone. Saving the `a @ b` of `a @ b @ v` would force it to be
+built, though `optimize(grad(f))` never builds it. So both passes are first rewritten together as a trial. Values that
+vanish there are not saved: the backward pass computes them itself, and its rewriting removes them again.
 """
 
 import functools
@@ -30,7 +31,7 @@ _RESIDUAL_SHARE = 16  # residuals may take a sixteenth of a memory limit, since 
 
 
 def recut(split: Split, constants: list[Any], options: Options) -> Split:
-    """`constants` are those of the call, which `split.sources` counts before its operands."""
+    """`split` with fewer saved values. `split.sources` numbers the call's `constants` before its operands."""
     return fail_open(options, lambda: _recut(split, constants, options), lambda: split, keeps_limit=True)
 
 
@@ -74,6 +75,7 @@ def _recut(split: Split, constants: list[Any], options: Options) -> Split:
 
 
 def _transposed(linear: ClosedJaxpr, residuals: int) -> ClosedJaxpr | None:
+    """The backward pass, as the transpose of the linear function. None if it cannot be traced by itself."""
     def backward(*values: Any) -> list[Any]:
         apply = functools.partial(compat.call_jaxpr, linear, *values[:residuals])
         return list(jax.linear_transpose(apply, *linear.in_avals[residuals:])(list(values[residuals:])))
@@ -86,14 +88,17 @@ def _transposed(linear: ClosedJaxpr, residuals: int) -> ClosedJaxpr | None:
 
 
 def _is_too_large(saved: list[Node], options: Options) -> bool:
-    """Residuals are results of the forward call, where no chunking can spare them."""
+    """Whether the saved values take too much of the memory limit. As results of a call, they cannot be chunked."""
     if options.memory_limit is None or not all(is_static(node.shape) for node in saved if compat.is_array(node.aval)):
         return False
     return sum(map(nbytes, saved)) > options.memory_limit // _RESIDUAL_SHARE
 
 
 def _vanishing(joint: Graph, options: Options) -> set[Node]:
-    """The operations of which rewriting leaves no trace. What replaces a node inherits its origin."""
+    """The operations that should not be saved: those that rewriting removes, and those that are cheap expansions.
+
+    A node counts as removed if no rewritten node has its origin, which a replacement would have inherited.
+    """
     context = Context(replace(options, memory_limit=None, tune=False), default_machine())
     jaxpr = to_jaxpr(joint)
     rewritten = pipeline.run_stages(jaxpr, from_jaxpr(jaxpr), context, ("first", "early", "main"))

@@ -1,16 +1,20 @@
 """What the analyses of structure claim must hold of the values, and they must see the common spellings."""
 
+from unittest import mock
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from jax.extend.core import Primitive
 from jax.scipy.linalg import block_diag
 from support import draw
 
-from jaxshape.analysis.structure import Envelope, envelope, identity_axes, varying_axes
+from jaxshape.analysis.structure import Envelope, envelope, identity_axes, is_diagonal, kronecker_factors, varying_axes
 from jaxshape.analysis.symmetry import is_symmetric
 from jaxshape.ir.builder import from_jaxpr
+from jaxshape.ir.indexing import TABLE, declare
 
 ROWS, COLUMNS = np.indices((6, 6))
 
@@ -41,6 +45,11 @@ def covered(zeros):
         lambda a: block_diag(a[:2, :3], a, jnp.triu(a))[1:, 2:-1],
         lambda a: jnp.tril(a[None] + a[:2, None]),
         lambda a: jnp.linalg.qr(a[:4])[1],
+        lambda a: jnp.tanh(jnp.tril(a)) ** 2,
+        lambda a: jnp.abs(jnp.diag(a[0])) ** 0.5,
+        lambda a: jnp.maximum(jnp.triu(a * a), 0),
+        lambda a: jnp.stack([jnp.diag(a[0]), jnp.eye(6, k=1)]).sum(0),
+        lambda a: (jnp.tril(a) * a[0, :4, None, None]).reshape(2, 2, 6, 6),
         lambda a: jnp.zeros((9, 8)).at[:2, 1:4].set(a[:2, :3]).at[3:, 2:].add(a),
         lambda a: jnp.zeros((2, 6, 6)).at[:, 2:4].set(a[:2]).at[1, 0, 3].set(1),
         lambda a: jnp.zeros((6, 6)).at[jnp.diag_indices(6)].set(a[0]).at[jnp.arange(5), jnp.arange(1, 6)].add(1),
@@ -56,6 +65,13 @@ def test_envelope_is_tight(fun):
     [
         lambda a: jnp.exp(jnp.tril(a)),
         lambda a: jnp.tril(a) + 1,
+        lambda a: jnp.tril(a) ** 0.0,
+        lambda a: jnp.tril(a) ** -1,
+        lambda a: jnp.tril(a) / jnp.tril(a),
+        lambda a: jnp.maximum(jnp.tril(a), 1),
+        lambda a: jnp.cumsum(jnp.eye(6), 1),
+        lambda a: jnp.tril(a).reshape(3, 12),
+        lambda a: lax.dynamic_slice(jnp.eye(6), (a.argmax() % 2 + 1, 0), (3, 3)),
         lambda a: jnp.linalg.qr(a)[0],
         lambda a: a.at[:2, :2].set(1),
         lambda a: jnp.eye(6).at[a.argmax() % 5, 5].set(1),
@@ -137,6 +153,51 @@ def test_identity(fun, axes):
     assert identity_axes(built(fun)[0]) == axes
 
 
-def test_varying_axes():
-    node, _ = built(lambda a: jnp.sin(jnp.broadcast_to(a[0], (2, 3, 6)).T) + jnp.arange(2))
-    assert varying_axes(node) == {0, 2}
+@pytest.mark.parametrize(
+    "fun",
+    [
+        lambda a: jnp.sin(jnp.broadcast_to(a[0], (2, 3, 6)).T) + jnp.arange(2),
+        lambda a: jnp.tile(a[0], (4, 1)) @ a,
+        lambda a: jnp.sort(jnp.broadcast_to(a[0], (4, 6)))[::-2, 1:],
+        lambda a: lax.top_k(jnp.broadcast_to(a[0], (4, 6)), 2)[0],
+        lambda a: jnp.broadcast_to(a[0], (4, 6)).reshape(24),
+        lambda a: jnp.pad(jnp.broadcast_to(a[0], (4, 6)), ((1, 0), (0, 0))),
+        lambda a: jnp.broadcast_to(a[0], (4, 6)).at[a.argmax() % 4].set(1),
+        lambda a: jnp.broadcast_to(a[0], (4, 6)).cumsum(0),
+        lambda a: jax.random.uniform(jax.random.key(0), (4, 6)),
+    ],
+)
+def test_varying_axes(fun):
+    node, value = built(fun)
+    assert varying_axes(node) == {axis for axis in range(value.ndim) if np.ptp(value, axis).max() > 1e-5}
+
+
+def test_structure_passes_through_a_new_entry_of_the_index_table():
+    softsign = Primitive("softsign")
+    softsign.def_abstract_eval(lambda x: x)
+    with mock.patch.dict(TABLE):
+        declare(softsign, "...->...", zeros=((0,),))
+        both = lambda v: (softsign.bind(jnp.diag(v)), softsign.bind(jnp.broadcast_to(v, (4, 6))))
+        diagonal, copies = from_jaxpr(jax.make_jaxpr(both)(np.ones(6, np.float32))).outputs
+        assert is_diagonal(diagonal)
+        assert varying_axes(copies) == {1}
+
+
+@pytest.mark.parametrize(
+    ("kron", "is_kronecker"),
+    [
+        (jnp.kron, True),
+        (lambda a, b: jnp.einsum("ij,kl->ikjl", a, b).reshape(6, 6), True),
+        (lambda a, b: jnp.tensordot(b, a, 0).transpose(2, 0, 3, 1).reshape(6, 6), True),
+        (lambda a, b: jnp.repeat(jnp.repeat(a, 3, 0), 3, 1) * jnp.tile(b, (2, 2)), True),
+        (lambda a, b: jnp.kron(a.T, b.T).T, True),
+        (lambda a, b: jnp.einsum("ij,kl->ijkl", a, b).reshape(6, 6), False),
+        (lambda a, b: jnp.einsum("ij,kl->iklj", a, b).reshape(6, 6), False),
+        (lambda a, b: jnp.kron(a, b).reshape(4, 9), False),
+        (lambda a, b: jnp.tile(a, (3, 3)) * jnp.tile(b, (2, 2)), False),
+    ],
+)
+def test_kronecker_factors(kron, is_kronecker):
+    graph = from_jaxpr(jax.make_jaxpr(kron)(*draw("f32[2, 2]", "f32[3, 3]")))
+    expected = [(x, {0: 0, 1: 1}) for x in graph.inputs]
+    assert kronecker_factors(graph.outputs[0]) == (expected if is_kronecker else None)

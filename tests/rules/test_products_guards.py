@@ -177,6 +177,16 @@ test_merging_terms = near_misses(
     ),
 )
 
+test_functions_of_sparse_matrices = near_misses(
+    "reorder_contractions",
+    the_function_moves_zero=_times(lambda v: jnp.exp(jnp.diag(v)), V),
+    a_maximum_moves_zero=_times(lambda v: jnp.maximum(jnp.diag(v), 1), V),
+    the_power_is_negative=_times(lambda v: jnp.diag(v) ** -0.5, V),
+    the_function_jumps=_times(lambda v: jnp.floor(jnp.diag(v)), V),
+    it_has_a_dense_operand=_times(lambda v, b: jnp.maximum(jnp.diag(v), b), V, M),
+    the_terms_overlap=_times(lambda: jnp.tanh(jnp.eye(N) + 1 / N)),
+)
+
 test_weighing_plans = near_misses(
     "reorder_contractions",
     the_gain_is_a_small_share=Case(lambda a, v, big: (a @ a @ v, jnp.tanh(big @ big)), M, V, "f32[4096, 4096]"),

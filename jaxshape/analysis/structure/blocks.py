@@ -28,6 +28,7 @@ class _Block(NamedTuple):
     shape: Shape  # that of the part, with any axes of size 1 that it lacks
 
     def within(self, whole: Node, strides: Sequence[int] = ()) -> Term:
+        """The term of the block at its place in an array of zeros with the shape of `whole`."""
         draft = Draft(whole.dtype)
         draft.add(self.part, axes := draft.axes(self.shape))
         windows = zip(axes, whole.shape, self.starts, strides or [1] * whole.ndim, strict=True)
@@ -42,6 +43,7 @@ class _Block(NamedTuple):
 
 
 def pad(node: Node, _: Draft) -> Term | None:
+    """The term of a pad with zeros that crops nothing. None for other pads."""
     operand, filling = node.inputs
     widths = [width for padding in node.padding_config for width in padding]
     if uniform_value(filling) == 0 and all(known_at_most(0, width) for width in widths):
@@ -50,6 +52,7 @@ def pad(node: Node, _: Draft) -> Term | None:
 
 
 def join(node: Node, draft: Draft) -> Term | None:
+    """The term of a `concatenate` or a `stack`. Parts that are zero are left out."""
     is_stack = node.primitive.name == "stack"
     axis, terms, starts = node.axis if is_stack else node.dimension, [], [0] * node.ndim
     for part in node.inputs:
@@ -97,6 +100,7 @@ def _known_block(node: Node) -> _Block | None:
 
 
 def _rest_of_identity(identity: Node, blocks: Sequence[_Block]) -> list[Term]:
+    """The stretches of the identity's diagonal that no block overwrites."""
     is_left = np.ones(identity.shape[0], bool)
     for block in blocks:
         is_left[max(block.starts) : min(block.stops)] = False
@@ -122,6 +126,7 @@ def constant_matrix(node: Node, draft: Draft) -> Term | None:
 
 
 def _band(matrix: Node, corner: tuple[int, int], values: np.ndarray) -> Term:
+    """The term of one diagonal of `values` that starts at `corner`."""
     draft = Draft(matrix.dtype)
     position = draft.index(len(values))
     if np.any(values != values[0]):

@@ -65,6 +65,7 @@ def definition(node: Node) -> Term | None:
 
 
 def is_definable(node: Node) -> bool:
+    """Whether `definition` knows the primitive. It may still refuse this use of it."""
     return node.primitive.name in _DEFINITIONS
 
 
@@ -112,6 +113,7 @@ def _tile(node: Node, draft: Draft) -> Term:
 
 
 def _product(node: Node, draft: Draft, *operands: Any) -> Term:
+    """The elementwise product of `operands`, by default those of the node. Factors of 1 are left out."""
     axes = draft.axes(node.shape)
     for operand in operands or node.inputs:
         if type(operand) is Derived or uniform_value(operand) != 1:

@@ -89,6 +89,7 @@ def window(draft: Draft, position: int | None, length: Size, start: Any, stride:
 
 
 def gather(node: Node, draft: Draft) -> Term | None:
+    """The term of a gather that reads single places or whole axes. None for other gathers."""
     (table, indices), found, out = node.inputs, lookup(node), draft.axes(node.shape)
     if (axes := _table_axes(node, draft, out, drops=False)) is None:
         return None

@@ -21,23 +21,28 @@ from jaxshape.ir.graph import Node
 from jaxshape.ir.precision import Precision, highest
 
 Indices = tuple[int, ...]
-Axis = Any  # the index that runs along it, several of them, or None for a size of 1
-View = Callable[[Node], Any]  # gives a node's value to compute with
+Axis = Any  # the index along an axis, a tuple of several, or None if its size is 1
+View = Callable[[Node], Any]  # turns a node into a value that `jax.numpy` accepts
 
 
 class Factor(NamedTuple):
+    """One operand of a term, with the indices that run through it."""
     source: Any  # a Node, Sum, Selector or Derived; in the planner also a Tensor
     indices: Indices
 
 
 @dataclass(frozen=True, eq=False)
 class Sum:
-    """Terms of one shape, added up. Other factors may be multiplied into them only if `is_distributable`."""
+    """A sum of terms of one shape, as a factor of another term.
+
+    The other factors may be multiplied into each of its terms only if `is_distributable`.
+    """
 
     terms: tuple["Term", ...]
     signs: tuple[int, ...]
     is_distributable: bool
     may_cancel: bool = False  # then a plan that distributes it is checked at run time
+    function: Callable[[Any], Any] | None = None  # is applied to each entry of the total, which is not distributable
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,29 +55,31 @@ class Derived:
 
 @dataclass(frozen=True, eq=False)
 class Selector:
-    """1 where its last index equals a place that depends on its other indices, and exactly 0 elsewhere.
+    """A one-hot array: 1 where its last index equals a place that its other indices determine, and 0 elsewhere.
 
-    One-hot matrices are such, and so is what a slice or a gather multiplies by.
+    A slice, a gather and a scatter are each a product with one.
     """
 
     nodes: tuple[Node, ...]
-    places: Callable[[View], Any]  # for each position; the length of the axis where nothing is selected
-    may_miss: bool = False
-    stride: int | None = None  # if the places are evenly spaced, along one index at most. -1 reverses a whole axis
-    start: int | None = None  # of those, if it is known
-    covers: frozenset[Any] = frozenset()  # the sources that it was applied to as written, whose NaNs its zeros hide
+    places: Callable[[View], Any]  # computes the place for each position. The axis length means none
+    may_miss: bool = False  # some positions may select nothing
+    stride: int | None = None  # set if the places are evenly spaced, as in a slice. -1 reverses the axis
+    start: int | None = None  # the first of those places, if it is known
+    covers: frozenset[Any] = frozenset()  # the arrays whose NaNs its zeros hide in the program as written
 
 
 @dataclass(frozen=True, eq=False)
 class Term:
+    """An einsum: the product of `factors`, summed over the indices that are not in `out`."""
     sizes: Mapping[int, Size]
     factors: tuple[Factor, ...]
     out: Indices
     dtype: Any
-    precision: Precision | None = None  # the highest that any of its sums had
+    precision: Precision | None = None  # the highest of the products that it stands for
 
     @functools.cached_property
     def summed(self) -> frozenset[int]:
+        """The indices that are summed over."""
         return frozenset(self.sizes).difference(self.out)
 
     @functools.cached_property
@@ -89,17 +96,17 @@ class Term:
 
     @property
     def is_view(self) -> bool:
-        """Whether it does no more than move, copy or scale the elements of one array, or mark places."""
+        """Whether it only moves, copies or scales the entries of one array, or is a mask."""
         arrays = [x for x in self.factors if x.indices or type(x.source) is Sum]
         return not self.summed and len(arrays) <= 1 and not any(type(x.source) is Sum for x in arrays)
 
     @property
     def is_mask(self) -> bool:
-        """Whether it only marks places with ones, which is the same in every type."""
+        """Whether it holds only zeros and ones, and so has the same values in every dtype."""
         return not self.summed and all(type(x.source) is Selector for x in self.factors)
 
     def arrays(self) -> Iterator[tuple["Term", Indices]]:
-        """The indices of each array that it reads, with the term that gives their sizes."""
+        """Yields the indices of each array that it reads, together with the term that has their sizes."""
         for source, indices in self.factors:
             if type(source) is Sum:
                 for term in source.terms:
@@ -108,7 +115,7 @@ class Term:
                 yield self, indices
 
     def leaves(self) -> Iterator[Node]:
-        """The nodes that stand as factors, once for each time that they do."""
+        """Yields each factor that is a node, also inside sums, as often as it occurs."""
         for source, _ in self.factors:
             if type(source) is Node:
                 yield source
@@ -117,7 +124,7 @@ class Term:
                     yield from term.leaves()
 
     def operands(self) -> Iterator[Node]:
-        """All the nodes that it reads."""
+        """Yields every node that it reads: its leaves, and the nodes behind its selectors and derived factors."""
         for source, _ in self.factors:
             if type(source) is Sum:
                 for term in source.terms:
@@ -129,7 +136,10 @@ class Term:
 
 
 def opened(term: Term, node: Node, inner: Term, is_lossy_allowed: bool) -> Term | None:
-    """`term` with `inner` wherever `node` stands in it, or None if that cannot be."""
+    """`term` with each factor `node` replaced by that node's own term, `inner`.
+
+    None if their indices do not fit, or if that would square a sum that may cancel and `is_lossy_allowed` is false.
+    """
     if not is_lossy_allowed and is_squared(term, node) and may_cancel(inner):
         return None
     result: Term | None = term
@@ -147,13 +157,13 @@ def opened(term: Term, node: Node, inner: Term, is_lossy_allowed: bool) -> Term 
 
 
 def is_squared(term: Term, node: Node) -> bool:
-    """Whether `node` meets itself along an axis."""
+    """Whether `node` is a factor twice, with the same index along one of its axes, as in `x * x` or `x.T @ x`."""
     axes = [axis for x in term.factors if x.source is node for axis in enumerate(x.indices)]
     return len(set(axes)) < len(axes)
 
 
 def unsummed_leaves(term: Term) -> Iterator[Node]:
-    """The leaves whose elements reach the result one by one, each with its own rounding error."""
+    """Yields the leaves whose entries reach the result without being summed, and so keep their own rounding errors."""
     for factor in filter(functools.partial(_is_picked, term), term.factors):
         if type(factor.source) is Node:
             yield factor.source
@@ -169,7 +179,10 @@ def by_axis(term: Term, factor: Factor) -> dict[int, int] | None:
 
 
 def may_cancel(term: Term) -> bool:
-    """|a v|^2 as v (a' a) v would square the loss in such a sum. |a a'|^2 as |a' a|^2 loses nothing."""
+    """Whether the term sums entries that may cancel, so that its square must not be multiplied out.
+
+    `|a v|^2` as `v (a' a) v` would square the relative error. A Gram matrix is exempt: `|a a'|^2 = |a' a|^2` is safe.
+    """
     sources = [x.source for x in term.factors if x.indices]
     is_gram = len(sources) == 2 and sources[0] is sources[1] and is_squared(term, sources[0])
     return not is_gram and any(set(x.indices) & term.summed for x in term.factors if not _is_picked(term, x))
@@ -182,13 +195,16 @@ def only_picks(term: Term) -> bool:
 
 
 def _is_picked(term: Term, factor: Factor) -> bool:
-    """Whether each summed index of `factor` is one of which a selector picks a single place."""
+    """Whether the sums over `factor` only pick entries, since a selector fixes each of its summed indices."""
     picked = {x.indices[-1] for x in term.factors if type(x.source) is Selector}
     return term.summed.intersection(factor.indices) <= picked
 
 
 def substitute(term: Term, place: int, inner: Term) -> Term | None:
-    """`term` with the factors of `inner` for the one at `place`. None if their indices have no common division."""
+    """`term` with its factor at `place` replaced by the factors of `inner`.
+
+    None if their indices cannot be split to match, or if `inner` cannot be computed in the dtype of `term`.
+    """
     if not _holds(term.dtype, inner):
         return None
     shift = max(term.sizes, default=-1) + 1
@@ -220,7 +236,7 @@ class Addend(NamedTuple):
 
 
 def addends(term: Term, sign: int) -> list[Addend]:
-    """The terms that it is the sum of, once the sums that cannot cancel are multiplied out."""
+    """Splits `sign * term` into signed terms that add up to it. Only sums that cannot cancel are split."""
     for place, (source, _) in enumerate(term.factors):
         if type(source) is Sum and source.is_distributable and not source.may_cancel:
             parts = [substitute(term, place, inner) for inner in source.terms]
@@ -231,13 +247,13 @@ def addends(term: Term, sign: int) -> list[Addend]:
 
 
 def divided_like(term: Term, other: Term) -> Term:
-    """With its result's indices split wherever those of `other` are, if that can be."""
+    """`term` with the indices of its result split as those of `other` are. Unchanged if they cannot be."""
     sizes = {axis: other.sizes[index] for axis, index in enumerate(other.out)}
     return substitute(Term(sizes, (Factor(None, tuple(sizes)),), tuple(sizes), term.dtype), 0, term) or term
 
 
 def renamed(term: Term, names: Mapping[int, int]) -> Term:
-    """With these names for some indices, and fresh ones for the rest."""
+    """`term` with its indices renamed by `names`. The other indices get unused names."""
     fresh = itertools.count(max(names.values(), default=0) + 1)
     names = {index: names[index] if index in names else next(fresh) for index in term.sizes}
     factors = tuple(Factor(source, tuple(names[index] for index in indices)) for source, indices in term.factors)
@@ -246,6 +262,7 @@ def renamed(term: Term, names: Mapping[int, int]) -> Term:
 
 
 def conjugated(term: Term) -> Term:
+    """The complex conjugate of a term, taken factor by factor."""
     def conjugate(source: Any) -> Any:
         if type(source) is Sum:
             return replace(source, terms=tuple(map(conjugated, source.terms)))
@@ -326,20 +343,22 @@ class Draft:
 
 
 def constant(value: Any, dtype: Any) -> Node:
+    """A new constant node."""
     return Builder().constant(np.asarray(value).astype(dtype))
 
 
 def covering(factors: Sequence[Factor], covered: Sequence[Factor]) -> tuple[Factor, ...]:
-    """`factors`, with the selectors among them applied to the data among `covered`."""
+    """`factors`, with each selector marked as hiding the NaNs of the arrays among `covered`."""
     data = frozenset(x.source for x in covered if type(x.source) is not Selector)
     cover = lambda source: replace(source, covers=data) if type(source) is Selector else source
     return tuple(Factor(cover(source), indices) for source, indices in factors)
 
 
 def flat(axes: Sequence[Axis]) -> Indices:
+    """The indices of all these axes, in one row-major sequence."""
     return tuple([index for axis in axes if axis is not None for index in (axis if type(axis) is tuple else [axis])])
 
 
 def aligned(operand: Node, axes: Sequence[Axis]) -> list[Axis]:
-    """Those of an elementwise result's `axes` along which the operand is not broadcast."""
+    """The indices of an operand of an elementwise operation: those of the result, but None where it is broadcast."""
     return [None if known_equal(size, 1) else index for size, index in zip(operand.shape, axes, strict=False)]

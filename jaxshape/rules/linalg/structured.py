@@ -19,6 +19,7 @@ from jaxshape.rules.linalg.arrays import block_diagonal, diagonal_matrix, fails_
 from jaxshape.rules.linalg.systems import Blocks, Dense, Diagonal, Tridiagonal, best_cut, is_transpose, system_of
 
 _INVERTED_LATE = (Tridiagonal, Blocks)  # products do not see through their inverses
+_TOWARDS_PRODUCT = (lax.select_n_p, lax.transpose_p, lax.dot_general_p)  # `jnp.linalg.cholesky` ends in a `tril`
 _DIAGONAL_ROOTS_FROM = 32 * 32  # entries. For fewer, one call of LAPACK is as fast
 _SHARED_FROM = 96  # the order from which a factorization costs much more than the test of another
 _BLOCK_ROOTS_FROM = 256  # the order from which Cholesky's work outweighs moving the blocks
@@ -114,8 +115,10 @@ def cholesky_of_diagonal(root: Value) -> Any:
             fails = ~(entries > 0)
         else:
             fails = (entries <= 0) & (jnp.cumsum(jnp.isnan(entries), -1) == 0)  # a NaN hides what follows it
-        has_failed = jnp.any(fails, -1)[..., None, None]
-        return jnp.where(has_failed, not_a_number(root.dtype), diagonal_matrix(jnp.sqrt(entries).astype(root.dtype)))
+        has_failed, roots = jnp.any(fails, -1)[..., None], jnp.sqrt(entries).astype(root.dtype)
+        if any(user.primitive is lax.dot_general_p for user in root.users_within(_TOWARDS_PRODUCT)):
+            return diagonal_matrix(jnp.where(has_failed, not_a_number(root.dtype), roots))  # the product is all NaN too
+        return jnp.where(has_failed[..., None], not_a_number(root.dtype), diagonal_matrix(roots))
 
 
 @rule(

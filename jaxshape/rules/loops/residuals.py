@@ -1,4 +1,4 @@
-"""A scan that stacks large values for a later scan, as a forward pass does, may stack what they are made of."""
+"""Saves the small factors of a large per-step value for a later scan, such as a backward pass, and not the value."""
 
 from typing import Any, NamedTuple
 
@@ -19,7 +19,7 @@ MIN_EXPANSION = 8
 
 
 class _Recipe(NamedTuple):
-    """How one step's value follows from values outside: fixed ones, and stacked ones."""
+    """How a later scan computes one step's `value` again: by `nodes`, from constants and from stacked factors."""
 
     value: Node
     nodes: list[Node]
@@ -37,6 +37,7 @@ def _is_open(node: Node) -> bool:
 
 
 def _is_only_scanned(graph: Graph, result: Node) -> bool:
+    """Whether the result is read only by other scans, one row at each step."""
     def scans(user: Node) -> bool:
         consts, init, _ = scan_layout(user.params).split_inputs(user.inputs)
         return result not in (*consts, *init)
@@ -46,7 +47,10 @@ def _is_only_scanned(graph: Graph, result: Node) -> bool:
 
 
 def _stack_factors(editor: Editor, old: Node, loop: Loop, passed: list[Node]) -> dict[Node, _Recipe]:
-    """Replaces the scan `old`, if some of its results that are `passed` on can be made again. Returns how."""
+    """Makes the scan `old` stack the factors of those results among `passed` that are cheap to make again.
+
+    Returns a recipe for each such result. If there is none, the scan stays as it is.
+    """
     ys = {result: loop.ys[result.index - len(loop.carries)] for result in passed}
     steps, read = {}, {}
     for result, y in ys.items():
@@ -82,7 +86,7 @@ def _gated(spread: Any) -> Any:
     skips=(_gated(lambda x: x), "f32[3, 64, 64]", "f32[64]"),
 )
 def stack_factors_of_residuals(graph: Graph, context: Context) -> Graph | None:
-    """Of a `diag`, a `kron` or an outer product, only the factors are stacked. Its reader makes it again."""
+    """A scan stacks only the factors of a `diag`, a `kron` or an outer product. The scan that reads it rebuilds it."""
     if sum(node.primitive is lax.scan_p for node in graph.nodes) < 2:
         return None
     editor = Editor(graph, context)

@@ -1,4 +1,4 @@
-"""Whether a product may go into the terms of a sum: it must find structure there, and they may cancel."""
+"""Decides when a product may be distributed over a sum: the terms must have structure, and must not cancel."""
 
 import itertools
 import math
@@ -24,7 +24,7 @@ from jaxshape.analysis.structure.terms import (
 )
 from jaxshape.ir.graph import Node
 
-_MAX_LOSS = 4  # (|a| + |b|) / |a + b|, for two numbers that meet
+_MAX_LOSS = 4  # the largest (|a| + |b|) / |a + b| at which two numbers do not count as cancelling
 
 
 def _arrays(term: Term) -> list[Factor]:
@@ -32,16 +32,22 @@ def _arrays(term: Term) -> list[Factor]:
 
 
 def is_dense(term: Term) -> bool:
-    """Whether one of its factors has an element for each element of the result."""
+    """Whether one factor is as large as the result, so that the term has no structure to use."""
     return len(set(term.out)) == len(term.out) and any(set(term.out) <= set(x.indices) for x in _arrays(term))
 
 
 def is_compressed(term: Term) -> bool:
+    """Whether its factors are all smaller than its result, and it is not just a sum over one array."""
     return not is_dense(term) and not (term.summed and len(_arrays(term)) == 1)
 
 
+def is_banded(term: Term) -> bool:
+    """Whether it is a matrix that is put together from vectors and numbers alone, as a few diagonals are."""
+    return len(term.out) > 1 and all(len(set(indices)) < 2 for _, indices in term.arrays())
+
+
 def is_product(term: Term) -> bool:
-    """Whether it is a product of smaller arrays, which another factor could meet one by one."""
+    """Whether it is a product of smaller arrays, which another factor could be multiplied with one at a time."""
     arrays = _arrays(term)
     if any(type(x.source) is Sum and x.source.is_distributable for x in arrays):
         return any(is_product(inner) for x in arrays if type(x.source) is Sum for inner in x.source.terms)
@@ -52,17 +58,20 @@ def is_product(term: Term) -> bool:
 
 
 def is_residual(term: Term, total: Sum) -> bool:
-    """Whether a sum meets one of its own factors, as in x' (x w - y). Near a fit, its terms would always cancel."""
+    """Whether a sum is multiplied by one of its own factors, as in `x.T @ (x @ w - y)`.
+
+    Such a sum is never distributed, since near a good fit its terms always cancel.
+    """
     sources = [x.source for x in term.factors if x.indices]
     inside = {node for addend in total.terms for node in addend.leaves()}
     return total.may_cancel and any(type(source) is Node and source in inside for source in sources)
 
 
 def with_differences(term: Term) -> Term | None:
-    """`term` as another product may take it in, or None if it must be computed first.
+    """`term` in a form that may be merged into a larger product, or None if it must be computed first.
 
-    Known weights of both signs take exact differences of the array that they meet, as those of `diff(eye)` do. Behind
-    another product they would take them of rounded values. If they meet a product anyway, a check will do.
+    Constant weights of both signs, as in `diff(eye) @ x`, subtract exact entries of `x`. After reordering they would
+    subtract rounded products. If `x` is a product already, the sum is only marked for a run-time check.
     """
     differences = [x for x in term.factors if type(x.source) is Sum and _takes_differences(x, term)]
     if not differences:
@@ -74,13 +83,16 @@ def with_differences(term: Term) -> Term | None:
 
 
 def takes_differences_last(term: Term, factor: Factor) -> bool:
-    """Whether to distribute these weights would subtract sums or products, where they were to subtract entries."""
+    """Whether distributing the weights `factor` would subtract rounded sums or products, and not exact entries."""
     data = [x for x in _arrays(term) if not _is_weights(x.source)]
     return _takes_differences(factor, term) and (len(data) > 1 or set(term.out).isdisjoint(factor.indices))
 
 
 def alternating(total: Sum) -> Sum:
-    """Weights in an order in which their signs take turns. On data with an offset, x - 2 y is exact, unlike x + z."""
+    """A sum of constant weights, reordered so that positive and negative terms alternate.
+
+    On data with a large offset, `x - 2 * y` is exact, whereas `x + z` is rounded.
+    """
     if total.may_cancel or not _is_weights(total):
         return total
     parts = [Addend(*each) for each in zip(total.terms, total.signs, strict=True)]
@@ -94,6 +106,7 @@ def alternating(total: Sum) -> Sum:
 
 
 def _takes_differences(factor: Factor, term: Term) -> bool:
+    """Whether `factor` holds constant weights of both signs, and is summed against an array of data."""
     total, summed = factor.source, term.summed.intersection(factor.indices)
     is_applied = any(not _is_weights(x.source) and summed.intersection(x.indices) for x in _arrays(term))
     return is_applied and _is_weights(total) and not total.may_cancel and len(_signs(total)) > 1
@@ -108,7 +121,7 @@ def _is_weights(source: Any) -> bool:
 
 
 def _signs(source: Any) -> set[int]:
-    """Those that the graph shows. Data counts as positive."""
+    """The signs that its entries are known to have. Those of data count as positive."""
     if type(source) is Sum:
         return {sign * x for term, sign in zip(source.terms, source.signs, strict=True) for x in _signs_of_term(term)}
     value = None if type(source) is not Node else source.params.get("value", known_value(source))
@@ -124,16 +137,19 @@ def _is_lookup(source: object) -> bool:
 
 
 def are_apart(left: Sequence[Addend], right: Sequence[Addend]) -> bool:
-    """Whether two sides of a sum never meet, or are known numbers that cannot cancel: eye - 1 / n, not 1 - eye."""
+    """Whether two sides of a sum cannot cancel: their nonzeros never overlap, or are known numbers of unlike size.
+
+    That holds for `eye - 1 / n`, but not for `1 - eye`.
+    """
     for (a, first), (b, second) in itertools.product(left, right):
         x, y = first * _entry(a), second * _entry(b)
-        if not (abs(x) + abs(y) <= _MAX_LOSS * abs(x + y) or _are_parallel(a, b)):
+        if not (abs(x) + abs(y) <= _MAX_LOSS * abs(x + y) or are_on_different_diagonals(a, b)):
             return False
     return True
 
 
 def _entry(term: Term) -> Any:
-    """The value of its entries, or NaN if that is not one known number."""
+    """The value of the term's nonzero entries, or NaN if that is not one known number."""
     copies = [] if any(type(x.source) is Selector for x in term.factors) else [term.sizes[x] for x in term.summed]
     return math.prod(_number(x.source) for x in term.factors) * (math.prod(copies) if is_static(copies) else math.nan)
 
@@ -147,8 +163,8 @@ def _number(source: Any) -> Any:
     return complex(source.compute(value) if type(source) is Derived else value)
 
 
-def _are_parallel(a: Term, b: Term) -> bool:
-    """Whether they lie on different diagonals of the same two axes."""
+def are_on_different_diagonals(a: Term, b: Term) -> bool:
+    """Whether two terms lie on different diagonals of the same two axes, and so never overlap."""
     if any(map(is_dense, (a, b))):
         return False
     a, b = divided_like(a, b), divided_like(b, a)
@@ -159,7 +175,7 @@ def _are_parallel(a: Term, b: Term) -> bool:
 
 
 def _diagonals(term: Term) -> dict[tuple[int, int], int]:
-    """For the pairs of axes whose places differ by a known number, that number."""
+    """For each pair of axes in which the term lies on one diagonal, the offset of that diagonal."""
     known: dict[int | None, tuple[int | None, int]] = {index: (index, 0) for index in (None, *term.sizes)}
     for source, indices in term.factors:
         if type(source) is Selector and source.stride == 1 and type(source.start) is int:
@@ -171,7 +187,7 @@ def _diagonals(term: Term) -> dict[tuple[int, int], int]:
 
 
 def are_crossed(a: Term, b: Term) -> bool:
-    """As kron(x, eye) and kron(eye, y) are: each has whole blocks of entries that the other never meets."""
+    """Whether each term has whole blocks where the other is zero, as `kron(x, eye)` and `kron(eye, y)` do."""
     first, second = ({at for at, index in enumerate(x.out) if x.out.count(index) > 1} for x in (a, b))
     spans = lambda x, places: math.prod(x.sizes[x.out[at]] for at in range(min(places)))
     has_blocks = all(0 < len(places) < len(x.out) for x, places in ((a, first), (b, second)))

@@ -1,4 +1,4 @@
-"""Whether a long chain of products would lose its best order by being rolled into a loop."""
+"""Keeps a long chain of matrix products from being rolled into a loop, where it could no longer be reordered."""
 
 from jax import lax
 
@@ -10,11 +10,12 @@ from jaxshape.rewrite.context import Context
 from jaxshape.rules.products.reorder import reordered_on_trial
 
 _LONG = 6  # products in a row
-_GAIN = 3  # times; a rolled body gets a part of what there is to gain, so only more than this counts
+_GAIN = 3  # a smaller speed-up does not count, since the body of a loop is reordered too
 _ENTRYWISE = named("mul div square integer_pow")
 
 
 def gains_as_one_product(graph: Graph, context: Context) -> bool:
+    """Whether reordering the unrolled graph gains much more than a loop over its steps could."""
     if max(map(_products_in_a_row, graph.nodes)) < _LONG:
         return False
     reordered, model = reordered_on_trial(graph, context), context.model
@@ -23,7 +24,7 @@ def gains_as_one_product(graph: Graph, context: Context) -> bool:
 
 @analysis
 def _products_in_a_row(node: Node) -> int:
-    """Counts only those that keep a matrix, since a vector in a loop has its best order already."""
+    """The length of the longest chain of products that ends here. Products that give a vector end a chain."""
     if not is_definable(node) or node.ndim < 2:
         return 0
     if node.primitive in _ENTRYWISE and all(map(_follows_product, node.inputs)):

@@ -1,4 +1,4 @@
-"""A matrix that two products share is multiplied in once."""
+"""Takes a common matrix out of a sum of two products."""
 
 from typing import Any
 

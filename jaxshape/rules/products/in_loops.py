@@ -1,4 +1,4 @@
-"""Lets a loop work with the factors of a matrix that was multiplied out for it."""
+"""Moves the factors of a matrix into a loop that multiplies by it, so that the matrix is never built."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -27,7 +27,7 @@ _MIN_ELEMENTS = 1024
 
 
 class _Reformed(NamedTuple):
-    """A new body. It takes the old body's inputs, and then the `leaves` from outside."""
+    """A new loop body. Its inputs are those of the old body, followed by the `leaves` from outside the loop."""
 
     body: Graph
     leaves: Sequence[Node]
@@ -61,6 +61,7 @@ def apply_factors_in_loop(graph: Graph, context: Context) -> Graph | None:
 
 
 def _is_open(node: Node) -> bool:
+    """Whether it is a pure loop over arrays of known shapes whose body has a matrix product."""
     is_loop = node.primitive in LOOPS and node.is_pure and lax.dot_general_p in _body(node).primitives
     return is_loop and all(is_plain(x.aval) and is_static(x.shape) for x in node.inputs)
 
@@ -70,7 +71,7 @@ def _body(loop: Node) -> Graph:
 
 
 def _constants(loop: Node) -> dict[Node, Node]:
-    """The operand behind each constant of the body."""
+    """Maps each constant input of the body to the loop's operand that gives its value."""
     pairs = list(zip(_body(loop).inputs, loop.inputs[loop.params.get("cond_nconsts", 0) :], strict=True))
     return dict(pairs[: loop.body_nconsts if loop.primitive is lax.while_p else scan_layout(loop.params).num_consts])
 
@@ -84,6 +85,7 @@ def _making(matrix: Node) -> list[Node]:
 
 
 def _reformed(loop: Node, graph: Graph, context: Context) -> _Reformed | None:
+    """The body with its constant matrices made inside it and its products reordered, if that is clearly cheaper."""
     body, constants, model = _body(loop), _constants(loop), context.model
     recipes = {x: nodes for x, outer in constants.items() if x.size >= _MIN_ELEMENTS and (nodes := _making(outer))}
     if not recipes:
@@ -115,6 +117,7 @@ def _reformed(loop: Node, graph: Graph, context: Context) -> _Reformed | None:
 
 
 def _set_body(loop: Loop, old: Graph, new: Graph, leaves: Sequence[Any]) -> None:
+    """Replaces the body `old` of the loop by `new`, whose extra inputs are the `leaves`."""
     given = dict(zip(new.inputs, [*map(loop.view, old.inputs), *leaves], strict=True))
     values = interpret(new.nodes, given, loop.operation.redo)
     for carry, output in zip(loop.carries, new.outputs, strict=False):

@@ -1,4 +1,4 @@
-"""Keeps a long sum as accurate in the product that a new order has made as it was where the program wrote it."""
+"""Keeps long sums accurate in reordered products, where XLA would add their terms one after another."""
 
 import math
 from typing import Any
@@ -10,12 +10,13 @@ from jax.ops import segment_sum
 
 from jaxshape.analysis.constants import uniform_value
 from jaxshape.analysis.sizes import is_static
+from jaxshape.ir.indexing import indexing
 from jaxshape.ir.properties import VIEWS, other_axes
 from jaxshape.rewrite.rule import rule
 from jaxshape.rewrite.values import Value
 
 _BLOCK = 64  # terms that are added in a row
-_MAX_ALONG_ROWS = 4096  # terms. XLA spreads those along a matrix's last axis over the lanes of a vector
+_MAX_ALONG_ROWS = 4096  # terms along a matrix's last axis, of which XLA keeps several partial sums
 _TINY = 256  # entries, up to which a product of two matrices is split too, if its blocks are few
 
 
@@ -30,7 +31,7 @@ _TINY = 256  # entries, up to which a product of two matrices is split too, if i
 )
 def sum_vector_product_in_blocks(product: Value) -> Any:
     """A new product with a vector is summed in blocks. XLA would add its terms in a row, unlike those of matrices."""
-    (inner, batch), operands = product.dimension_numbers, product.inputs
+    operands, (inner, batch) = product.inputs, _axes(product)
     is_plain = all(x.dtype == product.dtype and is_static(x.shape) for x in operands) and product.dtype.kind in "fc"
     if product.origin.source not in product.context.reordered or not is_plain:
         return None
@@ -44,6 +45,12 @@ def sum_vector_product_in_blocks(product: Value) -> Any:
         return _in_blocks(product, inner[side].index(len(batch[side])))
     if terms > _MAX_ALONG_ROWS and operands[1 - side].size == count:
         return _as_reduction(product, side)
+
+
+def _axes(product: Value) -> tuple[list[list[int]], list[list[int]]]:
+    """The summed axes of both operands, and their batch axes."""
+    found = indexing(product)
+    return [found.reduced(0), found.reduced(1)], [found.batch(0), found.batch(1)]
 
 
 @rule(
@@ -68,8 +75,8 @@ def _is_new_scatter(x: Value) -> bool:
 
 
 def _in_blocks(product: Value, place: int) -> Any:
-    """The blocks of the summed axis at `place` become a batch, which is added up last."""
-    inner, batch = product.dimension_numbers
+    """The product with its summed axis at `place` split into blocks. Each block is summed, and then their sums."""
+    inner, batch = _axes(product)
     axes = [group[place] for group in inner]
     length = product.inputs[0].shape[axes[0]]
     most = max(_BLOCK * length // math.prod(product.inputs[0].shape[axis] for axis in inner[0]), 1)
@@ -78,17 +85,18 @@ def _in_blocks(product: Value, place: int) -> Any:
     cut = lambda a, b: [lax.slice_in_dim(x, a, b, axis=axis) for x, axis in zip(product.inputs, axes, strict=True)]
     blocks, summed, batched = [], [], []
     for x, axis, *groups in zip(cut(0, whole) if whole < length else product.inputs, axes, inner, batch, strict=True):
-        blocks.append(x.reshape(*x.shape[:axis], -1, size, *x.shape[axis + 1 :]))
-        summed.append(tuple(at + (at >= axis) for at in groups[0]))
-        batched.append((*(at + (at > axis) for at in groups[1]), axis))
+        split = [size] if size > 1 else []  # blocks of one term need no axis, and the next summed axis gets its turn
+        blocks.append(x.reshape(*x.shape[:axis], -1, *split, *x.shape[axis + 1 :]))
+        summed.append(tuple(at + len(split) * (at >= axis) for at in groups[0] if split or at != axis))
+        batched.append((*(at + len(split) * (at > axis) for at in groups[1]), axis))
     params = {**product.params, "dimension_numbers": (tuple(summed), tuple(batched))}
     total = lax.reduce_sum(lax.dot_general_p.bind(*blocks, **params), [len(batch[0])])
     return total + lax.dot_general_p.bind(*cut(whole, length), **product.params) if whole < length else total
 
 
 def _as_reduction(product: Value, side: int) -> Any:
-    """A batch of blocks would have XLA transpose the matrix."""
-    (inner, batch), matrix, vector = product.dimension_numbers, product.inputs[side], product.inputs[1 - side]
+    """The product as a multiplication and a `reduce_sum`. Summing in blocks would make XLA transpose the matrix."""
+    (inner, batch), matrix, vector = _axes(product), product.inputs[side], product.inputs[1 - side]
     own, others = (*batch[side], *inner[side]), (*batch[1 - side], *inner[1 - side])
     order = [axis for _, axis in sorted(zip(own, others, strict=True))]
     shape = [size if axis in own else 1 for axis, size in enumerate(matrix.shape)]

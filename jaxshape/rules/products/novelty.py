@@ -1,4 +1,4 @@
-"""Whether a new order makes intermediate values that the written one does not, which may overflow or underflow."""
+"""Finds out whether a new order makes partial products that the program does not. Those may overflow or underflow."""
 
 import functools
 import operator
@@ -24,9 +24,10 @@ class _Product(NamedTuple):
 
 
 def has_new_products(old: Sequence[Node], new: Sequence[Node], operands: set[Node]) -> bool:
-    """`old` and `new` compute the same values from the `operands`, and stand in program order.
+    """Whether the nodes `new` multiply by a partial product that the nodes `old` do not make.
 
-    A partial product is known if the written order multiplies the same operands, and sums them to the same size.
+    Both compute the same values from `operands`, and are in program order. Two partial products count as the same
+    if they multiply the same operands and are summed to the same size.
     """
     seen_through = {x for node in old for x in node.inputs if x.inputs}.difference(old)  # as a shared transpose is
     known = set(_products(old, operands | seen_through).values())
@@ -36,7 +37,7 @@ def has_new_products(old: Sequence[Node], new: Sequence[Node], operands: set[Nod
 
 
 def _multiplied(nodes: Sequence[Node]) -> Iterator[Node]:
-    """The values that are multiplied by more than a sign."""
+    """Yields the operands of the products among `nodes`, unless the other operand is just 1 or -1."""
     for node in nodes:
         if node.primitive in _PRODUCTS and not any(map(_is_sign, node.inputs)):
             yield from node.inputs
@@ -51,6 +52,7 @@ def _is_sign(node: Node) -> bool:
 
 
 def _products(nodes: Sequence[Node], operands: set[Node]) -> dict[Node, _Product]:
+    """For each node, which of the `operands` it is a product of."""
     found = {x: _Product(frozenset([(x, 1)] if _has_a_scale(x) else [])) for x in operands}
     for node in nodes:
         if node in found or node.has_results:

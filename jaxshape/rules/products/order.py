@@ -16,6 +16,7 @@ _SPARSE_NETWORK = 20
 
 
 def best_order(factors: Sequence[Indices], out: Indices, sizes: Mapping[int, float]) -> Path:
+    """The pairs of factors to multiply, in turn. The order is optimal for few factors, and greedy for many."""
     if len(factors) <= 2:
         return [(0, 1)] * (len(factors) - 1)
     names: dict[int, int] = {}
@@ -38,5 +39,5 @@ def _search(inputs: tuple[frozenset[int], ...], output: frozenset[int], sizes: t
 
 
 def _growth(result: int, left: int, right: int, *_: object) -> int:
-    """The result counts twice, so that a matrix meets a vector before it meets another matrix."""
+    """The cost of one step of the greedy search. Weighting the result makes matrix-vector products come first."""
     return 2 * result - left - right

@@ -18,25 +18,27 @@ from jaxshape.rules.products.cancellation import alternating, is_residual, takes
 from jaxshape.rules.products.order import best_order
 from jaxshape.rules.products.steps import Steps, Tensor, distinct
 
-_CHOICES = 300  # weighed for one term; after that, each part is done in the first way that there is
-_WHOLLY_DISTRIBUTED = 3  # arrays at most; with more, a sum is distributed only over the one that it meets
+_CHOICES = 300  # plans that are compared for one term. After that, the first plan of each part is taken
+_WHOLLY_DISTRIBUTED = 3  # with more arrays, a sum is distributed only over the one it is paired with
 
 
 class Planner:
+    """Weighs orders of products, distributed sums, and early or late selection. It builds no nodes until asked."""
     def __init__(self, model: CostModel, view: View, is_fast: bool) -> None:
         self._model, self._view, self._is_fast = model, view, is_fast
         self._plans: dict[Term | Sum, Tensor] = {}
         self._costs: dict[Hashable, Cost] = {}
         self._choices = 0
-        self.late_sums: set[Node] = set()  # made by the plans that were built, from terms that may cancel
+        self.late_sums: set[Node] = set()  # the new additions whose terms may cancel, which need a check
 
     def cost(self, term: Term) -> Cost:
-        """The layers of a model repeat, so terms that differ only in their nodes are planned once."""
+        """The cost of the term's plan. Terms that differ only in their nodes, as layers do, are planned once."""
         if (outline := _outline(term, {})) not in self._costs:
             self._costs[outline] = self.plan(term).cost
         return self._costs[outline]
 
     def plan(self, term: Term) -> Tensor:
+        """The cheapest way found to compute the term."""
         if term not in self._plans:
             self._choices = _CHOICES
             self._plans[term] = self._steps(term).stored(self._arranged(term))
@@ -49,7 +51,7 @@ class Planner:
         return self._steps(term).arranged(self._cheapest(term), term.out)
 
     def _cheapest(self, term: Term) -> Tensor:
-        """The result has some of the indices `out`, in any order. Along the others it is constant."""
+        """The cheapest plan. It has some indices of `out`, in any order, and is constant along the rest."""
         ways = self._ways(term)
         best = next(ways, _IMPOSSIBLE)
         while self._choices > 0 and (other := next(ways, None)):
@@ -58,6 +60,7 @@ class Planner:
         return best
 
     def _ways(self, term: Term) -> Iterator[Tensor]:
+        """Yields the plan that multiplies the factors as they are, and one for each sum that may be distributed."""
         selectors = [x for x in term.factors if type(x.source) is Selector]
         yield from self._selected(term, selectors) if selectors else [self._multiplied(term)]
         arrays = sum(bool(x.indices) for x in term.factors) - len(selectors)
@@ -83,11 +86,12 @@ class Planner:
             first = total.terms[0]
             sizes = {axis: first.sizes[index] for axis, index in enumerate(first.out)}
             steps, whole = self._steps(replace(first, sizes=sizes)), tuple(sizes)
-            self._plans[total] = steps.added([steps.given(self._arranged(x), whole) for x in total.terms], total.signs)
+            added = steps.added([steps.given(self._arranged(x), whole) for x in total.terms], total.signs)
+            self._plans[total] = steps.mapped(total.function, added) if total.function else added
         return self._plans[total]
 
     def _multiplied(self, term: Term) -> Tensor:
-        """Pair by pair. Numbers go where there is least to scale."""
+        """The plan that multiplies the factors in pairs. Scalars scale the smallest factor, or else the result."""
         steps, used = self._steps(term), {index for x in term.factors for index in x.indices}
         numbers = [self._tensor(steps, x) for x in term.factors if not x.indices]
         if copies := [size for index, size in term.sizes.items() if index in term.summed and index not in used]:
@@ -117,7 +121,10 @@ class Planner:
         return steps.product(result, scale, term.out) if scale else result
 
     def _distributed(self, term: Term, place: int) -> Tensor:
-        """The other factors are evaluated once. Opening two sums at once would square the loss in both."""
+        """The plan that multiplies the other factors into each term of the sum at `place`.
+
+        Other sums are evaluated first, since distributing two at once would multiply their losses of accuracy.
+        """
         steps, total = self._steps(term), alternating(term.factors[place].source)
         is_free = self._is_fast or not jnp.issubdtype(term.dtype, jnp.inexact)
         may_cancel = total.may_cancel or (not is_free and takes_differences_last(term, term.factors[place]))
@@ -143,7 +150,7 @@ class Planner:
         return replace(result, value=noted, cost=result.cost + cost + test)
 
     def _selected(self, term: Term, selectors: Sequence[Factor]) -> Iterator[Tensor]:
-        """Selectors never meet data as matrices: what they leave out may be NaN."""
+        """Yields plans that apply a selector as a gather or a scatter. As a matrix it would spread hidden NaNs."""
         positions = {index for x in selectors for index in x.indices[:-1]}
         usable = [x for x in selectors if len(set(x.indices)) == len(x.indices)]
         usable.sort(key=lambda x: x.source.stride is None)  # slices cost nothing, so they go first
@@ -160,7 +167,7 @@ class Planner:
             yield from self._scattered(term, selector)
 
     def _joined(self, term: Term, a: Factor, b: Factor) -> Tensor:
-        """With one selector for two, whose last index runs through both of theirs."""
+        """The plan that merges two selectors into one, which selects from both their axes flattened together."""
         steps, targets, both = self._steps(term), (a.indices[-1], b.indices[-1]), max(term.sizes) + 1
         rows, columns = steps.shape(targets)
         merged = lambda indices: distinct(both if index in targets else index for index in indices)
@@ -184,7 +191,7 @@ class Planner:
         return steps.given(self._arranged(joint), split(joint.out))
 
     def _gathered(self, term: Term, selector: Factor) -> Iterator[Tensor]:
-        """Early, from each factor that has the selected axis; or late, from their product."""
+        """Yields plans that index each factor and then multiply, or that multiply and then index."""
         steps, (*positions, target) = self._steps(term), selector.indices
         others = [x for x in term.factors if x is not selector]
         if not any(target in x.indices for x in others):
@@ -223,7 +230,10 @@ class Planner:
                 yield gathered([Factor(product, product.indices), *rest], [target, *_local(term, table, product)])
 
     def _scattered(self, term: Term, selector: Factor) -> Iterator[Tensor]:
-        """Last of all; or as soon as its positions are summed, if the NaNs that its zeros hid can stay hidden."""
+        """Yields plans that scatter early, before the unrelated factors are multiplied in, or after all products.
+
+        The early plan is offered only if the NaNs that the selector's zeros hide can stay hidden.
+        """
         steps, positions = self._steps(term), set(selector.indices[:-1]) & term.summed
         others = [x for x in term.factors if x is not selector]
         near = [x for x in others if positions & set(x.indices)]
@@ -245,12 +255,12 @@ class Planner:
 
 
 def _outline(term: Term, names: dict[Any, int]) -> Hashable:
-    """All that the cost of a term depends on."""
+    """A key that holds all that the cost of a term depends on, and not which nodes it reads."""
 
     def outline(source: Any) -> Hashable:
         if type(source) is Sum:
             terms = tuple(_outline(x, names) for x in source.terms)
-            return terms, source.signs, source.is_distributable, source.may_cancel
+            return terms, source.signs, source.is_distributable, source.may_cancel, bool(source.function)
         if type(source) is Selector:
             covered = frozenset(names.setdefault(x, len(names)) for x in source.covers)
             return source.may_miss, source.stride, source.start, covered
@@ -261,7 +271,7 @@ def _outline(term: Term, names: dict[Any, int]) -> Hashable:
 
 
 def _are_joinable(term: Term, a: Factor, b: Factor) -> bool:
-    """Whether two selectors have the same positions, and their last indices stand together wherever they stand."""
+    """Whether two selectors have the same positions, and each array that has one selected index has the other too."""
     targets = a.indices[-1], b.indices[-1]
     rows, columns = (term.sizes[index] for index in targets)
     tables = [x.source for x in term.factors if type(x.source) is Node and targets[0] in x.indices]
@@ -278,7 +288,7 @@ def _whole(factor: Factor) -> Any:
 
 
 def _needed(group: Sequence[Factor], others: Sequence[Factor], out: Indices) -> Indices:
-    """The indices of `group` that are not yet to be summed."""
+    """The indices of `group` that must be kept, since the result or one of the `others` has them."""
     inside = {index for x in group for index in x.indices}
     needed = [index for index in distinct(out, *(x.indices for x in others)) if index in inside]
     partners = [x.indices for x in others if set(x.indices) == set(needed)]  # multiplied elementwise, so laid out alike
@@ -286,7 +296,10 @@ def _needed(group: Sequence[Factor], others: Sequence[Factor], out: Indices) -> 
 
 
 def _as_they_lie(pair: Sequence[Factor], kept: Indices) -> Indices:
-    """The layout in which a sum that holds an identity leaves the other factor: its new indices where the old were."""
+    """The indices `kept`, in the order of the pair's array, with those of its sum in the place of the summed ones.
+
+    A sum that holds an identity then needs no transpose.
+    """
     array, total = sorted(pair, key=lambda x: type(x.source) is Sum)
     new = [index for index in total.indices if index not in array.indices]
     return tuple(x for x in distinct(*([x] if x in kept else new for x in array.indices), new) if x in kept)
@@ -298,7 +311,7 @@ def _local(term: Term, group: Sequence[Factor], product: Tensor, kept: Indices =
 
 
 def _part(term: Term, factors: Iterable[Factor], out: Indices, without: Sequence[int] | None = None) -> Term:
-    """Some factors of `term`. With `without`, all that remains of it once those indices are summed."""
+    """The term of some factors of `term`. With `without`, it keeps all other indices, used or not."""
     factors = tuple(factors)
     used = {index for x in factors for index in x.indices}.union(out)
     if without is not None:

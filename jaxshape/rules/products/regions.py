@@ -1,4 +1,4 @@
-"""Merges the definitions of operations into terms, as far as no value would be computed twice."""
+"""Merges the terms of single operations into larger terms, as long as no value would be computed twice."""
 
 import itertools
 from collections.abc import Iterator
@@ -31,37 +31,43 @@ from jaxshape.ir.properties import named
 from jaxshape.rules.products.cancellation import (
     are_apart,
     are_crossed,
+    is_banded,
     is_compressed,
     is_dense,
     is_product,
     with_differences,
 )
+from jaxshape.rules.products.functions import function_of_entries, sparse_operand
 from jaxshape.rules.products.separation import separated
 
 MAX_FACTORS = 128  # of one term; a longer product is ordered in parts, over several rounds
 _MERGED_AT_ONCE = 48  # which leaves room to join such parts
-_DETOUR = 3  # terms
+_DETOUR = 3  # terms through which `_products_read` looks
 
-# Only these give less than they read, and so leave an order to choose.
+# Only these have results smaller than their operands, so only in front of them can another order save work.
 _SHRINKING = named("dot_general reduce_sum slice dynamic_slice gather scatter-add")
 _JOINS = named("concatenate stack")
 
 
 class Regions:
-    """`terms` has a term for each operation that feeds a sum or a selection. Shared values stand in it as leaves."""
+    """Holds in `terms` a merged term for each operation that feeds a sum or a selection.
+
+    A value with several uses is not merged into them. It stays a leaf of their terms.
+    """
 
     def __init__(self, graph: Graph, is_fast: bool) -> None:
         self.graph, self._is_fast = graph, is_fast
         self.terms: dict[Node, Term] = {}
-        self.undistributed: list[Node] = []  # differences that are multiplied as they stand
-        self._contracted: set[Node] = set()  # with a sum in their term, or in those of its leaves
+        self.undistributed: list[Node] = []  # differences over which a product is not distributed, for the report
+        self._contracted: set[Node] = set()  # nodes whose term, or that of a leaf, sums over an index
         for node in _feeding_sums(graph):
-            if (term := definition(node)) is not None and (term := self._merged(node, term)) is not None:
+            if (term := self._term(node)) is not None:
                 self.terms[node] = term
                 if term.summed or not self._contracted.isdisjoint(term.leaves()):
                     self._contracted.add(node)
 
     def opened(self, term: Term, node: Node, inner: Term) -> Term | None:
+        """`term` with `inner` in the place of `node`. None if that would be too large or less accurate."""
         if term.weight + sum(x is node for x in term.leaves()) * (inner.weight - 1) > MAX_FACTORS:
             return None
         is_free = self._is_fast or not jnp.issubdtype(term.dtype, jnp.inexact)
@@ -77,7 +83,10 @@ class Regions:
         whole = [x.source for x in term.factors if set(x.indices) >= set(term.out)]
         return not term.summed and len(whole) > 1 and all(type(x) is Node for x in whole)
 
-    def _merged(self, node: Node, term: Term) -> Term | None:
+    def _term(self, node: Node) -> Term | None:
+        """The definition of an operation, with the terms of its operands put in where that does no work twice."""
+        if (term := definition(node)) is None:
+            return self._function(node)
         if (total := term.factors[0].source if term.factors else None) and type(total) is Sum:
             return self._merged_sum(node, term, total)
         is_conversion = node.primitive is lax.convert_element_type_p and not keeps_values(node.inputs[0], node)
@@ -89,11 +98,20 @@ class Regions:
             self.undistributed += [x for x in node.inputs if x.primitive is lax.sub_p and x not in self.terms]
         return self._with_operands(node, term)
 
+    def _function(self, node: Node) -> Term | None:
+        """The term of a function of a sparse matrix. That matrix may be shared, if its entries take no sums."""
+        operand = sparse_operand(node)
+        if operand is None or (inner := self.terms.get(operand)) is None:
+            return None
+        is_free = self._may_absorb(node, operand) or not inner.has_sums or is_banded(inner)
+        return function_of_entries(node, inner) if is_free else None
+
     def _with_operands(self, node: Node, term: Term) -> Term:
+        """`term` with the terms of its operands merged in, for those that are views or have no other use."""
         is_outer = is_outer_product(term)
         for operand in dict.fromkeys(term.leaves()):
             inner = self.terms.get(operand)
-            if inner is None or (is_outer and inner.has_sums):
+            if inner is None or (is_outer and inner.has_sums and not is_banded(inner)):
                 continue
             if inner.is_view or self._may_absorb(node, operand):
                 merged = self.opened(term, operand, inner)
@@ -102,17 +120,23 @@ class Regions:
         return term
 
     def _may_absorb(self, node: Node, operand: Node) -> bool:
-        """A broadcast stays a view, which every reader sees through whatever becomes of its operand."""
+        """Whether `node` is the only use of `operand`. A broadcast takes in nothing, so that it stays a plain view."""
         is_copying = node.primitive is lax.broadcast_in_dim_p and not same_count(node.shape, operand.shape)
         return not is_copying and self.graph.uses[operand] == node.inputs.count(operand)
 
     def _squares_product(self, outer: Term, inner: Term, merged: Term) -> bool:
-        """j' (j v) stays two terms, since a product j can be opened in each of them but not in both at once."""
+        """Whether merging would square a shared product `j`, as in `j.T @ (j @ v)`.
+
+        That stays two terms, since `j` can be replaced by its factors in each of them, but not in its square.
+        """
         products = self._contracted.intersection(inner.leaves()).intersection(outer.leaves())
         return not inner.is_view and any(is_squared(merged, x) and not is_squared(inner, x) for x in products)
 
     def _masked(self, node: Node, term: Term) -> Term | None:
-        """A mask that marks places is structure. One made of data hides NaNs, as no factor could."""
+        """The term of a select or a conversion, if its operand is a mask such as `eye` or `one_hot`.
+
+        A mask that is computed from data is no factor, since it hides NaNs and a product would not.
+        """
         mask = self.terms.get(node.inputs[0])
         if mask is None or not mask.is_mask:
             return None
@@ -120,14 +144,17 @@ class Regions:
         return masked and self._with_operands(node, masked)
 
     def _conjugate(self, node: Node, term: Term) -> Term | None:
-        """Factor by factor. That of a shared value too if it sums nothing, or k* k would become a Gram matrix."""
+        """The term of a `conj`, with each factor conjugated.
+
+        A shared operand is opened too if it sums nothing. Otherwise `conj(k).T @ k` would be taken for a dense product.
+        """
         inner = self.terms.get(node.inputs[0])
         if inner is None or (inner.has_sums and not self._may_absorb(node, node.inputs[0])):
             return None
         return substitute(term, 0, conjugated(inner))
 
     def _merged_sum(self, node: Node, term: Term, total: Sum) -> Term | None:
-        """None if the sum is best left as it is, since no product could gain by going into it."""
+        """The term of an addition or a join. None if no product could gain by being distributed over it."""
         terms = tuple(self._with_operands(node, addend) for addend in total.terms)
         if (factored := _factored(replace(total, terms=terms), node.dtype)) is not None:
             return factored if factored.weight <= _MERGED_AT_ONCE else None
@@ -136,6 +163,7 @@ class Regions:
         return merged if merged and merged.weight <= _MERGED_AT_ONCE else None
 
     def _distributable(self, node: Node, total: Sum) -> Sum | None:
+        """The sum in a form over which products may be distributed, or None if they should not be."""
         if total.is_distributable:  # its parts do not overlap
             return None if self._is_dense_join(node) else total
         # A shared operand is judged by what it is made of, since it may yet be opened.
@@ -147,13 +175,13 @@ class Regions:
             return as_it_is
         if apart := separated(*map(addends, total.terms, total.signs)):
             return apart
-        # Two readings of one product cancel with their errors, as in k - diag(diag(k)).
+        # In k - diag(diag(k)), the rounding errors of the product k cancel only if it is computed once.
         has_product = any(map(is_product, known)) and not set.intersection(*map(self._products_read, total.terms))
         is_crossed = all(are_crossed(a.term, b.term) or are_apart([a], [b]) for a, b in itertools.product(*sides))
         return replace(as_it_is, may_cancel=True) if has_product or is_crossed else None
 
     def _products_read(self, term: Term) -> set[Node]:
-        """Those whose entries reach the result with their rounding errors, also by way of a few other terms."""
+        """The products whose rounded entries reach the term unsummed, directly or through a few other terms."""
         found = latest = self._contracted.intersection(unsummed_leaves(term))
         for _ in range(_DETOUR):
             latest = {x for node in latest for x in unsummed_leaves(self.terms[node]) if x in self._contracted} - found
@@ -161,32 +189,40 @@ class Regions:
         return found
 
     def _is_dense_join(self, node: Node) -> bool:
-        parts = [self.terms[x] for x in node.inputs if x in self.terms]
+        """Whether it joins parts that have no structure. Reversing a part neither gives it any nor takes any away."""
+        unreversed = (x.inputs[0] if x.primitive is lax.rev_p else x for x in node.inputs)
+        parts = [self.terms[x] for x in unreversed if x in self.terms]
         return node.primitive in _JOINS and all(map(is_dense, parts))
 
     def _unshared(self, term: Term) -> Term:
+        """`term` with its only leaf replaced by that leaf's term, even if the leaf has other uses."""
         leaves = list(term.leaves())
         is_shared = (term.is_view or not may_cancel(term)) and len(leaves) == 1 and leaves[0] in self.terms
         return (is_shared and self.opened(term, leaves[0], self.terms[leaves[0]])) or term
 
 
 def is_outer_product(term: Term) -> bool:
-    """Such a term takes in no sums while it may yet be shared: with them, its square could not be opened."""
+    """Whether the term multiplies smaller arrays into a larger one, and sums nothing.
+
+    Sums are not merged into such a term while it may be shared, since its square could then not be multiplied out.
+    """
     return not term.has_sums and not term.is_view and not is_dense(term)
 
 
 def _feeding_sums(graph: Graph) -> Iterator[Node]:
+    """Yields the nodes that sum or select, and those that feed them through operations that a term can hold."""
     wanted: set[Node] = set()
     for node in reversed(graph.nodes):
-        if node.primitive in _SHRINKING or (node in wanted and is_definable(node)):
+        if node.primitive in _SHRINKING or (node in wanted and (is_definable(node) or sparse_operand(node))):
             wanted.update((node, *node.inputs))
     return (node for node in graph.nodes if node in wanted)
 
 
 def _factored(total: Sum, dtype: Any) -> Term | None:
-    """What the terms share is taken out: diag(a) + diag(b) = diag(a + b), and g a + g b = g (a + b) for small a and b.
+    """The sum with what its terms share taken out, or None if that leaves it as large as it was.
 
-    The derivative of `tanh` is of the second form, and hides a product.
+    So `diag(a) + diag(b) = diag(a + b)`, and `g * a + g * b = g * (a + b)` for small `a` and `b`. The derivative of
+    `tanh` has the second form.
     """
     first = total.terms[0]
     if len({tuple((x.out.index(index), x.sizes[index]) for index in x.out) for x in total.terms}) > 1:

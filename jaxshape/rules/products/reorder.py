@@ -1,4 +1,4 @@
-"""The rule: chooses which shared values to give up, plans each term, and takes the plans that gain."""
+"""The rule that reorders products: it merges shared values into their uses, plans each term, and keeps what gains."""
 
 import functools
 from collections import defaultdict
@@ -13,6 +13,7 @@ from jaxshape.analysis.meeting import differ_and_meet
 from jaxshape.analysis.structure.terms import Selector, Sum, Term, unsummed_leaves
 from jaxshape.backends.cost import CLEAR_GAIN, NOTICEABLE, Cost, CostModel, is_fused
 from jaxshape.ir.graph import Check, Graph, Node, ancestors
+from jaxshape.ir.indexing import indexing
 from jaxshape.ir.origin import Origin
 from jaxshape.ir.properties import VIEWS
 from jaxshape.rewrite.context import Context
@@ -24,7 +25,7 @@ from jaxshape.rules.products.regions import Regions, is_outer_product
 from jaxshape.system.units import format_seconds
 
 _WORTHWHILE = 0.01  # of the graph's time; for less, the program is better left as `jax.jit` has it
-_DECISIVE = 4  # a gain of this factor is real, whatever its kind
+_DECISIVE = 4  # an estimated speed-up of this size is trusted even if it is not structural
 
 
 @graph_rule(
@@ -44,7 +45,7 @@ def reorder_contractions(graph: Graph, context: Context) -> Graph | None:
 
 
 def reordered_on_trial(graph: Graph, context: Context) -> Graph | None:
-    """What the rule would make of a graph, if it is allowed to run. It leaves no record."""
+    """The graph as `reorder_contractions` would rewrite it, or None if unchanged or disabled. Nothing is recorded."""
     if not context.options.permits(reorder_contractions):
         return None
     trial = replace(context, rewrites=[], declined={})
@@ -53,6 +54,7 @@ def reordered_on_trial(graph: Graph, context: Context) -> Graph | None:
 
 
 class _Offer(NamedTuple):
+    """A replacement for a group of nodes, with its estimated costs."""
     results: Mapping[Node, Node]
     origin: Origin
     before: Cost
@@ -68,13 +70,13 @@ class _Reordering:
         self._sketch = Editor(Graph((), (), ()), context)  # plans are built here, on top of the old nodes
         self._planner = Planner(context.model, self._sketch.view, context.options.allows("fast"))
         self._roots: dict[Node, Term] = {}  # the values that are computed, each by a term
-        self._groups: dict[Node, list[Node]] = {}  # roots that stand or fall together, since they share a saving
+        self._groups: dict[Node, list[Node]] = {}  # roots that share a saving, and so are replaced together
 
     def run(self) -> Graph | None:
         for node in self._regions.undistributed:
             reason = "a product is not distributed over this difference, whose terms may cancel"
             self._context.decline(node.origin, reason)
-        self._choose_roots(self._regions.terms, weighs=False)  # first all that is free, so that each choice sees more
+        self._choose_roots(self._regions.terms, weighs=False)  # first merge all values that have one use
         self._choose_roots(self._roots, weighs=True)
         groups = {id(group): group for group in self._groups.values()}.values()
         offers = [offer for group in groups if (offer := self._offer(group))]
@@ -89,7 +91,10 @@ class _Reordering:
         return Editor(self._graph, self._context).spliced(results, checks)
 
     def _choose_roots(self, terms: Mapping[Node, Term], weighs: bool) -> None:
-        """From the outputs back, so that all readers of a value are known when its turn comes."""
+        """Decides which values are computed, and which are merged into their readers.
+
+        It goes from the outputs backwards, so that all readers of a value are known when its turn comes.
+        """
         self._roots, self._groups, needed = {}, {}, set(self._graph.outputs)
         readers: dict[Node, dict[Node, None]] = defaultdict(dict)
         for node in reversed(self._graph.nodes):
@@ -110,11 +115,11 @@ class _Reordering:
             needed.update(node for node in term.operands() if opened and node not in leaves)
 
     def _open(self, node: Node, term: Term, readers: Sequence[Node], is_needed: bool, weighs: bool) -> list[Node]:
-        """Puts `term` for `node` into those readers where that is cheaper, and returns them."""
+        """Merges `term`, the term of `node`, into each reader for which that is cheaper. Returns those readers."""
         is_private = len(readers) == 1 and not is_needed
         if not weighs and (not is_private or (term.has_sums and is_outer_product(self._roots[readers[0]]))):
             return []
-        if not is_private:  # only a reader that sums can gain, and nothing from what is as large as its factors
+        if not is_private:  # only a reader that sums can gain, and not from an elementwise product
             is_elementwise = self._regions.is_elementwise(term)
             summing = [root for root in readers if self._roots[root].has_sums and not is_elementwise]
             pickers = [root for root in readers if node in unsummed_leaves(self._roots[root])]
@@ -150,25 +155,26 @@ class _Reordering:
         return is_needed or differ_and_meet(self._graph, {x: form(self._roots[x]) for x in pickers})
 
     def _is_hopeless(self, term: Term, readers: Sequence[Node], is_needed: bool) -> bool:
-        """Whether the factors outweigh their product, so that its readers would lose more than it costs to make.
+        """Whether the factors are so much larger than their product that merging them into its readers cannot pay.
 
-        Most shared values of a neural network are of this kind, and this spares planning each reader with them.
+        That holds for most shared values of a neural network, and saves planning each reader again.
         """
-        count = lambda term, indices: self._model.count([term.sizes[index] for index in set(indices)])
-        excess = sum(count(*each) for each in term.arrays()) / count(term, term.out) - 1
+        count = lambda term, indices: self._model.count([term.sizes[index] for index in indices])
+        excess = sum(count(owner, set(indices)) for owner, indices in term.arrays()) / count(term, term.out) - 1
         if excess < 0 or is_needed:
             return excess >= 0
         seconds = lambda term: self._planner.cost(term).seconds
         return min(excess, 1) * sum(seconds(self._roots[root]) for root in readers) > seconds(term)
 
     def _join(self, roots: Sequence[Node]) -> None:
+        """Puts these roots, and the groups that they are in, into one group."""
         groups = sorted({id(self._groups[root]): self._groups[root] for root in roots}.values(), key=len)
         for group in groups[:-1]:
             groups[-1].extend(group)
             self._groups.update(dict.fromkeys(group, groups[-1]))
 
     def _offer(self, group: Sequence[Node]) -> _Offer | None:
-        """Plans are only estimates, so those that promise a gain are built and weighed like any other nodes."""
+        """Builds the plans of a group if their estimate promises a gain. Returns them if the built nodes confirm it."""
         model, terms = self._model, [self._roots[root] for root in group]
         read = {node for term in terms for node in term.operands()}
         is_kept = lambda node: node in read or node in self._roots or not node.inputs or node.producer.has_results
@@ -213,7 +219,7 @@ class _Reordering:
 
 
 def _is_structural(model: CostModel, old: Sequence[Node], new: Sequence[Node], read: Collection[Node]) -> bool:
-    """Whether fewer terms are summed, or a large array is gone. A fused operation more or less is lost in noise."""
+    """Whether the new nodes sum fewer terms, or do without a large array. Smaller gains are lost in noise."""
     largest = functools.partial(_largest, model)
     if largest(old) >= 2 * max(largest(new), largest(read)):
         return True
@@ -230,7 +236,7 @@ def _largest(model: CostModel, nodes: Iterable[Node]) -> float:
 
 
 def _least_summands(model: CostModel, term: Term) -> float:
-    """Of a term that is one sum or one matrix product, which no order can shorten. Otherwise 0."""
+    """The number of terms that any order must add, if the term is one sum or one matrix product. Otherwise 0."""
     inner = [set(x.indices) for x in term.factors if not term.summed.isdisjoint(x.indices)]
     is_one_step = 0 < len(inner) <= 2 and all(term.summed <= indices for indices in inner)
     if not is_one_step or any(type(x.source) in (Sum, Selector) for x in term.factors):
@@ -239,7 +245,8 @@ def _least_summands(model: CostModel, term: Term) -> float:
 
 
 def _summands(model: CostModel, node: Node) -> float:
+    """The number of terms that the operation adds up. It is 0 for work that XLA fuses."""
     if node.primitive is lax.dot_general_p:
-        inner = model.count(node.inputs[0].shape[axis] for axis in node.dimension_numbers[0][0])
+        inner = model.count(node.inputs[0].shape[axis] for axis in indexing(node).reduced())
         return inner * model.count(node.shape) * (inner > 1)
     return 0 if is_fused(node) else model.count(node.inputs[-1].avals[0].shape if node.inputs else ())

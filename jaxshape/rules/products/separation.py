@@ -1,6 +1,7 @@
-"""Sums of sparse matrices whose entries may meet, such as eye + c laplacian or a one_hot(i) + b one_hot(j).
+"""Splits a sum of sparse matrices that overlap, such as `eye + c * laplacian`, into terms that do not.
 
-Entries on one place are added first, as in the original. A product can then go into the terms without cancellation.
+Entries in the same place are added first, as the program does. A product can then be distributed over the terms
+without cancellation.
 """
 
 import functools
@@ -20,7 +21,7 @@ from jaxshape.rules.products.cancellation import are_apart
 
 
 class _Entries(NamedTuple):
-    """Its indices number the axes of the sum."""
+    """A matrix with one nonzero entry in each row, as its values and their columns. Indices number the sum's axes."""
 
     values: Term  # one for each row
     selector: Selector | None  # None on a diagonal
@@ -35,12 +36,12 @@ class _Entries(NamedTuple):
 
 
 def separated(left: Sequence[Addend], right: Sequence[Addend]) -> Sum | None:
-    """The sum of both sides, in terms that never meet."""
+    """The sum of both sides as terms that do not overlap, or None if no such form is known."""
     return _with_one_diagonal(left, right) or _with_lookup_moved(left, right)
 
 
 def _with_one_diagonal(*sides: Sequence[Addend]) -> Sum | None:
-    """Their main diagonals become one, if they meet nowhere else."""
+    """Merges the main diagonals of both sides into one term. None if the sides overlap anywhere else."""
     on, off = ([[x for x in side if _is_diagonal(x.term) == wanted] for side in sides] for wanted in (True, False))
     if not all(on) or not are_apart(off[0], sides[1]) or not are_apart(on[0], off[1]):
         return None
@@ -60,7 +61,10 @@ def _is_diagonal(term: Term) -> bool:
 
 
 def _with_lookup_moved(*sides: Sequence[Addend]) -> Sum | None:
-    """All have one entry in each row, and one side is a single lookup. It leaves out the places of the others."""
+    """Separates a sum such as `a * one_hot(i) + b * one_hot(j)`, in which each term has one entry in each row.
+
+    One side must be a single one-hot term. Where it overlaps another term, its entry is moved into that one.
+    """
     shapes = [[term.sizes[index] for index in term.out] for side in sides for term, _ in side]
     if not all(same_shape(shape, shapes[0]) for shape in shapes):
         return None
@@ -73,6 +77,7 @@ def _with_lookup_moved(*sides: Sequence[Addend]) -> Sum | None:
 
 
 def _entries(term: Term, sign: int, axis: int) -> _Entries | None:
+    """The term as one entry for each row, with the columns along `axis`. None if it does not have that form."""
     target, rows = term.out[axis], {index: at for at, index in enumerate(term.out) if at != axis}
     if len(rows) < len(term.out) - 1:
         return None
@@ -89,7 +94,7 @@ def _entries(term: Term, sign: int, axis: int) -> _Entries | None:
 
 
 def _merged(found: Sequence[_Entries], moved_at: int, axis: int, sizes: dict[int, Any]) -> tuple[Term, ...]:
-    """Each entry of one term goes to the first of the others that has its place, if any has."""
+    """The terms, after each entry of term `moved_at` is moved into the first other term that has an entry there."""
     moved, others = found[moved_at], [*found[:moved_at], *found[moved_at + 1 :]]
     nodes, rows = tuple(node for x in found if x.selector for node in x.selector.nodes), moved.values.out
 

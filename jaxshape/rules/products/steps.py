@@ -1,4 +1,4 @@
-"""The steps that evaluate a term: each has a cost now, and makes its operations only when it is asked to."""
+"""The steps from which plans are made. Each knows its cost at once, and builds its operations only on request."""
 
 import itertools
 import math
@@ -19,18 +19,18 @@ from jaxshape.ir.precision import as_argument
 
 @dataclass(eq=False, slots=True)
 class Tensor:
-    """An array with an axis for each index. `cost` is that of all the steps up to it."""
+    """A planned array with one axis for each index. `value()` builds it, and `cost` counts all steps up to it."""
 
     indices: Indices
     value: Callable[[], Any]
     text: str
     cost: Cost = Cost()  # noqa: RUF009
-    is_fused: bool = False  # then it is not in memory, unless its reader puts it there
+    is_fused: bool = False  # XLA computes it inside its reader, so it costs no memory traffic yet
 
-    taken_from: Any = None  # the source of which it is a selection
+    taken_from: Any = None  # the array from which it was sliced or gathered
 
     def paid(self) -> "Tensor":
-        """For several readers, of which one accounts for the cost."""
+        """The same array at no cost, for further readers once one has counted it."""
         return Tensor(self.indices, self.value, self.text, taken_from=self.taken_from)
 
 
@@ -39,6 +39,7 @@ def distinct(*groups: Iterable[int]) -> Indices:
 
 
 class Steps:
+    """Makes tensors from tensors, for one term's sizes, dtype and precision."""
     def __init__(self, sizes: Mapping[int, Size], dtype: Any, precision: Any, model: CostModel, view: View) -> None:
         self.sizes, self.dtype, self.precision, self.model, self.view = sizes, dtype, precision, model, view
         self._counts = {index: size if type(size) is int else model.count([size]) for index, size in sizes.items()}
@@ -58,13 +59,14 @@ class Steps:
         return Tensor(indices, _later(compute, operands), text, cost, is_fused=True)
 
     def stored(self, x: Tensor) -> Tensor:
+        """`x` with the cost of writing it to memory, if it was fused so far."""
         if not x.is_fused:
             return x
         cost = x.cost + self.model.kernel(0, self._bytes(x.indices))
         return Tensor(x.indices, x.value, x.text, cost, taken_from=x.taken_from)
 
     def given(self, x: Tensor, indices: Indices) -> Tensor:
-        """The elements of `x` under these indices and in this type."""
+        """`x` reshaped to these indices and converted to this dtype. An index that occurs twice takes a diagonal."""
         shaped = lambda value: lax.reshape(jnp.asarray(value), self.shape(indices)).astype(self.dtype)
         return self._diagonal(Tensor(indices, _later(shaped, [x]), x.text, x.cost, x.is_fused, x.taken_from))
 
@@ -91,7 +93,7 @@ class Steps:
         return lax.broadcast_in_dim(lax.transpose(value, order), self.shape(wanted), targets)
 
     def arranged(self, x: Tensor, out: Indices) -> Tensor:
-        """`x`, which has no other indices, with the axes `out`. An index that stands twice there is a diagonal."""
+        """`x` transposed and broadcast to the indices `out`. An index that occurs twice there makes a diagonal."""
         if x.indices == out:
             return x
 
@@ -118,15 +120,19 @@ class Steps:
         return Tensor(indices, _later(lambda value: lax.reduce_sum(value, axes), [x]), f"sum({x.text})", cost)
 
     def added(self, parts: Sequence[Tensor], signs: Sequence[int]) -> Tensor:
-        """The parts have one shape, and the first has a positive sign."""
+        """The signed sum of parts of one shape. The first sign must be positive."""
         total = parts[0]
         for part, sign in zip(parts[1:], signs[1:], strict=True):
             text = f"({total.text} {'+' if sign > 0 else '-'} {part.text})"
             total = self._fused(total.indices, lax.add if sign > 0 else lax.sub, text, total, part)
         return total
 
+    def mapped(self, function: Callable[[Any], Any], x: Tensor) -> Tensor:
+        """`x` with an elementwise function applied."""
+        return self._fused(x.indices, function, f"f({x.text})", x)
+
     def product(self, a: Tensor, b: Tensor, kept: Sequence[int]) -> Tensor:
-        """Summed over all indices but those `kept`, which stand in the order that would be best for the result."""
+        """The product, summed over all indices but those `kept`. Their order is the preferred layout of the result."""
         a, b = self.summed(a, {*kept, *b.indices}), self.summed(b, {*kept, *a.indices})
         inner = tuple(index for index in a.indices if index not in kept)
         rows, columns = ([x for x in p.indices if x not in q.indices] for p, q in ((a, b), (b, a)))
@@ -138,7 +144,7 @@ class Steps:
         return min(dot, self.summed(self._multiplied(a, b, kept), kept), key=lambda x: x.cost.seconds)
 
     def _misplaced(self, left: Tensor, right: Tensor, kept: Sequence[int]) -> float:
-        """The elements that do not lie as a plain matrix product wants them, or leaves them."""
+        """How many elements would have to be transposed if `left @ right` were a plain matrix product."""
         free = [index for index in distinct(left.indices, right.indices) if index in kept]
         free = [index for index in free if (index in left.indices) != (index in right.indices)]
         return (
@@ -171,7 +177,7 @@ class Steps:
         return self._spread(lax.reshape(selector.places(self.view), self.shape(positions)), positions, wanted)
 
     def taken(self, x: Tensor, selector: Selector, indices: Indices) -> Tensor:
-        """`x` at the selected places of the selector's last index."""
+        """`x` sliced or gathered at the selector's places. `indices` are its positions, and then the axis."""
         positions, axis = indices[:-1], x.indices.index(indices[-1])
         new = tuple(index for index in positions if index not in x.indices)
         out, text = (*x.indices[:axis], *new, *x.indices[axis + 1 :]), f"take({x.text})"
@@ -201,7 +207,7 @@ class Steps:
         return Tensor(out, _later(gathered, [x]), text, cost)
 
     def unless_missed(self, x: Tensor, selector: Selector, indices: Indices, along: Indices) -> Tensor:
-        """`x`, and 0 at those positions `along` some indices for which the selector selects nothing."""
+        """`x` with zeros at the positions, along the indices `along`, at which the selector selects nothing."""
         positions, out = indices[:-1], distinct(x.indices, along)
 
         def compute(value: Any) -> Any:
@@ -213,7 +219,7 @@ class Steps:
         return self._fused(out, compute, x.text, x)
 
     def where_hit(self, x: Tensor, hits: Tensor) -> Tensor:
-        """`x`, and 0 at the places to which nothing was scattered."""
+        """`x` with zeros at the places to which nothing was scattered."""
         out = distinct(x.indices, hits.indices)
 
         def compute(value: Any, count: Any) -> Any:
@@ -236,7 +242,7 @@ class Steps:
         return lax.reshape(part, self.shape(indices))
 
     def placed(self, x: Tensor, selector: Selector, indices: Indices, kept: Collection[int]) -> Tensor:
-        """`x` times the selector: each element goes to its place along the last index, and those that meet add up."""
+        """`x` padded or scattered to the selector's places. Entries that land on the same place are added."""
         positions, target = indices[:-1], indices[-1]
         x = self.summed(x, {*kept, *indices})
         gone = tuple(index for index in positions if index not in kept)
@@ -286,7 +292,7 @@ class Steps:
 
 
 def _padded_along(value: Any, axis: int, before: Size, after: Size, between: int = 0) -> Any:
-    """With zeros. A negative width crops by a slice, since some versions of XLA misread a negative pad."""
+    """`value` padded with zeros along one axis. A negative width becomes a slice, as XLA may misread such a pad."""
     cut = [-width if is_static(width) and width < 0 else 0 for width in (before, after)]
     if any(cut):
         value = lax.slice_in_dim(value, cut[0], value.shape[axis] - cut[1], axis=axis)
@@ -295,6 +301,7 @@ def _padded_along(value: Any, axis: int, before: Size, after: Size, between: int
 
 
 def _later(compute: Callable[..., Any], operands: Sequence[Tensor]) -> Callable[[], Any]:
+    """A function that applies `compute` to the operands' values when first called, and then returns that result."""
     made: list[Any] = []
 
     def value() -> Any:
