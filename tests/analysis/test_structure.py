@@ -9,7 +9,7 @@ import pytest
 from jax import lax
 from jax.extend.core import Primitive
 from jax.scipy.linalg import block_diag
-from support import draw
+from support import assert_same_results, draw, fired
 
 from jaxshape.analysis.structure import Envelope, envelope, identity_axes, is_diagonal, kronecker_factors, varying_axes
 from jaxshape.analysis.symmetry import is_symmetric
@@ -194,6 +194,7 @@ def test_structure_passes_through_a_new_entry_of_the_index_table():
         (lambda a, b: jnp.einsum("ij,kl->ijkl", a, b).reshape(6, 6), False),
         (lambda a, b: jnp.einsum("ij,kl->iklj", a, b).reshape(6, 6), False),
         (lambda a, b: jnp.kron(a, b).reshape(4, 9), False),
+        (lambda a, b: jnp.kron(a, b) * jnp.kron(a, b + 1), False),
         (lambda a, b: jnp.tile(a, (3, 3)) * jnp.tile(b, (2, 2)), False),
     ],
 )
@@ -201,3 +202,22 @@ def test_kronecker_factors(kron, is_kronecker):
     graph = from_jaxpr(jax.make_jaxpr(kron)(*draw("f32[2, 2]", "f32[3, 3]")))
     expected = [(x, {0: 0, 1: 1}) for x in graph.inputs]
     assert kronecker_factors(graph.outputs[0]) == (expected if is_kronecker else None)
+
+
+@pytest.mark.parametrize(
+    "kron",
+    [
+        lambda a, b, c: jnp.einsum("ij,kl,mn->ikmjln", a, b, c).reshape(60, 60),
+        lambda a, b, c: (c[0, 0] * jnp.einsum("ij,kl->ikjl", jnp.kron(a, b), c)).reshape(60, 60),
+        lambda a, b, c: c[0, :2, None, None] * jnp.kron(a, jnp.kron(b, c)),
+    ],
+)
+def test_solves_see_more_factors_and_scales_among_them(kron):
+    def fun(a, b, c, v):
+        matrix = kron(*(x + 6 * jnp.eye(len(x)) for x in (a, b, c)))
+        return jnp.linalg.solve(matrix, v), jnp.linalg.slogdet(matrix)
+
+    args = draw("f32[3, 3]", "f32[4, 4]", "f32[5, 5]", "f32[60]")
+    assert {"solve_by_structure", "determinant_by_structure"} <= fired(fun, *args)
+    assert_same_results(fun, *args)
+    assert_same_results(jax.grad(lambda *xs: jnp.sin(fun(*xs)[1][1] / 60).sum(), (0, 1)), *args)

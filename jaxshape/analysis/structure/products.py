@@ -9,11 +9,13 @@ from jax import lax
 
 from jaxshape.analysis.sizes import same_count, same_shape
 from jaxshape.analysis.structure.definitions import structure
-from jaxshape.analysis.structure.terms import Factor, Term, by_axis
+from jaxshape.analysis.structure.terms import Factor, Term, by_axis, opened
 from jaxshape.analysis.views import long_axes
 from jaxshape.ir.graph import Node
 from jaxshape.ir.indexing import indexing
 from jaxshape.ir.precision import as_argument
+
+_MAX_SPLITS = 8  # of the factors of a Kronecker product into further factors
 
 
 class Einsum(NamedTuple):
@@ -67,26 +69,36 @@ def matrix_factors(node: Node) -> list[tuple[Node, bool]] | None:
 
 
 def kronecker_factors(node: Node) -> list[tuple[Node, dict[int, int]]] | None:
-    """The square factors of a Kronecker product, outer one first, or None if the node is no such product.
+    """The square factors of a Kronecker product, outermost first, or None if the node is no such product.
 
     Each comes with the axis of `node` along which each of its long axes runs. Leading axes of `node` are a batch.
+    A scalar inside the product comes last, as a factor of order 1.
     """
-    term, batch = structure(node), [axis for axis in long_axes(node) if axis < node.ndim - 2]
-    if node.ndim < 2 or term.summed or len(term.factors) != 2 or len(term.out) != len(batch) + 4:
-        return None
-    leading, rows, columns = term.out[:-4], term.out[-4:-2], term.out[-2:]
+    batch = [axis for axis in long_axes(node) if axis < node.ndim - 2]
+    term = _split(structure(node), len(batch))
+    digits = term.out[len(batch) :]  # of the row, and then of the column
+    rows, columns = digits[: len(digits) // 2], digits[len(digits) // 2 :]
     sizes = lambda indices: [term.sizes[index] for index in indices]
-    is_square = same_shape(sizes(rows), sizes(columns)) and same_count(sizes(rows), node.shape[-1:])
-    if not is_square or not same_shape(sizes(leading), [node.shape[axis] for axis in batch]):
+    is_square = len(rows) > 1 and same_shape(sizes(rows), sizes(columns)) and same_count(sizes(rows), node.shape[-1:])
+    if not is_square or not same_shape(sizes(term.out[: len(batch)]), [node.shape[axis] for axis in batch]):
         return None
-    places = dict(zip(term.out, [*batch, *[node.ndim - 2] * 2, *[node.ndim - 1] * 2], strict=True))
-    found = [_factor_along(term, {row, column}, places) for row, column in zip(rows, columns, strict=True)]
-    return list(filter(None, found)) if all(found) else None
+    spans = [set(x.indices).intersection(digits) for x in term.factors]
+    pairs = [set(pair) for pair in zip(rows, columns, strict=True)]
+    indices = [found for x in term.factors if (found := by_axis(term, x)) is not None and x.source.dtype == node.dtype]
+    if term.summed or len(indices) < len(spans) or sorted(filter(None, spans), key=min) != sorted(pairs, key=min):
+        return None
+    places = dict(zip(term.out, [*batch, *[node.ndim - 2] * len(rows), *[node.ndim - 1] * len(rows)], strict=True))
+    order = sorted(range(len(spans)), key=lambda at: [*pairs, set()].index(spans[at]))
+    return [(term.factors[at].source, {axis: places[x] for axis, x in indices[at].items()}) for at in order]
 
 
-def _factor_along(term: Term, pair: set[int], places: dict[int, int]) -> tuple[Node, dict[int, int]] | None:
-    """The factor that has these two indices of the matrix and no other, with the `places` of its axes."""
-    for factor in term.factors:
-        is_along = set(factor.indices).intersection(term.out[-4:]) == pair and factor.source.dtype == term.dtype
-        if is_along and (indices := by_axis(term, factor)):
-            return factor.source, {axis: places[index] for axis, index in indices.items()}
+def _split(term: Term, batch: int) -> Term:
+    """The term with each factor replaced by its own factors, if it spans the whole matrix or more than two indices."""
+    for _ in range(_MAX_SPLITS):
+        digits = set(term.out[batch:])
+        wide = (x.source for x in term.factors if len(span := digits & set(x.indices)) > 2 or span == digits)
+        product = next((x for x in wide if len(structure(x).factors) > 1), None)
+        if product is None or (split := opened(term, product, structure(product), is_lossy_allowed=True)) is None:
+            break
+        term = split
+    return term

@@ -4,6 +4,7 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any, NamedTuple, Protocol
 
 import jax
@@ -14,7 +15,14 @@ from jax import Array, lax
 from jaxshape.analysis.definiteness import looks_definite
 from jaxshape.analysis.sizes import is_static, known_at_most
 from jaxshape.analysis.solves import Solve
-from jaxshape.analysis.structure import Envelope, envelope, identity_axes, kronecker_factors, matrix_factors
+from jaxshape.analysis.structure import (
+    Envelope,
+    envelope,
+    identity_axes,
+    is_diagonal,
+    kronecker_factors,
+    matrix_factors,
+)
 from jaxshape.ir.linalg import Triangle, diagonal, negate_exchanged, permute_rows, signs, solve_factored, substitute
 from jaxshape.rewrite.values import Value
 from jaxshape.rules.linalg.arrays import block_diagonal, diagonal_matrix, scaled_side, spread
@@ -184,9 +192,10 @@ class Kronecker:
 
     def solve(self, b: Any, is_transposed: bool) -> Array:
         (*batch, _, width), (m, n) = b.shape, self.orders
-        if _is_identity(b):
+        if width == m * n and is_diagonal(b):  # the gradient of a determinant solves for a multiple of the identity
             outer, inner = _inverse(self.outer, b, m, is_transposed), _inverse(self.inner, b, n, is_transposed)
-            return (outer[..., :, None, :, None] * inner[..., None, :, None, :]).reshape(b.shape)
+            inverse = (outer[..., :, None, :, None] * inner[..., None, :, None, :]).reshape(b.shape)
+            return inverse if _is_identity(b) else inverse * diagonal(b)[..., None, :]
         x = self.outer.solve(b.reshape(*batch, m, n * width), is_transposed)
         x = x.reshape(*batch, m, n, width).swapaxes(-2, -3).reshape(*batch, n, m * width)
         return self.inner.solve(x, is_transposed).reshape(*batch, n, m, width).swapaxes(-2, -3).reshape(b.shape)
@@ -269,7 +278,7 @@ def _kronecker_parts(matrix: Any) -> tuple[list[Any], list[Value]]:
     if not views:
         return [matrix], []
     factors, inner = zip(*(_kronecker_parts(_factor(core, *view)) for view in views), strict=True)
-    return [x.mT if is_flipped else x for x in (*factors[0], *factors[1])], [*inner[0], *inner[1], *scalings]
+    return [x.mT if is_flipped else x for x in chain(*factors)], [*chain(*inner), *scalings]
 
 
 def _kronecker(factors: list[Any], scalings: Sequence[Value], part: Callable[[Any], System]) -> System:
@@ -337,7 +346,7 @@ def _is_triangular_like(factor: Any, matrix: Value) -> bool:
 
 
 def _factor(product: Value, node: Any, places: dict[int, int]) -> Array:
-    order = next(node.shape[axis] for axis, place in places.items() if place == product.ndim - 1)
+    order = next((node.shape[axis] for axis, place in places.items() if place == product.ndim - 1), 1)
     return spread(product.view(node), places, (*product.shape[:-2], order, order))
 
 
