@@ -29,14 +29,14 @@ _ORDER: dict[Stage, str] = {
     """,
     # Algebra, and motion out of loops.
     "main": """
-        merge_broadcasts compute_before_broadcast multiply_before_broadcast reduce_before_broadcast
-        multiply_for_sum_of_copies transpose_before_broadcast slice_before_broadcast reshape_into_broadcast
+        merge_broadcasts compute_before_broadcast work_once_on_copies reduce_before_broadcast
+        multiply_for_sum_of_copies move_before_broadcast
         fold_constants fold_empty_arrays
         factor_matrix_product
-        drop_empty_operands flatten_joins broadcast_for_join_of_copies cancel_slice_of_join cancel_split_of_join
-        slice_for_split cancel_join_of_slices cancel_slice_of_stack cancel_stack_and_unstack
-        merge_reshapes merge_transposes merge_reversals drop_sum_of_one
-        merge_slices fix_dynamic_slice fix_single_gather cancel_slice_of_pad crop_for_pad merge_pads
+        flatten_joins broadcast_for_join_of_copies cancel_split_and_join
+        slice_for_split cancel_join_of_slices
+        merge_reshapes merge_transposes drop_sum_of_one
+        merge_slices slice_at_known_place crop_for_pad
         select_used_ranks invert_permutation
         convolve_by_axes triangle_product_as_running_sum
         apply_factors_in_loop sum_before_linear_map reorder_contractions

@@ -37,13 +37,13 @@ test_multiply_for_sum_of_copies = near_misses(
     the_count_does_not_fit_a_narrow_float=Case(lambda x: lax.reduce_sum(_copies(x, 70_000), (0,)), "f16[3]"),
 )
 
-test_transpose_before_broadcast = near_misses(
-    "transpose_before_broadcast",
+test_transpose_of_broadcast = near_misses(
+    "move_before_broadcast",
     the_broadcast_permutes_axes=Case(lambda x: _permuted(x).T, "f32[3, 3]"),
 )
 
-test_reshape_into_broadcast = near_misses(
-    "reshape_into_broadcast",
+test_reshape_of_broadcast = near_misses(
+    "move_before_broadcast",
     there_are_no_copies=Case(lambda x: x.reshape(3, 1), "f32[3]"),
     it_transposes_too=Case(lambda x: lax.reshape(_copies(x, 4), (2, 2, 4), (1, 0)), "f32[4]"),
     the_reshape_may_fail=Case(

@@ -13,8 +13,8 @@ def _cut(x, start, limit, stride=1):
     return lax.slice_in_dim(x, start, limit, stride) if stride == 1 else lax.slice(x, (start,), (limit,), (stride,))
 
 
-test_drop_empty_operands = near_misses(
-    "drop_empty_operands",
+test_empty_operands = near_misses(
+    "flatten_joins",
     an_operand_may_have_elements=Case(_join, "f32[n - 1]", "f32[n]", idle=True),
 )
 
@@ -25,8 +25,8 @@ test_flatten_joins = near_misses(
     a_very_wide_join_compiles_slowly=Case(lambda x, y: _join(_join(*[x, y] * 32), y), V, V),
 )
 
-test_cancel_slice_of_join = near_misses(
-    "cancel_slice_of_join",
+test_slice_of_join = near_misses(
+    "merge_slices",
     a_stride_crosses_a_seam=Case(lambda *xs: _cut(_join(*xs), 1, 8, 2), V, V, V),
     it_may_start_past_the_first_operand=Case(lambda *xs: _cut(_join(*xs), 2, xs[0].shape[0] + 3), "f32[n]", V, V),
     it_may_end_in_either_operand=Case(lambda *xs: _cut(_join(*xs), 4, 7), V, "f32[n]", V),
@@ -34,14 +34,14 @@ test_cancel_slice_of_join = near_misses(
     the_join_is_needed_anyway=Case(lambda *xs: (join := _join(*xs), join[2:6]), V, V, V),
 )
 
-test_cancel_split_of_join = near_misses(
-    "cancel_split_of_join",
+test_split_of_join = near_misses(
+    "cancel_split_and_join",
     nothing_was_joined=Case(lambda x: jnp.split(x, 2), V),
     it_splits_another_axis=Case(lambda x, y: lax.split(_join(x, y), (4,), 1), M, M),
     the_seam_may_be_elsewhere=Case(lambda x, y: lax.split(_join(x, y), (y.shape[0], x.shape[0])), "f32[n]", "f32[m]"),
 )
 
-test_cancel_join_of_slices = near_misses(
+test_join_of_slices = near_misses(
     "cancel_join_of_slices",
     the_first_has_a_stride=Case(lambda x: _join(_cut(x, 0, 3, 2), x[3:5]), "f32[9]"),
     the_second_is_no_slice=Case(lambda x, y: _join(x[:2], y), V, V),
@@ -49,24 +49,13 @@ test_cancel_join_of_slices = near_misses(
     they_take_other_columns=Case(lambda x: _join(x[:2, :2], x[2:, 2:]), M),
 )
 
-test_cancel_slice_of_stack = near_misses(
-    "cancel_slice_of_stack",
-    it_takes_two_layers=Case(lambda *xs: jnp.stack(xs)[:2], V, V, V),
-    the_layer_depends_on_a_size=Case(
-        lambda x, y: _cut(jnp.stack([x, y, x]), x.shape[0], x.shape[0] + 1), "f32[n]", "f32[n]", constraints=["n <= 2"]
-    ),
-    a_strided_slice_may_be_empty=Case(
-        lambda x, y: lax.slice(jnp.stack([x, y]), (0, 1), (1, x.shape[0]), (1, 2)), "f32[n]", "f32[n]"
-    ),
-)
-
-test_cancel_stack_and_unstack = near_misses(
-    "cancel_stack_and_unstack",
+test_stack_and_unstack = near_misses(
+    "cancel_split_and_join",
     it_is_a_stack_of_stacks=Case(lambda x, y: jnp.stack([jnp.stack([x, y]), jnp.stack([y, x])]), V, V),
     the_layers_change_places=Case(lambda x: jnp.stack(jnp.unstack(x)[::-1]), M, disable=["join_rows_at_once"]),
 )
 
 test_broadcast_for_join_of_copies = near_misses(
     "broadcast_for_join_of_copies",
-    there_is_one_copy=Case(lambda x: lax.concatenate_p.bind(x, dimension=0), V, disable="drop_empty_operands"),
+    there_is_one_copy=Case(lambda x: lax.concatenate_p.bind(x, dimension=0), V, disable="flatten_joins"),
 )

@@ -27,28 +27,21 @@ test_merge_slices = near_misses(
     a_strided_slice_may_be_empty=Case(lambda x: _odd_places(lax.slice(x, (1,), x.shape), x.shape[0] - 1), "f32[n + 1]"),
 )
 
-test_fix_dynamic_slice = near_misses(
-    "fix_dynamic_slice",
+test_known_dynamic_slice = near_misses(
+    "slice_at_known_place",
     the_window_may_have_to_move=Case(lambda x: lax.dynamic_slice(x, (np.uint32(4),), (1,)), "f32[n]"),
 )
 
-test_fix_single_gather = near_misses(
-    "fix_single_gather",
+test_known_single_gather = near_misses(
+    "slice_at_known_place",
     there_are_two_windows=Case(lambda x: _gather(x, [[1], [4]], "clip"), V),
     a_window_past_the_end_is_filled=Case(lambda x: _gather(x, [7], "fill"), V),
     a_window_before_the_start_is_filled=Case(lambda x: _gather(x, [-1], "fill"), V),
 )
 
-test_cancel_slice_of_pad = near_misses(
-    "cancel_slice_of_pad",
+test_slice_of_pad = near_misses(
+    "merge_slices",
     it_takes_some_of_the_last_border=Case(lambda x: jnp.pad(x, 2)[3:12], V),
     it_takes_the_gaps=Case(lambda x: _pad(x, (0, 0, 1))[1:4], V),
     a_strided_slice_may_be_empty=Case(lambda x: _odd_places(_pad(x, (0, 2, 0)), x.shape[0]), "f32[n]"),
-)
-
-test_merge_pads = near_misses(
-    "merge_pads",
-    what_was_cropped_cannot_come_back=Case(lambda x: _pad(x, (-1, 1, 0), (1, 1, 0)), V),
-    the_second_spreads_the_first_border=Case(lambda x: _pad(x, (1, 1, 0), (0, 0, 1)), V),
-    the_fills_may_differ=Case(lambda x, a, b: _pad(_pad(x, (1, 1, 0), fill=a), (1, 1, 0), fill=b), V, "f32[]", "f32[]"),
 )

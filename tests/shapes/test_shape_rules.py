@@ -40,6 +40,22 @@ def test_elementwise_work_and_reductions_come_before_a_broadcast():
     assert largest_value(after(fun, (8,))) == 8
 
 
+@pytest.mark.parametrize(
+    "fun",
+    [
+        lambda x: jnp.cumsum(x, 1)[::-1],
+        lambda x: jnp.einsum("bi,bj->bij", x, x).sum(2),
+        lambda x: lax.conv(x[:, None], jnp.ones((1, 1, 9)), (1,), "SAME"),
+        lambda x: lax.reshape(x, (256, 8, 64), (1, 0)),
+    ],
+)
+def test_work_on_copies_is_done_once(fun):
+    (x,), on_copies = draw("f32[256]"), lambda x: fun(jnp.broadcast_to(x, (512, 256)))
+    rewritten = report(on_copies, x, numerics="fast").after
+    assert all(eqn.outvars[0].aval.size <= 256**2 for eqn in rewritten.eqns[:-1])
+    np.testing.assert_allclose(jaxpr_as_fun(rewritten)(x)[0], jax.jit(on_copies)(x), atol=1e-3)
+
+
 def test_a_sum_of_copies_that_may_be_none_stays_a_sum():
     fun = lambda x, y: jnp.broadcast_to(x, (y.shape[0] - 1, 2)).sum(0)
     (result,) = run_at(after(fun, (2,), (a,)), {"a": 1}, [jnp.array([np.nan, np.inf]), jnp.ones(1)])
@@ -85,7 +101,7 @@ def test_nested_joins_flatten():
         lambda x, y: jnp.concatenate(lax.split(x, (1, x.shape[0] - 1))),
         lambda x, y: x.reshape(-1)[None].reshape(x.shape).T.T,
         lambda x, y: jnp.pad(jnp.pad(x, 1), 1)[2:-2, 2:-2],
-        lambda x, y: jnp.flip(jnp.flip(jnp.stack([x, y[:1] + x])[0])),
+        lambda x, y: jnp.unstack(jnp.stack([x, y[:1] + x]))[0],
     ],
 )
 @pytest.mark.parametrize("rows", [(3, 5), (a, b)])
@@ -105,7 +121,8 @@ def test_a_reshape_that_may_fail_is_not_cancelled(shape, middle):
 
 def test_a_product_is_reordered_for_an_unknown_size_only_if_that_is_never_worse():
     def shapes_made(*shapes):
-        return {eqn.outvars[0].aval.shape for eqn in after(lambda x, y, z: x @ y @ z, *shapes).eqns}
+        eqns = after(lambda x, y, z: x @ y @ z, *shapes).eqns
+        return {eqn.outvars[0].aval.shape for eqn in eqns if eqn.primitive is lax.dot_general_p}
 
     assert shapes_made((a, a), (a, a), (a,)) == {(a,)}
     assert (a, 512) in shapes_made((a, 512), (512, 512), (512, b))

@@ -1,4 +1,4 @@
-"""Broadcasts merge, and move behind the work that reads them, where they are copies of a smaller result."""
+"""Moves broadcasts after the work that reads them, so that the work is done on one copy."""
 
 import math
 from collections.abc import Sequence
@@ -7,12 +7,12 @@ from typing import Any
 import jax.numpy as jnp
 from jax import lax
 
-from jaxshape.analysis.sizes import known_equal, known_nonempty, same_shape, size_as
-from jaxshape.analysis.structure import product_places
-from jaxshape.ir.properties import ELEMENTWISE, REDUCTIONS, is_broadcast, other_axes
+from jaxshape.analysis.sizes import known_equal, known_nonempty, same_count, same_shape, size_as
+from jaxshape.ir.indexing import indexing
+from jaxshape.ir.properties import ELEMENTWISE, REDUCTIONS, is_broadcast, named
 from jaxshape.rewrite.rule import rule
 from jaxshape.rewrite.values import Value
-from jaxshape.rules.tidy.reshapes import is_reshape
+from jaxshape.rules.tidy import tidying_rule
 
 _IDEMPOTENT = (lax.reduce_max_p, lax.reduce_min_p, lax.reduce_and_p, lax.reduce_or_p)
 
@@ -23,27 +23,25 @@ def _is_copying(x: Any) -> bool:
 
 
 def _varying_axes(x: Any) -> list[int]:
-    """The axes along which `x` is not known to be copies of one slice."""
+    """Returns the axes along which `x` is not known to repeat one slice."""
     axes, source = (x.broadcast_dimensions, x.inputs[0]) if is_broadcast(x) else (range(x.ndim), x)
     return [axis for axis, size in zip(axes, source.shape, strict=True) if not known_equal(size, 1)]
 
 
-def _essence(x: Value) -> Any:
-    """One of the copies: `x` with its varying axes alone."""
+def _one_copy(x: Value) -> Any:
+    """Returns `x` without the axes along which it repeats one slice."""
     source = x.inputs[0] if is_broadcast(x) else x
     return lax.squeeze(source, [axis for axis, size in enumerate(source.shape) if known_equal(size, 1)])
 
 
-@rule(
+@tidying_rule(
     lax.broadcast_in_dim_p,
     family="broadcasts",
-    numerics="exact",
-    gain="none",
     fires=(lambda x: jnp.broadcast_to(x[:, None], (2, 3, 4)), "f32[3]"),
     skips=(lambda x: jnp.broadcast_to(x, (5, 10)), "f32[1, 10]"),
 )
 def merge_broadcasts(outer: Value) -> Any:
-    """A broadcast of a broadcast is one. It is none only if each axis maps to itself, at provably the same size."""
+    """Merges two broadcasts in a row, and drops one that provably keeps the shape."""
     (inner,) = outer.inputs
     if same_shape(inner.shape, outer.shape):
         return inner
@@ -52,16 +50,14 @@ def merge_broadcasts(outer: Value) -> Any:
         return lax.broadcast_in_dim(inner.inputs[0], outer.shape, axes)
 
 
-@rule(
+@tidying_rule(
     ELEMENTWISE,
     family="broadcasts",
-    numerics="exact",
-    gain="none",
     fires=(lambda x: jnp.exp(jnp.broadcast_to(x, (5, 3))), "f32[3]"),
     skips=(lambda x, y: jnp.broadcast_to(x, (5, 3)) * y[:, None], "f32[3]", "f32[5]"),
 )
 def compute_before_broadcast(x: Value) -> Any:
-    """f(copies of a, copies of b) = copies of f(a, b), along the axes where every operand is copies."""
+    """Does elementwise work before a broadcast, along the axes where every operand is copies."""
     kept = sorted({axis for operand in x.node.inputs for axis in _varying_axes(operand)})
     if all(axis in kept or known_equal(size, 1) for axis, size in enumerate(x.shape)):
         return None
@@ -69,8 +65,8 @@ def compute_before_broadcast(x: Value) -> Any:
     def shrunk(operand: Value) -> Any:
         axes = _varying_axes(operand)
         shape = [x.shape[axis] if axis in axes else 1 for axis in kept]
-        essence = _essence(operand)
-        return lax.broadcast_in_dim(essence, shape, [kept.index(axis) for axis in axes]) if axes else essence
+        source = _one_copy(operand)
+        return lax.broadcast_in_dim(source, shape, [kept.index(axis) for axis in axes]) if axes else source
 
     small = list(map(shrunk, x.inputs))
     if x.primitive in (lax.select_n_p, lax.clamp_p):  # they do not broadcast their operands
@@ -79,38 +75,45 @@ def compute_before_broadcast(x: Value) -> Any:
 
 
 @rule(
-    lax.dot_general_p,
+    named("dot_general conv_general_dilated fft cumsum cumprod cummax cummin cumlogsumexp"),
     family="broadcasts",
     numerics="real",
     gain="estimated",
     fires=(lambda x, w: jnp.broadcast_to(x, (64, 32)) @ w, "f32[32]", "f32[32, 32]"),
     skips=(lambda x, w: jnp.broadcast_to(x[:, None], (64, 32)) @ w, "f32[64]", "f32[32, 32]"),
 )
-def multiply_before_broadcast(product: Value) -> Any:
-    """Equal rows of a factor give equal rows of the product, so one of them is multiplied."""
-    operands = product.inputs
-    for side, x in enumerate(operands):
-        batch = product.dimension_numbers[1][side]
-        copied = set(product_places(product.node, side)).difference(batch, _varying_axes(x))
-        if _is_copying(x) and copied and known_nonempty(x.shape):
-            shape = [1 if axis in copied else size for axis, size in enumerate(x.shape)]
-            operands[side] = lax.broadcast_in_dim(_essence(x), shape, _varying_axes(x))
-    if not all(same_shape(new.shape, old.shape) for new, old in zip(operands, product.inputs, strict=True)):
-        return jnp.broadcast_to(lax.dot_general_p.bind(*operands, **product.params), product.shape)
+def work_once_on_copies(x: Value) -> Any:
+    """Along a parallel index on which every operand is copies, computes one row and broadcasts it.
+
+    For example, equal rows of a left factor give equal rows of the product.
+    """
+    operands = x.inputs
+    if not any(map(_is_copying, operands)) or not all(known_nonempty(y.shape) for y in operands):
+        return None
+    shapes = [list(y.shape) for y in operands]
+    for index in indexing(x).indices:
+        cut = [(at, axis) for at, axis in enumerate(index.operands) if axis is not None]
+        if index.is_parallel and not any(axis in _varying_axes(operands[at]) for at, axis in cut):
+            for at, axis in cut:
+                shapes[at][axis] = 1
+    small = [
+        y if same_shape(y.shape, shape) else lax.broadcast_in_dim(_one_copy(y), shape, _varying_axes(y))
+        for y, shape in zip(operands, shapes, strict=True)
+    ]
+    if any(new is not old for new, old in zip(small, operands, strict=True)):
+        return jnp.broadcast_to(x.primitive.bind(*small, **x.params), x.shape)
 
 
-def _reduce_essence(x: Value) -> tuple[Any, list[int]]:
-    """The reduction `x` of one copy of its operand, and the axes of `x` along which that varies."""
-    varying = _varying_axes(x.inputs[0])
+def _reduced_once(x: Value) -> tuple[Any, list[int]]:
+    """Returns the reduction `x` of one copy of its operand, and the axes of `x` along which that varies."""
+    varying, places, source = _varying_axes(x.inputs[0]), indexing(x).places(), _one_copy(x.inputs[0])
     axes = tuple(varying.index(axis) for axis in x.axes if axis in varying)
-    essence = _essence(x.inputs[0])
-    remaining = other_axes(x.inputs[0].ndim, x.axes)
-    reduced = x.primitive.bind(essence, **{**x.params, "axes": axes}) if axes else essence
-    return reduced, [remaining.index(axis) for axis in varying if axis in remaining]
+    reduced = x.primitive.bind(source, **{**x.params, "axes": axes}) if axes else source
+    return reduced, [places[axis] for axis in varying if axis in places]
 
 
 def _reduced_copies(x: Value) -> Sequence[Any]:
-    """The sizes of the axes along which the reduction `x` meets copies."""
+    """Returns the sizes of the reduced axes along which the operand of `x` is copies."""
     (operand,) = x.inputs
     return [operand.shape[axis] for axis in x.axes if axis not in _varying_axes(operand)]
 
@@ -123,12 +126,12 @@ def _reduced_copies(x: Value) -> Sequence[Any]:
     skips=(lambda x: jnp.broadcast_to(x, (5, 3)).prod(0), "f32[3]"),
 )
 def reduce_before_broadcast(x: Value) -> Any:
-    """Copies are reduced once. Their maximum is any one of them, provided that there is one."""
+    """Reduces one copy in place of all. The maximum of copies is any one of them, if there is at least one."""
     if not _is_copying(x.inputs[0]):
         return None
     copies = _reduced_copies(x)
     if not copies or (x.primitive in _IDEMPOTENT and known_nonempty(copies)):
-        reduced, axes = _reduce_essence(x)
+        reduced, axes = _reduced_once(x)
         return lax.broadcast_in_dim(reduced, x.shape, axes)
 
 
@@ -140,65 +143,32 @@ def reduce_before_broadcast(x: Value) -> Any:
     skips=(lambda x: x[None].sum(1), "f32[3]"),
 )
 def multiply_for_sum_of_copies(x: Value) -> Any:
-    """a + a + ... + a = n a, unless n may be 0: an empty sum of NaNs is 0."""
+    """Replaces a sum of n copies by a product with n. Not if n may be 0, since an empty sum of NaNs is 0."""
     if not _is_copying(x.inputs[0]) or not known_nonempty(copies := _reduced_copies(x)):
         return None
     if jnp.issubdtype(x.dtype, jnp.complexfloating) or x.dtype.itemsize < 4:
         return None  # the count may not fit a narrow type, and a complex product mixes infinities into NaN
-    reduced, axes = _reduce_essence(x)
+    reduced, axes = _reduced_once(x)
     return lax.broadcast_in_dim(reduced * size_as(x.dtype, math.prod(copies)), x.shape, axes)
 
 
-@rule(
-    lax.transpose_p,
+@tidying_rule(
+    named("transpose slice reshape squeeze rev"),
     family="broadcasts",
-    numerics="exact",
-    gain="none",
-    fires=(lambda x: jnp.broadcast_to(x, (5, 3)).T, "f32[3]"),
-    skips=(lambda x: x.T, "f32[5, 3]"),
-)
-def transpose_before_broadcast(x: Value) -> Any:
-    """Only the axes that the source has need to be transposed."""
-    (operand,) = x.inputs
-    if is_broadcast(operand):
-        targets = [x.permutation.index(axis) for axis in operand.broadcast_dimensions]
-        order = sorted(range(len(targets)), key=targets.__getitem__)
-        return lax.broadcast_in_dim(lax.transpose(operand.inputs[0], order), x.shape, sorted(targets))
-
-
-@rule(
-    lax.slice_p,
-    family="broadcasts",
-    numerics="exact",
-    gain="none",
-    fires=(lambda x: jnp.broadcast_to(x, (5, 3))[1:4, :2], "f32[3]"),
-    skips=(lambda x: x[1:4], "f32[5, 3]"),
-)
-def slice_before_broadcast(x: Value) -> Any:
-    """A slice of copies is copies of a slice."""
-    if _is_copying(operand := x.inputs[0]):
-        axes = _varying_axes(operand)
-        bounds = (x.start_indices, x.limit_indices, x.strides or (1,) * x.ndim)
-        part = lax.slice(_essence(operand), *([each[axis] for axis in axes] for each in bounds))
-        return lax.broadcast_in_dim(part, x.shape, axes)
-
-
-@rule(
-    lax.reshape_p,
-    lax.squeeze_p,
-    family="broadcasts",
-    numerics="exact",
-    gain="none",
     fires=(lambda x: jnp.broadcast_to(x, (6, 4)).reshape(2, 3, 4), "f32[4]"),
     skips=(lambda x: jnp.broadcast_to(x, (6, 4)).reshape(24), "f32[4]"),
 )
-def reshape_into_broadcast(x: Value) -> Any:
-    """A reshape that regroups only the axes of the copies is a broadcast to the new shape."""
+def move_before_broadcast(x: Value) -> Any:
+    """Transposes or slices one copy and then broadcasts it. A reshape or reversal of the copies alone goes."""
     (operand,) = x.inputs
-    if not _is_copying(operand) or not is_reshape(x) or not known_nonempty(x.shape):
+    if not (_is_copying(operand) or (is_broadcast(operand) and x.primitive is lax.transpose_p)):
         return None
-    place = lambda shape, axis: (math.prod(shape[:axis]), shape[axis])
-    places = [place(x.shape, axis) for axis in range(x.ndim)]
-    wanted = [place(operand.shape, axis) for axis in _varying_axes(operand)]
-    if all(each in places for each in wanted):
-        return lax.broadcast_in_dim(_essence(operand), x.shape, [places.index(each) for each in wanted])
+    axes, places = _varying_axes(operand), indexing(x).places()
+    if x.primitive is lax.slice_p:
+        bounds = (x.start_indices, x.limit_indices, x.strides or (1,) * x.ndim)
+        part = lax.slice(_one_copy(operand), *([each[axis] for axis in axes] for each in bounds))
+        return lax.broadcast_in_dim(part, x.shape, axes)
+    is_safe = x.primitive is not lax.reshape_p or (same_count(operand.shape, x.shape) and known_nonempty(x.shape))
+    if is_safe and all(axis in places for axis in axes):
+        order = [axes.index(axis) for axis in places if axis in axes]
+        return lax.broadcast_in_dim(lax.transpose(_one_copy(operand), order), x.shape, sorted(places[a] for a in axes))

@@ -1,4 +1,4 @@
-"""Calls that mean no more than their bodies, once the options and the platform are known."""
+"""Inlines the calls whose meaning is settled once the options and the platform are known."""
 
 from typing import Any
 
@@ -10,8 +10,8 @@ from jaxshape import compat
 from jaxshape.compat.calls import optimized_p
 from jaxshape.compat.loops import branch_platforms
 from jaxshape.rewrite.options import Options
-from jaxshape.rewrite.rule import rule
 from jaxshape.rewrite.values import Operation
+from jaxshape.rules.tidy import tidying_rule
 
 
 def _inner(x: Any, options: Options) -> Any:
@@ -19,31 +19,27 @@ def _inner(x: Any, options: Options) -> Any:
     return optimized_p.bind(x, call_jaxpr=jaxpr, options=options)
 
 
-@rule(
+@tidying_rule(
     optimized_p,
     family="calls",
-    numerics="exact",
-    gain="none",
     fires=(lambda x: _inner(x, Options("fast")), "f32[3]"),
     skips=(lambda x: _inner(x, Options(disable=frozenset(["calls"]))), "f32[3]"),
 )
 def absorb_inner_optimize(call: Operation) -> Any:
-    """An optimized function inside another steps aside, so that the outer one sees the whole program."""
+    """Inlines an optimized function that another one calls, so that the outer one sees the whole program."""
     if not call.context.options.covers(call.options):
         return "the inner function has options that the outer one lacks, so it is rewritten by itself"
     return call.inline(call.call_jaxpr, call.inputs)
 
 
-@rule(
+@tidying_rule(
     lax.cond_p,
     family="calls",
-    numerics="exact",
-    gain="none",
     fires=(jnp.diagonal, "f32[3, 3]"),
     skips=(lambda p, x: lax.cond(p, jnp.sin, jnp.cos, x), "bool[]", "f32[3]"),
 )
 def choose_platform_branch(cond: Operation) -> Any:
-    """Of `lax.platform_dependent`, only the branch for this platform runs."""
+    """Replaces `lax.platform_dependent` by its branch for this platform."""
     choices, platform = branch_platforms(cond.params), cond.context.model.platform
     if choices and platform != "any":
         for branch, platforms in zip(cond.branches, choices, strict=True):

@@ -1,4 +1,4 @@
-"""Values that are known before the program runs: small constants, and arrays without elements."""
+"""Computes small constants and empty arrays before the program runs."""
 
 from typing import Any
 
@@ -10,42 +10,41 @@ from jaxshape.analysis.constants import reads_hoisted
 from jaxshape.analysis.folding import FOLDABLE, is_counted, known_value
 from jaxshape.analysis.sizes import known_empty, same_count
 from jaxshape.ir.properties import ELEMENTWISE, REDUCTIONS, VIEWS, named
-from jaxshape.rewrite.rule import rule
 from jaxshape.rewrite.values import Value
+from jaxshape.rules.tidy import tidying_rule
 
 _OF_NOTHING = {lax.reduce_sum_p: 0, lax.reduce_prod_p: 1, lax.reduce_or_p: 0, lax.dot_general_p: 0}
 
 
-@rule(
+@tidying_rule(
     FOLDABLE - {lax.iota_p, lax.broadcast_in_dim_p},
     family="constants",
-    numerics="exact",
-    gain="none",
     fires=(lambda x: x * (jnp.array([1.0, 2.0]) / 4 + 1), "f32[2]"),
     skips=(lambda x: x * (jnp.arange(2) + 1), "i32[2]"),
 )
 def fold_constants(x: Value) -> Any:
-    """Arithmetic on small constants is done now. What comes from `iota` waits: its form shows its structure."""
+    """Computes arithmetic on small constants now. Values from `iota` wait, since other rules recognize their form."""
     if (value := known_value(x)) is not None and not is_counted(x):
         return _folded(x, value)
 
 
-@rule(
+@tidying_rule(
     FOLDABLE - {lax.iota_p, lax.broadcast_in_dim_p},
     family="constants",
-    numerics="exact",
-    gain="none",
     fires=(lambda x: x * (jnp.arange(2) + 1), "i32[2]"),
     skips=(lambda x: x * (jnp.arange(5000) + 1), "i32[5000]"),
 )
 def fold_counted_constants(x: Value) -> Any:
-    """Once no rule looks for `eye`, `tril` or a range any more, the small ones are constants like others."""
+    """Computes small values that come from `iota`, such as `eye` and `tril`, once no other rule looks for them."""
     if (value := known_value(x)) is not None:
         return _folded(x, value)
 
 
 def _folded(x: Value, value: np.ndarray) -> Any:
-    """Copies of one number stay a broadcast, which is how other rules know zeros and ones."""
+    """Returns `value` as a constant to replace `x`.
+
+    A repeated number stays a broadcast, by which rules know zeros and ones.
+    """
     if x.primitive is lax.convert_element_type_p and x.ndim == 0:
         return None  # a converted number is how JAX spells a literal, and every analysis reads it as one
     if value.ndim and value.size and value.tobytes() == value.flat[0].tobytes() * value.size:
@@ -53,16 +52,14 @@ def _folded(x: Value, value: np.ndarray) -> Any:
     return None if value.size > 1 and reads_hoisted(x.node) else x.constant(value)
 
 
-@rule(
+@tidying_rule(
     ELEMENTWISE | VIEWS | REDUCTIONS | named("concatenate pad dot_general gather dynamic_slice cumsum"),
     family="constants",
-    numerics="exact",
-    gain="none",
     fires=(lambda x, y: x @ y, "f32[3, 0]", "f32[0, 2]"),
     skips=(lambda x, y: x @ y, "f32[3, 1]", "f32[1, 2]"),
 )
 def fold_empty_arrays(x: Value) -> Any:
-    """An array without elements needs no computing, and neither does a sum or a product of nothing."""
+    """Replaces an array without elements, or a sum or product of no terms, by a constant."""
     operand = x.node.inputs[0]
     if not (0 in x.shape or 0 in operand.shape) or not isinstance(x.dtype, np.dtype) or x.dtype == dtypes.float0:
         return None
