@@ -41,7 +41,7 @@ def reads_hoisted(node: Node) -> bool:
 
 
 def _converted(value: Any, dtype: np.dtype) -> Any:
-    """Only where the value stays the same: NumPy and XLA differ on the rest."""
+    """Returns the value in another type, or None if that would change it: NumPy and XLA round and wrap differently."""
     if np.iscomplexobj(value) or not np.isfinite(value):
         return value if value.dtype == dtype else None
     with np.errstate(all="ignore"):

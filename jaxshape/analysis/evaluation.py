@@ -20,7 +20,10 @@ def _is_cheap_constant(node: Node) -> bool:
 
 
 def known_array(node: Node) -> np.ndarray | None:
-    """XLA computes it, so that it is what the program would compute. That takes a small compilation."""
+    """Returns the value of a node that depends on no argument, or None.
+
+    XLA computes it, which takes a small compilation.
+    """
     if not _is_cheap_constant(node):
         return None
     if node.primitive is constant_p:

@@ -10,6 +10,7 @@ from jaxshape import compat
 from jaxshape.analysis.cached import analysis
 from jaxshape.analysis.sizes import is_static
 from jaxshape.ir.graph import Node, constant_p
+from jaxshape.ir.indexing import indexing
 from jaxshape.ir.properties import named, other_axes
 
 MAX_ELEMENTS = 1024  # a larger constant costs more to compile and to load than to compute
@@ -25,7 +26,7 @@ def _iota(node: Node) -> Any:
 
 
 def _convert(node: Node, x: Any) -> Any:
-    """A float that is out of an integer's range converts as the backend pleases."""
+    """Returns None for a float that an integer type cannot hold exactly, since backends convert those differently."""
     return x if x.dtype.kind != "f" or node.dtype.kind in "fb" or np.all(x.astype(node.dtype) == x) else None
 
 
@@ -36,7 +37,10 @@ def _divide(node: Node, x: Any, y: Any) -> Any:
 
 
 def _of_integers(operation: Callable[..., Any]) -> Callable[..., Any]:
-    """For floats, the result depends on the order of a sum, or on which of two zeros is taken."""
+    """Restricts an evaluator to integers.
+
+    For floats, the result depends on the order of a sum, or on which zero is taken.
+    """
     return lambda node, *operands: None if node.dtype.kind == "f" else operation(node, *operands)
 
 
@@ -64,7 +68,7 @@ _EVALUATORS: dict[str, Callable[..., Any]] = {
     "broadcast_in_dim": _broadcast,
     "reshape": lambda node, x: x.reshape(node.shape) if node.dimensions is None else None,
     "squeeze": lambda node, x: x.reshape(node.shape),
-    "transpose": lambda node, x: x.transpose(node.permutation),
+    "transpose": lambda node, x: x.transpose(list(indexing(node).places())),
     "rev": lambda node, x: np.flip(x, tuple(node.dimensions)),
     "slice": lambda node, x: x[tuple(map(slice, node.start_indices, node.limit_indices, node.strides or [1] * x.ndim))],
     "concatenate": lambda node, *parts: np.concatenate(parts, node.dimension),
@@ -103,12 +107,15 @@ def _is_small(node: Node) -> bool:
 
 @functools.cache
 def _is_exact_in_numpy(dtype: Any) -> bool:
-    """XLA may keep narrow floats wider between operations, and has its own formulas for complex numbers."""
+    """Whether NumPy computes in this type as XLA does.
+
+    XLA may widen narrow floats, and has its own complex formulas.
+    """
     return isinstance(dtype, np.dtype) and (dtype.kind in "biu" or dtype in (np.float32, np.float64))
 
 
 def _if_ordinary(value: np.ndarray) -> np.ndarray | None:
-    """Backends differ on the bits of a NaN, and some take subnormal numbers for zero."""
+    """Returns the value, or None if it holds a NaN or a subnormal number, on which backends differ."""
     if value.dtype.kind == "f" and not np.all((value == 0) | (np.abs(value) >= np.finfo(value.dtype).tiny)):
         return None
     return value

@@ -16,7 +16,7 @@ from jaxshape.ir.properties import VIEWS
 
 
 class Range(NamedTuple):
-    """Both ends are included. False and True count as 0 and 1."""
+    """Bounds on an integer, both included. False and True count as 0 and 1."""
 
     low: int
     high: int
@@ -39,7 +39,7 @@ def type_range(dtype: np.dtype) -> Range | None:
 
 @analysis
 def value_range(node: Node) -> Range | None:
-    """What holds for every element of an integer or boolean array. None for other types."""
+    """Returns bounds on every element of an integer or boolean array, or None for other types."""
     if not compat.is_array(node.aval) or (whole := type_range(node.dtype)) is None:
         return None
     shapes = (aval.shape for x in (node, *node.inputs) for aval in x.avals if compat.is_array(aval))
@@ -56,7 +56,7 @@ def _hull(*ranges: Range | None) -> Range | None:
 
 
 def _operands(node: Node) -> list[Range]:
-    """For operations whose operands have the result's kind of type."""
+    """Returns the ranges of the integer and boolean operands."""
     return [x for x in map(value_range, node.inputs) if x is not None]
 
 
@@ -69,7 +69,10 @@ def _any_operand(node: Node) -> Range | None:
 
 
 def _at_corners(operation: Callable[..., int]) -> Callable[[Node], Range]:
-    """For an operation that is monotonic in each operand while the others stay fixed."""
+    """Returns a function that bounds an operation by trying the ends of its operands' ranges.
+
+    It must be monotonic in each.
+    """
 
     def bound(node: Node) -> Range:
         values = [operation(*corner) for corner in itertools.product(*_operands(node))]
@@ -99,7 +102,7 @@ def _never_equal(a: Range | None, b: Range | None) -> bool:
 
 
 def _selection(node: Node) -> Range | None:
-    """`jnp.remainder` adds the divisor only to a negative remainder, which the cases alone do not show."""
+    """Bounds a `select_n` by its cases. The one in `jnp.remainder` is known to lie between 0 and the divisor."""
     choice, *cases = node.inputs
     if choice.primitive.name == "eq" and _never_equal(*map(value_range, choice.inputs)):
         return value_range(cases[0])

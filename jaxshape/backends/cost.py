@@ -1,4 +1,4 @@
-"""What operations cost on a backend, in operations, bytes and seconds."""
+"""Estimates what operations cost on a backend, in operations, bytes and seconds."""
 
 import functools
 import json
@@ -15,6 +15,8 @@ from jaxshape.compat.jaxprs import bodies
 from jaxshape.compat.sizes import evaluate_size, size_variables
 from jaxshape.ir.builder import body_graph
 from jaxshape.ir.graph import Graph, Node, constant_p, input_p, opaque_p, result_p
+from jaxshape.ir.index_table import convolution_axes
+from jaxshape.ir.indexing import indexing
 from jaxshape.ir.properties import ELEMENTWISE, REDUCTIONS, SCATTERS, VIEWS, has_ordinary_params, named
 
 RATES_FILE = Path(__file__).with_name("rates.json")  # written by `bench/calibrate.py`
@@ -68,7 +70,7 @@ class CostModel:
     product_copies: int = 0  # how many copies of a product's operands the estimates of memory count
 
     def count(self, shape: Iterable[Any]) -> float:
-        """The product of some sizes."""
+        """Returns the product of some sizes, with a guess for each symbolic one."""
         return math.prod([float(size) if type(size) is int else self._guess(size) for size in shape])
 
     def _guess(self, size: Any) -> float:
@@ -79,13 +81,13 @@ class CostModel:
         return sum([self.count(x.shape) * compat.itemsize(x.dtype) for x in node.avals if compat.is_array(x)])
 
     def kernel(self, flops: float, moved: float, kernels: float = 1) -> Cost:
-        """Work that XLA's own loops do."""
+        """Returns the cost of a loop that XLA generates, with that many operations and bytes moved."""
         rates = self.rates
         seconds = flops / rates["flops"] + moved / rates["bytes"] + kernels * rates["kernel_seconds"]
         return Cost(flops, moved, kernels, seconds)
 
     def product(self, batch: float, rows: float, inner: float, columns: float, dtype: Any) -> Cost:
-        """A batch of matrix products."""
+        """Returns the cost of a batch of matrix products."""
         flops = 2 * batch * rows * inner * columns
         moved = batch * (rows * inner + inner * columns + rows * columns) * dtype.itemsize
         slowdown = max(dtype.itemsize / 4, 1) * (2 if dtype.kind == "c" else 1)
@@ -96,21 +98,24 @@ class CostModel:
         return self.kernel(0, moved) + Cost(flops=flops, seconds=seconds)
 
     def indexing(self, rows: float, elements: float, moved: float) -> Cost:
-        """A gather or a scatter of `rows` windows that hold `elements` in all."""
+        """Returns the cost of a gather or a scatter of `rows` windows that hold `elements` in all."""
         return self.kernel(elements, moved) + Cost(seconds=rows * self.rates["indexed_row_seconds"])
 
     def check(self, results: Iterable[Node]) -> Cost:
-        """What it costs to test these results of a checked rewrite at run time: some tiny kernels, and one reading."""
+        """Returns the cost of testing these results of a checked rewrite: a few tiny kernels, and reading each once."""
         return sum((self.kernel(0, self.bytes_of(node), kernels=CHECK_KERNELS) for node in results), Cost())
 
     def of(self, node: Node) -> Cost:
-        """The cost of one node. An operation that XLA fuses writes nothing: its reader pays if it cannot fuse."""
+        """Returns the cost of one node.
+
+        Writing a fusible result is not included: a reader that cannot fuse it pays for that.
+        """
         if self not in node.facts:
             node.facts[self] = _cost(self, node)
         return node.facts[self]
 
     def total(self, nodes: Iterable[Node], stored: Iterable[Node] = ()) -> Cost:
-        """The cost of `nodes`, of which those in `stored` end up in memory."""
+        """Returns the cost of `nodes`, including that of writing those in `stored` to memory."""
         writes = (self.kernel(0, self.bytes_of(node)) for node in stored if node.primitive in FUSED)
         return sum(writes, sum(map(self.of, nodes), Cost()))
 
@@ -141,7 +146,7 @@ class CostModel:
         return all(_is_no_worse(model, old, new) for model in self._corners([*old, *new]))
 
     def _corners(self, nodes: Iterable[Node]) -> list["CostModel"]:
-        """The models in which one unknown size is small, or all but one are."""
+        """Returns copies of the model in which one symbolic size is 1, or all but one are, or all are."""
         avals = (aval for node in nodes for x in (node, *node.inputs) for aval in x.avals if compat.is_array(aval))
         sizes = {size for aval in avals for size in aval.shape if type(size) is not int}
         names = sorted(set().union(*map(size_variables, sizes)))
@@ -175,7 +180,9 @@ def read_rates(path: Path) -> dict[str, Any]:
 
 @functools.cache
 def model_for(platform: str) -> CostModel:
-    """With the rates of the newest calibrated JAX version that is not newer than this one."""
+    """Returns the platform's model, with the rates of the newest calibrated JAX version that is not newer than this
+    one.
+    """
     table = read_rates(RATES_FILE)
     if platform not in table:
         return CostModel(platform, table["generic"], is_calibrated=False)
@@ -189,8 +196,7 @@ def _cost(model: CostModel, node: Node) -> Cost:
     if primitive in (input_p, constant_p, result_p):
         return Cost()
     if primitive is opaque_p and node.operation[0] in compat.pure_primitives() and has_ordinary_params(*node.operation):
-        primitive, params = node.operation  # a product on explicit mesh axes is still a product
-        return _cost(model, Node(primitive, node.inputs, params, node.aval, node.origin))
+        return _cost(model, node.unwrapped)  # a product on explicit mesh axes is still a product
     if primitive in _MOVES:
         return model.kernel(0, min(_read(model, node), model.bytes_of(node)), kernels=0)
     if primitive in ELEMENTWISE:
@@ -202,7 +208,7 @@ def _cost(model: CostModel, node: Node) -> Cost:
 
 
 def _read(model: CostModel, node: Node) -> float:
-    """The bytes that a fused operation reads from memory."""
+    """Returns the bytes that a fused operation reads from memory."""
     return sum(model.bytes_of(operand) for operand in set(node.inputs) if operand.primitive not in FUSED)
 
 
@@ -210,21 +216,23 @@ def _traffic(model: CostModel, node: Node) -> float:
     return sum(map(model.bytes_of, (node, *node.inputs)))
 
 
+def product_shapes(node: Any) -> list[list[Any]]:
+    """Returns the sizes of a product's batch axes, its rows, its summed axes and its columns."""
+    found, (left, right) = indexing(node), node.inputs
+    groups = (left, found.batch()), (left, found.free()), (left, found.reduced()), (right, found.free(1))
+    return [[x.shape[axis] for axis in axes] for x, axes in groups]
+
+
 def _dot(model: CostModel, node: Node) -> Cost:
-    (inner, batch), (left, right) = node.dimension_numbers, node.inputs
-    rows, columns = (
-        model.count(size for axis, size in enumerate(x.shape) if axis not in (*inner[side], *batch[side]))
-        for side, x in enumerate((left, right))
-    )
-    count = lambda axes: model.count(left.shape[axis] for axis in axes)
-    if count(inner[0]) == 1:  # XLA makes it an elementwise product
+    batch, rows, inner, columns = map(model.count, product_shapes(node))
+    if inner == 1:  # XLA makes it an elementwise product
         return model.kernel(model.count(node.shape), _traffic(model, node))
-    return model.product(count(batch[0]), rows, count(inner[0]), columns, node.dtype)
+    return model.product(batch, rows, inner, columns, node.dtype)
 
 
 def _convolution(model: CostModel, node: Node) -> Cost:
     kernel = node.inputs[1]
-    channels = max(model.count([kernel.shape[node.dimension_numbers.rhs_spec[0]]]), 1)
+    channels = max(model.count([kernel.shape[convolution_axes(node)[1].batch]]), 1)
     rows, inner = model.count(node.shape) / channels, model.count(kernel.shape) / channels
     return model.product(1, rows, inner, channels, node.dtype)
 

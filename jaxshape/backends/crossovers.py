@@ -19,7 +19,10 @@ from jaxshape.ir.graph import Node
 
 @functools.cache
 def crossovers_for(platform: str) -> Mapping[str, float]:
-    """Each version lists what has changed since the one before. `null` means at no size."""
+    """Returns the crossover sizes for this platform and JAX version.
+
+    In the file, each version lists what changed since the one before, and `null` means that no size is large enough.
+    """
     table = json.loads(Path(__file__).with_name("crossovers.json").read_text())[platform]
     found: dict[str, float | None] = {}
     for version, changes in table.items():
@@ -29,6 +32,6 @@ def crossovers_for(platform: str) -> Mapping[str, float]:
 
 
 def is_stored_join(node: Node) -> bool:
-    """On CPU, a wide concatenation along the last axis of a matrix has a kernel of its own."""
+    """Whether XLA writes a concatenation to memory on CPU. It does for a wide one along the last axis of a matrix."""
     is_along_rows = node.primitive is lax.concatenate_p and 0 < node.dimension == node.ndim - 1
     return is_along_rows and known_at_most(crossovers_for("cpu")["stored_join_width"], node.shape[-1])

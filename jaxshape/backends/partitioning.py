@@ -25,7 +25,10 @@ class Partitioned(NamedTuple):
 
 
 def partition(jaxpr: ClosedJaxpr, layout: Layout, seconds: float) -> Partitioned:
-    """`seconds` is the estimate for the whole program, of which a device may do any share."""
+    """Compiles a program for its devices, and returns its transfers, shardings, time and memory.
+
+    `seconds` is the estimate for the whole program. It is scaled by the share of the operations that one device does.
+    """
     lowered = lower_alone(jaxpr, layout)
     compiled = lowered.compile(_NO_TUNING)
     whole, part = ((stage.cost_analysis() or {}).get("flops", 0) for stage in (lowered, compiled))
@@ -35,7 +38,7 @@ def partition(jaxpr: ClosedJaxpr, layout: Layout, seconds: float) -> Partitioned
 
 
 def objection(before: Partitioned, after: Partitioned, ranks: Sequence[int]) -> str | None:
-    """Why `after` may not run in place of `before`. `ranks` are those of the results."""
+    """Returns the reason why `after` may not replace `before`, or None. `ranks` are those of the results."""
     if after.transferred > before.transferred:
         moved = f"{format_bytes(after.transferred)} against {format_bytes(before.transferred)} as written"
         return f"the devices would exchange {moved}"

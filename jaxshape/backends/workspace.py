@@ -14,13 +14,13 @@ from jaxshape.compat.jaxprs import bodies
 from jaxshape.compat.workspace import KERNELS, Kernel, concurrent_bytes, kernel_bytes
 from jaxshape.ir.builder import body_graph
 from jaxshape.ir.graph import Graph, Node
-from jaxshape.ir.properties import named, other_axes
-
-Axes = Sequence[int]
+from jaxshape.ir.index_table import convolution_axes
+from jaxshape.ir.indexing import indexing
+from jaxshape.ir.properties import named
 
 
 def kernel_workspace(graph: Graph) -> int:
-    """The most that sorts, FFTs, LAPACK and foreign calls allocate at one time on CPU, in loops and branches too."""
+    """Returns the most bytes that sorts, FFTs, LAPACK and foreign calls allocate at one time on CPU, in bodies too."""
     return concurrent_bytes((node, node.inputs, _kernel_workspace(node)) for node in graph.nodes)
 
 
@@ -45,20 +45,22 @@ def _arrays(avals: Sequence[Aval]) -> list[Array]:
 
 
 def workspace_bytes(node: Node, views: Container[Node]) -> int:
-    """An estimate for a product or a convolution. On CPU, XLA copies each array whose axes are out of order."""
-    primitive, params = node.operation
+    """Estimates the temporary bytes of a product or a convolution.
+
+    On CPU, XLA copies each array whose axes are out of order.
+    """
+    primitive = node.operation[0]
     if primitive is lax.dot_general_p:
-        return _product(node, views, *params["dimension_numbers"])
+        return _product(node.unwrapped, views)
     if primitive is lax.conv_general_dilated_p:
-        return _convolution(node, params["dimension_numbers"])
+        return _convolution(node.unwrapped)
     return bytes_of(node.aval) if primitive.name == "solve" else 0  # it permutes the rows of its right-hand side
 
 
-def _product(node: Node, views: Container[Node], contracted: Sequence[Axes], batch: Sequence[Axes]) -> int:
-    total = 0
+def _product(node: Node, views: Container[Node]) -> int:
+    total, found = 0, indexing(node)
     for is_right, operand in enumerate(node.inputs):
-        first, summed = list(batch[is_right]), list(contracted[is_right])
-        free = other_axes(operand.ndim, first, summed)
+        first, free, summed = found.batch(is_right), found.free(is_right), found.reduced(is_right)
         orders = [first + free + summed]
         if is_right or node.ndim <= len(first) + 1:  # a product with a vector reads its matrix either way
             orders.append(first + summed + free)
@@ -70,8 +72,8 @@ def _product(node: Node, views: Container[Node], contracted: Sequence[Axes], bat
     return total
 
 
-def _convolution(node: Node, numbers: lax.ConvDimensionNumbers) -> int:
-    (batch, features, *space), (outputs, inputs, *window), (rows, channels, *extent) = numbers
+def _convolution(node: Node) -> int:
+    (batch, features, space), (outputs, inputs, window), (rows, channels, extent) = convolution_axes(node)
     orders = [batch, *space, features], [*window, inputs, outputs], [rows, *extent, channels]
     copied = [x for x, order in zip((*node.inputs, node), orders, strict=True) if not _is_in_order(x, order)]
     return sum(bytes_of(x.aval) for x in (*copied, *node.inputs))  # the kernel also packs both operands

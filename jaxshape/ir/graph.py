@@ -93,6 +93,12 @@ class Node:
             return self.params["primitive"], self.params["params"]
         return self.primitive, self.params
 
+    @property
+    def unwrapped(self) -> "Node":
+        """The node itself, or for an opaque one a copy with its real primitive. Only for estimates of cost."""
+        primitive, params = self.operation
+        return self if primitive is self.primitive else Node(primitive, self.inputs, params, self.aval, self.origin)
+
 
 @dataclass(frozen=True, eq=False)
 class Check:

@@ -1,1 +1,1 @@
-"""Liveness, buffers, and ways to need less memory."""
+"""Lowers the peak memory of a program, by running it in chunks and by recomputing values."""

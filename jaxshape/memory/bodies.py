@@ -1,4 +1,5 @@
-"""Moves the borders of calls and loops, so that a large value and the work on it stand in one graph."""
+"""Inlines calls and moves work into loops, so that a large value and its readers are in one graph and can be chunked.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -15,7 +16,9 @@ from jaxshape.rewrite.editor import Editor
 
 
 def open_calls(graph: Graph, context: Context) -> Graph:
-    """Inlines the calls that speak only to derivatives. Chunking and recomputation take a checkpoint's place."""
+    """Inlines `checkpoint` and `custom_linear_solve`, which matter only to derivatives, so that their work can be
+    chunked.
+    """
     while any(map(_is_for_derivatives, graph.nodes)):
         editor = Editor(graph, context)
         for node in graph.nodes:
@@ -56,7 +59,7 @@ def sink_invariants(graph: Graph, large: int, context: Context) -> tuple[Graph, 
 
 
 def _invariants(node: Node) -> range:
-    """The places of the operands that a body reads as they are."""
+    """Returns the positions of the operands that are the same in every run of a loop's or a branch's body."""
     match node.primitive.name:
         case "scan":
             return range(scan_layout(node.params).num_consts)
@@ -68,7 +71,9 @@ def _invariants(node: Node) -> range:
 
 
 def _with_work(node: Node, work: list[Node]) -> tuple[list[Node], dict[str, Any]]:
-    """The operands and parameters of the node, once its bodies do `work` themselves."""
+    """Returns the new operands and parameters of a loop or a branch whose bodies compute the nodes in `work`
+    themselves.
+    """
     if node.primitive.name == "scan":
         consts, carry, xs = scan_layout(node.params).split_inputs(node.inputs)
         consts, body = _absorb(node.jaxpr, consts, work)
@@ -86,7 +91,7 @@ def _with_work(node: Node, work: list[Node]) -> tuple[list[Node], dict[str, Any]
 
 
 def _absorb(jaxpr: Any, leading: Sequence[Node], work: list[Node]) -> tuple[list[Node], Any]:
-    """A body that computes those of its `leading` operands that are in `work`, and what it takes in their place."""
+    """Returns new leading operands, and a body that takes them and computes those of `leading` that are in `work`."""
     inside = set(work)
     needed = ancestors(leading, lambda x: x not in inside)
     outer = [x for x in dict.fromkeys((*leading, *(x for node in needed for x in node.inputs))) if x not in inside]

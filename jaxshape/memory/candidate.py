@@ -1,4 +1,4 @@
-"""One form of a graph among those that the search for a memory limit compares."""
+"""The forms of a graph that the search for a memory limit compares."""
 
 import functools
 from collections.abc import Collection, Sequence
@@ -13,7 +13,7 @@ from jaxshape.memory.footprint import Footprint, footprint
 
 
 class Note(NamedTuple):
-    """A change, for the report."""
+    """One change to a graph, as `explain` reports it."""
 
     rule: str
     origin: Origin
@@ -41,7 +41,7 @@ class Candidate:
         return self.model.of_graph(self.graph).seconds + self.peak * caches(self.model).fresh_seconds
 
     def within_reach(self, budget: int) -> int:
-        """The budget, or if the values outside all loops exceed it, a peak just above theirs."""
+        """Returns the budget, or if the values outside all loops already exceed it, a little more than their peak."""
         outer = self.footprint.outer_peak
         return budget if outer < budget else outer + outer // NEGLIGIBLE
 
@@ -50,7 +50,10 @@ class Candidate:
 
 
 def best_of(candidates: Sequence[Candidate], budget: int) -> Candidate:
-    """The fastest that fits. If none does, the fastest of those that are about as small as the smallest."""
+    """Returns the fastest candidate that fits.
+
+    If none does, the fastest of those that are about as small as the smallest.
+    """
     smallest = min(candidate.peak for candidate in candidates)
     allowed = budget if smallest <= budget else smallest + smallest // NEGLIGIBLE
     return min((x for x in candidates if x.peak <= allowed), key=lambda candidate: candidate.seconds)

@@ -25,7 +25,10 @@ _SHARE = 32  # the fallback may take this fraction of its peak as written
     skips=(lambda a, v: a @ a @ v, "f32[128, 128]", "f32[128]"),
 )
 def chunk_fallback(checked: Value) -> Any:
-    """The fallback of a checked rewrite runs in parts. XLA reserves its memory in every call, even if it never runs."""
+    """Runs the fallback of a checked rewrite in chunks.
+
+    XLA reserves its memory in every call, even if it never runs.
+    """
     context, graph = checked.context, from_jaxpr(checked.fallback.jaxpr)
     is_known = all(is_static(aval.shape) for node in (*graph.inputs, *graph.nodes) for aval in node.avals)
     if checked.fallback.is_chunked or not is_known:

@@ -12,6 +12,7 @@ from jaxshape.compat.jaxprs import bodies
 from jaxshape.compat.loops import carried_operands, scan_layout
 from jaxshape.ir.builder import body_graph
 from jaxshape.ir.graph import Graph, Node, constant_p, result_p
+from jaxshape.ir.indexing import indexing
 from jaxshape.ir.properties import ELEMENTWISE, UPDATES, named
 
 _ALIASES = named("reshape squeeze random_wrap random_unwrap")
@@ -20,12 +21,12 @@ _THREEFRY_WORDS = 4  # arrays of 32-bit words that the hash keeps while it runs
 
 @dataclass(frozen=True)
 class Footprint:
-    """Bytes beyond the arguments. A node that XLA fuses into its readers has no entry in `around`."""
+    """The bytes that a graph needs beyond its arguments. A node that XLA fuses into its readers has no entry."""
 
     peak: int
     around: dict[Node, int]  # what is alive while each operation runs, without its own scratch
     inside: dict[Node, int]  # what each operation needs beside its operands and results
-    summit: Node | None  # the operation at the peak
+    peak_node: Node | None  # the operation at the peak
     alive: tuple[Node, ...]  # the values at the peak
 
     @property
@@ -39,7 +40,11 @@ def has_bodies(node: Node) -> bool:
 
 
 def footprint(graph: Graph, owned: Collection[Node] = (), product_copies: int = 0) -> Footprint:
-    """`owned` are the inputs that count, and that the graph may overwrite: the carry of a loop."""
+    """Estimates the memory of a graph.
+
+    `owned` are the inputs that count and that the graph may overwrite, such as a loop's carry. Each product is taken to
+    make `product_copies` copies of its operands.
+    """
     reads = _buffers_read(graph, owned)
     last_read = {buffer: node for node, buffers in reads.items() for buffer in buffers}
     for buffer in reads.pop(None):
@@ -49,7 +54,7 @@ def footprint(graph: Graph, owned: Collection[Node] = (), product_copies: int = 
     held = peak = sum(map(nbytes, alive))
     around: dict[Node, int] = {}
     inside = {x: scratch(x) + product_copies * _product_operands(x) for x in reads if x is not None}
-    summit, at_summit = None, tuple(alive)
+    peak_node, at_peak = None, tuple(alive)
     for node, buffers in reads.items():
         assert node is not None
         dying = [buffer for buffer in buffers if last_read[buffer] is node]
@@ -57,15 +62,18 @@ def footprint(graph: Graph, owned: Collection[Node] = (), product_copies: int = 
         alive.update(dict.fromkeys(made))
         around[node] = held + nbytes(node) - _overwritten(node, dying)
         if around[node] + inside[node] > peak:
-            peak, summit, at_summit = around[node] + inside[node], node, tuple(alive)
+            peak, peak_node, at_peak = around[node] + inside[node], node, tuple(alive)
         held += sum(map(nbytes, made)) - sum(map(nbytes, dying))
         for buffer in dying:
             del alive[buffer]
-    return Footprint(peak, around, inside, summit, at_summit)
+    return Footprint(peak, around, inside, peak_node, at_peak)
 
 
 def _buffers_read(graph: Graph, owned: Collection[Node]) -> dict[Node | None, dict[Node, None]]:
-    """For each operation that writes to memory, the buffers that it reads. Under None, those of the outputs."""
+    """Returns for each operation that writes to memory the buffers that it reads.
+
+    The key None has those of the outputs.
+    """
     behind: dict[Node, dict[Node, None]] = {node: {node: None} if node in owned else {} for node in graph.inputs}
     reads: dict[Node | None, dict[Node, None]] = {}
     for node in graph.nodes:
@@ -94,14 +102,16 @@ def _is_fused(graph: Graph, node: Node, buffers: int) -> bool:
 
 
 def _overwritten(node: Node, dying: list[Node]) -> int:
-    """The bytes of dying operands that the results take over."""
+    """Returns the bytes that the results reuse, of operands that are read here for the last time."""
     if node.primitive in ELEMENTWISE or node.primitive in UPDATES:
         return nbytes(node) if any(nbytes(buffer) == nbytes(node) for buffer in dying) else 0
     return sum(map(nbytes, set(carried_operands(*node.operation, node.inputs)).intersection(dying)))
 
 
 def body_inputs(node: Node, body: Graph) -> tuple[list[Node], int]:
-    """The inputs that one of the node's bodies owns, and how much of its peak the node's results account for."""
+    """Returns the inputs that a body may overwrite, and the bytes of its peak that are already counted as the node's
+    results.
+    """
     primitive, params = node.operation
     if primitive.name == "scan":
         carry = scan_layout(params).split_inputs(body.inputs)[1]
@@ -120,10 +130,10 @@ def _bodies(node: Node) -> Iterator[tuple[Footprint, int]]:
 
 @analysis
 def scratch(node: Node) -> int:
-    """What an operation needs while it runs, beside its operands and results."""
-    primitive, params = node.operation
+    """Returns the bytes that an operation needs while it runs, beside its operands and results."""
+    primitive = node.operation[0]
     if primitive.name == "dot_general":  # XLA moves batch axes to the front, by a copy
-        pairs = zip(node.inputs, params["dimension_numbers"][1], strict=True)
+        pairs = zip(node.inputs, map(indexing(node.unwrapped).batch, (0, 1)), strict=True)
         return sum(nbytes(x) for x, batch in pairs if tuple(batch) != tuple(range(len(batch))))
     if primitive.name == "conv_general_dilated":
         return nbytes(node.inputs[0])
@@ -147,7 +157,7 @@ def alive_at_peak(graph: Graph) -> list[Node]:
     """The values that are alive at the peak, those inside loops and branches too, the largest first."""
     values: list[Node] = []
     found: Footprint | None = footprint(graph)
-    while found and found.summit:
+    while found and found.peak_node:
         values += [value for value in found.alive if value.inputs or value.params]
-        found = max((inside for inside, _ in _bodies(found.summit)), key=lambda x: x.peak, default=None)
+        found = max((inside for inside, _ in _bodies(found.peak_node)), key=lambda x: x.peak, default=None)
     return sorted(values, key=nbytes, reverse=True)

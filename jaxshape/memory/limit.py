@@ -1,4 +1,7 @@
-"""Holds a program to `memory_limit`, or refuses it. The estimate guides the search, and XLA has the last word."""
+"""Keeps a program within `memory_limit`, or refuses it.
+
+An estimate guides the search, and a compilation checks the result.
+"""
 
 import copy
 from collections.abc import Iterator, Sequence
@@ -34,7 +37,10 @@ _ROOMY = 8  # a program is not compiled to be checked if all its values fit this
 
 
 def enforce(forms: Sequence[Outcome]) -> Outcome:
-    """The first form of the program that is within the limit or can be brought there, once it is."""
+    """Returns the first of these forms of a program that fits the limit, chunked or recomputed if need be.
+
+    Raises if none does.
+    """
     limit, layout = forms[0].context.options.memory_limit, forms[0].context.layout
     assert limit is not None
     _require_static(forms[0].after)
@@ -101,7 +107,7 @@ def _search(start: Candidate, budget: int, context: Context) -> Candidate:
 
 
 def _peak(candidate: Candidate, jaxpr: ClosedJaxpr, context: Context) -> int:
-    """What XLA takes, if the program can be compiled here by itself. Otherwise the estimate."""
+    """Returns the peak of the compiled program, or the estimate if it cannot be compiled here by itself."""
     compiled = compiled_peak(jaxpr, candidate.model.platform, context.layout)
     workspace = _workspace(candidate.graph, context)
     fused = candidate.peak + workspace if compiled is None else compiled.at_most
@@ -111,7 +117,10 @@ def _peak(candidate: Candidate, jaxpr: ClosedJaxpr, context: Context) -> int:
 
 
 def _workspace(graph: Graph, context: Context) -> int:
-    """What library kernels add to the estimate. Only those of the CPU are known to allocate by themselves."""
+    """Returns the bytes that library kernels add to the estimate.
+
+    Only those of the CPU are known to allocate by themselves.
+    """
     return kernel_workspace(graph) if context.model.platform == "cpu" else 0
 
 
@@ -129,11 +138,11 @@ def _record(start: Candidate, before: int, result: Candidate, after: int, contex
     model = context.model
     again = model.total(node for note in result.notes for node in note.repeated).flops
     share = again / max(model.of_graph(start.graph).flops, 1)
-    summit = start.footprint.summit
+    peak_node = start.footprint.peak_node
     detail = f"peak {format_bytes(before)} -> {format_bytes(after)}, {share:.0%} more operations for recomputation"
     costs = model.of_graph(start.graph), model.of_graph(result.graph)
     context.rewrites.append(
-        Rewrite("memory_limit", "memory", summit.origin if summit else Origin.unknown(), *costs, detail)
+        Rewrite("memory_limit", "memory", peak_node.origin if peak_node else Origin.unknown(), *costs, detail)
     )
     for note in result.notes:
         context.rewrites.append(

@@ -26,9 +26,9 @@ _MAX_ANCHORS = 32
 
 
 def recomputed(candidate: Candidate, context: Context) -> Iterator[Candidate]:
-    """The candidate with several numbers of segments, around the square root of its depth."""
+    """Yields the candidate with recomputation, for several numbers of segments around the square root of its depth."""
     graph, found = candidate.graph, candidate.footprint
-    early = graph.nodes[: graph.nodes.index(found.summit) if found.summit else 0]
+    early = graph.nodes[: graph.nodes.index(found.peak_node) if found.peak_node else 0]
     waiting = {value: nbytes(value) for value in found.alive}
     crossing = _crossing(early)
     saved = list(accumulate(waiting.get(node, 0) for node in early))
@@ -44,7 +44,7 @@ def recomputed(candidate: Candidate, context: Context) -> Iterator[Candidate]:
 
 
 def _crossing(nodes: tuple[Node, ...]) -> list[int]:
-    """After each node, the bytes that later ones among `nodes` still read."""
+    """Returns for each node the bytes that are alive after it, because a later one of `nodes` reads them."""
     last_read = {operand: index for index, node in enumerate(nodes) for operand in node.inputs}
     change = [0] * len(nodes)
     for index, node in enumerate(nodes):
@@ -54,7 +54,10 @@ def _crossing(nodes: tuple[Node, ...]) -> list[int]:
 
 
 def _segments(nodes: tuple[Node, ...], saved: list[int], crossing: list[int], count: int) -> dict[Node, int]:
-    """The segment of each node. Each saves about as much, and ends where little crosses. The last is left out."""
+    """Returns the segment number of each node but those of the last segment.
+
+    Segments save about equally much, and end where few bytes are alive.
+    """
     share, segments, first = saved[-1] / count, {}, 0
     for segment in range(count - 1):
         target = share * (segment + 1)
@@ -127,7 +130,10 @@ def _is_plain(node: Node) -> bool:
 
 
 def _is_worth_dropping(node: Node) -> bool:
-    """A scalar costs nothing to keep, and XLA has more use for a constant as it is."""
+    """Whether recomputing a value can save memory.
+
+    Scalars cost nothing to keep, and constants are left for XLA to fold.
+    """
     return node.primitive is not constant_p and _is_plain(node) and any(aval.size > 1 for aval in node.avals)
 
 
@@ -142,6 +148,6 @@ def _can_anchor(node: Node) -> bool:
 
 
 def _true_after(values: list[Array]) -> Array:
-    """True, but XLA must have `values` to see that: a number is either equal to itself or a NaN."""
+    """Returns True in a form that XLA can compute only after `values`: a number is either equal to itself or a NaN."""
     total = sum((x[(0,) * x.ndim].astype(jnp.float32) for x in values), jnp.float32(0))
     return (total == total) | (total != total)

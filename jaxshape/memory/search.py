@@ -22,7 +22,7 @@ _SMALLEST = 256  # a value below this fraction of the peak never counts as large
 
 
 def fit(start: Candidate, budget: int, context: Context, depth: int = 0) -> Candidate:
-    """If no form is within the budget, the one that comes closest."""
+    """Returns the fastest form of `start` that is within the budget, or else the one that comes closest."""
     if start.peak <= budget or depth > MAX_DEPTH:
         return start
     opened = start.then(open_calls(start.graph, context))
@@ -46,7 +46,7 @@ def fit(start: Candidate, budget: int, context: Context, depth: int = 0) -> Cand
 
 
 def _chunked(start: Candidate, budget: int, context: Context) -> Iterator[Candidate]:
-    """First the graph as it is, and then without ever smaller values."""
+    """Yields the graph as it is, and then chunked so that ever smaller values are no longer stored."""
     yield start
     for large in thresholds(start.graph, min(start.peak // _SMALLEST, max(budget, start.peak // _SMALLEST**2) // 16)):
         graph, moved = sink_invariants(start.graph, large, context)
@@ -70,7 +70,7 @@ def _recomputed(candidate: Candidate, budget: int, context: Context) -> Candidat
 
 
 def _fit_bodies(candidate: Candidate, budget: int, context: Context, depth: int) -> Candidate:
-    """Gives each body that is too large what the values around it leave of the budget."""
+    """Fits the body of each loop or branch that is too large into what the values around it leave of the budget."""
     budget, around = candidate.within_reach(budget), candidate.footprint.around
     if candidate.peak <= budget:
         return candidate

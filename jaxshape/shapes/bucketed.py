@@ -27,7 +27,7 @@ Values = tuple[tuple[str, int], ...]
 
 @dataclasses.dataclass(frozen=True)
 class Compiler:
-    """What a bucketed program needs from the function that it belongs to."""
+    """The callbacks and settings that a bucketed program needs from the optimized function."""
 
     capacities: Callable[[Mapping[str, int]], dict[str, int]]  # of the variables that have buckets
     rewrite: Callable[[ClosedJaxpr], ClosedJaxpr]
@@ -38,7 +38,10 @@ class Compiler:
 
 
 class BucketedProgram:
-    """`values` is always the true value of each size variable."""
+    """A symbolic program, with its compilations for each bucket.
+
+    In its methods, `values` holds the true size of each variable.
+    """
 
     def __init__(self, jaxpr: ClosedJaxpr, compiler: Compiler, donated: Sequence[bool] = ()) -> None:
         self.jaxpr, self.compiler = jaxpr, compiler
@@ -56,7 +59,7 @@ class BucketedProgram:
         return self.compiler.guard(lambda: self._padded_call(values, args) or exact, lambda: exact)()
 
     def _padded_call(self, values: Mapping[str, int], args: Sequence[Any]) -> Callable[[], list[Any]] | None:
-        """What runs the first form that can be masked, or None if there is none."""
+        """Returns a function that runs the first form that can be masked. If there is none, warns and returns None."""
         buckets = self.compiler.capacities(values)
         for form in self._forms:
             try:
@@ -67,7 +70,10 @@ class BucketedProgram:
         return None
 
     def derive(self, key: Hashable, fun: Callable[..., Any], types: Sequence[Any], values: Values) -> "BucketedProgram":
-        """The program of `fun`, which transforms this one in the way that `key` names."""
+        """Returns the program of `fun`, which is a derivative or a batched form of this one.
+
+        It is cached under `key`.
+        """
         if key not in self._derived:
             try:
                 with self.compiler.assumptions.watching():
@@ -81,14 +87,15 @@ class BucketedProgram:
         return self._derived[key]
 
     def at(self, values: Values) -> "BucketedProgram":
-        """The program for these sizes alone."""
+        """Returns the program with these sizes in place of its variables."""
         if values not in self._derived:
             self._derived[values] = BucketedProgram(specialize.substitute(self.jaxpr, dict(values)), self.compiler)
         return self._derived[values]
 
     @functools.cached_property
     def _forms(self) -> list[MaskedProgram]:
-        """A rewrite may bring in an operation that cannot be masked, so the original is tried after it."""
+        """The rewritten program and then the original, since a rewrite may bring in an operation that cannot be masked.
+        """
         try:
             plain = compat.expanded(self.jaxpr)
         except Exception:  # an operation needs its sizes. It has no rule for padded arrays, and the warning names it

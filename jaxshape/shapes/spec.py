@@ -16,7 +16,7 @@ from jaxshape.rewrite.options import as_tuple
 
 
 class Signature(NamedTuple):
-    """What tells calls apart for `jax.jit`."""
+    """The types, structure and static arguments of a call: all that `jax.jit` tells calls apart by."""
 
     types: tuple[Any, ...]
     tree: Any  # of the traced arguments: a dictionary by position, and one by keyword
@@ -183,7 +183,7 @@ class ShapeSpec:
 
 @dataclasses.dataclass(frozen=True)
 class _Equation:
-    """What one axis of one argument says: `size == actual`."""
+    """The equation `size == actual` between a spec and one axis of an argument."""
 
     leaf: _Leaf
     axis: int

@@ -38,7 +38,10 @@ class Polymorphic:
         return Polymorphic, (self._fun, self._options, self._jit_keywords)  # without the traces
 
     def as_function(self) -> Callable[..., Any]:
-        """Stands in for the user's function, under a `jit`."""
+        """Returns a function to `jit` in place of the user's.
+
+        It replays the symbolic trace at the sizes of its arguments.
+        """
 
         @functools.wraps(self._fun, updated=())
         def replay(*args: Any, **kwargs: Any) -> Any:
@@ -63,14 +66,14 @@ class Polymorphic:
         return replay
 
     def flaw(self, trace: Trace, values: Mapping[str, int]) -> str | None:
-        """Why the function would do something else than `trace` if it were traced at these sizes."""
+        """Returns the reason why `trace` is not valid at these sizes, or None if it is."""
         for size in trace.numbers:
             if compat_sizes.overflows(size, values):
                 return f"the number {size} overflows JAX's integers"
         return self.assumptions.broken(trace.jaxpr.in_avals, values)
 
     def clearing(self, clear_cache: Callable[[], None]) -> Callable[[], None]:
-        """`clear_cache`, which now also forgets the traces."""
+        """Returns a function that calls `clear_cache` and also forgets the symbolic traces."""
 
         def clear() -> None:
             self.trace.cache_clear()
@@ -79,7 +82,9 @@ class Polymorphic:
         return clear
 
     def _trace(self, signature: Signature) -> Trace | Exception:
-        """JAX has no one exception for what it cannot do with a symbolic size."""
+        """Returns the symbolic trace, or whatever was raised: JAX has no single exception for a size that must be
+        known.
+        """
 
         def flat(*leaves: Any) -> Any:
             args, kwargs = signature.arguments(leaves)

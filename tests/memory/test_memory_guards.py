@@ -76,7 +76,7 @@ def test_what_the_footprint_takes_to_be_stored(function, is_stored):
 
 def _loops(function, reorder=True):
     items = regions.schedule(_graph(lambda x, y: function(x @ y.T)), _MATRIX, reorder, lambda _: 0)
-    return items and [item.extent for item in items if isinstance(item, regions.Loop)]
+    return items and [item.extent for item in items if isinstance(item, regions.ChunkLoop)]
 
 
 def _total(rows, reverse=False):

@@ -15,7 +15,7 @@ Limits = Mapping[str, float]
 
 
 def is_local_and_sized(node: Node, context: Context) -> bool:
-    """Crossovers are measured for known sizes on one device. Across devices, a new layout may need transfers."""
+    """Whether a node runs on one device, with known and nonzero sizes. The crossovers were measured only for those."""
     if context.is_partitioned:
         return False
     avals = [aval for x in (node, *node.inputs) for aval in x.avals]

@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxshape.backends.kernels.reductions import BLOCK, fold_rows, largest_divisor
-from jaxshape.backends.kernels.windows import Window, isolated, pad_for, pool, stored, taps
+from jaxshape.backends.kernels.windows import Slide, isolated, pad_for, pool, stored, taps
 
 _CHEAP_TERMS = 9  # computing so few again in each reader costs less than storing their sum
 
@@ -19,7 +19,7 @@ class Convolution(NamedTuple):
     """The geometry of a `conv_general_dilated`."""
 
     numbers: lax.ConvDimensionNumbers
-    windows: tuple[Window, ...]
+    windows: tuple[Slide, ...]
     feature_groups: int
     batch_groups: int
     skips_padding: bool  # and the holes of a dilated input. If not, they are zeros, and an infinite weight gives NaN
@@ -28,9 +28,9 @@ class Convolution(NamedTuple):
 def by_taps(
     lhs: Array, rhs: Array, conv: Convolution, unrolled_terms: int, isolate: Callable[[Array], Array] = isolated
 ) -> Array:
-    """A sum of shifted views, each times one weight for each channel, in the layout of the result.
+    """Returns the convolution as a sum of shifted slices, each times one weight for each channel.
 
-    A kernel with more than `unrolled_terms` weights for each result is taken a band at a time.
+    If a result has more than `unrolled_terms` terms, a loop takes some rows of the kernel at a time.
     """
     batch, feature, *spatial = conv.numbers.out_spec
     x = _relayout(lhs, conv.numbers.lhs_spec, conv.numbers.out_spec)
@@ -77,9 +77,10 @@ def by_taps(
 
 
 def by_axes(lhs: Array, rhs: Array, conv: Convolution, scale: Any, profiles: Mapping[int, Any]) -> Array:
-    """For a depthwise kernel that is `scale` times one profile for each spatial axis, taken in the given order.
+    """Returns a depthwise convolution whose kernel is `scale` times the outer product of `profiles`, in one pass for
+    each.
 
-    None stands for ones.
+    `profiles` has a vector for each spatial axis, in the order of the passes. None stands for ones.
     """
     _, kernel_spec, spec = conv.numbers
     x, numbers = _relayout(lhs, conv.numbers.lhs_spec, spec), conv.numbers._replace(lhs_spec=spec)
@@ -87,7 +88,7 @@ def by_axes(lhs: Array, rhs: Array, conv: Convolution, scale: Any, profiles: Map
         x *= _relayout(jnp.asarray(scale, x.dtype), kernel_spec, (spec[1], spec[0], *spec[2:]))
     for passes, (axis, profile) in enumerate(profiles.items()):
         x = stored(x) if passes else x
-        alone = tuple(w if other == axis else Window() for other, w in enumerate(conv.windows))
+        alone = tuple(w if other == axis else Slide() for other, w in enumerate(conv.windows))
         if profile is None:
             x = pool(x, lax.add, 0, _on_axes(alone, spec[2:], x.ndim))
         else:
@@ -98,12 +99,13 @@ def by_axes(lhs: Array, rhs: Array, conv: Convolution, scale: Any, profiles: Map
 
 
 def by_positions(lhs: Array, rhs: Array, conv: Convolution) -> Array:
-    """One long sum of products for each position of a small result: the form of a kernel's gradient."""
+    """Returns a convolution with a small result, such as a kernel's gradient, as one sum of products for each position.
+    """
     lhs_batch, lhs_feature, *lhs_spatial = conv.numbers.lhs_spec
     rhs_out, rhs_in, *rhs_spatial = conv.numbers.rhs_spec
     x = lax.transpose(lhs, (lhs_feature, *lhs_spatial, lhs_batch))
     kernel = lax.transpose(rhs, (rhs_in, *rhs_spatial, rhs_out))
-    windows = [Window(), *conv.windows, Window()]
+    windows = [Slide(), *conv.windows, Slide()]
     x, inside = _padded(x, windows, range(1, x.ndim - 1))
     counts = [w.positions(n) for w, n in zip(conv.windows, x.shape[1:-1], strict=True)]
     groups, spans = conv.batch_groups, [w.span for w in conv.windows]
@@ -130,10 +132,13 @@ def by_positions(lhs: Array, rhs: Array, conv: Convolution) -> Array:
 
 
 def by_fft(lhs: Array, rhs: Array, conv: Convolution) -> Array:
-    """A product of spectra, which errs in proportion to the largest value and spreads NaNs."""
-    x = pad_for(lax.transpose(lhs, conv.numbers.lhs_spec), 0, [Window(), Window(), *conv.windows])
-    holes = [Window(base_dilation=w.dilation) for w in conv.windows]
-    kernel = pad_for(lax.transpose(rhs, conv.numbers.rhs_spec), 0, [Window(), Window(), *holes])
+    """Returns the convolution by Fourier transforms.
+
+    Its error is in proportion to the largest value, and a NaN spreads everywhere.
+    """
+    x = pad_for(lax.transpose(lhs, conv.numbers.lhs_spec), 0, [Slide(), Slide(), *conv.windows])
+    holes = [Slide(base_dilation=w.dilation) for w in conv.windows]
+    kernel = pad_for(lax.transpose(rhs, conv.numbers.rhs_spec), 0, [Slide(), Slide(), *holes])
     lengths, axes, groups = [fft_length(n) for n in x.shape[2:]], range(2, x.ndim), conv.feature_groups
     signal, response = (jnp.fft.rfftn(a, lengths, tuple(axes)) for a in (x, kernel))
     signal = signal.reshape(len(x), groups, 1, -1, *signal.shape[2:])
@@ -150,8 +155,8 @@ def fft_length(minimum: int) -> int:
     return min(odd * 2 ** max(math.ceil(math.log2(minimum / odd)), 1) for odd in odd_parts)
 
 
-def _padded(x: Array, windows: Sequence[Window], spatial: Sequence[int]) -> tuple[Array, Array]:
-    """`x` among zeros, and where along the spatial axes its own entries lie."""
+def _padded(x: Array, windows: Sequence[Slide], spatial: Sequence[int]) -> tuple[Array, Array]:
+    """Returns `x` padded with zeros, and a mask over the spatial axes that is true at its own entries."""
     inside = jnp.ones([n if axis in spatial else 1 for axis, n in enumerate(x.shape)], bool)
     return pad_for(x, 0, windows), stored(pad_for(inside, False, windows))
 
@@ -160,6 +165,6 @@ def _relayout(x: Array, source: Sequence[int], destination: Sequence[int]) -> Ar
     return jnp.moveaxis(x, tuple(source), tuple(destination))
 
 
-def _on_axes(windows: Sequence[Window], axes: Sequence[int], rank: int) -> list[Window]:
+def _on_axes(windows: Sequence[Slide], axes: Sequence[int], rank: int) -> list[Slide]:
     placed = dict(zip(axes, windows, strict=True))
-    return [placed.get(axis, Window()) for axis in range(rank)]
+    return [placed.get(axis, Slide()) for axis in range(rank)]

@@ -14,7 +14,7 @@ _FLOATS = tuple(map(np.dtype, (jnp.bfloat16, jnp.float16, jnp.float32, jnp.float
 
 
 def widened(dtype: DTypeLike) -> DTypeLike:
-    """Narrow floats are summed in float32, as XLA sums them."""
+    """Returns the type to sum in: float32 for narrower floats, as in XLA."""
     return jnp.promote_types(dtype, np.float32) if is_float(dtype) else dtype
 
 
@@ -31,7 +31,7 @@ def _signed(dtype: DTypeLike) -> np.dtype:
 
 
 def _flip_negatives(bits: Array) -> Array:
-    """Sign and magnitude to two's complement, and back."""
+    """Converts between sign-and-magnitude and two's complement, in either direction."""
     info = jnp.iinfo(bits.dtype)
     return bits ^ ((bits >> (info.bits - 1)) & info.max)
 
@@ -41,7 +41,10 @@ def _nans_of_one_sign(dtype: DTypeLike) -> int:
 
 
 def bit_key(x: Array) -> Array:
-    """A signed integer as wide as `x`, one to one with it. NaNs of both signs come last."""
+    """Returns a signed integer as wide as `x`, from which `x` can be restored.
+
+    It has the order of `x`, with all NaNs last.
+    """
     if x.dtype == bool:
         return x.astype(np.int8)
     bits = lax.bitcast_convert_type(x, _signed(x.dtype))
@@ -61,7 +64,7 @@ def from_bit_key(key: Array, dtype: DTypeLike) -> Array:
 
 
 def order_key(x: Array) -> Array:
-    """Equal for two values just where `lax.sort` ties them."""
+    """Returns an integer in the order of `x`, equal for two values exactly if `lax.sort` ties them."""
     key = bit_key(x)
     if not is_float(x.dtype):
         return key
@@ -80,7 +83,7 @@ def ties_differ(x: Array) -> Array:
 
 
 def float_in_order(key: Array) -> Array:
-    """The float32 at the same place in IEEE's total order, which is the order of `lax.top_k`."""
+    """Returns a float32 that `lax.top_k` orders as these integer keys are ordered."""
     return lax.bitcast_convert_type(_flip_negatives(key.astype(np.int32)), np.float32)
 
 

@@ -11,30 +11,39 @@ from jaxshape.backends.kernels.keys import bit_key, from_bit_key, is_float, orde
 
 
 def by_ranking(keys: Sequence[Array], operands: Sequence[Array], axis: int, wanted: range) -> list[Array]:
-    """The `wanted` ranks of each operand. An entry's rank is the number of entries that go before it."""
-    entries = list(zip(*(map(order_key, _lanes(key, axis)) for key in keys), strict=True))
+    """Returns the `wanted` ranks of each operand.
+
+    An entry's rank is found by counting the entries that go before it.
+    """
+    entries = list(zip(*(map(order_key, _entries(key, axis)) for key in keys), strict=True))
     ranks = [jnp.full_like(entries[0][0], i, np.int32) for i in range(len(entries))]
     for i, j in itertools.combinations(range(len(entries)), 2):
         swap = _goes_before(entries[j], entries[i]).astype(np.int32)
         ranks[i], ranks[j] = ranks[i] + swap, ranks[j] - swap
     places = lax.expand_dims(np.array(wanted, np.int32), [x for x in range(keys[0].ndim) if x != axis])
-    return [_look_up(places, ranks, _lanes(operand, axis)) for operand in operands]
+    return [_look_up(places, ranks, _entries(operand, axis)) for operand in operands]
 
 
 def by_exchanges(x: Array, axis: int, wanted: range) -> Array:
-    """The `wanted` ranks, from a network of minima and maxima. XLA drops the part that they do not need."""
-    values = _lanes(x, axis)
+    """Returns the `wanted` ranks of `x` by a sorting network of minima and maxima.
+
+    XLA drops the part that they do not need.
+    """
+    values = _entries(x, axis)
     keys = [_distinct_key(value, i, len(values)) for i, value in enumerate(values)]
-    wires = list(keys)
-    for i, j in _merge_exchanges(len(wires)):
-        wires[i], wires[j] = lax.min(wires[i], wires[j]), lax.max(wires[i], wires[j])
+    ordered = list(keys)
+    for i, j in _merge_exchanges(len(ordered)):
+        ordered[i], ordered[j] = lax.min(ordered[i], ordered[j]), lax.max(ordered[i], ordered[j])
     if is_float(x.dtype):
-        return jnp.concatenate([_look_up(wires[rank], keys, values) for rank in wanted], axis)
-    return from_bit_key(jnp.concatenate([wires[rank] for rank in wanted], axis), x.dtype)
+        return jnp.concatenate([_look_up(ordered[rank], keys, values) for rank in wanted], axis)
+    return from_bit_key(jnp.concatenate([ordered[rank] for rank in wanted], axis), x.dtype)
 
 
 def _distinct_key(x: Array, place: int, length: int) -> Array:
-    """A network is not stable, so zeros and NaNs get keys that hold their place. Other ties have equal bits."""
+    """Returns a key in which zeros and NaNs also hold their position, since a network is not stable.
+
+    Other ties have equal bits.
+    """
     key = bit_key(x)
     if not is_float(x.dtype):
         return key
@@ -44,7 +53,7 @@ def _distinct_key(x: Array, place: int, length: int) -> Array:
 
 
 def _merge_exchanges(length: int) -> Iterator[tuple[int, int]]:
-    """Batcher's odd-even merge sort."""
+    """Yields the pairs of positions that Batcher's odd-even merge sort compares."""
     for level in range((length - 1).bit_length()):
         run = 1 << level
         for gap in (run >> step for step in range(level + 1)):
@@ -53,7 +62,7 @@ def _merge_exchanges(length: int) -> Iterator[tuple[int, int]]:
                 yield from ((i, i + gap) for i in lows if i // (2 * run) == (i + gap) // (2 * run))
 
 
-def _lanes(x: Array, axis: int) -> list[Array]:
+def _entries(x: Array, axis: int) -> list[Array]:
     return [lax.index_in_dim(x, i, axis) for i in range(x.shape[axis])]
 
 

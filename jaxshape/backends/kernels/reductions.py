@@ -52,7 +52,7 @@ def neutral(name: str, dtype: Any) -> Any:
 
 
 def fold_rows(x: Array, combine: Combine) -> Array:
-    """A tree of elementwise operations on slabs of rows."""
+    """Reduces the first axis of `x` by a tree of elementwise operations on groups of rows."""
     while len(x) > 2 * _FAN_IN:
         rows, left_over = divmod(len(x), _FAN_IN)
         folded = functools.reduce(combine, (x[i * rows : (i + 1) * rows] for i in range(_FAN_IN)))
@@ -61,14 +61,17 @@ def fold_rows(x: Array, combine: Combine) -> Array:
 
 
 def fold_short_rows(x: Array, combine: Combine) -> Array:
-    """The same for a matrix whose rows fill no vector: `BLOCK` of them are first read as one long row."""
+    """Reduces the first axis of a matrix whose rows are too short to vectorize. `BLOCK` rows are first read as one."""
     whole = len(x) - len(x) % BLOCK
     folded = fold_rows(x[:whole].reshape(whole // BLOCK, -1), combine).reshape(BLOCK, -1)
     return isolated(fold_rows(jnp.concatenate([folded, x[whole:]]), combine))
 
 
 def sum_rows(x: Array) -> Array:
-    """The sum of a matrix's rows. A product with ones adds its terms in a row, so it takes at most `BLOCK` of them."""
+    """Returns the sum of a matrix's rows.
+
+    A product with ones sums at most `BLOCK` of them, since it adds its terms one by one.
+    """
     terms = largest_divisor(len(x), BLOCK)
     if terms > 1:
         x = jnp.matmul(jnp.ones(terms, x.dtype), x.reshape(terms, -1), precision="highest").reshape(-1, x.shape[1])
@@ -80,7 +83,7 @@ def largest_divisor(count: int, most: int) -> int:
 
 
 def add_compensated(total: Array, term: Array) -> tuple[Array, Array]:
-    """Their sum, and what its rounding has lost, which belongs in the next term."""
+    """Returns `total + term`, and the rounding error, which the caller adds to the next term (Kahan summation)."""
     new = total + term
     lost = term - (new - total)
     return new, jnp.where(jnp.isfinite(lost), lost, 0)
@@ -92,7 +95,10 @@ def running(x: Array, combine: Combine, identity: ArrayLike, reverse: bool) -> A
 
 
 def running_float_sum(x: Array, reverse: bool) -> Array:
-    """The sum starts again in each block, and is added to a compensated total of the blocks before."""
+    """Returns `cumsum(x, 0)`.
+
+    To stay accurate, it sums each block from zero and adds a compensated total of the earlier blocks.
+    """
     if len(x) <= BLOCK:
         return running(x, lax.add, jnp.zeros((), x.dtype), reverse)
     zero = jnp.zeros_like(x[0])

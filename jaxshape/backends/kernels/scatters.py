@@ -15,22 +15,22 @@ _SORTED = 400  # entries of a table that are filled in the time in which one pla
 
 
 def sums_by_place(places: Array, updates: Array, length: Any, batch: int = 0) -> Array:
-    """For each of `length` places, the sum of its updates. An update whose place is `length` is dropped.
+    """Returns for each of `length` places the sum of its updates. An update whose place is `length` is dropped.
 
     The first `batch` axes of both arrays are a batch. The other axes of `places` list the updates.
     """
     count = math.prod(places.shape[batch:])
     is_long = type(count) is not int or count > 2 * RUN
     if updates.dtype.kind in "iu" or not is_long:
-        return _scattered(places, updates, length, batch)
+        return sums_at(places, updates, length, batch)
     updates = updates.reshape(*places.shape[:batch], count, *updates.shape[places.ndim :])
     places = places.reshape(*places.shape[:batch], count)
     if type(length) is int and length <= RUN:
         return _with_a_table_for_each_run(places, updates, length, batch)
-    crowds = _scattered(places, jnp.ones(places.shape, np.int32), length, batch)
-    plain = lambda places, updates: _scattered(places, updates, length, batch)
+    counts = sums_at(places, jnp.ones(places.shape, np.int32), length, batch)
+    plain = lambda places, updates: sums_at(places, updates, length, batch)
     in_runs = lambda places, updates: plain(places, _merged_within_runs(places, updates, batch))
-    return lax.cond(crowds.max() > 2 * RUN, in_runs, plain, places, updates)
+    return lax.cond(counts.max() > 2 * RUN, in_runs, plain, places, updates)
 
 
 def first_with_same_place(places: Array, length: int) -> Array:
@@ -47,18 +47,14 @@ def first_with_same_place(places: Array, length: int) -> Array:
     return jnp.zeros_like(positions).at[sources].set(sources[starts], unique_indices=True)
 
 
-def sums_at(places: Array, updates: Array, length: int) -> Array:
-    """For each of `length` places, its updates added in a row, as a scatter into zeros adds them."""
-    return _scattered(places, updates, length, 0)
-
-
 def _first_of_equal(places: Array) -> Array:
-    """Compares all pairs along the last axis."""
+    """Returns for each entry along the last axis the position of the first equal one, by comparing all pairs."""
     count = places.shape[-1]
     return jnp.where(places[..., :, None] == places[..., None, :], lax.iota(np.int32, count), np.int32(count)).min(-1)
 
 
-def _scattered(places: Array, updates: Array, length: Any, batch: int) -> Array:
+def sums_at(places: Array, updates: Array, length: Any, batch: int = 0) -> Array:
+    """Returns for each of `length` places the sum of its updates, added one by one as XLA's scatter adds them."""
     leading = tuple(range(batch))
     numbers = lax.ScatterDimensionNumbers(tuple(range(places.ndim, updates.ndim)), (batch,), (batch,), leading, leading)
     zeros = jnp.zeros((*places.shape[:batch], length, *updates.shape[places.ndim :]), updates.dtype)
@@ -72,7 +68,7 @@ def _run_of_each(count: Any) -> Array:
 def _with_a_table_for_each_run(places: Array, updates: Array, length: int, batch: int) -> Array:
     runs = (places.shape[-1] + RUN - 1) // RUN
     in_own_table = jnp.where(places < length, places + _run_of_each(places.shape[-1]) * length, -1)
-    tables = _scattered(in_own_table, updates, runs * length, batch)
+    tables = sums_at(in_own_table, updates, runs * length, batch)
     return lax.reduce_sum(tables.reshape(*tables.shape[:batch], runs, length, *tables.shape[batch + 1 :]), [batch])
 
 
@@ -83,4 +79,4 @@ def _merged_within_runs(places: Array, updates: Array, batch: int) -> Array:
     in_run = jnp.take(places, jnp.minimum(starts[::RUN, None] + lax.iota(np.int32, RUN), count - 1), -1, mode="clip")
     first = _first_of_equal(in_run).reshape(*places.shape[:-1], -1)
     first = jnp.take(first, lax.iota(np.int32, count), -1, mode="clip")
-    return _scattered(starts + first, updates, count, batch)
+    return sums_at(starts + first, updates, count, batch)

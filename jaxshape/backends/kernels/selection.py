@@ -50,7 +50,10 @@ def _index_of(key: Array, largest: bool, last: bool) -> Array:
 
 
 def _row_extreme(x: Array, largest: bool) -> Array:
-    """XLA stores the operand of a reduction. So long rows are first folded, in the loop that makes them."""
+    """Returns the maximum or minimum of each row.
+
+    Long rows are first shortened elementwise, since XLA stores a reduction's operand.
+    """
     length = x.shape[-1]
     if length >= _FOLDS * 32:
         width = -(-length // _FOLDS)

@@ -27,7 +27,10 @@ class Digit(NamedTuple):
 
 
 def digits(x: Array, bounds: tuple[int, int] | None = None) -> list[Digit]:
-    """The key of `x`, most significant digit first. `bounds` are inclusive bounds on integer values."""
+    """Returns the sort key of `x` as digits, the most significant first.
+
+    `bounds` are inclusive bounds on integer values.
+    """
     if bounds is not None and (bits := (bounds[1] - bounds[0]).bit_length()) <= WORD:
         return [Digit(x.astype(np.uint32) - np.uint32(bounds[0] % 2**WORD), bits)]
     key = order_key(x)
@@ -53,7 +56,7 @@ def permute(x: Array, order: Array) -> Array:
 
 
 def sort_floats(x: Array) -> Array:
-    """Sorts the bits themselves, unless that would reorder zeros or NaNs."""
+    """Sorts floats as integers. If that would reorder tied zeros or NaNs, a slower stable sort runs."""
     return lax.cond(
         ties_differ(x),
         lambda: permute(x, sorting_permutation(digits(x))),
@@ -62,7 +65,7 @@ def sort_floats(x: Array) -> Array:
 
 
 def counting_sort(x: Array, low: int, high: int) -> Array:
-    """Sorts integers of a few possible values: each place holds `low` plus the runs ended before it."""
+    """Sorts integers from `low` to `high` by counting how often each value occurs."""
     places = lax.broadcasted_iota(np.int32, x.shape, x.ndim - 1)
     ends = (jnp.sum(x <= value, -1, np.int32, keepdims=True) for value in np.arange(low, high, dtype=x.dtype))
     steps = sum(((end <= places).astype(np.int32) for end in ends), jnp.zeros_like(places))
@@ -78,7 +81,7 @@ def invert(order: Array) -> Array:
 
 
 def fill_words(key: Sequence[Digit]) -> list[Digit]:
-    """The same key in as few digits as a greedy packing gives."""
+    """Packs neighbouring digits of a key into as few 32-bit digits as a greedy pass gives."""
     words = [key[0]]
     for values, bits in key[1:]:
         if words[-1].bits + bits <= WORD:

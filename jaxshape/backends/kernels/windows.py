@@ -14,7 +14,7 @@ from jax.typing import ArrayLike
 Combine = Callable[[Array, Array], Array]
 
 
-class Window(NamedTuple):
+class Slide(NamedTuple):
     """How a window slides along one axis."""
 
     size: int = 1
@@ -31,8 +31,8 @@ class Window(NamedTuple):
         return (padded_length - self.span) // self.stride + 1
 
 
-def pad_for(x: Array, fill: ArrayLike, windows: Sequence[Window]) -> Array:
-    """`x` with the holes and the border that the windows slide over."""
+def pad_for(x: Array, fill: ArrayLike, windows: Sequence[Slide]) -> Array:
+    """Returns `x` with the padding and the base dilation of the windows written out as `fill`."""
     fill = jnp.asarray(fill, x.dtype)
     edges = []
     for axis, window in enumerate(windows):
@@ -44,7 +44,10 @@ def pad_for(x: Array, fill: ArrayLike, windows: Sequence[Window]) -> Array:
 
 
 def _spread(x: Array, fill: Array, axis: int, step: int) -> Array:
-    """Follows each entry with `step - 1` of `fill`. Interior padding does the same by scalar division."""
+    """Puts `step - 1` copies of `fill` after each entry.
+
+    Interior padding would do the same, with a slow division for each entry.
+    """
     first = lax.expand_dims(np.arange(step) == 0, range(1, x.ndim - axis))
     spread = jnp.where(first, jnp.expand_dims(x, axis + 1), fill)
     return spread.reshape(*x.shape[:axis], -1, *x.shape[axis + 1 :])
@@ -61,42 +64,46 @@ def stored(x: Array) -> Array:
 
 
 def isolated(x: Array) -> Array:
-    """Gives `x` a loop of its own. XLA would fuse one write into a sole reader, but the next write reads twice."""
+    """Returns `x`, computed in a kernel of its own. XLA would fuse one `stored` into a sole reader, but not two."""
     return stored(stored(x))
 
 
-def taps(padded: Array, windows: Sequence[Window]) -> Iterator[tuple[tuple[int, ...], Array]]:
-    """Each offset within the window, in row-major order, with what it sees at every position."""
+def taps(padded: Array, windows: Sequence[Slide]) -> Iterator[tuple[tuple[int, ...], Array]]:
+    """Yields each offset within the window, in row-major order, with the slice that holds its entry for every window.
+    """
     lengths = [(w.positions(n) - 1) * w.stride + 1 for w, n in zip(windows, padded.shape, strict=True)]
     for offset in itertools.product(*(range(w.size) for w in windows)):
         start = [i * w.dilation for i, w in zip(offset, windows, strict=True)]
         yield offset, lax.slice(padded, start, np.add(start, lengths).tolist(), [w.stride for w in windows])
 
 
-def pool(x: Array, combine: Combine, identity: ArrayLike, windows: Sequence[Window]) -> Array:
+def pool(x: Array, combine: Combine, identity: ArrayLike, windows: Sequence[Slide]) -> Array:
     """`lax.reduce_window`, one axis at a time."""
     for axis, window in enumerate(windows):
         if window.base_dilation == window.size > 1 and window.dilation == 1:
             # Each position sees exactly one entry, or none.
             x, overlap = jnp.repeat(x, window.size, axis), window.size - 1
-            window = Window(stride=window.stride, padding=(window.padding[0] - overlap, window.padding[1] - overlap))
-        alone = [window if other == axis else Window() for other in range(x.ndim)]
+            window = Slide(stride=window.stride, padding=(window.padding[0] - overlap, window.padding[1] - overlap))
+        alone = [window if other == axis else Slide() for other in range(x.ndim)]
         x = _pool_axis(pad_for(x, identity, alone), combine, axis, window)
     return x
 
 
-def pool_steps(window: Window) -> int:
-    """The views that `pool` combines for each result along one axis."""
+def pool_steps(window: Slide) -> int:
+    """Returns how many slices `pool` combines for each result along one axis."""
     return sum(_radix_split(window.size)) if window.stride == 1 else window.size
 
 
 def _radix_split(size: int) -> list[int]:
-    """The numbers of views combined at each level, if blocks of four are pooled first."""
+    """Returns how many slices are combined at each level, if blocks of four are pooled first."""
     return [size] if size < 8 else [4 + size % 4, *_radix_split(size // 4)]
 
 
-def _pool_axis(x: Array, combine: Combine, axis: int, window: Window) -> Array:
-    """A wide window at stride 1 is a narrow window over pooled blocks, plus what is left over."""
+def _pool_axis(x: Array, combine: Combine, axis: int, window: Slide) -> Array:
+    """Pools along one axis.
+
+    A wide window at stride 1 first pools blocks of four, and then those blocks and the rest.
+    """
     count = window.positions(x.shape[axis])
 
     def view(x: Array, tap: int, count: int, stride: int = 1) -> Array:
@@ -106,14 +113,17 @@ def _pool_axis(x: Array, combine: Combine, axis: int, window: Window) -> Array:
     if window.stride > 1 or len(_radix_split(window.size)) == 1:
         return functools.reduce(combine, (view(x, tap, count, window.stride) for tap in range(window.size)))
     whole, extra = divmod(window.size, 4)
-    blocks = _pool_axis(x, combine, axis, Window(4, dilation=window.dilation))
-    pooled = _pool_axis(blocks, combine, axis, Window(whole, dilation=4 * window.dilation))
+    blocks = _pool_axis(x, combine, axis, Slide(4, dilation=window.dilation))
+    pooled = _pool_axis(blocks, combine, axis, Slide(whole, dilation=4 * window.dilation))
     rest = (view(x, 4 * whole + tap, count) for tap in range(extra))
     return functools.reduce(combine, rest, view(pooled, 0, count))
 
 
-def _winners(padded: Array, keeps: Combine, windows: Sequence[Window]) -> Array:
-    """The number of the tap that each window selects. A tap stays for as long as `keeps(it, next)`."""
+def _winners(padded: Array, keeps: Combine, windows: Sequence[Slide]) -> Array:
+    """Returns for each window the number of the entry that it selects.
+
+    An entry stays selected while `keeps(it, next)` holds.
+    """
     best, *others = (view for _, view in taps(padded, windows))
     chosen = jnp.zeros_like(best, np.int32)
     for number, view in enumerate(others, 1):
@@ -122,7 +132,7 @@ def _winners(padded: Array, keeps: Combine, windows: Sequence[Window]) -> Array:
     return chosen
 
 
-def pool_cotangent(cotangent: Array, x: Array, keeps: Combine, identity: ArrayLike, windows: Sequence[Window]) -> Array:
+def pool_cotangent(cotangent: Array, x: Array, keeps: Combine, identity: ArrayLike, windows: Sequence[Slide]) -> Array:
     """The gradient of max or min pooling: each entry gathers from the windows that selected it.
 
     Each axis is cut into blocks of one stride. A block is covered by the window that starts in it,
@@ -133,7 +143,7 @@ def pool_cotangent(cotangent: Array, x: Array, keeps: Combine, identity: ArrayLi
     reaches = [-(-w.size // w.stride) for w in windows]
     blocks = [-(-n // w.stride) for n, w in zip(padded.shape, windows, strict=True)]
     covers = [
-        Window(reach, padding=(reach - 1, count - positions))
+        Slide(reach, padding=(reach - 1, count - positions))
         for reach, count, positions in zip(reaches, blocks, winner.shape, strict=True)
     ]
     # The number of the tap at each place within reach, and -1 past the end of the window.

@@ -7,7 +7,7 @@ from jaxshape.analysis.nbytes import nbytes
 from jaxshape.ir.graph import Graph, Node
 from jaxshape.memory.candidate import Candidate, Note, best_of
 from jaxshape.memory.chunking.emit import emit
-from jaxshape.memory.chunking.regions import Loop, schedule
+from jaxshape.memory.chunking.regions import ChunkLoop, schedule
 from jaxshape.memory.chunking.sizing import Sizing, best_rows
 from jaxshape.rewrite.context import Context
 
@@ -16,21 +16,25 @@ _MAX_THRESHOLDS = 8
 
 
 def thresholds(graph: Graph, smallest: int) -> list[int]:
-    """The sizes from which values could count as large, one for each power of two, largest first."""
+    """Returns the sizes in bytes to try as the threshold for a large value: one for each power of two, largest first.
+    """
     sizes = {nbytes(node) for node in graph.nodes if not node.has_results}
     classes = {size.bit_length(): size for size in sorted(sizes, reverse=True) if size >= max(smallest, 2)}
     return list(classes.values())[:_MAX_THRESHOLDS]
 
 
 def chunk(graph: Graph, owned: Collection[Node], large: int, budget: int, context: Context) -> Candidate | None:
-    """The graph without its values of `large` bytes or more. It may still exceed the budget."""
+    """Returns the graph with its values of `large` bytes or more computed in parts, or None.
+
+    It may still exceed the budget.
+    """
     model = context.model
     room = max(budget - sum(map(nbytes, graph.outputs)), budget // 4)
     items = schedule(graph, large, context.options.allows("real"), lambda loop: Sizing(loop, model).waste(room))
     if items is None:
         return None
-    sizings = [Sizing(item, model) for item in items if isinstance(item, Loop)]
-    tried: list[dict[Loop, int]] = []
+    sizings = [Sizing(item, model) for item in items if isinstance(item, ChunkLoop)]
+    tried: list[dict[ChunkLoop, int]] = []
     candidates: list[Candidate] = []
     while len(tried) < _CORRECTIONS and (rows := _rows(sizings, room)) not in tried:
         tried.append(rows)
@@ -44,19 +48,19 @@ def chunk(graph: Graph, owned: Collection[Node], large: int, budget: int, contex
     return best_of(candidates, budget)
 
 
-def _rows(sizings: Sequence[Sizing], room: int) -> dict[Loop, int]:
+def _rows(sizings: Sequence[Sizing], room: int) -> dict[ChunkLoop, int]:
     """Returns the rows in a trip of each loop.
 
     Loops that replay one scan from its checkpoints get the same number, and so do loops that must round alike.
     """
-    groups: dict[Loop | int, list[Sizing]] = defaultdict(list)
+    groups: dict[ChunkLoop | int, list[Sizing]] = defaultdict(list)
     for sizing in sizings:
         groups[sizing.loop.extent if sizing.loop.scans or sizing.loop.shared else sizing.loop].append(sizing)
     rows = {key: best_rows(group, room) for key, group in groups.items()}
     return {sizing.loop: rows[key] for key, group in groups.items() for sizing in group}
 
 
-def _notes(sizings: Sequence[Sizing], rows: dict[Loop, int]) -> Iterator[Note]:
+def _notes(sizings: Sequence[Sizing], rows: dict[ChunkLoop, int]) -> Iterator[Note]:
     seen: set[Node] = set()
     for sizing in sizings:
         loop, nodes = sizing.loop, [node for node, _ in sizing.loop.steps]

@@ -18,20 +18,20 @@ from jaxshape.ir.builder import body_graph
 from jaxshape.ir.export import evaluate
 from jaxshape.ir.graph import Graph, Node
 from jaxshape.memory.chunking import folds
-from jaxshape.memory.chunking.regions import Loop, Step, values_of
+from jaxshape.memory.chunking.regions import ChunkLoop, ChunkStep, values_of
 from jaxshape.rewrite.context import Context
 from jaxshape.rewrite.editor import Editor
 
 
-def emit(graph: Graph, items: Sequence[Node | Loop], rows: Mapping[Loop, int], context: Context) -> Graph:
+def emit(graph: Graph, items: Sequence[Node | ChunkLoop], rows: Mapping[ChunkLoop, int], context: Context) -> Graph:
     editor = Editor(graph, context)
     needed = set(graph.outputs)
     for item in items:
-        needed.update([value for value, _ in item.reads()] if isinstance(item, Loop) else item.inputs)
+        needed.update([value for value, _ in item.reads()] if isinstance(item, ChunkLoop) else item.inputs)
     replayed = {node for loop in rows for node in loop.replayed}
     checkpoints: dict[Node, list[Array]] = {}
     for item in items:
-        if isinstance(item, Loop):
+        if isinstance(item, ChunkLoop):
             _Runner(editor, item, rows[item], needed, replayed, checkpoints).run()
         else:
             for node in dict.fromkeys((item, *values_of(graph, item))):
@@ -40,12 +40,15 @@ def emit(graph: Graph, items: Sequence[Node | Loop], rows: Mapping[Loop, int], c
 
 
 class _Runner:
-    """Traces one loop. Its carry holds what it stores, the state of each fold, and the checkpoints of scans."""
+    """Traces one loop.
+
+    Its carry holds the arrays that it fills, the state of each reduction, and the checkpoints of scans.
+    """
 
     def __init__(
         self,
         editor: Editor,
-        loop: Loop,
+        loop: ChunkLoop,
         rows: int,
         needed: set[Node],
         replayed: set[Node],
@@ -82,7 +85,7 @@ class _Runner:
         with self.editor.tracing(value.origin):
             return _zeros(value.aval)
 
-    def _start(self, step: Step) -> folds.State:
+    def _start(self, step: ChunkStep) -> folds.State:
         node, index = step
         if index.reduction == "scan":
             carry = carried_operands(*node.operation, node.inputs)
@@ -129,7 +132,7 @@ class _Runner:
         return jax.tree.map(lambda x, old: compat.retyped(x, jax.typeof(old)), new, carry)
 
     def _scan(
-        self, step: Step, states: dict[Step, folds.State], operands: list[Array], trip: Any, count: int
+        self, step: ChunkStep, states: dict[ChunkStep, folds.State], operands: list[Array], trip: Any, count: int
     ) -> dict[int, Array]:
         """Runs `count` steps of a scan, and gives those of its stacked results that this loop has a use for."""
         node = step.node
@@ -153,8 +156,8 @@ class _Runner:
         return dict(zip(wanted, ys, strict=True))
 
 
-def _is_written(value: Node, step: Step) -> bool:
-    """Whether each trip gives its part of the value, or all of one that is the same for every part."""
+def _is_written(value: Node, step: ChunkStep) -> bool:
+    """Whether each trip writes its part of the value, or all of it. If not, the value is the result of a reduction."""
     return step.axis_of(value) is not None or not step.index.reduction
 
 

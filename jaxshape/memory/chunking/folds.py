@@ -1,4 +1,4 @@
-"""How the results of a reduced axis are joined, as its parts come one after another."""
+"""Joins the results of a reduction that runs in parts, one part after another."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -36,7 +36,10 @@ def fewest_rows(node: Node, index: Index, extent: int) -> int:
 
 
 def start(node: Node, index: Index, whole: Callable[[Node], Array], parts: int) -> State:
-    """The state before the first part. Most joins ignore it, so that none needs an identity."""
+    """Returns the state before the first part.
+
+    Most reductions overwrite it with that part, so they need no neutral value.
+    """
     if index.reduction == "scatter":
         return [whole(node.inputs[0])]
     if index.reduction == "sum":
@@ -49,7 +52,7 @@ def start(node: Node, index: Index, whole: Callable[[Node], Array], parts: int) 
 
 
 def step(node: Node, index: Index, state: State, operands: Sequence[Any], part: Part) -> State:
-    """The state after one more part. Its leading arrays are the results so far."""
+    """Returns the state after one more part. Its leading arrays are the results so far."""
     match index.reduction:
         case "sum" if len(state) > 1:  # a long one also carries what its rounding has lost
             return list(add_compensated(state[0], state[1] + _wide_sum(node, operands)))
@@ -68,7 +71,7 @@ def step(node: Node, index: Index, state: State, operands: Sequence[Any], part: 
 
 
 def _accumulator(dtype: Any) -> Any:
-    """A running sum in a narrow type would lose the later parts."""
+    """Returns the type of a running sum: float32 for narrower floats, which would lose the later parts."""
     return np.dtype(np.float32) if jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4 else dtype
 
 
@@ -81,7 +84,10 @@ def _wide_sum(node: Node, operands: Sequence[Any]) -> Array:
 
 
 def _arg_extremum(node: Node, state: State, x: Array, part: Part) -> State:
-    """The operation itself decides between the earlier best and the part's, so ties and NaNs fall as they did."""
+    """Updates an `argmax` or `argmin`.
+
+    The operation itself chooses between the old and the new best, so ties and NaNs fall as before.
+    """
     (axis,) = node.axes
     (index,) = bind(node, [x])
     best = jnp.take_along_axis(x, jnp.expand_dims(index, axis), axis, mode="promise_in_bounds").squeeze(axis)
@@ -91,7 +97,7 @@ def _arg_extremum(node: Node, state: State, x: Array, part: Part) -> State:
 
 
 def _top_k(node: Node, state: State, x: Array, part: Part) -> State:
-    """The earlier parts' best stand in front, where they win ties."""
+    """Merges a part's `top_k` with that of the earlier parts, which come first so that they win ties."""
     axis = node.axis
     values, indices = bind(node, [x], k=min(node.k, x.shape[axis]))
     indices += jnp.asarray(part.start(node.inputs[0].shape[axis]), indices.dtype)
@@ -103,7 +109,10 @@ def _top_k(node: Node, state: State, x: Array, part: Part) -> State:
 
 
 def _gathered(node: Node, index: Index, so_far: Array, operands: Sequence[Any], part: Part) -> Array:
-    """Each index is served by the part that holds it. One out of bounds goes to the nearest, to clip or fill."""
+    """Updates a gather with the entries that this part of the table holds.
+
+    An index out of bounds belongs to the nearest part.
+    """
     (table, indices), axis, found = operands, index.operands[0], lookup(node)
     assert axis is not None
     length = node.inputs[0].shape[axis]

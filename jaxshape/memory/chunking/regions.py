@@ -30,7 +30,9 @@ _ATTEMPTS = 3  # schedules, each without the cuts that the last one could not ke
 _REARRANGING = named("transpose reshape squeeze")
 
 
-class Step(NamedTuple):
+class ChunkStep(NamedTuple):
+    """An operation in a loop, with the index along which it is cut into parts."""
+
     node: Node
     index: Index  # type: ignore[assignment]
 
@@ -43,12 +45,14 @@ class Step(NamedTuple):
 
 
 @dataclass(eq=False)
-class Loop:
+class ChunkLoop:
+    """A loop that runs its steps on some of `extent` rows in each trip."""
+
     extent: int = 0
     reverse: bool | None = None  # None if the parts may come in any order
-    steps: list[Step] = field(default_factory=list)  # operands first
-    parts: dict[ValueAxis, Step] = field(default_factory=dict)  # what makes each
-    stored: dict[Node, Step] = field(default_factory=dict)  # the values that it can leave behind
+    steps: list[ChunkStep] = field(default_factory=list)  # operands first
+    parts: dict[ValueAxis, ChunkStep] = field(default_factory=dict)  # what makes each
+    stored: dict[Node, ChunkStep] = field(default_factory=dict)  # the values that it can leave behind
     replayed: set[Node] = field(default_factory=set)  # scans that an earlier loop has run
     repeated: list[Node] = field(default_factory=list)  # operations that a later loop has to run again
     shared: set[Node] = field(default_factory=set)  # operations that another loop runs too, and must round alike
@@ -59,7 +63,7 @@ class Loop:
 
     @property
     def scans(self) -> list[Node]:
-        """Those that it runs a stretch of time at a time."""
+        """The scans of which each trip runs some consecutive steps."""
         return [node for node, index in self.steps if index.reduction == "scan"]
 
     def crosses_devices(self) -> bool:
@@ -71,16 +75,18 @@ def values_of(graph: Graph, node: Node) -> Iterable[Node]:
     return graph.users[node] if node.has_results else (node,)
 
 
-def _ways(node: Node) -> list[Index]:
+def _indices(node: Node) -> list[Index]:
     return [*divisible_indices(node), *offset_indices(node)]
 
 
-def _way_to(value: Node, axis: int) -> Index | None:
-    return next((way for way in _ways(value.producer) if way.results[result_place(value)] == axis), None)
+def _index_to(value: Node, axis: int) -> Index | None:
+    return next((index for index in _indices(value.producer) if index.results[result_place(value)] == axis), None)
 
 
-def schedule(graph: Graph, large: int, reorder: bool, waste: Callable[[Loop], float]) -> list[Node | Loop] | None:
-    """The operations and loops to run, so that values of `large` bytes or more are stored only where they must be.
+def schedule(
+    graph: Graph, large: int, reorder: bool, waste: Callable[[ChunkLoop], float]
+) -> list[Node | ChunkLoop] | None:
+    """Returns the operations and loops to run, so that values of `large` bytes or more are stored only if need be.
 
     `reorder` allows floating-point sums across parts. `waste` ranks the loops that could serve one sink.
     Returns None if there is no loop, or if the loops would repeat too much.
@@ -88,7 +94,7 @@ def schedule(graph: Graph, large: int, reorder: bool, waste: Callable[[Loop], fl
     compared = compared_with_themselves(graph.nodes, graph.outputs)
     is_stored = lambda x: x not in compared and nbytes(x) < large
     cut_alike = set(filter(rounds_by_shape, ancestors(compared, is_stored)))
-    banned: set[Step] = set()
+    banned: set[ChunkStep] = set()
     for _ in range(_ATTEMPTS):
         planner = _Planner(graph, large, reorder, waste, cut_alike, banned)
         for node in graph.nodes:
@@ -96,9 +102,9 @@ def schedule(graph: Graph, large: int, reorder: bool, waste: Callable[[Loop], fl
                 planner.run(node)
             if planner.steps > _FEW + _MAX_REPEATS * len(graph.nodes):
                 return None
-        also_whole = {Step(node, index) for node, (index, _) in planner.cuts.items() if node in planner.items}
+        also_whole = {ChunkStep(node, index) for node, (index, _) in planner.cuts.items() if node in planner.items}
         if not also_whole:
-            loops = [item for item in planner.items if isinstance(item, Loop)]
+            loops = [item for item in planner.items if isinstance(item, ChunkLoop)]
             runs = Counter(node for loop in loops for node, _ in loop.steps if node in cut_alike)
             for loop in loops:
                 loop.shared.update(node for node, _ in loop.steps if runs[node] > 1)
@@ -113,14 +119,14 @@ class _Planner:
         graph: Graph,
         large: int,
         reorder: bool,
-        waste: Callable[[Loop], float],
+        waste: Callable[[ChunkLoop], float],
         cut_alike: set[Node],  # operations that every loop must cut in the same way, so that they round alike
-        banned: set[Step],
+        banned: set[ChunkStep],
     ) -> None:
         self.graph, self.reorder, self.waste, self.cut_alike, self.banned = graph, reorder, waste, cut_alike, banned
         self.cuts: dict[Node, tuple[Index, int]] = {}  # of those in `cut_alike` that a loop has run, with its extent
         self.position = {node: index for index, node in enumerate(graph.nodes)}
-        self.items: list[Node | Loop] = []
+        self.items: list[Node | ChunkLoop] = []
         self.steps = 0
         self.stored: set[Node] = set(graph.inputs)
         self.looped: set[Node] = set()  # operations that some loop runs
@@ -133,7 +139,7 @@ class _Planner:
             # To rearrange a value that is stored anyway takes no more than another of its size.
             if not divisible_indices(node) or (node in pinned and node.primitive in _REARRANGING):
                 pinned.update(node.inputs)
-            if not node.has_results and node not in pinned and nbytes(node) >= large and _ways(node.producer):
+            if not node.has_results and node not in pinned and nbytes(node) >= large and _indices(node.producer):
                 self.virtual.add(node)
             has_only_time = {index.reduction for index in divisible_indices(node)} == {"scan"}
             if has_only_time or (node in self.read_by_time and (node.has_results or node in self.virtual)):
@@ -160,7 +166,7 @@ class _Planner:
         return not self.virtual.isdisjoint((*node.inputs, *values_of(self.graph, node)))
 
     def _is_due(self, node: Node) -> bool:
-        """Whether the operation has a result still to store. The first run of a scan stores its checkpoints."""
+        """Whether the operation still has a result to store. The first run of a scan stores its checkpoints."""
         if node.primitive.name == "scan" and node not in self.looped:
             return True
         return any(x not in self.virtual and x not in self.stored for x in values_of(self.graph, node))
@@ -173,7 +179,7 @@ class _Planner:
                 self.items.append(node)
                 self.stored.update(values_of(self.graph, node))
 
-    def _run_loop(self, loop: Loop) -> None:
+    def _run_loop(self, loop: ChunkLoop) -> None:
         self._run_whole(value for value, _ in loop.reads())
         self.items.append(loop)
         self.steps += len(loop.steps)
@@ -194,22 +200,25 @@ class _Planner:
                 self.waiting.add(node)
         return value not in self.waiting
 
-    def _best_loop(self, sink: Node) -> Loop | None:
+    def _best_loop(self, sink: Node) -> ChunkLoop | None:
         loops = []
-        for index in _ways(sink):
-            if self._add(loop := Loop(), Step(sink, index), set()):
+        for index in _indices(sink):
+            if self._add(loop := ChunkLoop(), ChunkStep(sink, index), set()):
                 self._grow(loop)
                 loops.append(self._pruned(loop))
         return min(loops, key=lambda x: (x.crosses_devices(), self._prevents_replay(x), self.waste(x)), default=None)
 
-    def _prevents_replay(self, loop: Loop) -> bool:
-        """Whether it cuts a scan by rows, which leaves no checkpoints for a later one that reads it by time."""
+    def _prevents_replay(self, loop: ChunkLoop) -> bool:
+        """Whether the loop cuts a scan along its batch.
+
+        That saves no checkpoints for a later loop that cuts it by steps.
+        """
         scans = (step for step in loop.steps if step.node.primitive.name == "scan")
         return any(node in self.read_by_time and index.reduction != "scan" for node, index in scans)
 
-    def _add(self, loop: Loop, first: Step, failed: set[Step]) -> bool:
+    def _add(self, loop: ChunkLoop, first: ChunkStep, failed: set[ChunkStep]) -> bool:
         """Adds a step and all that it needs in parts, or nothing if some value would be needed whole."""
-        steps: dict[Step, None] = {first: None}
+        steps: dict[ChunkStep, None] = {first: None}
         pending, rows, reverse = [first], loop.extent, loop.reverse
         while pending:
             node, index = step = pending.pop()
@@ -238,29 +247,30 @@ class _Planner:
                     loop.stored.setdefault(value, step)
         return True
 
-    def _rounds_alike(self, loop: Loop, steps: Iterable[Step], rows: int) -> bool:
+    def _rounds_alike(self, loop: ChunkLoop, steps: Iterable[ChunkStep], rows: int) -> bool:
         """Whether these new steps cut each operation of `cut_alike` as this loop and all earlier ones do."""
         new = [step for step in steps if step.node in self.cut_alike]
         cuts = self.cuts | {node: (index, rows) for node, index in loop.steps} if new else {}
         return all(cuts.setdefault(node, (index, rows)) == (index, rows) for node, index in new)
 
-    def _is_replay(self, step: Step) -> bool:
+    def _is_replay(self, step: ChunkStep) -> bool:
         return step.index.reduction == "scan" and step.node in self.checkpointed
 
-    def _needs(self, loop: Loop, step: Step) -> list[Step] | None:
+    def _needs(self, loop: ChunkLoop, step: ChunkStep) -> list[ChunkStep] | None:
         if step in self.banned or (not self.reorder and folds.reorders(*step)):
             return None
         needs = []
         for operand, axis in step.reads:
             if (operand, axis) in loop.parts or self._is_available(operand):
                 continue
-            if axis is None or (source := _way_to(operand, axis)) is None:
+            if axis is None or (source := _index_to(operand, axis)) is None:
                 return None
-            needs.append(Step(operand.producer, source))
+            needs.append(ChunkStep(operand.producer, source))
         return needs
 
-    def _grow(self, loop: Loop) -> None:
-        failed: set[Step] = set()
+    def _grow(self, loop: ChunkLoop) -> None:
+        """Adds to a loop every later operation that can work on the parts that it makes."""
+        failed: set[ChunkStep] = set()
         members: set[Node] = set()
         queue: list[int] = []
         seen = 0
@@ -274,14 +284,14 @@ class _Planner:
             if node in members or self.stored.issuperset(values_of(self.graph, node)):
                 continue
             is_virtual = not self.virtual.isdisjoint(values_of(self.graph, node))
-            for step in (Step(node, index) for index in divisible_indices(node)):
+            for step in (ChunkStep(node, index) for index in divisible_indices(node)):
                 fits = any(axis is not None for axis in step.index.results) or not is_virtual
                 if fits and any(cut in loop.parts for cut in step.reads) and self._add(loop, step, failed):
                     break
 
-    def _pruned(self, loop: Loop) -> Loop:
-        """Without the steps that lead to no sink."""
-        needed: set[Step] = set()
+    def _pruned(self, loop: ChunkLoop) -> ChunkLoop:
+        """Returns the loop without the steps that lead to no stored value."""
+        needed: set[ChunkStep] = set()
         again: set[Node] = set()
         order = sorted(loop.steps, key=lambda step: self.position[step.node])
         for step in reversed(order):
@@ -294,7 +304,7 @@ class _Planner:
             users = (user for x in values_of(self.graph, node) if x in self.virtual for user in self.graph.users[x])
             if any(user in again or not (user in members or user in self.looped) for user in users):
                 again.add(node)
-        return Loop(
+        return ChunkLoop(
             loop.extent,
             loop.reverse,
             steps,

@@ -1,4 +1,4 @@
-"""How many rows each trip of a loop takes: the fastest number whose working set fits."""
+"""Chooses the rows in each trip of a loop: the fastest number whose working set fits."""
 
 import math
 from itertools import accumulate
@@ -8,7 +8,7 @@ from jaxshape.analysis.nbytes import nbytes
 from jaxshape.backends.cost import FUSED, CostModel
 from jaxshape.compat.loops import carried_operands
 from jaxshape.memory.chunking import folds
-from jaxshape.memory.chunking.regions import Loop
+from jaxshape.memory.chunking.regions import ChunkLoop
 from jaxshape.memory.footprint import scratch
 
 
@@ -30,7 +30,7 @@ def caches(model: CostModel) -> Caches:
 class Sizing:
     """The time and the memory of one loop, as functions of the rows in a trip."""
 
-    def __init__(self, loop: Loop, model: CostModel) -> None:
+    def __init__(self, loop: ChunkLoop, model: CostModel) -> None:
         self.loop, self.model = loop, model
         self.work = sum(model.of(node).seconds for node, _ in loop.steps) or 1e-9
         self.fewest = max(folds.fewest_rows(node, index, loop.extent) for node, index in loop.steps)
@@ -51,7 +51,7 @@ class Sizing:
         return self._fixed + self._alive * rows // self.loop.extent + self._checkpoint * trips
 
     def overhead(self, rows: int) -> float:
-        """In seconds, beyond the operations themselves."""
+        """Returns the seconds that the loop takes beyond its operations themselves."""
         trips, rest = divmod(self.loop.extent, rows)
         held, cache = self.working_set(rows), caches(self.model)
         spilled = self._total * max(1 - cache.size / max(held, 1), 0) / self.model.rates["bytes"]
@@ -60,14 +60,17 @@ class Sizing:
         return (trips + bool(rest)) * self._trip_seconds + held * cache.fresh_seconds + spilled + uneven
 
     def waste(self, room: int) -> float:
-        """The share of its own work that the loop loses, with what it leaves to be computed again."""
+        """Returns the time that the loop adds, with what later loops must compute again, as a share of its own work."""
         rows = best_rows([self], room)
         again = sum(self.model.of(node).seconds for node in self.loop.repeated)
         return (self.overhead(rows) + again) / self.work + _NESTING * (self.working_set(rows) > room)
 
 
 def best_rows(sizings: list[Sizing], room: float) -> int:
-    """For loops of one extent that must all take the same rows. If nothing fits, the least memory decides."""
+    """Returns the rows in a trip for loops that must all take the same number.
+
+    If nothing fits `room`, the least memory decides.
+    """
     extent, fewest = sizings[0].loop.extent, max(sizing.fewest for sizing in sizings)
     # Rows that divide the extent, or leave one or two over.
     choices = {rows for total in range(max(extent - 2, 1), extent + 1) for rows in _divisors(total)}
@@ -87,8 +90,8 @@ def _divisors(number: int) -> list[int]:
     return [*small, *(number // factor for factor in small)]
 
 
-def _part_bytes(loop: Loop) -> tuple[int, int]:
-    """With all rows in one trip: the bytes that the steps write, and the most that are alive at once."""
+def _part_bytes(loop: ChunkLoop) -> tuple[int, int]:
+    """Returns the bytes that the steps write and the most that are alive at once, if one trip took all rows."""
     last_read = {cut: at for at, step in enumerate(loop.steps) for cut in step.reads}
     kernel_reads = {cut for step in loop.steps if step.node.primitive not in FUSED for cut in step.reads}
     position = {step: at for at, step in enumerate(loop.steps)}

@@ -1,4 +1,7 @@
-"""Calls, branches and loops. The padded program is never differentiated, so custom derivatives can go."""
+"""Runs calls, branches and loops on padded arrays.
+
+Custom derivatives are dropped, since the result is never differentiated.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -22,7 +25,7 @@ def call(site: Site) -> Any:
 
 @padded("keep", "optimized")
 def call_with_options(site: Site) -> Any:
-    """What the user asked for this part still holds for its masked form."""
+    """Masks the body of a `keep` or an inner `optimize`, and keeps the call so that its options still apply."""
     body, captured = compat.trace(_function(site, site["call_jaxpr"]), list(map(jax.typeof, site.operands)))
     return site.eqn.primitive.bind(*captured, *site.operands, **{**site.eqn.params, "call_jaxpr": body})
 

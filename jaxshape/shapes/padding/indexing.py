@@ -1,4 +1,7 @@
-"""Operations that move elements by computed indices: the bounds are the true ones, not the capacity."""
+"""Runs dynamic slices, gathers and scatters on padded arrays.
+
+Indices are clamped to the true sizes, not the padded ones.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -62,7 +65,7 @@ def scatter(site: Site) -> Any:
 
 
 def _signed(index: Any) -> Array:
-    """An index in a type that holds -1 and every size."""
+    """Returns an index in a type that holds -1 and every size."""
     index = jnp.asarray(index)
     wide = jnp.int64 if index.dtype.itemsize == 8 else jnp.int32
     if index.dtype in (np.uint32, np.uint64):
@@ -75,12 +78,13 @@ def _last_start(site: Site, axis: int, window: Shape) -> Any:
 
 
 def _clamped(site: Site, starts: Sequence[Any], window: Shape) -> list[Array]:
-    """The corner of a window, moved as little as puts the window inside the true operand."""
+    """Returns the start of a window, clamped so that the window lies inside the true operand."""
     return [jnp.clip(_signed(start), 0, _last_start(site, axis, window)) for axis, start in enumerate(starts)]
 
 
 def _clamped_vectors(site: Site, indices: Array, axes: Sequence[int], window: Shape) -> tuple[Array, Array]:
-    """The same for an array of corners along `axes`, and whether each coordinate was in bounds."""
+    """Returns an array of starts along `axes`, clamped to the true operand, and whether each coordinate was in bounds.
+    """
     indices = _signed(indices)
     last = jnp.array([_last_start(site, axis, window) for axis in axes], indices.dtype)
     clamped = lax.clamp(jnp.zeros_like(indices), indices, jnp.broadcast_to(last, indices.shape))
@@ -108,7 +112,10 @@ def _read(site: Site, x: Array, corner: Sequence[Any], window: Shape) -> Array:
 
 
 def _write(site: Site, x: Array, update: Array, corner: Sequence[Any], window: Shape) -> Array:
-    """Along an axis where the window overhangs, it is widened to the whole axis with what is there already."""
+    """Returns `x` with a window replaced.
+
+    Where the window's padding would cover true elements, those keep their values.
+    """
     overhanging = _overhanging(site, window, range(x.ndim))
     start = _without(corner, overhanging)
     sources = {axis: positions(x.shape[axis]) - corner[axis] for axis in overhanging}

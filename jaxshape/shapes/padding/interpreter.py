@@ -26,7 +26,9 @@ class UnmaskableError(Exception):
 
 
 class Padding:
-    """The capacity of every size variable, and the traced true value of those that are padded."""
+    """Holds each size variable's capacity, which is the size of its bucket, and the traced true size of the padded
+    ones.
+    """
 
     def __init__(self, capacities: Mapping[str, int], extents: Mapping[str, Array]) -> None:
         self.capacities = capacities
@@ -43,7 +45,7 @@ class Padding:
         return not self._padded.isdisjoint(size_variables(size))
 
     def capacity(self, sizes: Any) -> Any:
-        """A size, a shape or any other parameter, as it is with every bucket full."""
+        """Returns a size, a shape or any other parameter with each variable at its capacity."""
         return specialize.substitute(sizes, self.capacities)
 
     def extent(self, size: Size) -> Any:
@@ -93,7 +95,7 @@ class Site:
         return self.node.avals[result].shape
 
     def varying(self, axes: Iterable[int] | None = None, operand: int = 0) -> list[int]:
-        """Those of `axes`, or of all axes, along which an operand is padded."""
+        """Returns those of `axes`, or of all axes, along which an operand is padded."""
         shape = self.shape(operand)
         return [a for a in (range(len(shape)) if axes is None else axes) if self.padding.varies(shape[a])]
 
@@ -103,28 +105,28 @@ class Site:
     def is_zero_in_padding(self, operand: int, axis: int) -> bool:
         """Whether the mask of an earlier softmax has left zeros in an operand's padding along `axis`."""
         atom = self.eqn.invars[operand]
-        return isinstance(atom, Var) and self.softmaxes.vanishing.get(atom) == axis
+        return isinstance(atom, Var) and self.softmaxes.zero_padded.get(atom) == axis
 
     def bind(self, *operands: Any, **changes: Any) -> list[Any]:
-        """The operation at full capacity, on these operands or else on its own."""
+        """Runs the operation at the padded sizes, on these operands or else on its own."""
         eqn = self.eqn.replace(params={**self.eqn.params, **changes})
         return specialize.run_equation_at(self.padding.capacities, eqn, operands or self.operands)
 
     def refuse(self, reason: str) -> NoReturn:
-        """Inside a function of JAX's own, only a call further out has a line of the user's."""
+        """Raises `UnmaskableError`, with the line of the nearest enclosing call that is in the user's code."""
         frames = (user_frame(eqn.source_info) for eqn in (self.eqn, *reversed(self.padding.callers)))
         where = next((f" at {frame.file_name}:{frame.start_line}" for frame in frames if frame), "")
         raise UnmaskableError(f"{self.eqn.primitive.name}{where} {reason}")
 
 
-Rule = Callable[[Site], Any]
-_RULES: dict[str, Rule] = {}
+PaddingRule = Callable[[Site], Any]
+_RULES: dict[str, PaddingRule] = {}
 
 
-def padded(*primitives: str) -> Callable[[Rule], Rule]:
+def padded(*primitives: str) -> Callable[[PaddingRule], PaddingRule]:
     """Declares how the named primitives run on padded arrays."""
 
-    def declare(rule: Rule) -> Rule:
+    def declare(rule: PaddingRule) -> PaddingRule:
         _RULES.update(dict.fromkeys(primitives, rule))
         return rule
 

@@ -1,4 +1,4 @@
-"""Operations that move elements by their position: the true elements must land in the corner again."""
+"""Runs slices, joins, pads and reshapes on padded arrays, so that the true elements start at index 0 again."""
 
 import itertools
 import math
@@ -40,7 +40,7 @@ def tile(site: Site) -> Any:
 
 @padded("concatenate")
 def concatenate(site: Site) -> Any:
-    """The padding of each operand but the last leaves a gap, which a gather closes."""
+    """Concatenates the padded operands, and gathers to close the gaps that their padding leaves."""
     axis, padding, (joined,) = site["dimension"], site.padding, site.bind()
     sizes = [site.shape(i)[axis] for i in range(len(site.operands) - 1)]
     if not any(map(padding.varies, sizes)):
@@ -99,7 +99,10 @@ def pad(padding: Padding, x: Array, shape: Shape, fill: Any, config: Sequence[Se
 
 @padded("reshape")
 def reshape(site: Site) -> Any:
-    """A padded axis that is not the first of those it merges with, or splits into, leaves gaps."""
+    """Reshapes a padded array.
+
+    If a padded axis is merged or split and is not the first of its group, a gather closes the gaps.
+    """
     (x,), padding, source, target = site.operands, site.padding, site.shape(), site.result_shape()
     if site["dimensions"] is not None:
         x, source = lax.transpose(x, site["dimensions"]), [source[axis] for axis in site["dimensions"]]
@@ -126,7 +129,10 @@ def _groups(source: Shape, target: Shape) -> Iterator[tuple[Shape, Shape]]:
 
 
 def _change_radix(index: Array, shape: Shape, old: Any, new: Any) -> Array:
-    """Flat indices into `shape` with its sizes measured by `old`, as flat indices with them measured by `new`."""
+    """Converts flat indices into `shape` from one layout to another.
+
+    `old` and `new` give the true or the padded value of a size.
+    """
     result, stride = jnp.zeros_like(index), 1
     for size in reversed(shape[1:]):
         index, digit = jnp.divmod(index, jnp.maximum(old(size), 1))

@@ -53,7 +53,7 @@ class MaskedProgram:
 
 
 def _cleaned(padding: Padding, x: Any, aval: Any) -> Any:
-    """With zeros in its padding, where `jax_debug_nans` and `check` would see the NaNs."""
+    """Returns a result with zeros in its padding, where `jax_debug_nans` and `check` would otherwise see NaNs."""
     if not jnp.issubdtype(aval.dtype, jnp.number) and aval.dtype != bool:
         return x
     return compat.retyped(padding.mask(x, aval.shape, range(aval.ndim), 0), aval)

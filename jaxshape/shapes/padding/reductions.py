@@ -1,4 +1,5 @@
-"""Operations that combine elements: the padding is set to a value that changes nothing."""
+"""Runs softmax, running sums, sorts and `top_k` on padded arrays, whose padding is set to a value that changes nothing.
+"""
 
 from typing import Any
 
@@ -12,7 +13,7 @@ from jaxshape.shapes.padding.interpreter import Site, padded
 
 @padded("sub")
 def subtract(site: Site) -> Any:
-    """The one mask of a softmax goes here."""
+    """Subtracts. In the `x - max(x)` of a softmax, it first sets the padding of `x` to -inf (see `softmax.py`)."""
     axis = site.softmaxes.shifted.get(site.eqn.outvars[0])
     return site.bind() if axis is None else site.bind(site.masked([axis], -np.inf), site.operands[1])
 
@@ -46,7 +47,7 @@ def _last(dtype: Any) -> Any:
 
 @padded("top_k")
 def top_k(site: Site) -> Any:
-    """`top_k` orders floats by their bits, so a NaN with every bit set is below even -inf."""
+    """Masks with the lowest value. For floats that is a NaN with every bit set, which `top_k` orders below -inf."""
     dtype = site.operands[0].dtype
     lowest = neutral("max", dtype)
     if jnp.issubdtype(dtype, jnp.floating):

@@ -24,27 +24,27 @@ class Softmaxes:
     def __init__(self, jaxpr: Jaxpr) -> None:
         self._producers = {eqn.outvars[0]: eqn for eqn in jaxpr.eqns if len(eqn.outvars) == 1}
         self.shifted: dict[Any, int] = {}  # x - max(x), for which x must be masked
-        self.vanishing: dict[Any, int] = {}  # what then needs no mask to be summed
+        self.zero_padded: dict[Any, int] = {}  # what then needs no mask to be summed
         for result, eqn in self._producers.items():
             if eqn.invars and not isinstance(eqn.invars[0], Literal):
                 self._visit(eqn, eqn.invars[0], result)
 
     def _visit(self, eqn: JaxprEqn, operand: Any, result: Any) -> None:
-        name, axis = eqn.primitive.name, self.vanishing.get(operand)
+        name, axis = eqn.primitive.name, self.zero_padded.get(operand)
         if getattr(result.aval, "dtype", None) not in _HAVE_INFINITY:
             return
         if name == "sub" and (along := self._axis_of_statistic(eqn.invars[1], "reduce_max", operand)) is not None:
             self.shifted[result] = along
         elif name == "exp" and operand in self.shifted:
-            self.vanishing[result] = self.shifted[operand]
+            self.zero_padded[result] = self.shifted[operand]
         elif axis is None:
             return
         elif name == "transpose":
-            self.vanishing[result] = indexing(node_of(eqn)).places()[axis]
+            self.zero_padded[result] = indexing(node_of(eqn)).places()[axis]
         elif name == "convert_element_type" or (
             name == "div" and self._axis_of_statistic(eqn.invars[1], "reduce_sum", operand) == axis
         ):
-            self.vanishing[result] = axis
+            self.zero_padded[result] = axis
 
     def _axis_of_statistic(self, atom: Any, reduction: str, x: Any) -> int | None:
         """The axis, if `atom` is that reduction of `x` along one axis, and is lined up with `x` again."""

@@ -84,7 +84,7 @@ def _require_fixed(site: Site, *parameters: str) -> None:
 
 
 def _borders_vary(site: Site) -> bool:
-    """With a stride, "SAME" starts the first window at a place that depends on the size."""
+    """Whether the low padding depends on a padded size, as that of "SAME" with a stride does."""
     return any(site.padding.varies(low) for low, _ in site["padding"])
 
 

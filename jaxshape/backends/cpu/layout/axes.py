@@ -1,4 +1,4 @@
-"""A short last axis, such as the coordinates of points. XLA vectorizes along the last axis alone."""
+"""Splits a short last axis, such as the coordinates of points, because XLA vectorizes only along the last axis."""
 
 import functools
 from collections.abc import Sequence
@@ -13,6 +13,7 @@ from jaxshape.backends.cpu.lowering import Limits, cpu_lowering
 from jaxshape.backends.kernels.keys import is_float
 from jaxshape.backends.kernels.reductions import combiner
 from jaxshape.ir.graph import Node, ancestors
+from jaxshape.ir.indexing import indexing
 from jaxshape.ir.properties import ELEMENTWISE, named
 from jaxshape.rewrite.values import Value
 
@@ -33,7 +34,9 @@ def is_costly(node: Node) -> bool:
 
 @analysis
 def _is_normalized(node: Node) -> bool:
-    """Whether its elementwise work reads a reduction along another axis, as each step of Sinkhorn's iteration does."""
+    """Whether the elementwise work behind a value reads a reduction along another axis than the last, as in Sinkhorn's
+    iteration.
+    """
     if node.primitive in _REDUCTIONS:
         return node.inputs[0].ndim - 1 not in node.axes
     is_fused = node.primitive in ELEMENTWISE or node.primitive is lax.broadcast_in_dim_p
@@ -42,14 +45,12 @@ def _is_normalized(node: Node) -> bool:
 
 def _keeps_last_axis(node: Node) -> bool:
     if node.primitive is lax.transpose_p:
-        return node.permutation[-1] == node.ndim - 1
-    if node.primitive is lax.broadcast_in_dim_p:
-        return list(node.broadcast_dimensions) == sorted(node.broadcast_dimensions)
-    return node.primitive in ELEMENTWISE
+        return indexing(node).places()[node.ndim - 1] == node.ndim - 1
+    return node.primitive in ELEMENTWISE or node.primitive is lax.broadcast_in_dim_p
 
 
 def _varying_operands(node: Node) -> list[Node]:
-    """Those that have the node's last axis."""
+    """Returns the operands that have the node's last axis."""
     if node.primitive is lax.broadcast_in_dim_p and node.ndim - 1 not in node.broadcast_dimensions:
         return []
     return [x for x in node.inputs if x.shape[-1:] == node.shape[-1:]]
@@ -57,7 +58,9 @@ def _varying_operands(node: Node) -> list[Node]:
 
 @analysis
 def _sources(node: Node) -> tuple[int, int]:
-    """The size of the largest stored array that the node's last axis comes from, and how far back that is."""
+    """Returns the size of the largest stored array that the node's last axis comes from, and how many operations back
+    it is.
+    """
     if not compat.is_array(node.aval):
         return 0, 0
     if not node.ndim or not _keeps_last_axis(node):
@@ -73,12 +76,15 @@ def _is_expanded(node: Node) -> bool:
 
 
 def _is_taken_apart(node: Node) -> bool:
-    """Broadcasts always are, so that `x[:, None]` and `x[None]` share the components of `x`."""
+    """Whether a value is computed again for each component.
+
+    Broadcasts always are, so that `x[:, None]` and `x[None]` share those of `x`.
+    """
     return _is_expanded(node) or (node.primitive is lax.broadcast_in_dim_p and _keeps_last_axis(node))
 
 
 def _components(x: Value) -> list[Array]:
-    """`x[..., i]` for each `i`. What is expanded is computed from the components of its sources."""
+    """Returns `x[..., i]` for each `i`. A value made by broadcasting is computed from the components of its sources."""
     region = ancestors([x.node], lambda node: node.shape[-1:] != x.shape[-1:] or not _is_taken_apart(node))
     parts: dict[Node, Array] = {}
 
@@ -95,7 +101,7 @@ def _components(x: Value) -> list[Array]:
                 source = x.view(first) if len(axes) == first.ndim else part(first, i)
                 parts[node] = lax.broadcast_in_dim(source, node.shape[:-1], axes)
             elif node.primitive is lax.transpose_p:
-                parts[node] = lax.transpose(part(first, i), node.permutation[:-1])
+                parts[node] = lax.transpose(part(first, i), list(indexing(node).places())[:-1])
             else:
                 parts[node] = compat.bind(node.primitive, [part(y, i) for y in node.inputs], node.params)
         return part(x.node, i)
@@ -112,8 +118,8 @@ def is_worth_splitting(x: Value, axes: Sequence[int], limits: Limits) -> bool:
     return x.shape[-1] <= limits["short_axis"] and x.size >= limits["pairs_min_size"] and _is_expanded(x.node)
 
 
-def _hindrance(reduction: Value, x: Value) -> str | None:
-    """Why XLA would do worse with the components of an array that is not expanded."""
+def _why_slower(reduction: Value, x: Value) -> str | None:
+    """Returns the reason why splitting a stored array would be slower, or None."""
     is_shared, is_stack = x.uses > 1, x.ndim > 2
     if reduction.primitive in (lax.reduce_prod_p, lax.reduce_and_p, lax.reduce_or_p):
         return "XLA's own loop is as fast"
@@ -138,11 +144,11 @@ def _distances(x: Array) -> Array:
     skips=(_distances, "f32[32, 32]"),
 )
 def split_short_axis(reduction: Value, limits: Limits) -> Any:
-    """A reduction of an array with a short last axis works on one array for each of its components."""
+    """Replaces a reduction of an array with a short last axis by work on one array for each component."""
     (x,) = reduction.inputs
     if not is_worth_splitting(x, reduction.axes, limits):
         return None
-    if not _is_expanded(x.node) and (reason := _hindrance(reduction, x)):
+    if not _is_expanded(x.node) and (reason := _why_slower(reduction, x)):
         return reason
     others = tuple(axis for axis in reduction.axes if axis != x.ndim - 1)
     reduce = lambda part: compat.bind(reduction.primitive, [part], {**reduction.params, "axes": others})

@@ -7,7 +7,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxshape.analysis.structure import squared_operand, viewed
-from jaxshape.ir.properties import other_axes
+from jaxshape.ir.indexing import indexing
 from jaxshape.rewrite.rule import rule
 from jaxshape.rewrite.values import Value
 
@@ -19,17 +19,18 @@ def _distances(x: Array, y: Array) -> Array:
 
 
 def _squared(node: Value) -> tuple[Value, list[int], list[int]] | None:
-    """The value whose squares `node` sums, the axes that it sums, and those of the result."""
+    """If `node` is a sum of squares, returns the squared value, its summed axes and its other axes."""
+    found, first = indexing(node), node.node.inputs[0]
     if node.primitive is lax.dot_general_p:
-        (x, y), (contracted, batch) = node.inputs, node.dimension_numbers
-        is_square = x is y and all(tuple(a) == tuple(b) for a, b in (contracted, batch))
-        return (x, list(contracted[0]), list(batch[0])) if is_square and node.ndim == len(batch[0]) else None
-    x = squared_operand(node.node.inputs[0])
-    return (node.view(x), list(node.axes), other_axes(node.inputs[0].ndim, node.axes)) if x else None
+        is_square = first is node.node.inputs[1] and all(len(set(x.operands)) == 1 for x in found.indices)
+        x = first if is_square else None
+    else:
+        x = squared_operand(first)
+    return (node.view(x), found.reduced(), list(found.places())) if x else None
 
 
 def _unbroadcast(x: Value) -> tuple[Array, list[int]]:
-    """The value without its axes of copies, and which axes remain."""
+    """Returns the array behind any broadcasts and transposes of `x`, and the axis of `x` for each of its axes."""
     source, places = viewed(x.node)
     axes = sorted(places)
     return x.view(source).reshape([source.shape[axis] for axis in axes]), [places[axis] for axis in axes]
@@ -45,7 +46,10 @@ def _unbroadcast(x: Value) -> tuple[Array, list[int]]:
     skips=(_distances, "f32[256, 3]", "f32[128, 3]"),
 )
 def expand_squared_distances(total: Value) -> Any:
-    """|x - y|² = |x|² + |y|² - 2 x·y, which is one matrix product. It cancels for points far from zero."""
+    """Computes pairwise distances by one matrix product: |x - y|² = |x|² + |y|² - 2 x·y.
+
+    This loses accuracy far from zero.
+    """
     found = _squared(total) if total.dtype in (np.float32, np.float64) else None
     if found is None or found[0].primitive is not lax.sub_p or found[0].dtype != total.dtype:
         return None

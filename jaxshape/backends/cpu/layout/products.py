@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxshape.analysis.ranges import Range, value_range
+from jaxshape.backends.cost import product_shapes
 from jaxshape.backends.cpu.lowering import Limits, cpu_lowering
 from jaxshape.rewrite.values import Value
 
@@ -15,11 +16,9 @@ _INT8 = Range(-128, 127)
 _EXACT_IN_FLOAT32 = 2**24
 
 
-def _sides(product: Value) -> tuple[int, int, int]:
-    """Rows, terms and columns."""
-    inner, batch = (math.prod(product.inputs[0].shape[x] for x in axes) for axes, _ in product.dimension_numbers)
-    rows, columns = (x.size // (inner * batch) for x in product.inputs)
-    return rows, inner, columns
+def _sides(product: Value) -> list[int]:
+    """Returns the numbers of rows, of terms in each sum, and of columns."""
+    return [math.prod(shape) for shape in product_shapes(product)[1:]]
 
 
 def _widened(a: Array, b: Array) -> Array:
@@ -34,7 +33,7 @@ def _widened(a: Array, b: Array) -> Array:
     skips=(_widened, "i32[64, 64]", "i32[64, 64]"),
 )
 def integer_product_in_fast_type(product: Value, limits: Limits) -> Any:
-    """Small integers multiply as int8 into int32, or as float32 if no partial sum can be rounded."""
+    """Multiplies small integers as int8 into int32, or as float32 if no partial sum can be rounded."""
     if product.dtype.kind not in "biu":
         return None
     is_native = all(x.dtype == np.int8 for x in product.inputs) and product.dtype == np.int32
@@ -55,7 +54,7 @@ def integer_product_in_fast_type(product: Value, limits: Limits) -> Any:
 
 
 def _parts(x: Value) -> tuple[Array, Array | None]:
-    """The real part, and the imaginary part unless it is zero by construction."""
+    """Returns the real part, and the imaginary part or None if that is known to be zero."""
     is_promoted = x.primitive is lax.convert_element_type_p and not jnp.iscomplexobj(x.inputs[0])
     if is_promoted or not jnp.iscomplexobj(x):
         return x.inputs[0] if is_promoted else x, None
@@ -70,7 +69,10 @@ def _parts(x: Value) -> tuple[Array, Array | None]:
     skips=(jnp.matmul, "c64[8, 8]", "c64[8, 8]"),
 )
 def complex_product_as_real(product: Value, limits: Limits) -> Any:
-    """A complex product is four real ones, or two if one side is real. Three would add cancellation."""
+    """Computes a complex product as four real ones, or two if one side is real.
+
+    The form with three is less accurate.
+    """
     if product.dtype.kind != "c":
         return None
     (a, b), (c, d) = map(_parts, product.inputs)

@@ -25,7 +25,7 @@ _MAX_PRODUCT_TERMS = 4 * reductions.BLOCK
 
 
 def _is_spread_again(reduction: Value) -> bool:
-    """As the mean and the norm are in a normalization."""
+    """Whether the result is broadcast back to its operand's shape, as the mean is in a normalization."""
     return any(user.avals[0].shape == reduction.inputs[0].shape for user in reduction.users_within(FUSED))
 
 
@@ -37,7 +37,7 @@ def _is_spread_again(reduction: Value) -> bool:
     skips=(lambda x: x.sum(1), "f32[40, 20000]"),
 )
 def reduce_wide_rows(reduction: Value, limits: Limits) -> Any:
-    """Wide rows are combined a row at a time, where XLA would walk down each column."""
+    """Reduces wide rows by combining whole rows. XLA would walk down each column, which is slow."""
     (x,), axes = reduction.inputs, sorted(reduction.axes)
     if not axes or axes != list(range(axes[0], axes[-1] + 1)) or x.dtype != np.float32:
         return None
@@ -60,7 +60,7 @@ def reduce_wide_rows(reduction: Value, limits: Limits) -> Any:
     skips=(lambda x: x.sum(0), "f32[30000, 8]"),
 )
 def reduce_many_points(reduction: Value, limits: Limits) -> Any:
-    """A centroid or a bounding box takes many points at a time, where XLA would take one coordinate."""
+    """Reduces many short rows, as for a centroid, 64 rows at a time. XLA would take one coordinate at a time."""
     (x,) = reduction.inputs
     if x.primitive in VIEWS or x.dtype != np.float32 or tuple(reduction.axes) != tuple(range(x.ndim - 1)):
         return None
@@ -80,7 +80,7 @@ def reduce_many_points(reduction: Value, limits: Limits) -> Any:
     skips=(lambda x, y: (x * y).sum(1), "f32[64, 32, 64]", "f32[64, 32, 64]"),
 )
 def combine_few_rows(reduction: Value, limits: Limits) -> Any:
-    """A reduction of a few rows is elementwise work, which fuses with what makes them and with what reads it."""
+    """Replaces a reduction of a few rows by elementwise work, which XLA fuses with its producers and readers."""
     (x,), axes = reduction.inputs, [axis for axis in reduction.axes if reduction.inputs[0].shape[axis] > 1]
     if not axes or x.dtype != np.float32 or x.primitive not in (*ELEMENTWISE, lax.reshape_p):
         return None
@@ -104,7 +104,7 @@ def combine_few_rows(reduction: Value, limits: Limits) -> Any:
     skips=(lambda x: jnp.cumsum(x, 0), "f32[8, 8]"),
 )
 def run_along_rows(running: Value, limits: Limits) -> Any:
-    """A running sum, product or extreme is one pass that carries a row. XLA makes several, over windows."""
+    """Computes a running sum, product or extreme in one loop that carries a row. XLA would make several passes."""
     (x,), axis = running.inputs, running.axis
     width = x.size // x.shape[axis]
     is_leading = math.prod(x.shape[:axis]) == 1

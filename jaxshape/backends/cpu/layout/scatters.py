@@ -1,4 +1,4 @@
-"""Scatters, which XLA runs as a loop over their indices."""
+"""Faster forms of batched scatters. XLA runs a scatter as a loop over its indices."""
 
 import math
 from typing import Any
@@ -13,6 +13,7 @@ from jaxshape.analysis.constants import reads_hoisted
 from jaxshape.analysis.evaluation import known_array
 from jaxshape.backends.cpu.lowering import Limits, cpu_lowering
 from jaxshape.backends.kernels.keys import has_keys
+from jaxshape.ir.index_table import lookup
 from jaxshape.ir.properties import COMBINERS, SCATTERS, other_axes
 from jaxshape.rewrite.values import Value
 
@@ -20,21 +21,13 @@ _UPDATES = {"scatter": lambda _, new: new, **COMBINERS}
 _MAX_SPARSITY = 4  # elements of the operand for each update, since these rules read all of the operand
 
 
-def _window_axes(scatter: Value) -> list[int]:
-    numbers = scatter.dimension_numbers
-    return other_axes(scatter.ndim, numbers.inserted_window_dims, numbers.operand_batching_dims)
-
-
 def _is_dense(scatter: Value, limits: Limits) -> bool:
-    """Whether it writes much of its operand, in whole windows of the axes that are not indexed."""
-    updates, numbers = scatter.inputs[2], scatter.dimension_numbers
-    window = [updates.shape[axis] for axis in numbers.update_window_dims]
-    is_whole = window == [scatter.shape[axis] for axis in _window_axes(scatter)]
-    is_plain = not numbers.operand_batching_dims and set(numbers.scatter_dims_to_operand_dims) == set(
-        numbers.inserted_window_dims
-    )
-    is_large = updates.size >= max(limits["scatter_min_size"], scatter.size / _MAX_SPARSITY)
-    return is_whole and is_plain and is_large and bool(numbers.inserted_window_dims)
+    """Whether a scatter writes much of its operand, in whole windows of the axes that are not indexed."""
+    found = lookup(scatter)
+    is_whole = all(found.window[axis] == scatter.shape[axis] for axis in found.spans)
+    is_plain = not found.batch and sorted(found.indexed) == other_axes(scatter.ndim, found.spans)
+    is_large = scatter.inputs[2].size >= max(limits["scatter_min_size"], scatter.size / _MAX_SPARSITY)
+    return is_whole and is_plain and is_large and bool(found.indexed)
 
 
 def _fill_columns(x: Array, columns: Any) -> Array:
@@ -49,27 +42,20 @@ def _fill_columns(x: Array, columns: Any) -> Array:
     skips=(lambda x: _fill_columns(x, np.arange(128) // 2), "f32[1024, 128]"),
 )
 def scatter_as_gather(scatter: Value, limits: Limits) -> Any:
-    """A batched scatter at distinct, constant indices is a gather through the inverse table."""
-    operand, indices, updates = scatter.inputs
-    numbers, windows = scatter.dimension_numbers, _window_axes(scatter)
+    """Replaces a batched scatter at distinct constant indices by a gather with the inverse indices."""
+    (operand, indices, updates), found = scatter.inputs, lookup(scatter)
+    indexed, windows = sorted(found.indexed), list(found.spans)
     is_set_with_function = scatter.primitive.name == "scatter" and scatter.update_jaxpr is not None
-    if (
-        is_set_with_function
-        or not has_keys(scatter.dtype)
-        or scatter.dtype == np.bool_
-        or not _is_dense(scatter, limits)
-    ):
+    has_plain_type = has_keys(scatter.dtype) and scatter.dtype != np.bool_
+    if is_set_with_function or not has_plain_type or not _is_dense(scatter, limits):
         return None
-    indexed = list(numbers.inserted_window_dims)
-    if (
-        scatter.size < limits["inverse_table_min_size"]
-        or math.prod(scatter.shape[: indexed[0]]) < limits["inverse_table_min_batch"]
-    ):
+    batch = math.prod(scatter.shape[: indexed[0]])
+    if scatter.size < limits["inverse_table_min_size"] or batch < limits["inverse_table_min_batch"]:
         return None
     if indexed != list(range(indexed[0], indexed[-1] + 1)) or (table := known_array(indices.node)) is None:
         return None
     lengths = [scatter.shape[axis] for axis in indexed]
-    places = table.reshape(-1, len(indexed))[:, np.argsort(numbers.scatter_dims_to_operand_dims)].astype(np.int64)
+    places = table.reshape(-1, len(indexed))[:, np.argsort(found.indexed)].astype(np.int64)
     if (places < 0).any() or (places >= lengths).any():
         return "an index is out of bounds"
     source: Any = np.full(lengths, -1, np.int32)
@@ -78,11 +64,10 @@ def scatter_as_gather(scatter: Value, limits: Limits) -> Any:
         return "an index is repeated"
     if reads_hoisted(indices.node):  # then the table is built at run time, once for the whole batch
         columns = indices.reshape(-1, len(indexed)).astype(np.int32).T
-        at = tuple(columns[column] for column in np.argsort(numbers.scatter_dims_to_operand_dims).tolist())
+        at = tuple(columns[column] for column in np.argsort(found.indexed).tolist())
         source = jnp.full(lengths, -1, np.int32).at[at].set(lax.iota(np.int32, len(places)), unique_indices=True)
-    before, after = list(numbers.update_window_dims[: indexed[0]]), list(numbers.update_window_dims[indexed[0] :])
-    scattered = other_axes(updates.ndim, numbers.update_window_dims)
-    rows = lax.transpose(updates, before + scattered + after)
+    spans = list(found.spans.values())
+    rows = lax.transpose(updates, [*spans[: indexed[0]], *found.positions, *spans[indexed[0] :]])
     rows = rows.reshape(*scatter.shape[: indexed[0]], -1, *scatter.shape[indexed[-1] + 1 :])
     new = rows.at[(slice(None),) * indexed[0] + (source.clip(0).astype(np.uint32),)].get(mode="promise_in_bounds")
     is_set = (source >= 0).reshape([1 if axis in windows else size for axis, size in enumerate(scatter.shape)])
@@ -101,26 +86,21 @@ def _segment_sums(x: Array, segments: Array) -> Array:
     skips=(_segment_sums, "f32[512, 32]", "i32[512]"),
 )
 def scatter_whole_rows(scatter: Value, limits: Limits) -> Any:
-    """A batched scatter writes strided columns. With the batch last, each index writes one contiguous row."""
-    operand, indices, updates = scatter.inputs
-    numbers, windows = scatter.dimension_numbers, _window_axes(scatter)
+    """Moves the batch axes of a scatter last, so that each index writes one contiguous row and not a strided column."""
+    (operand, indices, updates), found = scatter.inputs, lookup(scatter)
+    indexed, windows = sorted(found.indexed), list(found.spans)
     if not _is_dense(scatter, limits):
         return None
-    indexed = list(numbers.inserted_window_dims)
     strided = math.prod(scatter.shape[axis] for axis in windows if axis < indexed[-1])
     contiguous = math.prod(scatter.shape[indexed[-1] + 1 :])
     if strided < limits["scatter_min_batch"] or contiguous >= limits["scatter_min_batch"]:
         return None
-    scattered = other_axes(updates.ndim, numbers.update_window_dims)
     moved = lax.ScatterDimensionNumbers(
-        update_window_dims=tuple(range(len(scattered), updates.ndim)),
+        update_window_dims=tuple(range(len(found.positions), updates.ndim)),
         inserted_window_dims=tuple(range(len(indexed))),
-        scatter_dims_to_operand_dims=tuple(map(indexed.index, numbers.scatter_dims_to_operand_dims)),
+        scatter_dims_to_operand_dims=tuple(map(indexed.index, found.indexed)),
     )
-    operands = (
-        lax.transpose(operand, indexed + windows),
-        indices,
-        lax.transpose(updates, [*scattered, *numbers.update_window_dims]),
-    )
+    rows = lax.transpose(updates, [*found.positions, *found.spans.values()])
+    operands = lax.transpose(operand, indexed + windows), indices, rows
     result = compat.bind(scatter.primitive, operands, {**scatter.params, "dimension_numbers": moved})
     return lax.transpose(result, np.argsort(indexed + windows).tolist())

@@ -1,4 +1,4 @@
-"""Chains of stencils."""
+"""Stores the steps of a chain of stencils, which XLA would otherwise compute many times over."""
 
 import enum
 
@@ -15,10 +15,11 @@ from jaxshape.rewrite.editor import Editor
 from jaxshape.rewrite.rule import graph_rule
 
 _MIN_STEPS = 4  # a shorter chain is as fast when it is fused
+_FUSED = ELEMENTWISE | VIEWS | {lax.concatenate_p}
 
 
 class _Joins(enum.IntEnum):
-    """The concatenations between a value and the step before it."""
+    """Whether there are concatenations between a value and the stencil step before it, and whether XLA stores one."""
 
     NONE = 0
     FUSED = 1
@@ -39,7 +40,10 @@ def _diffuse(u: Array, steps: int) -> Array:
     skips=(lambda u: _diffuse(u, 2), "f32[1024]"),
 )
 def store_stencil_steps(graph: Graph, context: Context) -> Graph | None:
-    """XLA fuses a chain of rolls into one loop, which computes each step again for each neighbour in the next."""
+    """Writes each step of a long chain of rolls to memory.
+
+    XLA would fuse the chain, and compute each step again for each neighbour.
+    """
     if lax.concatenate_p not in graph.primitives:
         return None
     smallest = crossovers_for(context.model.platform)["stencil_min_size"]
@@ -52,17 +56,13 @@ def store_stencil_steps(graph: Graph, context: Context) -> Graph | None:
 
 
 def _fused_steps(graph: Graph) -> list[Node]:
-    """The values that are made from shifted copies, and are shifted again, in chains of enough steps."""
+    """Returns the values that are made from shifted copies and are shifted again, in chains that are long enough."""
     joins: dict[Node, _Joins] = {}
     chains: dict[Node, tuple[Node | None, int]] = {}  # the last step behind each value, and how many there are
     earlier: dict[Node, Node | None] = {}
     found: dict[Node, None] = {}
     for node in graph.nodes:
-        if (
-            node.primitive not in ELEMENTWISE
-            and node.primitive not in VIEWS
-            and node.primitive is not lax.concatenate_p
-        ):
+        if node.primitive not in _FUSED:
             continue
         join = max((joins.get(x, _Joins.NONE) for x in node.inputs), default=_Joins.NONE)
         last, length = max((chains.get(x, (None, 0)) for x in node.inputs), key=lambda chain: chain[1])

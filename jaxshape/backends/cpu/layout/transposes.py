@@ -1,4 +1,4 @@
-"""Transposes that XLA's CPU backend carries out, though the products around them could read the arrays as they lie."""
+"""Avoids transposes that XLA would carry out on CPU before a product."""
 
 from typing import Any
 
@@ -24,7 +24,9 @@ _MIN_COLUMNS = 16  # XLA sums down fewer at half the speed
     skips=(lambda a, b: a.T @ b, "f32[80, 64]", "f32[80, 64]"),
 )
 def multiply_vector_untransposed(product: Value) -> Any:
-    """Aᵀv contracts the first axis of A. XLA would write out Aᵀ, in a loop at every step, for one pass over it."""
+    """Computes Aᵀv by summing over the first axis of A. XLA would first write out Aᵀ, and in a loop do so at every
+    step.
+    """
     inner, batch = product.dimension_numbers
     if len(inner[0]) != 1 or not all(is_static(x.shape) for x in product.inputs):
         return None
@@ -47,7 +49,7 @@ def multiply_vector_untransposed(product: Value) -> Any:
     skips=(lambda a, b: a @ b, "f32[256, 512]", "f32[512, 4]"),
 )
 def multiply_thin_untransposed(product: Value, limits: Limits) -> Any:
-    """AᵀB = (BᵀA)ᵀ. For a thin B this transposes little, and XLA's fast kernel reads A as it lies."""
+    """Computes AᵀB as (BᵀA)ᵀ if B has few columns, so that only small arrays are transposed."""
     (left, right), ((axes, others), batch) = product.inputs, product.dimension_numbers
     if product.ndim != 2 or batch[0] or left.ndim != right.ndim or {left.dtype, right.dtype, product.dtype} != {_FLOAT}:
         return None

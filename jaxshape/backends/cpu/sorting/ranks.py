@@ -14,6 +14,7 @@ from jaxshape.backends.cpu.sorting.whole import has_plain_types, reordered, ties
 from jaxshape.backends.crossovers import crossovers_for
 from jaxshape.backends.kernels import networks, selection
 from jaxshape.ir.graph import Graph, Node
+from jaxshape.ir.index_table import lookup
 from jaxshape.rewrite.context import Context
 from jaxshape.rewrite.editor import Editor
 from jaxshape.rewrite.rule import graph_rule
@@ -33,7 +34,7 @@ _SAME_PLACES = ("convert_element_type", "neg", "abs")
     skips=(lambda x: jnp.argsort(x)[:, :200], "f32[4, 256]"),
 )
 def select_used_ranks(graph: Graph, context: Context) -> Graph | None:
-    """A sort of which only the ends, a few ranks or the median are read becomes a selection of those."""
+    """Replaces a sort of which only the ends, a few ranks or the median are read by a selection of those."""
     if lax.sort_p not in graph.primitives:
         return None
     limits, editor, has_changed = crossovers_for(context.model.platform), Editor(graph, context), False
@@ -64,6 +65,7 @@ def _plan(sort: Node, graph: Graph, context: Context, limits: Limits) -> dict[ra
 
 
 def _used_ranks(sort: Node, graph: Graph) -> np.ndarray:
+    """Returns a boolean for each position along the sorted axis: whether the program may read it."""
     axis = sort.dimension
     used = np.zeros(sort.inputs[0].shape[axis], bool)
     pending = [(result, used) for result in graph.users[sort]]  # each with a view of `used` in its own order
@@ -85,12 +87,12 @@ def _used_ranks(sort: Node, graph: Graph) -> np.ndarray:
 
 
 def _places_read(user: Node, value: Node, axis: int) -> Any:
-    """An index for the places along `axis` that `user` may read."""
+    """Returns a NumPy index of the positions along `axis` of `value` that `user` may read."""
     if value in user.inputs[1:]:
         return slice(None)
     if user.primitive is lax.dynamic_slice_p:
         starts = known_array(user.inputs[1 + axis])
-    elif user.primitive is lax.gather_p and axis in (mapped := user.dimension_numbers.start_index_map):
+    elif user.primitive is lax.gather_p and axis in (mapped := lookup(user).indexed):
         indices = known_array(user.inputs[1])
         starts = None if indices is None else indices[..., mapped.index(axis)]
     else:
@@ -102,6 +104,7 @@ def _places_read(user: Node, value: Node, axis: int) -> Any:
 
 
 def _method(sort: Node, run: range, limits: Limits) -> Method | None:
+    """Returns the fastest way to select these consecutive ranks, or None if a whole sort is faster."""
     keys, is_alone = sort.inputs[0], len(sort.inputs) == 1
     length = keys.shape[sort.dimension]
     reach = min(run.stop, length - run.start)  # from the nearer end
@@ -138,7 +141,10 @@ def _from_an_end(sort: Any, run: range) -> list[Array]:
 
 
 def _in_their_places(sort: Any, plan: dict[range, Method]) -> list[Array]:
-    """Arrays that are right at the ranks that are read. XLA fuses the padding into the readers."""
+    """Returns arrays of the sort's shape that are right at the ranks that are read, and zero elsewhere.
+
+    XLA never stores the zeros.
+    """
     axis, shape = sort.dimension, sort.inputs[0].shape
     results: list[Array] = []
     for run, method in plan.items():

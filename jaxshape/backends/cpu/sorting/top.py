@@ -1,4 +1,4 @@
-"""`top_k`, `argmax` and `argmin`."""
+"""Faster forms of `top_k`, `argmax` and `argmin`."""
 
 from typing import Any
 
@@ -20,7 +20,10 @@ from jaxshape.rewrite.values import Operation, Value
     skips=(lambda x: lax.top_k(x, 4), "f32[1024]"),
 )
 def top_k_by_keys(top: Operation, limits: Limits) -> Any:
-    """XLA has a partial sort for float32 alone. Short rows are ranked, and a large `k` sorts the keys."""
+    """Computes `top_k` on integer keys, by comparing all pairs, a sort or a partial sort.
+
+    XLA is fast only for float32 and a small `k`.
+    """
     if not top.params.get("is_stable", True):
         return None
     x = jnp.moveaxis(top.inputs[0], top.axis, -1)
@@ -51,7 +54,7 @@ def top_k_by_keys(top: Operation, limits: Limits) -> Any:
     skips=(lambda x: lax.top_k(x, 4)[0].min(), "f32[1024]"),
 )
 def keep_top_k_partial(part: Value, limits: Limits) -> Any:
-    """XLA turns `top_k` back into a whole sort when its result is sliced, unless a barrier stands between."""
+    """Puts a barrier between `top_k` and a slice of its result. Without it, XLA turns the two into a whole sort."""
     (x,) = part.inputs
     if x.producer.primitive is lax.top_k_p and x.producer.inputs[0].size >= limits["sort_min_size"]:
         return lax.slice(lax.optimization_barrier(x), part.start_indices, part.limit_indices, part.strides)
@@ -66,7 +69,10 @@ def keep_top_k_partial(part: Value, limits: Limits) -> Any:
     skips=(lambda x: x.argmax(1), "f32[8192, 8]"),
 )
 def argmax_by_two_reductions(index: Value, limits: Limits) -> Any:
-    """The extreme and then its first place are two vectorized reductions. A NaN wins, as in the original."""
+    """Computes `argmax` as the maximum and then its first position, which XLA vectorizes.
+
+    A NaN wins, as in the original.
+    """
     (x,) = index.inputs
     if x.dtype != np.float32 or tuple(index.axes) != (x.ndim - 1,):
         return None

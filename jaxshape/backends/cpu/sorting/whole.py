@@ -1,4 +1,4 @@
-"""Sorts of which every rank is used."""
+"""Faster forms of sorts whose whole result is used."""
 
 from typing import Any
 
@@ -15,7 +15,7 @@ from jaxshape.rewrite.values import Operation
 
 
 def is_index(node: Node, axis: int) -> bool:
-    """Whether each element is its own place along `axis`."""
+    """Whether each element equals its position along `axis`, as in an `iota`."""
     while node.primitive is lax.broadcast_in_dim_p and axis in node.broadcast_dimensions:
         inner = node.broadcast_dimensions.index(axis)
         if node.inputs[0].shape[inner] != node.shape[axis]:
@@ -26,7 +26,7 @@ def is_index(node: Node, axis: int) -> bool:
 
 
 def reordered(x: Any, order: Array, axis: int) -> Array:
-    """`x` along `axis` in this `order`, which has that axis last."""
+    """Returns `x` permuted along `axis` by the indices in `order`, which has that axis last."""
     last = order.astype(x.dtype) if is_index(x.node, axis) else sorting.permute(jnp.moveaxis(x, axis, -1), order)
     return jnp.moveaxis(last, -1, axis)
 
@@ -38,7 +38,10 @@ def has_plain_types(sort: Any) -> bool:
 
 
 def ties_are_defined(sort: Any, context: Context) -> bool:
-    """An unstable sort leaves ties in an order that only XLA knows. It shows in indices and in signed zeros."""
+    """Whether another algorithm can give the same result.
+
+    An unstable sort orders ties in a way that only XLA knows, which shows in indices and signed zeros.
+    """
     x, *others = sort.inputs
     return sort.is_stable or not (others or (is_float(x.dtype) and context.options.numerics == "exact"))
 
@@ -57,7 +60,7 @@ def _is_worth_it(sort: Operation, limits: Limits) -> bool:
     skips=(jnp.argsort, "f32[4, 256]"),
 )
 def sort_short_axis(sort: Operation, limits: Limits) -> Any:
-    """A sort of a few entries is a count of the comparisons that each one wins, done for many rows at once."""
+    """Sorts a short axis by comparing all pairs of its entries, elementwise over many rows."""
     shape, length = sort.inputs[0].shape, sort.inputs[0].shape[sort.dimension]
     has_rows = sort.inputs[0].size >= length * limits["network_min_rows"]
     if _is_worth_it(sort, limits) and length <= limits["ranking_length"] and has_rows:
@@ -73,7 +76,7 @@ def sort_short_axis(sort: Operation, limits: Limits) -> Any:
     skips=(lambda x: jnp.argsort(jnp.argsort(x), 0), "f32[32, 32]"),
 )
 def invert_permutation(sort: Operation, limits: Limits) -> Any:
-    """`argsort(argsort(x))` inverts a permutation, which one scatter does."""
+    """Replaces the outer sort of `argsort(argsort(x))` by a scatter, since it only inverts a permutation."""
     key, axis = sort.inputs[0], sort.dimension
     first = key.producer
     if first.primitive is not lax.sort_p or first.dimension != axis:
@@ -123,7 +126,7 @@ def sort_floats_as_integers(sort: Operation, limits: Limits) -> Any:
     skips=(jnp.argsort, "c64[1024]"),
 )
 def sort_packed_keys(sort: Operation, limits: Limits) -> Any:
-    """A sort of several arrays is a sort of single words, with the keys in the high bits and an index below."""
+    """Sorts several arrays by sorting single integers, which hold the keys in their high bits and an index below."""
     if len(sort.inputs) == 1 or not _is_worth_it(sort, limits):
         return None
     keys, axis = sort.inputs[: sort.num_keys], sort.dimension

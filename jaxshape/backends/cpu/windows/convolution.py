@@ -13,7 +13,8 @@ from jaxshape.backends.cpu.lowering import Limits, cpu_lowering
 from jaxshape.backends.kernels import convolution
 from jaxshape.backends.kernels.convolution import Convolution
 from jaxshape.backends.kernels.keys import has_keys, is_float, widened
-from jaxshape.backends.kernels.windows import Window, isolated
+from jaxshape.backends.kernels.windows import Slide, isolated
+from jaxshape.ir.index_table import convolution_axes
 from jaxshape.rewrite.rule import Example
 from jaxshape.rewrite.values import Value
 
@@ -28,29 +29,36 @@ _kernel_gradient = jax.grad(lambda w, x: jnp.sum(_depthwise(x, w) ** 2))
 
 
 class Sizes:
+    """The sizes of a convolution. A tap is one spatial position of its kernel."""
+
     def __init__(self, conv: Value) -> None:
-        kernel, numbers = conv.inputs[1].shape, conv.dimension_numbers
-        self.features, self.depth, *self.extent = (kernel[axis] for axis in numbers.rhs_spec)
-        self.spans = [conv.inputs[0].shape[axis] for axis in numbers.lhs_spec[2:]]
+        (x, w), (image, kernel, result) = conv.inputs, convolution_axes(conv)
+        self.features, self.depth = w.shape[kernel.batch], w.shape[kernel.feature]  # of the result; of one group
+        self.extent = [w.shape[axis] for axis in kernel.spatial]
+        self.spans = [x.shape[axis] for axis in image.spatial]
         self.taps = math.prod(self.extent)
-        self.positions = math.prod(conv.shape[axis] for axis in numbers.out_spec[2:])
-        self.batch = conv.shape[numbers.out_spec[0]]
+        self.positions = math.prod(conv.shape[axis] for axis in result.spatial)
+        self.batch = conv.shape[result.batch]
         self.is_flat = sum(size > 1 for size in self.extent) <= 1
 
 
-def windows_of(conv: Value) -> tuple[Window, ...]:
+def windows_of(conv: Value) -> tuple[Slide, ...]:
     geometry = Sizes(conv).extent, conv.window_strides, conv.rhs_dilation, conv.padding, conv.lhs_dilation
-    return tuple(map(Window, *geometry))
+    return tuple(map(Slide, *geometry))
 
 
 def lower(conv: Value, method: Callable[..., Array], *options: Any) -> Array:
+    """Returns the convolution as `method` computes it, with narrow floats widened to float32."""
     groups = conv.feature_group_count, conv.batch_group_count
     described = Convolution(conv.dimension_numbers, windows_of(conv), *groups, skips_padding(conv))
     return method(*(x.astype(widened(conv.dtype)) for x in conv.inputs), described, *options).astype(conv.dtype)
 
 
 def skips_padding(conv: Value) -> bool:
-    """XLA's usual kernel multiplies the padding by the weights. Its plain loop and its transposed kernel do not."""
+    """Whether XLA leaves the padding out of this convolution.
+
+    Its usual kernel multiplies it by the weights, which makes NaN of an infinite one.
+    """
     has_holes, rank = max(conv.lhs_dilation) > 1, conv.ndim - 2
     if not is_float(conv.dtype) or not (has_holes or np.max(conv.padding) > 0):
         return False
@@ -61,7 +69,7 @@ def skips_padding(conv: Value) -> bool:
 
 
 def is_plain(conv: Value) -> bool:
-    """Real numbers, not narrowed on the way in, with at least one axis to slide along."""
+    """Whether a convolution is of real numbers, does not narrow its operands, and has a spatial axis."""
     fits = all(has_keys(x.dtype) and jnp.promote_types(x.dtype, conv.dtype) == conv.dtype for x in conv.inputs)
     return fits and conv.dtype != np.bool_ and conv.ndim > 2
 
@@ -74,7 +82,7 @@ def is_plain(conv: Value) -> bool:
     skips=Example(lambda x, h: jnp.convolve(x, h), "f32[8192]", "f32[5]"),
 )
 def convolve_by_fft(conv: Value, limits: Limits) -> Any:
-    """A convolution with a large kernel is a product of spectra."""
+    """Computes a convolution with a large kernel as a product of Fourier transforms."""
     sizes = Sizes(conv)
     if not is_plain(conv) or not is_float(conv.dtype) or conv.batch_group_count > 1 or conv.ndim > 5:
         return None
@@ -95,7 +103,7 @@ def convolve_by_fft(conv: Value, limits: Limits) -> Any:
     skips=(_depthwise, "f32[2, 16, 16, 16]", "f32[3, 3, 16, 16]"),
 )
 def convolve_by_shifts(conv: Value, limits: Limits) -> Any:
-    """With few channels in a group, a convolution is a sum of shifted views, each times its weight."""
+    """Computes a convolution with few channels in a group as a sum of shifted slices, each times its weight."""
     sizes = Sizes(conv)
     if not is_plain(conv) or conv.batch_group_count > 1 or conv.size < limits["window_min_size"]:
         return None
@@ -126,7 +134,8 @@ def convolve_by_shifts(conv: Value, limits: Limits) -> Any:
     skips=(_kernel_gradient, "f32[3, 3, 8, 8]", "f32[2, 16, 16, 8]"),
 )
 def kernel_gradient_by_sums(conv: Value, limits: Limits) -> Any:
-    """The gradient of a grouped convolution's kernel is one long sum of products for each tap."""
+    """Computes the gradient of a grouped convolution's kernel as one sum of products for each position in the kernel.
+    """
     sizes = Sizes(conv)
     is_gradient = conv.batch_group_count > 1 and sizes.positions <= limits["kernel_gradient_positions"]
     if not is_gradient or not is_plain(conv) or conv.inputs[1].size < limits["window_min_size"]:

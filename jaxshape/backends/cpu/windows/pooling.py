@@ -14,7 +14,7 @@ from jaxshape.backends.cpu.lowering import Limits, cpu_lowering
 from jaxshape.backends.kernels import windows
 from jaxshape.backends.kernels.keys import has_keys, is_float
 from jaxshape.backends.kernels.reductions import combiner, neutral
-from jaxshape.backends.kernels.windows import Window
+from jaxshape.backends.kernels.windows import Slide
 from jaxshape.ir.builder import body_graph
 from jaxshape.ir.properties import named
 from jaxshape.rewrite.values import Operation, Value
@@ -31,17 +31,17 @@ def _sum_pool(x: Array) -> Array:
     return lax.reduce_window(x, 0.0, lax.add, (3, 3), (1, 1), "SAME")
 
 
-def _windows(node: Value) -> list[Window]:
+def _windows(node: Value) -> list[Slide]:
     ones = (1,) * len(node.window_dimensions)
     dilation, base = node.params.get("window_dilation", ones), node.params.get("base_dilation", ones)
     geometry = zip(node.window_dimensions, node.window_strides, dilation, node.padding, base, strict=True)
-    return [Window(*x) for x in geometry]
+    return [Slide(*x) for x in geometry]
 
 
 def _is_as_fast_in_xla(pool: Value, limits: Limits) -> bool:
-    """Its own loop is vectorized for a short window along one axis, and for a tiny one over enough channels.
+    """Whether XLA vectorizes this pool itself: a short window along one axis, or a tiny one over enough channels.
 
-    It pads as it goes, where ours first copies the array.
+    XLA also pads as it goes, where the rewrite first copies the array.
     """
     taps, channels = math.prod(pool.window_dimensions), pool.shape[-1] if pool.window_dimensions[-1] == 1 else 1
     is_short, is_padded = taps == max(pool.window_dimensions) <= limits["plain_pool_taps"], np.any(pool.padding)
@@ -71,7 +71,10 @@ def _pools_well(pool: Value, limits: Limits) -> bool:
     skips=(lambda x: lax.reduce_window(x, 0.0, jnp.maximum, (3,), (1,), "SAME"), "f32[16]"),
 )
 def name_pool(pool: Operation, limits: Limits) -> Any:
-    """JAX knows a pool only by `lax.max`, `lax.min` or `lax.add`. One with `jnp.maximum` or a lambda is the same."""
+    """Turns a `reduce_window` with `jnp.maximum` or a lambda into the pooling primitive.
+
+    JAX does so only for `lax.max`, `lax.min` and `lax.add`.
+    """
     body = body_graph(pool.jaxpr)
     step = body.outputs[0]
     if step.primitive not in _POOLS or set(step.inputs) != set(body.inputs):
@@ -91,7 +94,7 @@ def name_pool(pool: Operation, limits: Limits) -> Any:
     skips=(_max_pool, "f32[8, 8]"),
 )
 def pool_extremes_by_shifts(pool: Value, limits: Limits) -> Any:
-    """The extreme of a window is taken one axis at a time, over shifted views."""
+    """Computes max and min pooling one axis at a time, from shifted slices."""
     # From 16 channels on XLA's own loop is vectorized, and ours only from some more.
     channels, taps = math.prod(pool.shape[-1:]), math.prod(pool.window_dimensions)
     is_as_fast = taps <= 4 and 16 <= channels < limits["small_pool_channels"]
@@ -108,16 +111,16 @@ def pool_extremes_by_shifts(pool: Value, limits: Limits) -> Any:
     skips=(_sum_pool, "f32[8, 8]"),
 )
 def pool_sums_by_shifts(pool: Value, limits: Limits) -> Any:
-    """The sum of a window is taken one axis at a time, over shifted views. Nothing is subtracted."""
+    """Computes sum pooling one axis at a time, from shifted slices. Nothing is subtracted, so nothing cancels."""
     if not _pools_well(pool, limits):
         return None
     x, geometry = pool.inputs[0], _windows(pool)
     is_spread = x.primitive is lax.pad_p and uniform_value(x.inputs[1]) == 0
     if is_spread and math.prod(pool.window_dimensions) <= 4 and pool.shape[-1] in _WELL_SPREAD_CHANNELS:
         return None
-    if is_spread and all(w == Window(w.size) for w in geometry):  # the gradient of a strided pool
+    if is_spread and all(w == Slide(w.size) for w in geometry):  # the gradient of a strided pool
         config = zip(geometry, x.padding_config, strict=True)
-        geometry = [Window(w.size, padding=(low, high), base_dilation=gap + 1) for w, (low, high, gap) in config]
+        geometry = [Slide(w.size, padding=(low, high), base_dilation=gap + 1) for w, (low, high, gap) in config]
         x = x.inputs[0]
     return windows.pool(x, lax.add, 0, geometry)
 
@@ -130,7 +133,10 @@ def pool_sums_by_shifts(pool: Value, limits: Limits) -> Any:
     skips=(jax.grad(lambda x: _max_pool(x).sum()), "f32[4, 4]"),
 )
 def pool_gradient_by_gathering(gradient: Value, limits: Limits) -> Any:
-    """Each entry gathers the gradients of the windows whose first extreme it is, so nothing is scattered."""
+    """Computes the gradient of max or min pooling without a scatter.
+
+    Each entry sums the gradients of the windows that selected it.
+    """
     (cotangent, x), is_small = gradient.inputs, math.prod(gradient.window_dimensions) <= limits["pool_taps"]
     is_plain = is_float(x.dtype) and has_keys(x.dtype) and np.min(gradient.padding, initial=0) >= 0
     if is_plain and is_small and x.size >= limits["pool_gradient_min_size"]:

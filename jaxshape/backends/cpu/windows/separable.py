@@ -1,4 +1,7 @@
-"""Convolutions whose kernel is a product of one profile for each axis, such as a box or a Gaussian."""
+"""Convolutions whose kernel is an outer product, such as a box or a Gaussian.
+
+Its vector for one axis is called a profile.
+"""
 
 import math
 from typing import Any
@@ -16,6 +19,7 @@ from jaxshape.backends.cpu.windows.convolution import Sizes, is_plain, lower, sk
 from jaxshape.backends.kernels import convolution
 from jaxshape.backends.kernels.keys import is_float, widened
 from jaxshape.backends.kernels.windows import pool_steps
+from jaxshape.ir.index_table import convolution_axes
 from jaxshape.rewrite.values import Value
 
 # A kernel's weight for each channel, and its profile for each spatial axis in the order of the passes. None stands
@@ -33,7 +37,10 @@ _EPSILON = np.finfo(np.float32).eps
     skips=(jax.scipy.signal.convolve2d, "f32[128, 128]", "f32[7, 7]"),
 )
 def convolve_by_axes(conv: Value, limits: Limits) -> Any:
-    """A kernel that is an outer product takes one pass for each axis. Where it is constant, that is a window's sum."""
+    """Convolves with a kernel that is an outer product in one pass for each axis.
+
+    A constant profile becomes sum pooling.
+    """
     sizes = Sizes(conv)
     is_depthwise = sizes.depth == 1 and sizes.features == conv.feature_group_count
     is_dense = max(*conv.window_strides, *conv.lhs_dilation, conv.batch_group_count, 1) == 1
@@ -49,7 +56,8 @@ def convolve_by_axes(conv: Value, limits: Limits) -> Any:
 
 
 def _by_construction(conv: Value) -> Profiles | None:
-    kernel, spatial = conv.inputs[1], conv.dimension_numbers.rhs_spec[2:]
+    """Returns the profiles of a kernel that the program builds as an outer product, or None."""
+    kernel, spatial = conv.inputs[1], convolution_axes(conv)[1].spatial
     if kernel.dtype != conv.dtype:  # the product of its factors may have wrapped around
         return None
     groups: dict[int | None, list[PlacedFactor]] = {axis: [] for axis in (None, *spatial)}
@@ -62,7 +70,7 @@ def _by_construction(conv: Value) -> Profiles | None:
         product_of(group, kernel, kernel.ndim, widened(conv.dtype)) if group else None for group in groups.values()
     ]
     scale, *profiles = products
-    order = sorted(range(len(spatial)), key=lambda at: _uncancelled(profiles[at], spatial[at]))
+    order = sorted(range(len(spatial)), key=lambda at: _offset_share(profiles[at], spatial[at]))
     if profiles[order[0]] is None or not is_float(conv.dtype):
         return scale, dict(enumerate(profiles))
     for at in (at for at in order[1:] if profiles[at] is not None):
@@ -72,8 +80,11 @@ def _by_construction(conv: Value) -> Profiles | None:
     return None, {at: profiles[at] for at in order}
 
 
-def _uncancelled(profile: Any, axis: int) -> float:
-    """The share of an offset that a profile keeps. Differences come first, while their terms are not yet rounded."""
+def _offset_share(profile: Any, axis: int) -> float:
+    """Returns the share of a constant input that a profile lets through: 0 for a difference, 1 for an average.
+
+    Passes run in this order, so that a difference is taken before its terms are rounded.
+    """
     if profile is None:
         return 2.0
     table = profile if isinstance(profile, np.ndarray) else known_array(profile.node)
@@ -83,15 +94,21 @@ def _uncancelled(profile: Any, axis: int) -> float:
 
 
 def _power_of_two(x: Array) -> Array:
-    """The greatest that is at most `x`, to divide by without rounding. It is 1 for zero and what is not finite."""
+    """Returns the greatest power of two up to `x`, by which one divides without rounding.
+
+    It is 1 if `x` is zero or not finite.
+    """
     bits = np.dtype(f"uint{8 * x.dtype.itemsize}")
     power = lax.bitcast_convert_type(lax.bitcast_convert_type(x, bits) & np.array(np.inf, x.dtype).view(bits), x.dtype)
     return jnp.where(jnp.isfinite(power) & (power > 0), power, 1)
 
 
 def _by_value(conv: Value) -> Profiles | None:
-    """A table that is an outer product but for its rounding. The profiles run through its largest entry."""
-    kernel, spatial = conv.inputs[1], conv.dimension_numbers.rhs_spec[2:]
+    """Returns the profiles of a constant kernel that is an outer product up to rounding, or None.
+
+    They are read through its largest entry.
+    """
+    kernel, spatial = conv.inputs[1], convolution_axes(conv)[1].spatial
     table = known_array(kernel.node) if kernel.dtype == np.float32 else None
     if table is None or not np.isfinite(table).all():
         return None
@@ -108,7 +125,7 @@ def _by_value(conv: Value) -> Profiles | None:
     source = kernel if reads_hoisted(kernel.node) else table
     scale = source[through(None)]
     varying = [x if (x != 1).any() else None for x in profiles]
-    first, *others = sorted(range(len(spatial)), key=lambda at: _uncancelled(varying[at], spatial[at]))
+    first, *others = sorted(range(len(spatial)), key=lambda at: _offset_share(varying[at], spatial[at]))
     if varying[first] is None:
         return scale, dict.fromkeys(range(len(spatial)))
     ratios = {at: None if varying[at] is None else source[through(spatial[at])] / scale for at in others}

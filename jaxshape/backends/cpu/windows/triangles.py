@@ -9,9 +9,10 @@ import numpy as np
 from jax import lax
 
 from jaxshape.analysis.constants import uniform_value
-from jaxshape.analysis.structure import Mask, PlacedFactor, factors, mask_of, product_of, product_places
+from jaxshape.analysis.structure import Mask, PlacedFactor, factors, mask_of, product_of
 from jaxshape.backends.cpu.lowering import Limits, cpu_lowering
 from jaxshape.backends.kernels.keys import has_keys, is_float, widened
+from jaxshape.ir.indexing import indexing
 from jaxshape.rewrite.values import Value, checked
 
 
@@ -23,7 +24,7 @@ class Triangle(NamedTuple):
 
 
 def _triangle(matrix: PlacedFactor, mask: Mask, summed: int) -> Triangle | None:
-    """With its columns along the summed axis."""
+    """Returns the triangle of ones that `matrix` is, with its columns along the summed axis, or None."""
     if len(mask.slopes) != 2 or matrix.flipped or (matrix.is_inverted and matrix.node.dtype != np.bool_):
         return None
     row, column = sorted(mask.slopes, key=matrix.places.__getitem__)
@@ -43,8 +44,11 @@ def _triangle(matrix: PlacedFactor, mask: Mask, summed: int) -> Triangle | None:
     skips=(lambda x: jnp.tril(x @ x.T) @ x, "f32[512, 4]"),
 )
 def triangle_product_as_running_sum(total: Value, limits: Limits) -> Any:
-    """`tril(ones) @ x` is `cumsum(x)`: from either side, for either triangle and any diagonal, with weights on its
-    rows and columns, and written as a masked sum. Weights change their order, so their range is checked."""
+    """Replaces `tril(ones) @ x` by `cumsum(x)`, for either side, either triangle and any diagonal, and also as a masked
+    sum.
+
+    The triangle's rows and columns may have weights. Those are multiplied in a new order, so their range is checked.
+    """
     if not has_keys(total.dtype) or total.dtype == np.bool_ or not all(_fits(x, total) for x in total.inputs):
         return None
     for terms, length in _terms(total):
@@ -69,27 +73,27 @@ def triangle_product_as_running_sum(total: Value, limits: Limits) -> Any:
 
 
 def _fits(operand: Value, total: Value) -> bool:
-    """Whether a product takes the operand as it is."""
+    """Whether the operand needs no conversion: it has the result's type, or holds only zeros and ones."""
     return operand.dtype == total.dtype or mask_of(operand.node) is not None
 
 
 def _terms(total: Value) -> Iterator[tuple[list[PlacedFactor], int]]:
-    """Ways to write what is summed as a product, on the axes of the result and then the summed one, with its length."""
-    is_mask = lambda node: mask_of(node) is not None
-    if total.primitive is lax.reduce_sum_p and len(total.axes) == 1:
-        (x,), (axis,) = total.inputs, total.axes
-        order = {other: other - (other > axis) for other in range(x.ndim)} | {axis: total.ndim}
-        yield factors(PlacedFactor(x.node, order), is_mask), x.shape[axis]
-    elif total.primitive is lax.dot_general_p and len(total.dimension_numbers[0][0]) == 1:
-        inner = [axis for (axis,) in total.dimension_numbers[0]]
-        places = [product_places(total.node, side) | {axis: total.ndim} for side, axis in enumerate(inner)]
-        sides = [PlacedFactor(x.node, at) for x, at in zip(total.inputs, places, strict=True)]
-        for matrix, other in (sides, sides[::-1]):
-            yield [*factors(matrix, is_mask), other], total.inputs[0].shape[inner[0]]
+    """Yields ways to write the summed terms as a list of factors, each with the number of terms.
+
+    The factors' axes are those of the result, followed by the summed one.
+    """
+    found, is_mask = indexing(total), lambda node: mask_of(node) is not None
+    if len(found.reduced()) != 1:
+        return
+    operands = enumerate(total.node.inputs)
+    sides = [PlacedFactor(x, found.places(side) | {found.reduced(side)[0]: total.ndim}) for side, x in operands]
+    for matrix in sides:
+        others = [other for other in sides if other is not matrix]
+        yield [*factors(matrix, is_mask), *others], total.inputs[0].shape[found.reduced()[0]]
 
 
 def _times(triangle: Triangle, rows: int, x: Any, axis: int) -> Any:
-    """Row `i` sums up to, or from, entry `i + offset`. Zeros stand for the entries outside `x`."""
+    """Returns the product of the triangle with `x` along `axis`. Row `i` sums up to, or from, entry `i + offset`."""
     length = x.shape[axis]
     offset = min(max(triangle.offset, -rows), length)
     before, after = max(-offset, 0), max(rows + offset - length, 0)

@@ -1,4 +1,4 @@
-"""Arrays over all pairs of points, which equal their transpose or its negative."""
+"""Sums of symmetric and antisymmetric matrices, such as the forces between all pairs of points."""
 
 from typing import Any
 
@@ -24,7 +24,10 @@ def _net_pull(x: Array) -> Array:
     skips=(lambda x: jnp.exp(x[:, None] - x).sum(0), "f32[128]"),
 )
 def column_sums_from_row_sums(total: Value, limits: Limits) -> Any:
-    """Action equals reaction: the columns of an antisymmetric matrix sum to minus what its rows do."""
+    """Takes the column sums of a symmetric matrix from its row sums, which are faster.
+
+    For an antisymmetric one they are negated.
+    """
     (x,) = total.inputs
     if tuple(total.axes) != (0,) or x.size < limits["short_axis_min_size"]:
         return None
