@@ -156,3 +156,47 @@ def weights_chosen_per_example():
 
     args = normal(256, 192), weights(192, 192), weights(192, 192, seed=1)
     return Case(plain, args, lambda xs, a, b: jnp.where(xs[:, :1] > 0, xs @ a, xs @ b))
+
+
+def gradient_of_routed_examples():
+    """grad of a batched cond masks an outer product for each example -> mask its factors, and make one product."""
+
+    def gradient(layer):
+        return jax.grad(lambda w, xs: (layer(w, xs) ** 2).sum())
+
+    routed = jax.vmap(lambda w, x: lax.cond(x[0] > 0, lambda: jnp.tanh(x @ w), lambda: x), (None, 0))
+    expert = gradient(lambda w, xs: jnp.where(xs[:, :1] > 0, jnp.tanh(xs @ w), xs))
+    return Case(gradient(routed), (weights(128, 128), normal(256, 128)), expert)
+
+
+def gated_cell_on_joined_input():
+    """Each step multiplies [x, h] by one matrix -> the part for x is one product before the loop."""
+
+    def run(project, h, xs):
+        def step(h, x):
+            gate, new = jnp.split(project(x, h), 2)
+            return jax.nn.sigmoid(gate) * h + jnp.tanh(new) / 2, None
+
+        return lax.scan(step, h, xs)[0]
+
+    plain = lambda w, h, xs: run(lambda x, h: jnp.concatenate([x, h]) @ w, h, xs)
+    expert = lambda w, h, xs: run(lambda x, h: x + h @ w[512:], h, xs @ w[:512])
+    return Case(plain, (weights(640, 256), normal(128), normal(200, 512)), expert)
+
+
+def deep_convolutions_channels_first():
+    """A long scan of NCHW convolutions runs on XLA's generic loops -> NHWC."""
+
+    def run(layout, x, kernels):
+        convolve = lambda x, k: lax.conv_general_dilated(x, k, (1, 1), "SAME", None, None, (layout, "HWIO", layout))
+        return lax.scan(lambda x, k: (jnp.tanh(convolve(x, k) / 12), None), x, kernels)[0]
+
+    expert = lambda x, kernels: run("NHWC", x.transpose(0, 2, 3, 1), kernels).transpose(0, 3, 1, 2)
+    return Case(lambda *args: run("NCHW", *args), (normal(2, 16, 16, 16), normal(8, 3, 3, 16, 16)), expert)
+
+
+def gradient_of_last_rows():
+    """The loss reads four rows -> both passes compute only those."""
+    gradient = lambda rows: jax.grad(lambda w, x: jnp.sin(rows(w, x)).sum())
+    plain, expert = gradient(lambda w, x: jnp.tanh(x @ w)[-4:]), gradient(lambda w, x: jnp.tanh(x[-4:] @ w))
+    return Case(plain, (weights(256, 256), normal(2048, 256)), expert)

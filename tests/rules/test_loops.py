@@ -233,6 +233,14 @@ def test_columns_of_a_square_matrix_are_not_packed_as_its_rows():
     assert_same_results(lambda x: lax.scan(step, [x[:, i] for i in range(8)], length=2)[0], *draw("f32[8, 8]"))
 
 
+@pytest.mark.parametrize("prepare", [jnp.cumsum, jnp.sort, lambda x: lax.top_k(x, 128)[0]])
+def test_a_product_leaves_the_loop_behind_any_operation_of_the_index_table(prepare):
+    program = lambda w, xs: lax.scan(lambda h, x: (jnp.tanh(h + prepare(x) @ w / 99), None), xs[0], xs)[0]
+    args = draw("f32[128, 128]", "f32[16, 128]")
+    assert "batch_before_loop" in fired(program, *args)
+    assert_same_results(program, *args)
+
+
 def test_a_running_sum_stays_in_the_range_of_float16():
     program = lambda total, xs: lax.scan(lambda total, x: (total + jnp.outer(x, x), None), total, xs)[0]
     total, xs = np.full((128, 128), -61440, np.float16), np.full((16, 128), 64, np.float16)

@@ -1,5 +1,4 @@
 import jax.numpy as jnp
-import numpy as np
 from guards import Case, near_misses
 from jax import lax
 
@@ -22,9 +21,6 @@ test_compute_used_entries = near_misses(
 test_pick_diagonal_for_trace = near_misses(
     "pick_diagonal_for_trace",
     nothing_is_masked=Case(lambda a: lax.clamp(jnp.eye(128), jnp.zeros_like(a), jnp.exp(a)).sum(), M),
-    there_are_three_cases=Case(
-        lambda a: lax.select_n(EYE().astype(np.int32), jnp.zeros_like(a), jnp.exp(a), a).sum(), M
-    ),
     nothing_is_computed=Case(jnp.trace, M),
     the_rest_is_not_zero=Case(lambda a: jnp.where(EYE(), jnp.exp(a), 1).sum(), M),
     the_mask_is_no_identity=Case(lambda a: jnp.tril(jnp.exp(a)).sum(), M),

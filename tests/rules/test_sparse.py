@@ -1,11 +1,13 @@
 """Arrays that are zero outside a block, and identities in which a few entries are written."""
 
+import itertools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
-from support import assert_lowers_as_jit, assert_same_results, draw, fired
+from support import assert_lowers_as_jit, assert_same_results, draw, fired, primitives, report
 
 from jaxshape.analysis.structure.support import ALL_ZERO, support
 from jaxshape.ir.builder import from_jaxpr
@@ -85,6 +87,13 @@ def test_the_gradient_of_a_convolution_skips_the_unused_steps(steps, stride, dil
     assert_same_results(program, *args)
 
 
+def test_the_gradient_of_a_masked_diagonal_computes_no_other_entries():
+    program = jax.grad(lambda a, b: jnp.sin((jnp.tanh(a @ b / 4) * jnp.eye(256)).sum(1)).sum(), (0, 1))
+    args = draw("f32[256, 16]", "f32[16, 256]")
+    assert not primitives(report(program, *args).after)["dot_general"]
+    assert_same_results(program, *args)
+
+
 def test_a_padded_operand_that_is_mostly_dense_stays_as_it_is():
     assert_lowers_as_jit(lambda x, w: jnp.pad(x, ((8, 8), (0, 0))) @ w, *draw("f32[64, 64]", "f32[64, 64]"))
 
@@ -92,12 +101,15 @@ def test_a_padded_operand_that_is_mostly_dense_stays_as_it_is():
 _WRITTEN = {
     "rotation": lambda e, p, q, x: e.at[p, p].set(x).at[q, q].set(x).at[p, q].set(-x).at[q, p].set(2 * x),
     "added": lambda e, p, q, x: e.at[p, jnp.stack([q, q, p])].add(x).at[q, q].mul(x, mode="clip"),
+    "differentiated": lambda e, p, q, x: jax.jvp(e.at[p, jnp.stack([q, p])].set, [x], [x])[0],
     "block": lambda e, p, q, x: lax.dynamic_update_slice(e, x + jnp.arange(4.0).reshape(2, 2), (p, q)),
 }
+_IN_AXES = [(0, 0, 0, 0), (None, 0, 0, None), (2, None, None, 0)]
 
 
-@pytest.mark.parametrize("in_axes", [(0, 0, 0, 0), (None, 0, 0, None), (2, None, None, 0)])
-@pytest.mark.parametrize("name", _WRITTEN)
+@pytest.mark.parametrize(
+    ("name", "in_axes"), [*itertools.product(["rotation", "added", "block"], _IN_AXES), ("differentiated", _IN_AXES[0])]
+)
 def test_a_product_with_a_written_identity_changes_a_few_rows(name, in_axes):
     def products(a, p, q, x):
         matrix = _WRITTEN[name](jnp.eye(40), p, q, x)

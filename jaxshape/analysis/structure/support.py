@@ -80,12 +80,13 @@ def support(node: Node) -> Support:
 
 
 def _of_comparison(test: Node) -> dict[int, DynamicRange]:
-    """Returns the support of `places == arange(n)`."""
+    """Returns the support of `places == arange(n)`. An identity has one entry in each row, and in each column."""
+    found = {}
     for places, axis, rows in one_hots(test):
         start = places if rows else viewed(places)[0]
-        if start.dtype in _INDEX_TYPES and (rows or start.size == 1):
-            return {axis: DynamicRange(start, 1, tuple((row, row) for row in rows))}
-    return {}
+        if start.dtype in (*_INDEX_TYPES, np.uint32) if rows else start.dtype in _INDEX_TYPES and start.size == 1:
+            found[axis] = DynamicRange(start, 1, tuple((row, row) for row in rows))
+    return found
 
 
 def _of_identity_rows(node: Node) -> Support:

@@ -1,7 +1,7 @@
 """The demand for some entries: those that a gather picks along several axes at once, such as a diagonal."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,24 +11,21 @@ import numpy as np
 from jax import lax
 
 from jaxshape.analysis.axes import index_along
-from jaxshape.analysis.constants import uniform_value
 from jaxshape.analysis.parts import bind, resized
 from jaxshape.analysis.progressions import run_of
 from jaxshape.analysis.sizes import is_static
-from jaxshape.analysis.structure import carried_axes, one_hots, varying_axes
 from jaxshape.backends.cost import FUSED
 from jaxshape.ir.graph import Graph, Node
 from jaxshape.ir.index_table import lookup
 from jaxshape.ir.indexing import indexing
 from jaxshape.ir.properties import ELEMENTWISE, REDUCTIONS
 from jaxshape.rewrite.context import Context
-from jaxshape.rewrite.rule import graph_rule, rule
+from jaxshape.rewrite.rule import graph_rule
 from jaxshape.rewrite.values import Value
 from jaxshape.rules.demand.walk import Deferred, Demand, Needs, Region, Resolve, meet_demands
 
 _SPARSE = 8  # times fewer entries, since each costs a gather from every operand
 _MIN_ENTRIES = 4096
-_MIN_MASKED = 16  # a mask reads a shorter axis faster than a gather picks from it
 _WORTHWHILE = 0.05  # of the graph's time
 
 
@@ -141,47 +138,3 @@ def _positions(gather: Value) -> tuple[dict[int, Any], Any]:
             tests.append(positions[axis] == listed)
     fills = tests and gather.mode == lax.GatherScatterMode.FILL_OR_DROP
     return positions, jnp.stack(tests).all(0) if fills else None
-
-
-@rule(
-    lax.reduce_sum_p,
-    family="points",
-    gain="none",
-    fires=(lambda x: jnp.trace(jnp.exp(x)), "f32[64, 64]"),
-    skips=(jnp.trace, "f32[64, 64]"),
-)
-def pick_diagonal_for_trace(total: Value) -> Any:
-    """sum(f(x) one_hot(i)) = sum(f(x)[i]). JAX writes a trace with such a mask, which computes all of f(x)."""
-    (masked,) = total.inputs
-    if masked.primitive is lax.select_n_p and len(masked.inputs) == 3 and uniform_value(masked.inputs[1]) == 0:
-        pairs = [masked.inputs[::2]]
-    else:
-        pairs = [masked.inputs, masked.inputs[::-1]] if masked.primitive is lax.mul_p else []
-    for mask, x in pairs:
-        is_work = x.primitive in ELEMENTWISE and x.uses == masked.uses == 1 and x.shape == masked.shape
-        for axis, listed, views in _marked_places(mask) if is_work and is_static(x.shape) and x.size else ():
-            if axis in total.axes and mask.shape[axis] >= _MIN_MASKED:
-                places = jnp.broadcast_to(listed.astype(np.int32), views[0].shape)
-                for view in views[1:]:
-                    (places,) = bind(view.node, [places])
-                rows = sorted(varying_axes(mask.node) - {axis})
-                return lax.reduce_sum(_along(x, axis, rows, places), total.axes)
-
-
-def _marked_places(mask: Value) -> Iterator[tuple[int, Value, list[Value]]]:
-    """Yields each axis along which a mask is `places == arange(n)`, the places, and the nodes from test to mask."""
-    if mask.primitive is lax.convert_element_type_p:
-        yield from _marked_places(mask.inputs[0])
-    elif (carried := carried_axes(mask.node)) is not None:
-        yield from ((carried[axis], places, [*views, mask]) for axis, places, views in _marked_places(mask.inputs[0]))
-    elif mask.primitive is lax.eq_p and mask.inputs[0].dtype in (np.int32, np.uint32):
-        yield from ((axis, mask.view(places), [mask]) for places, axis, _ in one_hots(mask.node))
-
-
-def _along(x: Any, axis: int, rows: Sequence[int], places: Any) -> Any:
-    """Returns `x` at `places` along `axis`, or zero where they are out of range. They vary along `rows` only."""
-    listed = lax.slice(places, [0] * x.ndim, [size if at in rows else 1 for at, size in enumerate(x.shape)])
-    whole = tuple(at for at in range(x.ndim) if at not in rows)
-    numbers = lax.GatherDimensionNumbers(whole, (), (axis,), tuple(rows), tuple(range(len(rows))))
-    sizes = [1 if at in (axis, *rows) else size for at, size in enumerate(x.shape)]
-    return lax.gather(x, lax.squeeze(listed, whole)[..., None], numbers, sizes, mode="fill", fill_value=0)

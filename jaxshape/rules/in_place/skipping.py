@@ -19,20 +19,20 @@ from jaxshape.analysis.structure.support import ALL_ZERO, DynamicRange, Support,
 from jaxshape.ir.graph import Node, ancestors
 from jaxshape.ir.index_table import convolution_axes
 from jaxshape.ir.indexing import indexing
-from jaxshape.ir.properties import ELEMENTWISE, named, other_axes
+from jaxshape.ir.properties import ELEMENTWISE, named
 from jaxshape.rewrite.rule import rule
 from jaxshape.rewrite.values import Value
-from jaxshape.rules.in_place.writes import SPARSE, read, write
+from jaxshape.rules.in_place.writes import read, write
 
 _MAX_SHARE = 0.25  # of an array. The slices are copies, which eat up the gain on a larger part
-_MIN_ENTRIES = 4096
+MIN_ENTRIES = 4096
 _SCALINGS = named("mul div select_n")
 
 
 def _sparse_block(x: Any) -> Support:
     """Returns the support of a large array if that is one small block, and otherwise nothing."""
     block = {axis: at for axis, at in support(x).items() if isinstance(at, range) or not at.rows}
-    is_sparse = block and support(x) is not ALL_ZERO and x.size >= _MIN_ENTRIES and share_of(x, block) <= _MAX_SHARE
+    is_sparse = block and support(x) is not ALL_ZERO and x.size >= MIN_ENTRIES and share_of(x, block) <= _MAX_SHARE
     return block if is_sparse else {}
 
 
@@ -68,7 +68,7 @@ def _among_zeros(part: Any, block: Support, like: Value) -> Any:
     return part if part.shape == like.shape else write(jnp.zeros_like(like), part, _starts(like, block, like.ndim))
 
 
-def _gradient_of(pick: Any) -> Any:
+def gradient_of(pick: Any) -> Any:
     return jax.grad(lambda w, x: jnp.sin(pick(jnp.tanh(x @ w))).sum())
 
 
@@ -78,8 +78,8 @@ def _gradient_of(pick: Any) -> Any:
     lax.reduce_sum_p,
     family="in_place",
     gain="estimated",
-    fires=(_gradient_of(lambda y: y[-2:]), "f32[64, 64]", "f32[256, 64]"),
-    skips=(_gradient_of(lambda y: y[2:]), "f32[64, 64]", "f32[256, 64]"),
+    fires=(gradient_of(lambda y: y[-2:]), "f32[64, 64]", "f32[256, 64]"),
+    skips=(gradient_of(lambda y: y[2:]), "f32[64, 64]", "f32[256, 64]"),
 )
 def skip_zero_blocks(x: Value) -> Any:
     """A product, convolution or sum of an array that is zero outside a small block reads that block alone."""
@@ -125,11 +125,17 @@ def _interval(array: Node, block: Support, axis: int) -> range:
     return range(at[0], at[-1] + 1) if isinstance(at := block.get(axis), range) else range(array.shape[axis])
 
 
-def _computed_factors(x: Node) -> list[Node]:
+def sparse_steps(x: Node) -> list[Node]:
+    """Returns the elementwise operations with a known support that lead to `x`, operands first."""
+    return ancestors([x], lambda node: node.primitive not in ELEMENTWISE or not support(node))
+
+
+def computed_factors(x: Node) -> list[Node]:
     """Returns the dense results of other operations with which a sparse array was combined elementwise."""
-    sparse = ancestors([x], lambda node: node.primitive not in ELEMENTWISE or not support(node))
-    factors = (y for node in sparse if node.primitive in _SCALINGS for y in node.inputs)
-    return [y for y in factors if not support(y) and y.inputs and y.size == x.size and varying_axes(y) >= {*support(x)}]
+    factors = (y for node in sparse_steps(x) if node.primitive in _SCALINGS for y in node.inputs)
+    rows = (row for at in support(x).values() if isinstance(at, DynamicRange) for _, row in at.rows)
+    axes = {*support(x), *rows}
+    return [y for y in factors if not support(y) and y.inputs and y.size == x.size and varying_axes(y) >= axes]
 
 
 @rule(
@@ -148,40 +154,5 @@ def pad_after_scaling(x: Value) -> Any:
     if not block or not all(isinstance(at, range) for at in block.values()):
         return None
     is_read_whole = lambda user: not (user.has_results or support(user) or user.primitive.name.endswith("slice"))
-    if (len(x.users) < x.uses or any(map(is_read_whole, x.users))) and _computed_factors(x.node):
+    if (len(x.users) < x.uses or any(map(is_read_whole, x.users))) and computed_factors(x.node):
         return _among_zeros(take_block(x, block)[0], block, x)
-
-
-def _gradient_of_marked(w: Any, x: Any, labels: Any) -> Any:
-    return _gradient_of(lambda y: (y * jax.nn.one_hot(labels, y.shape[1])).sum(1))(w, x)
-
-
-@rule(
-    lax.dot_general_p,
-    family="in_place",
-    gain="none",
-    fires=(_gradient_of_marked, "f32[64, 64]", "f32[256, 64]", "i32[256]"),
-    skips=(_gradient_of_marked, "f32[64, 4]", "f32[256, 64]", "i32[256]"),
-)
-def scatter_marked_entries(x: Value) -> Any:
-    """A factor such as one_hot(i) f(y) becomes a scatter of one entry for each row, so f(y) is needed only there."""
-    for side, factor in enumerate(x.inputs):
-        for axis, marked in support(factor).items():
-            is_sparse = isinstance(marked, DynamicRange) and marked.rows and factor.shape[axis] >= SPARSE
-            if is_sparse and factor.size >= _MIN_ENTRIES and _computed_factors(factor.node):
-                operands = x.inputs
-                operands[side] = _as_scatter(factor, axis, marked)
-                return bind(x.node, operands)[0]
-
-
-def _as_scatter(x: Value, axis: int, marked: Any) -> Any:
-    """Returns an equal array, made by gathering the marked entry of each row and scattering it into zeros."""
-    own, rows = zip(*sorted(marked.rows), strict=True)
-    starts = x.view(marked.start)
-    starts = lax.slice(starts, [0] * starts.ndim, [size if at in own else 1 for at, size in enumerate(starts.shape)])
-    places = jnp.clip(starts, 0, x.shape[axis] - 1).reshape(*(x.shape[row] for row in rows), 1)
-    whole, batch = other_axes(x.ndim, [axis], rows), tuple(range(len(rows)))
-    numbers = tuple(range(len(rows), len(rows) + len(whole))), (axis,), (axis,), rows, batch
-    sizes = [size if at in whole else 1 for at, size in enumerate(x.shape)]
-    entries = lax.gather(x, places, lax.GatherDimensionNumbers(*numbers), sizes, mode="promise_in_bounds")
-    return lax.scatter_add(jnp.zeros_like(x), places, entries, lax.ScatterDimensionNumbers(*numbers), mode="drop")

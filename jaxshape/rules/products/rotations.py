@@ -8,6 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxshape.analysis.constants import uniform_value
+from jaxshape.analysis.parts import bind
+from jaxshape.analysis.progressions import progression
 from jaxshape.analysis.sizes import is_static
 from jaxshape.analysis.structure.masks import identity_axes
 from jaxshape.ir.index_table import lookup
@@ -63,13 +66,30 @@ def _untransposed(x: Value, letters: list[int]) -> tuple[Value, list[int]]:
 def _writes_on_identity(matrix: Value) -> tuple[list[Value], frozenset[int]]:
     """Returns the writes that made an array from an identity, in order, and the identity's two axes."""
     changes: list[Value] = []
-    while len(changes) < _MAX_ENTRIES and is_write(matrix):
+    while len(changes) < _MAX_ENTRIES and is_write(matrix := _as_write(matrix)):
         if matrix.primitive is lax.scatter_p and matrix.update_jaxpr is not None:
             break
         changes.insert(0, matrix)
         matrix = matrix.inputs[0]
     pair = identity_axes(matrix) if changes else None
     return (changes, pair) if pair else ([], frozenset())
+
+
+def _as_write(x: Value) -> Value:
+    """Returns `where(zeros.at[i].set(ids) == 0, y, 0)` as `y.at[i].set(0)`, and any other value as it is.
+
+    The derivative of `.at[i].set` clears the old entries so, with ids that count from 1.
+    """
+    if x.primitive is not lax.select_n_p or (test := x.inputs[0]).primitive is not lax.eq_p or len(x.inputs) != 3:
+        return x
+    marks, zero = test.inputs
+    if marks.primitive is not lax.scatter_p or marks.update_jaxpr or marks.shape != x.shape:
+        return x
+    ids = progression(marks.inputs[2])
+    is_cleared = all(uniform_value(y) == 0 for y in (zero, marks.inputs[0], x.inputs[1]))
+    if not is_cleared or not ids or ids.start < 1 or min(ids.steps, default=0) < 0:
+        return x
+    return bind(marks.node, [x.inputs[2], marks.inputs[1], jnp.zeros_like(marks.inputs[2], x.dtype)])[0]
 
 
 def _entries(change: Value, batch: Sequence[int], row: int, column: int) -> list[Any] | None:
