@@ -1,7 +1,7 @@
 """What is known of primitives, whatever their operands."""
 
 import functools
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Container, Mapping
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -95,13 +95,6 @@ def is_plain_reshape(x: Any) -> bool:
 
 def other_axes(rank: int, *taken: Container[int]) -> list[int]:
     return [axis for axis in range(rank) if not any(axis in axes for axes in taken)]
-
-
-def scattered_window(numbers: Any, rank: int, updates: Sequence[Any]) -> list[Any]:
-    """The shape of what one index of a scatter writes, from its dimension numbers and the shape of its updates."""
-    spanned = iter(numbers.update_window_dims)
-    unit = {*numbers.inserted_window_dims, *numbers.operand_batching_dims}
-    return [1 if axis in unit else updates[next(spanned)] for axis in range(rank)]
 
 
 def has_only_threefry_keys(node: Any) -> bool:

@@ -25,7 +25,7 @@ def _marked_axes(x: Value) -> Iterator[tuple[int, DynamicRange]]:
             yield axis, marked
 
 
-def _gathered(x: Value, axis: int, marked: DynamicRange) -> tuple[Any, Any, Any]:
+def _gathered(x: Any, axis: int, marked: DynamicRange) -> tuple[Any, Any, Any]:
     """Returns the marked entries of `x`, which lack `axis`, and their indices and dimension numbers."""
     (own, rows), starts = zip(*sorted(marked.rows), strict=True), x.view(marked.start)
     starts = lax.slice(starts, [0] * starts.ndim, [size if at in own else 1 for at, size in enumerate(starts.shape)])

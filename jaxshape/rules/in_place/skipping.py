@@ -42,7 +42,7 @@ def _starts(like: Value, block: Support, rank: int) -> list[Any]:
     return [jnp.asarray(starts.get(axis, 0), jnp.result_type(*starts.values())) for axis in range(rank)]
 
 
-def take_block(x: Value, block: Support) -> tuple[Any, list[Any]]:
+def take_block(x: Any, block: Support) -> tuple[Any, list[Any]]:
     """Returns the entries of an array in a block, and the starts of its dynamic ranges if it has any."""
     starts, part = [], x
     if sizes := {axis: at.length for axis, at in block.items() if isinstance(at, DynamicRange)}:
@@ -83,18 +83,19 @@ def gradient_of(pick: Any) -> Any:
 )
 def skip_zero_blocks(x: Value) -> Any:
     """A product, convolution or sum of an array that is zero outside a small block reads that block alone."""
-    known = [_sparse_block(operand) for operand in x.node.inputs]
-    if not any(known) or support(x) is ALL_ZERO or not all(is_static(y.shape) and y.size for y in (x, *x.node.inputs)):
+    known, arrays = list(map(_sparse_block, x.node.inputs)), (x.node, *x.node.inputs)
+    if not any(known) or support(x) is ALL_ZERO or not all(is_static(y.shape) and y.size for y in arrays):
         return None
     blocks: list[dict[int, Any]] = [{} for _ in range(len(known) + 1)]  # of the operands, and last of the result
     for index in indexing(x).indices:
-        found = [block[axis] for block, axis in zip(known, index.operands, strict=True) if axis in block]
+        found = [block[at] for block, at in zip(known, index.operands, strict=True) if at is not None and at in block]
         for block, axis in zip(blocks, (*index.operands, *index.results), strict=True):
             if found and axis is not None and not index.windows:
                 block[axis] = min(found, key=length_of)
     padding = _crop_convolution(x.node, known, blocks) if x.primitive is lax.conv_general_dilated_p else {}
     if padding is None or not any(blocks):
         return None
+    x.context.reordered.add(x.origin.source)  # it may now be a product with a vector, which must be summed in blocks
     operands = [take_block(operand, block)[0] for operand, block in zip(x.inputs, blocks, strict=False)]
     return _among_zeros(bind(x.node, operands, **padding)[0], blocks[-1], x)
 

@@ -75,7 +75,7 @@ def _writes_on_identity(matrix: Value) -> tuple[list[Value], frozenset[int]]:
     return (changes, pair) if pair else ([], frozenset())
 
 
-def _as_write(x: Value) -> Value:
+def _as_write(x: Value) -> Any:
     """Returns `where(zeros.at[i].set(ids) == 0, y, 0)` as `y.at[i].set(0)`, and any other value as it is.
 
     The derivative of `.at[i].set` clears the old entries so, with ids that count from 1.
