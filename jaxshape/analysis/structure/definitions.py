@@ -81,7 +81,8 @@ def _is_number(dtype: Any) -> bool:
 def _from_table(node: Node, draft: Draft, precision: Any = None) -> Term:
     """The einsum that the index table gives for a view, a sum or a product. A window becomes a selector."""
     arrays = node.inputs[: 1 if node.primitive is lax.dynamic_slice_p else None]
-    out, axes = draft.axes(node.shape), [[None] * x.ndim for x in arrays]
+    out = draft.axes(node.shape)
+    axes: list[list[Any]] = [[None] * x.ndim for x in arrays]
     for index in indexing(node).indices:
         sources = [(at, axis) for at, axis in enumerate(index.operands) if axis is not None]
         length = arrays[sources[0][0]].shape[sources[0][1]] if sources else None
