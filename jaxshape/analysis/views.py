@@ -34,11 +34,6 @@ def kept_axes(node: Node) -> dict[int, int] | None:
     return {axis: places[axis] for axis in axes} if places.keys() >= set(axes) else None
 
 
-def product_places(product: Node, side: int) -> dict[int, int]:
-    """The result's axis for each axis of one operand that the product does not sum over."""
-    return indexing(product).places(side)
-
-
 def viewed(node: Node) -> tuple[Node, dict[int, int]]:
     """The array behind any broadcasts and transposes, and the axis of `node` on which each of its long axes ends up."""
     places = {axis: axis for axis in long_axes(node)}

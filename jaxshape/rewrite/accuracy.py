@@ -15,10 +15,11 @@ from jax import lax
 from jaxshape.analysis.cached import analysis
 from jaxshape.analysis.sizes import is_static
 from jaxshape.analysis.solves import SOLVES, read_solve
-from jaxshape.analysis.structure import is_numeric, product_places
+from jaxshape.analysis.structure import is_numeric
 from jaxshape.ir.checked import provided_p
 from jaxshape.ir.export import bind
 from jaxshape.ir.graph import Check, Node, input_p
+from jaxshape.ir.indexing import indexing
 from jaxshape.ir.linalg import solve_p
 from jaxshape.ir.properties import VIEWS, named
 from jaxshape.rewrite.editor import Editor
@@ -215,7 +216,7 @@ def _erratic(x: Any, axis: int, others: Sequence[int]) -> Any:
 
 
 def _free_axes(product: Node, side: int) -> set[int]:
-    return set(product_places(product, side)).difference(product.dimension_numbers[1][side])
+    return set(indexing(product).free(side))
 
 
 def _strided(x: Any, counts: dict[int, int]) -> Any:
