@@ -135,12 +135,12 @@ def meet_demands(
       attempts: groups of possible roots. Each group is followed in one walk, unless an earlier one took its roots.
       describe: says what rewriting a region does, for the report. It returns None if the region is not worth a try.
       build: traces the new values of a region's roots.
-      least_share: the fraction of the graph's time that a region must save.
+      least_share: the fraction of the graph's time that a region must save. By default, any noticeable time will do.
       is_checked: whether the new order of sums must be tested at run time.
     """
     model, sketch = context.model, Editor(Graph((), (), ()), context)
     places = functools.cache(lambda: {node: place for place, node in enumerate(graph.nodes)})
-    least = functools.cache(lambda: max(least_share and least_share * model.of_graph(graph).seconds, NOTICEABLE))
+    least = functools.cache(lambda: least_share * model.of_graph(graph).seconds if least_share else NOTICEABLE)
     replacements: dict[Node, Node] = {}
     taken: set[Node] = set()
     for region in (x for roots in attempts if roots and taken.isdisjoint(roots) for x in _walk(graph, places(), roots)):
