@@ -23,7 +23,7 @@ def looks_definite(node: Node) -> bool:
 
 @analysis
 def _has_regular_term(node: Node) -> bool:
-    """Such as a ridge that is not lost in rounding, or a Gram matrix of enough vectors."""
+    """Whether some term has full rank, as a ridge above rounding or a Gram matrix of enough vectors does."""
     if not is_numeric(node) or node.ndim != 2:
         return False
     if node.primitive is lax.mul_p and any(_is_jitter(x) for x in node.inputs):
@@ -36,6 +36,7 @@ def _has_regular_term(node: Node) -> bool:
 
 
 def _is_jitter(node: Node) -> bool:
+    """Whether it is a constant so small that rounding may undo it as a ridge."""
     value = uniform_value(node)
     return value is not None and node.dtype.kind == "f" and value < _JITTER * np.finfo(node.dtype).eps
 
@@ -78,7 +79,7 @@ def _is_nonnegative(node: Node) -> bool:
 
 @analysis
 def _is_symmetrized(node: Node) -> bool:
-    """Whether its entries come from a matrix and its transpose, and not from pairs of points."""
+    """Whether it is made from a matrix and its transpose, as `a + a.T` is. `exp` of that is no kernel matrix."""
     if node.primitive is lax.transpose_p:
         return len(varying_axes(node)) > 1
     return node.primitive in ELEMENTWISE and any(map(_is_symmetrized, node.inputs))

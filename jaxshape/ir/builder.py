@@ -1,4 +1,4 @@
-"""Makes nodes, so that equal values are one node, and imports jaxprs."""
+"""Builds graphs, from jaxprs or node by node. Equal operations on equal operands become one node."""
 
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -24,7 +24,7 @@ IMPORTERS: dict[str, Callable[..., Any]] = {}  # by the name of a primitive. See
 
 
 class Builder:
-    """Nodes stand in the order in which they were made, and so do their effects."""
+    """Collects the nodes of a new graph. Their order is the order in which their effects happen."""
 
     def __init__(self, keeps_derivatives: bool = False, keeps_calls: bool = False) -> None:
         self._keeps_derivatives = keeps_derivatives  # for a graph that JAX may yet transform
@@ -53,7 +53,7 @@ class Builder:
         return self.add(Node(constant_p, (), {"value": value}, aval, self._nowhere, signature=signature))
 
     def add(self, node: Node, inputs: Iterable[Node] | None = None) -> Node:
-        """`node`, or its like on other `inputs` of the same types, or the equal node that is here already.
+        """Adds a node, perhaps on other `inputs` of the same types. Returns it, or an equal node that is here already.
 
         Each run of an impure operation is a node of its own, even on the same inputs, as in two copies of one body.
         """
@@ -73,7 +73,7 @@ class Builder:
         return node
 
     def with_params(self, node: Node, params: Mapping[str, Any]) -> Node:
-        """`node` with other parameters, which must give the same types and effects."""
+        """Adds a copy of `node` with other parameters, which must give the same types and effects."""
         signature = node.signature and (node.primitive, frozenset(params.items()), node.origin.context)
         return self.add(Node(node.primitive, node.inputs, params, node.aval, node.origin, node.effects, signature))
 
@@ -97,7 +97,7 @@ class Builder:
     def apply(
         self, primitive: Primitive, inputs: Sequence[Node], params: Mapping[str, Any], origin: Origin
     ) -> list[Node]:
-        """The results of a new operation."""
+        """Adds an operation, and returns its results."""
         avals, effects = primitive.abstract_eval(*(node.aval for node in inputs), **params)
         aval = tuple(avals) if primitive.multiple_results else avals
         return self._emit(primitive, tuple(inputs), params, aval, frozenset(effects), origin)
@@ -105,7 +105,7 @@ class Builder:
     def inline(
         self, jaxpr: Any, inputs: Sequence[Node], caller: Origin | None = None, name: str = "", scope: str = ""
     ) -> list[Node]:
-        """The outputs of `jaxpr` on these inputs. `name` is that of the call, and `scope` what a profile calls it."""
+        """Adds the operations of `jaxpr` and returns its outputs. `name` and `scope` label the call that held it."""
         closed = compat.close(jaxpr) if self._keeps_derivatives else compat.expanded(compat.close(jaxpr))
         body = closed.jaxpr
         in_library = caller is not None and is_defined_by_jax(closed)
@@ -168,7 +168,7 @@ class Builder:
 
 
 def _identity(value: Any, aval: Aval) -> Hashable:
-    """Bytes, because 0.0 equals -0.0 and NaN does not equal itself."""
+    """Returns the key by which constants are merged. It uses bytes, as 0.0 equals -0.0 and NaN is unequal to itself."""
     if compat.is_numeric(aval) and aval.size <= _COMPARED_BY_VALUE and not isinstance(value, jax.Array):
         return np.asarray(value).astype(aval.dtype).tobytes()
     return id(value)
@@ -196,13 +196,13 @@ _body_graphs: WeakKeyDictionary[Any, Graph] = WeakKeyDictionary()
 
 
 def body_graph(jaxpr: Any) -> Graph:
-    """The graph of a jaxpr among a node's parameters. It is imported once, and lives as long as the jaxpr."""
+    """Returns the graph of a loop's, branch's or call's body. It is cached for as long as the jaxpr lives."""
     if jaxpr not in _body_graphs:
         _body_graphs[jaxpr] = from_jaxpr(jaxpr)
     return _body_graphs[jaxpr]
 
 
 def remember_body(jaxpr: Any, graph: Graph) -> Any:
-    """Returns `jaxpr`, which was exported from `graph`, and spares it an import that would lose the names of calls."""
+    """Caches `graph` as the `body_graph` of its export, which it returns. A new import would lose the calls' names."""
     _body_graphs[jaxpr] = graph
     return jaxpr

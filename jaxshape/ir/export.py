@@ -1,4 +1,4 @@
-"""From a graph back to JAX: by running it, or as a jaxpr."""
+"""Turns a graph back into JAX, by running it or by writing a jaxpr."""
 
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -60,5 +60,5 @@ def to_jaxpr(graph: Graph, name: str = "optimized", inline_constants: bool = Fal
 
 
 def to_body(graph: Graph, primitive: compat.Primitive) -> Any:
-    """The jaxpr in the form that this primitive takes among its parameters."""
+    """Exports a graph as a body for this primitive. Some take closed jaxprs, and others open ones."""
     return to_jaxpr(graph) if compat.takes_closed_bodies(primitive) else to_jaxpr(graph, inline_constants=True).jaxpr

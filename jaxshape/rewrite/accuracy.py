@@ -1,6 +1,6 @@
 """The tests that decide at run time whether the fast form of a region was accurate.
 
-They are read off its operations, so a rule needs to write none. Each is a boolean scalar that is False on a NaN.
+They follow from its operations, so a rule needs to write none. Each is a boolean scalar that is False on a NaN.
 Overflow and cancellation are tested on all entries. The sizes of factors are read from a sample.
 """
 
@@ -42,7 +42,7 @@ _KEEP_SIZE = (VIEWS - {lax.slice_p}) | named("neg conj convert_element_type")
 
 
 def tests_of(region: Sequence[Node], checks: Collection[Check], editor: Editor) -> Iterator[Any]:
-    """The tests for some old nodes of the editor, of which the last is their result. Call it inside `tracing`."""
+    """Yields the tests for a region of the editor's old nodes, whose last is its result. Call it inside `tracing`."""
     yield from (editor.value(node.inputs[1]) for node in region if node.primitive is provided_p)
     if editor.context.options.allows("fast"):
         return
@@ -67,7 +67,7 @@ class _Tests:
                 self._summed.update([] if node.primitive in _SOLVES else [node])
 
     def of_range(self) -> Iterator[Any]:
-        """Another order has other intermediate values. None may overflow, nor underflow and then be scaled up."""
+        """Yields the tests that no new intermediate value overflows, or underflows and is then scaled up."""
         scalings = [node for node in self._region if node.primitive in _SCALINGS]
         scaled = dict.fromkeys(_behind_views(x) for node in scalings for x in _operands(node) if self._rounded.get(x))
         if not scaled:
@@ -83,29 +83,29 @@ class _Tests:
             if node in feeding and node.primitive in _SCALINGS:
                 yield self._is_normal(node)
         for node in scalings:
-            yield from self._bears_scaling(node)
-            yield from self._bears_exact_weights(node)
-            yield from self._bears_solve(node)
+            yield from self._survives_weights(node)
+            yield from self._survives_differences(node)
+            yield from self._survives_solve(node)
 
     def _is_normal(self, product: Node) -> Any:
-        """Whether it is far from the smallest normal number, or is zero because a factor is."""
+        """Tests that a product is far above the smallest normal number, or is zero because a factor is."""
         if product.primitive not in _PRODUCTS:
             linear = _operands(product)[0 if product.primitive is lax.div_p else -1]
             return (self._size(product) >= _least(product)) | (self._size(linear) == 0)
         left, right = self._size(product.inputs[0]), self._size(product.inputs[-1])
         return (left * right >= _least(product)) | (jnp.minimum(left, right) == 0)
 
-    def _bears_scaling(self, product: Node) -> Iterator[Any]:
-        """Entries that were flushed to zero stay negligible under weights of many sizes, as those of a decay."""
+    def _survives_weights(self, product: Node) -> Iterator[Any]:
+        """Tests that entries which underflowed to zero stay negligible when the largest weight multiplies them."""
         for place, scaled in enumerate(product.inputs if product.primitive is lax.mul_p else ()):
             weights = _behind_views(product.inputs[1 - place])
             if self._rounded.get(scaled) and 1 < self._count(weights) <= self._count(_behind_views(scaled)):
                 yield (_least(product) * self._size(weights) <= self._size(product)) | (self._size(scaled) == 0)
 
-    def _bears_exact_weights(self, product: Node) -> Iterator[Any]:
-        """Exact weights may take differences, which must not cancel a sum that is now rounded before them.
+    def _survives_differences(self, product: Node) -> Iterator[Any]:
+        """Tests that a product with exact weights, or with an inverse, does not cancel a sum that is now rounded first.
 
-        Nor must an inverse. Other weights have last bits of their own, which move the result as far as that rounding.
+        Other weights need no test: their own last bits change the result as much as that rounding does.
         """
         for place, summed in enumerate(product.inputs if product.primitive in _CONTRACTIONS else ()):
             weights = product.inputs[1 - place]
@@ -117,10 +117,10 @@ class _Tests:
             if self._rounded.get(summed) and self._count(_behind_views(weights)) > 1 and not depends_on_floats(weights):
                 yield from (self._reaches(total, self._bound(product)) for total in sums)
 
-    def _bears_solve(self, solution: Node) -> Iterator[Any]:
-        """A solve must not amplify the errors of a sum that is now taken before it, as in the normal equations.
+    def _survives_solve(self, solution: Node) -> Iterator[Any]:
+        """Tests that a solve does not amplify the errors of a sum that now comes before it, as in least squares.
 
-        They are modelled by one more right-hand side: as large as the others, with erratic signs.
+        One more right-hand side stands for those errors. It is as large as the others, with irregular signs.
         """
         if solution.primitive not in _SOLVES or _operands(solution)[-1] not in self._summed:
             return
@@ -128,13 +128,13 @@ class _Tests:
         *factors, rhs = value.inputs
         if solution.primitive in SOLVES:
             solve = read_solve(value)
-            errors = solve.on(_erratic(rhs, solve.axis, solve.free_axes), solve.axes).emit()
+            errors = solve.on(_noise_like(rhs, solve.axis, solve.free_axes), solve.axes).emit()
         else:
-            errors = bind(solution, [*factors, _erratic(rhs, rhs.ndim - 2, [rhs.ndim - 1])])
+            errors = bind(solution, [*factors, _noise_like(rhs, rhs.ndim - 2, [rhs.ndim - 1])])
         yield _largest(errors) / _MAX_AMPLIFICATION <= _largest(value)
 
     def of_sums(self) -> Iterator[Any]:
-        """A sum is taken later than it was written. Its terms must not be much larger than its result."""
+        """Yields the tests that no sum which now comes later has terms much larger than its result."""
         for product in (node for node in self._region if node.primitive is lax.dot_general_p):
             if any(x in self._rounded and x.primitive in _SOLVES for x in map(_behind_views, product.inputs)):
                 yield self._reaches(product, self._size_of_terms(product))
@@ -153,7 +153,7 @@ class _Tests:
             yield jnp.isfinite(largest) & self._reaches(total, largest)
 
     def _size(self, node: Node) -> Any:
-        """The largest magnitude in a sample."""
+        """Returns the largest magnitude in a sample of the entries."""
         x = self._value(_behind_views(node))
         if self._may_sample(x):
             rows = max(round((_SAMPLE / 32) ** (1 / max(x.ndim - 1, 1))), 2)
@@ -162,7 +162,7 @@ class _Tests:
         return _largest(x)
 
     def _may_sample(self, x: Any) -> bool:
-        """A strided slice of a sharded axis would move data between devices."""
+        """Whether it is large and on one device. A strided slice of a sharded axis would move data."""
         return is_static(x.shape) and x.size > _SMALL and not self._editor.context.is_partitioned
 
     def _reaches(self, node: Node, size: Any) -> Any:
@@ -174,7 +174,7 @@ class _Tests:
         return lax.cond(in_sample, lambda *_: in_sample, lambda x, level: _largest(x) >= level, x, level)
 
     def _factors(self, node: Node) -> list[Node]:
-        """Arrays whose largest magnitudes multiply to that of `node`: the factors of an outer product, or itself."""
+        """Returns the factors of an outer product, or else the node. Their largest magnitudes multiply to its own."""
         node = _behind_views(node)
         if node.primitive is lax.mul_p:
             factors = [x for operand in node.inputs for x in self._factors(operand)]
@@ -189,11 +189,11 @@ class _Tests:
         return math.prod(_largest(self._value(x)) for x in self._factors(node))
 
     def _size_of_terms(self, product: Node) -> Any:
-        """The root of the sum of the squares of a product's terms, which its rounding error is in proportion to."""
+        """Returns the 2-norm of the terms that a product sums. Its rounding error is in proportion to that."""
         squares = []
         for side, x in enumerate(map(self._value, product.inputs)):
             if product.primitive is lax.dot_general_p and self._may_sample(x):
-                x = _strided(x, dict.fromkeys(_free_axes(product, side), _ROWS))
+                x = _strided(x, dict.fromkeys(indexing(product).free(side), _ROWS))
             squares.append(jnp.square(jnp.abs(x)).astype(product.dtype))
         return jnp.sqrt(_largest(bind(product, squares)))
 
@@ -207,20 +207,16 @@ def _is_inverse(node: Node) -> bool:
     return _is_inexact(node) and (core := _behind_views(node)).primitive in SOLVES and read_solve(core).is_inverse
 
 
-def _erratic(x: Any, axis: int, others: Sequence[int]) -> Any:
-    """The largest magnitudes over the other axes, times weights between -1 and 1 that have no pattern along `axis`."""
+def _noise_like(x: Any, axis: int, others: Sequence[int]) -> Any:
+    """Returns the largest magnitudes over the other axes, times pseudorandom weights in [-1, 1] along `axis`."""
     sizes = jnp.abs(x).max(tuple(others), keepdims=True, initial=0)
     places = lax.broadcasted_iota(jnp.uint32, sizes.shape, axis) + 1
     hashed = lax.bitcast_convert_type(places * places * jnp.uint32(0x9E3779B1), jnp.int32)
     return (sizes * (hashed.astype(sizes.dtype) / 2.0**31)).astype(x.dtype)
 
 
-def _free_axes(product: Node, side: int) -> set[int]:
-    return set(indexing(product).free(side))
-
-
 def _strided(x: Any, counts: dict[int, int]) -> Any:
-    """About so many evenly spaced places along some axes. An odd stride does not fall in step with blocks."""
+    """Samples about `counts[axis]` evenly spaced places of each axis. Odd strides avoid lining up with blocks."""
     strides = [(size // counts[axis]) | 1 if axis in counts else 1 for axis, size in enumerate(x.shape)]
     return lax.slice(x, (0,) * x.ndim, x.shape, strides)
 

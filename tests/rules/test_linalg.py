@@ -13,6 +13,8 @@ from support import assert_close, assert_lowers_as_jit, draw, equations, fired, 
 
 import jaxshape
 from jaxshape.backends.crossovers import crossovers_for
+from jaxshape.ir.builder import from_jaxpr
+from jaxshape.ir.export import evaluate
 
 N = 48
 BAD = np.nan, np.inf, -np.inf, 0, -9
@@ -199,6 +201,34 @@ def test_structure_picks_the_algorithm(build, orders):
 def test_kronecker_inverse_is_never_built():
     after = rewritten(lambda a, b, v: inv(jnp.kron(a, b)) @ v, regular(20), regular(30), normal(600))
     assert largest_value(after) <= 2 * 30 * 30
+
+
+def test_gradient_of_a_kronecker_determinant_builds_no_product():
+    fun = jax.grad(lambda a, b: jnp.sin(slogdet(jnp.kron(a, b))[1] / 100), (0, 1))
+    assert largest_value(rewritten(fun, regular(20), regular(30), tolerance=1e-3)) <= 2 * 30 * 30
+
+
+@pytest.mark.parametrize("dtype", ["f32", "c64"])
+def test_nodes_give_the_bits_that_jax_gives(dtype):
+    def fun(a, b):
+        mapped = jax.vmap(solve, (2, 1))(a, b), jax.vmap(solve, (None, 1), 1)(a[..., 0], b)
+        return mapped, jax.vmap(slogdet, 2)(a), jnp.searchsorted(jnp.sort(b.real[0]), b.real, side="right")
+
+    args = draw(f"{dtype}[6, 6, 6]", f"{dtype}[6, 6]")
+    graph = from_jaxpr(jax.make_jaxpr(fun)(*args))
+    assert {"solve", "slogdet", "searchsorted"} <= {primitive.name for primitive in graph.primitives}
+    run = lambda *xs: evaluate(graph, *xs)
+    assert_close(jax.jit(run)(*args), jax.tree.leaves(jax.jit(fun)(*args)), 0)
+    for axes in (0, 0), (None, 0), (0, None):
+        stacks = [x if axis is None else jnp.stack([x, jnp.sin(x)]) for x, axis in zip(args, axes, strict=True)]
+        assert_close(jax.jit(jax.vmap(run, axes))(*stacks), jax.tree.leaves(jax.jit(jax.vmap(fun, axes))(*stacks)))
+
+
+def test_a_solve_node_can_be_transposed():
+    a, b = regular(6), normal(6, 2)
+    graph = from_jaxpr(jax.make_jaxpr(solve)(a, b))
+    pull = lambda f: jax.grad(lambda b: jnp.sin(f(b)).sum())(b)
+    assert_close(pull(lambda b: evaluate(graph, a, b)[0]), pull(lambda b: solve(a, b)))
 
 
 def test_tridiagonal_solve_pivots_and_differentiates():
@@ -445,3 +475,25 @@ def test_the_rows_before_a_nan_are_those_of_jax_whatever_follows_it(build):
     entries[[9, 200]] = np.nan, -1
     assert fired(fun, entries) & {"cholesky_of_diagonal", "cholesky_of_blocks"}
     assert_close(jaxshape.optimize(fun, strict=True)(entries)[:9], fun(entries)[:9])
+
+
+def _with_all_nodes(a, x):
+    """The product gives the rules something to gain, so the nodes are lowered."""
+    return x @ inv(a), slogdet(a)[1], jnp.searchsorted(jnp.sort(a[0]), x), jnp.diag(a[0]) @ a
+
+
+@pytest.mark.parametrize(
+    "options", [{"mode": "stepwise"}, {"shapes": (None, "n, _"), "buckets": "pow2"}, {"shapes": (None, "n, _")}]
+)
+def test_nodes_run_in_every_mode(options):
+    args = regular(N), normal(3, N)
+    assert_close(jaxshape.optimize(_with_all_nodes, strict=True, **options)(*args), _with_all_nodes(*args))
+
+
+def test_nodes_run_in_a_shard_map_and_in_64_bits():
+    mesh = jax.sharding.Mesh(jax.devices()[:1], "i")
+    body = lambda a, x: jax.tree.map(jnp.atleast_1d, _with_all_nodes(a, x))
+    with jax.enable_x64(True):
+        for spec in jax.P(), jax.P("i"):
+            fun = jax.shard_map(body, mesh=mesh, in_specs=(spec, jax.P("i")), out_specs=jax.P("i"))
+            rewritten(fun, np.float64(regular(N)), np.float64(normal(3, N)))

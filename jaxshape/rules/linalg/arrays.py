@@ -1,4 +1,4 @@
-"""Small operations on axes and diagonals, in forms that hold no branch on the platform."""
+"""Small helpers for the rules of linear algebra."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -11,7 +11,7 @@ from jaxshape.analysis.sizes import Shape
 
 
 def spread(x: Array, places: Mapping[int, int], shape: Shape) -> Array:
-    """`x` broadcast to `shape`, with its axes at these places. An axis with no place has size 1."""
+    """Broadcasts `x` to `shape`, with each axis at the place given for it. An axis with no place must have size 1."""
     order = sorted(places, key=places.__getitem__)
     unplaced = [axis for axis in range(x.ndim) if axis not in places]
     x = lax.squeeze(lax.transpose(x, [*unplaced, *order]), range(len(unplaced)))
@@ -34,7 +34,7 @@ def block_diagonal(first: Array, second: Array) -> Array:
 
 
 def not_a_number(dtype: Any) -> Array:
-    """What a failed factorization is filled with."""
+    """Returns the NaN with which JAX fills a failed factorization."""
     is_complex = jnp.issubdtype(dtype, jnp.complexfloating)
     return jnp.asarray(complex(jnp.nan, jnp.nan) if is_complex else jnp.nan, dtype)
 

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxshape.analysis.structure import is_diagonal
@@ -11,14 +12,14 @@ from jaxshape.rewrite.values import Value
 
 
 def exponent(x: Array) -> Array:
-    """Of each entry, in base two. It is read from the bits, so all copies of the expression agree."""
+    """Returns the base-two exponent of each entry. It is read from the bits, so nothing is rounded."""
     info = jnp.finfo(x.dtype)
     bits = lax.bitcast_convert_type(jnp.abs(x), jnp.dtype(f"uint{info.bits}"))
     return ((bits >> info.nmant) & (2 * info.maxexp - 1)).astype("int32") - (info.maxexp - 1)
 
 
 def shifted(x: Array, by: Array) -> Array:
-    """`x * 2**by`. It takes two steps, as the power alone may be out of range."""
+    """Returns `x * 2**by`. It multiplies twice, because the power alone may be out of range."""
     info = jnp.finfo(x.dtype)
     for step in (by >> 1, by - (by >> 1)):
         biased = jnp.clip(step + (info.maxexp - 1), 1, 2 * info.maxexp - 2).astype(f"uint{info.bits}")
@@ -27,7 +28,7 @@ def shifted(x: Array, by: Array) -> Array:
 
 
 def evenly_scaled(matrices: Sequence[Value], extra: Array | int) -> list[Array]:
-    """Multiples of the matrices that are of one size. The multipliers have the product `2**extra`."""
+    """Scales the matrices to about the same magnitude, by powers of two whose product is `2**extra`."""
     sizes = list(map(_middle_exponent, matrices))
     total, count = sum(sizes, extra), len(matrices)
     shifts = [(total + place) // count - size for place, size in enumerate(sizes)]
@@ -35,9 +36,27 @@ def evenly_scaled(matrices: Sequence[Value], extra: Array | int) -> list[Array]:
 
 
 def _middle_exponent(matrix: Value) -> Array:
-    """Halfway between the largest entry and the smallest row or column, so that a graded matrix keeps both."""
+    """Returns the exponent halfway between that of the largest entry and that of the smallest row or column.
+
+    Scaling by it keeps both in range where the rows or columns differ widely in size.
+    """
     if is_diagonal(matrix.node):
         rows = columns = jnp.abs(diagonal(matrix))
     else:
         rows, columns = jnp.abs(matrix).max(-1), jnp.abs(matrix).max(-2)
-    return (exponent(rows.max(-1)) + exponent(jnp.minimum(rows, columns).min(-1))) >> 1
+    smallest, largest = extremes(jnp.minimum(rows, columns), rows)
+    return (exponent(largest) + exponent(smallest)) >> 1
+
+
+def extremes(x: Array, y: Array) -> tuple[Array, Array]:
+    """Returns the smallest magnitude in `x` and the largest in `y`, along the last axis.
+
+    XLA runs this joint reduction as one kernel, and `min` and `max` as two each.
+    """
+    sizes = jnp.abs(x), jnp.abs(y)
+    start = tuple(np.array(value, sizes[0].dtype) for value in (np.inf, 0))
+    return lax.reduce(sizes, start, _keep_extremes, [x.ndim - 1])
+
+
+def _keep_extremes(a: Sequence[Array], b: Sequence[Array]) -> tuple[Array, Array]:
+    return lax.min(a[0], b[0]), lax.max(a[1], b[1])

@@ -1,4 +1,4 @@
-"""Work that several solves, or the members of a batch, have in common."""
+"""Does once the work that several solves, or the members of a batch, have in common."""
 
 from collections import defaultdict
 from dataclasses import replace
@@ -114,6 +114,7 @@ def _has_diagonal_rhs(solve: Solve) -> bool:
 
 
 def _scaled_inverse(solve: Any) -> Any:
+    """Computes a solve of a diagonal matrix as inv(A) * d, with the inverse always in the same layout."""
     rhs, rows = solve.rhs, solve.rhs.ndim - 2
     eye = jnp.broadcast_to(jnp.eye(solve.order, dtype=rhs.dtype), rhs.shape)
     inverse = replace(solve, rhs=eye, axis=rows, is_transposed=False).emit()

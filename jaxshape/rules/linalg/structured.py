@@ -1,4 +1,4 @@
-"""Structure that is known by construction picks the algorithm."""
+"""Cheaper solves, determinants and factorizations for matrices whose structure the program shows."""
 
 import math
 from collections.abc import Sequence

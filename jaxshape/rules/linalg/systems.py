@@ -22,11 +22,12 @@ from jaxshape.analysis.structure import (
     is_diagonal,
     kronecker_factors,
     matrix_factors,
+    varying_axes,
 )
 from jaxshape.ir.linalg import Triangle, diagonal, negate_exchanged, permute_rows, signs, solve_factored, substitute
 from jaxshape.rewrite.values import Value
 from jaxshape.rules.linalg.arrays import block_diagonal, diagonal_matrix, scaled_side, spread
-from jaxshape.rules.linalg.scales import evenly_scaled, exponent, shifted
+from jaxshape.rules.linalg.scales import evenly_scaled, exponent, extremes, shifted
 
 # The orders from which each algorithm beats one LU factorization.
 _KRONECKER_FROM = 48
@@ -38,21 +39,25 @@ _MAX_DEPTH = 6  # of structures inside each other
 
 
 class Determinant(NamedTuple):
-    """`prod(pivots) * exp(log)`. The pivots are those of the whole matrix: logarithms of its factors could cancel."""
+    """A determinant as `prod(pivots) * exp(log)`.
+
+    The pivots are those of the whole matrix, because the logarithms of its factors' determinants could cancel.
+    """
 
     pivots: Array
     log: Any = 0
 
     def signed_log(self) -> tuple[Array, Array]:
-        """As `slogdet` gives it."""
-        is_zero, sizes = jnp.any(self.pivots == 0, -1), jnp.abs(self.pivots)
-        sign, log = signs(self.pivots).prod(-1), jnp.log(sizes).sum(-1) + self.log
-        return jnp.where(is_zero, 0, sign), jnp.where(is_zero, -jnp.inf, log)
+        """Returns the sign and the logarithm, as `slogdet` does."""
+        log = jnp.log(jnp.abs(self.pivots)).sum(-1) + self.log
+        return jnp.where(log == -jnp.inf, 0, signs(self.pivots).prod(-1)), log
 
 
 class System(Protocol):
+    """A square matrix, or a stack of them, with the algorithm that suits its structure."""
+
     def solve(self, b: Any, is_transposed: bool) -> Array:
-        """For right-hand sides in the shape `(*batch, order, width)`."""
+        """Solves with the matrix or its transpose, for right-hand sides in the shape `(*batch, order, width)`."""
 
     def determinant(self) -> Determinant: ...
 
@@ -69,19 +74,22 @@ class Dense:
         return Determinant(_pivots(*lax.linalg.lu(self.matrix)[:2]))
 
 
-class Repeated(Dense):
-    """A Kronecker factor. The error of its determinant counts many times, where those of a dense LU average out."""
+class KroneckerFactor(Dense):
+    """A dense Kronecker factor. Its determinant is raised to a power, which multiplies the error of its logarithm.
+
+    So that error is estimated and added, in a branch that runs only if the factor is ill conditioned.
+    """
 
     def determinant(self) -> Determinant:
         lu, exchanges, permutation = lax.linalg.lu(self.matrix)
-        sizes = jnp.abs(pivots := _pivots(lu, exchanges))
-        is_sound = jnp.all(sizes.min(-1) >= sizes.max(-1) / _SPREAD)
+        smallest, largest = extremes(pivots := _pivots(lu, exchanges), pivots)
+        is_sound = jnp.all(smallest >= largest / _SPREAD)
         unchanged = lambda lu, *_: jnp.zeros_like(lu, shape=lu.shape[:-2])
         return Determinant(pivots, lax.cond(is_sound, unchanged, _error_of_log, lu, permutation, self.matrix))
 
 
 class Symmetric(Dense):
-    """Cholesky takes half the work of LU, and shows by itself whether the matrix is positive definite."""
+    """A matrix that is probably positive definite. Cholesky takes half the work of LU, which runs if that fails."""
 
     def solve(self, b: Any, is_transposed: bool) -> Array:
         (lu, _, permutation), root, is_definite = _cholesky_or_lu(self.matrix)
@@ -93,14 +101,14 @@ class Symmetric(Dense):
 
 
 class Tridiagonal(Dense):
-    """LAPACK's tridiagonal solver pivots as LU does."""
+    """A matrix with three diagonals, for LAPACK's tridiagonal solver. That pivots as LU does."""
 
     def solve(self, b: Any, is_transposed: bool) -> Array:
         matrix, rows = self.matrix.mT if is_transposed else self.matrix, jnp.arange(self.matrix.shape[-1])
         below = jnp.where(rows > 0, diagonal(matrix, -1), 0)
         above = jnp.where(rows < len(rows) - 1, diagonal(matrix, 1), 0)
         bands = [below, diagonal(matrix), above]
-        if is_transposed:  # LU would not mind the sizes of these rows, which are its columns, in choosing pivots
+        if is_transposed:  # scale the rows: they are columns to the LU as written, whose pivots ignore their sizes
             by = -exponent(functools.reduce(jnp.maximum, map(jnp.abs, bands)))
             bands, b = [shifted(x, by) for x in bands], shifted(b, by[..., None])
         return lax.linalg.tridiagonal_solve(bands[0], bands[1], bands[2], b)
@@ -110,9 +118,10 @@ class Tridiagonal(Dense):
 class Triangular:
     matrix: Array
     lower: bool
+    is_flipped: bool = False  # the system is the transpose of `matrix`
 
     def solve(self, b: Any, is_transposed: bool) -> Array:
-        return substitute(self.matrix, b, Triangle(self.lower), is_transposed)
+        return substitute(self.matrix, b, Triangle(self.lower), is_transposed != self.is_flipped)
 
     def determinant(self) -> Determinant:
         return Determinant(diagonal(self.matrix))
@@ -126,18 +135,9 @@ class Diagonal(Triangular):
 
 
 @dataclass(frozen=True, eq=False)
-class Transposed:
-    system: System
+class MatrixProduct:
+    """A product of two triangular matrices."""
 
-    def solve(self, b: Any, is_transposed: bool) -> Array:
-        return self.system.solve(b, not is_transposed)
-
-    def determinant(self) -> Determinant:
-        return self.system.determinant()
-
-
-@dataclass(frozen=True, eq=False)
-class Product:
     left: System
     right: System
 
@@ -192,10 +192,10 @@ class Kronecker:
 
     def solve(self, b: Any, is_transposed: bool) -> Array:
         (*batch, _, width), (m, n) = b.shape, self.orders
-        if width == m * n and is_diagonal(b):  # the gradient of a determinant solves for a multiple of the identity
-            outer, inner = _inverse(self.outer, b, m, is_transposed), _inverse(self.inner, b, n, is_transposed)
-            inverse = (outer[..., :, None, :, None] * inner[..., None, :, None, :]).reshape(b.shape)
-            return inverse if _is_identity(b) else inverse * diagonal(b)[..., None, :]
+        if (scale := _identity_scale(b)) is not None or _is_identity(b):
+            outer = _inverse(self.outer, b, m, is_transposed, scale)
+            inner = _inverse(self.inner, b, n, is_transposed)
+            return (outer[..., :, None, :, None] * inner[..., None, :, None, :]).reshape(b.shape)
         x = self.outer.solve(b.reshape(*batch, m, n * width), is_transposed)
         x = x.reshape(*batch, m, n, width).swapaxes(-2, -3).reshape(*batch, n, m * width)
         return self.inner.solve(x, is_transposed).reshape(*batch, n, m, width).swapaxes(-2, -3).reshape(b.shape)
@@ -207,7 +207,7 @@ class Kronecker:
 
 
 def system_of(matrix: Value, width: Any = 1, depth: int = 0) -> System:
-    """The best way to solve for so many right-hand sides. A plain `Dense` if nothing is known."""
+    """Returns the fastest system for a matrix and `width` right-hand sides. It is `Dense` if nothing is known."""
     order = matrix.shape[-1]
     if depth > _MAX_DEPTH or not is_static(order):
         return Dense(matrix)
@@ -231,7 +231,7 @@ def system_of(matrix: Value, width: Any = 1, depth: int = 0) -> System:
 
 
 def best_cut(zeros: Envelope) -> int | None:
-    """Where to split into two blocks: nearest the middle, and where both corners are zero if that can be."""
+    """Returns the row nearest the middle that splits a matrix into two blocks. Two corners of zeros beat one."""
     order, (none_above, none_below) = zeros.columns, zeros.cuts
     for cuts, least in ((np.intersect1d(none_above, none_below), order / 8), ([*none_above, *none_below], order / 4)):
         cut = int(min(cuts, key=lambda cut: abs(2 * cut - order), default=0))
@@ -248,7 +248,7 @@ def _blocks(matrix: Value, zeros: Envelope, cut: int, part: Callable[[Any], Syst
 
 
 def _unwrapped(matrix: Value) -> tuple[Value, bool, list[Value]]:
-    """What is behind transpositions and scalings, whether it is transposed, and the scalings, innermost first."""
+    """Strips transposes and scalings. Returns the rest, whether it was transposed, and the scalings in order."""
     is_flipped, scalings = False, []
     while (side := 0 if is_transpose(matrix) else scaled_side(matrix)) is not None:
         if is_transpose(matrix):
@@ -260,7 +260,7 @@ def _unwrapped(matrix: Value) -> tuple[Value, bool, list[Value]]:
 
 
 def _scaled_as(scaling: Value, x: Array, by: Any = None) -> Array:
-    """`x` under the same operation, perhaps with the scalar times `2**by`."""
+    """Negates, multiplies or divides `x` as `scaling` does. With `by`, its scalar is first multiplied by `2**by`."""
     if scaling.primitive is lax.neg_p:
         return -x
     scalar = _scalar(scaling) if by is None else shifted(_scalar(scaling), by)
@@ -272,7 +272,7 @@ def _scalar(scaling: Value) -> Value:
 
 
 def _kronecker_parts(matrix: Any) -> tuple[list[Any], list[Value]]:
-    """The factors of nested Kronecker products, and the scalings among them."""
+    """Returns the factors of nested Kronecker products, and the operations that scale any of the products."""
     core, is_flipped, scalings = _unwrapped(matrix)
     views = matrix.shape[-1] >= _KRONECKER_FROM and kronecker_factors(core.node)
     if not views:
@@ -282,28 +282,34 @@ def _kronecker_parts(matrix: Any) -> tuple[list[Any], list[Value]]:
 
 
 def _kronecker(factors: list[Any], scalings: Sequence[Value], part: Callable[[Any], System]) -> System:
-    """The factors are brought to one size. Then each step of a solve lies between its right-hand side and result."""
+    """Returns the system of a Kronecker product, with its factors scaled to one magnitude.
+
+    Each step of a solve then lies between the right-hand side and the result, so it overflows only if one of them does.
+    """
     extra: Any = 0
     for scaling in scalings:
         size: Any = 0 if scaling.primitive is lax.neg_p else exponent(_scalar(scaling))
         factors[0] = _scaled_as(scaling, factors[0], -size)
         extra += -size if scaling.primitive is lax.div_p else size
     first, *others = evenly_scaled(factors, extra)
-    of_factor = lambda x: Repeated(x) if type(system := part(x)) is Dense and x.dtype.kind == "f" else system
+    of_factor = lambda x: KroneckerFactor(x) if type(system := part(x)) is Dense and x.dtype.kind == "f" else system
     system, order = of_factor(first), first.shape[-1]
     for factor in others:
         system, order = Kronecker(system, of_factor(factor), (order, factor.shape[-1])), order * factor.shape[-1]
     return system
 
 
-def _triangular_product(matrix: Value) -> Product | None:
-    """The diagonals of the factors are brought to the same sizes, as those of `l @ l.T` are."""
+def _triangular_product(matrix: Value) -> MatrixProduct | None:
+    """Returns the system of a product of two triangular matrices, or None for any other matrix.
+
+    The factors are scaled until their diagonals match, as those of `l @ l.T` do, to keep a solve's first step in range.
+    """
     core, is_flipped, scalings = _unwrapped(matrix)
     operands = matrix_factors(core.node)
     if not operands or not all(_is_triangular_like(x, matrix) for x, _ in operands):
         return None
     sides = [(core.view(x), flips != is_flipped) for x, flips in (operands[::-1] if is_flipped else operands)]
-    stored = [x for x, _ in sides]
+    (left, _), (right, _) = sides
 
     def balanced(left: Array, right: Array) -> list[Array]:
         by = (exponent(diagonal(right)) - exponent(diagonal(left))) >> 1
@@ -312,26 +318,34 @@ def _triangular_product(matrix: Value) -> Product | None:
             shifted(x, jnp.expand_dims(k, -3 - at)) for x, k, at in zip((left, right), (by, -by), inner, strict=True)
         ]
 
-    left, right = stored if stored[0] is stored[1] else balanced(*stored)
+    pair = [left, right] if left is right else balanced(left, right)
     for scaling in scalings:
-        left, right = balanced(_scaled_as(scaling, left), right)
-    systems = [_triangular(x, envelope(like.node)) for x, like in zip((left, right), stored, strict=True)]
-    return Product(*(Transposed(x) if flips else x for x, (_, flips) in zip(systems, sides, strict=True)))
+        pair = balanced(_scaled_as(scaling, pair[0]), pair[1])
+    return MatrixProduct(*(_triangular(x, envelope(at.node), flip) for x, (at, flip) in zip(pair, sides, strict=True)))
 
 
-def _triangular(matrix: Array, zeros: Any) -> Triangular:
+def _triangular(matrix: Array, zeros: Any, is_flipped: bool = False) -> Triangular:
     below, above = zeros.bandwidths
-    return (Triangular if below or above else Diagonal)(matrix, lower=not above)
+    return (Triangular if below or above else Diagonal)(matrix, not above, is_flipped)
 
 
 def _is_identity(b: Value) -> bool:
-    """Then the solution is an inverse, and is built with its structure in a form that products see through."""
+    """Whether the solution is an inverse. That is built in a form whose structure later products can use."""
     return identity_axes(b.node) == {b.ndim - 2, b.ndim - 1}
 
 
-def _inverse(system: System, like: Value, order: int, is_transposed: bool) -> Array:
+def _identity_scale(b: Value) -> Array | None:
+    """Returns the scalar `s` of each matrix if `b` is `where(eye, s, 0)`, as the gradient of a determinant has it."""
+    while is_transpose(b):
+        b = b.inputs[0]
+    if b.primitive is not lax.select_n_p or not _is_identity(b.inputs[0]) or not is_diagonal(b):
+        return None
+    return b.inputs[2][..., :1, :1] if varying_axes(b.inputs[2].node).isdisjoint([b.ndim - 2, b.ndim - 1]) else None
+
+
+def _inverse(system: System, like: Value, order: int, is_transposed: bool, scale: Array | None = None) -> Array:
     eye = jnp.broadcast_to(jnp.eye(order, dtype=like.dtype), (*like.shape[:-2], order, order))
-    return system.solve(eye, is_transposed)
+    return system.solve(eye if scale is None else eye * scale, is_transposed)
 
 
 def is_transpose(matrix: Value) -> bool:
@@ -352,7 +366,7 @@ def _factor(product: Value, node: Any, places: dict[int, int]) -> Array:
 
 @jax.jit
 def _cholesky_or_lu(matrix: Array) -> Any:
-    """The LU factors, the Cholesky factor, and whether that is safe to use. If it is, the LU factors are zeros."""
+    """Returns the LU factors, the Cholesky factor, and whether that is safe to use. If so, LU gives only zeros."""
     order = len(matrix)
     root = lax.linalg.cholesky_p.bind(matrix.T)  # the same matrix, as LAPACK lays it out
     # A pivot that is mere rounding could hide a singular matrix.
@@ -362,11 +376,12 @@ def _cholesky_or_lu(matrix: Array) -> Any:
 
 
 def _pivots(lu: Array, exchanges: Array) -> Array:
+    """Returns numbers whose product is the determinant."""
     return negate_exchanged(diagonal(lu), exchanges)
 
 
 def _error_of_log(lu: Array, permutation: Array, matrix: Array) -> Array:
-    """log det(A) - log det(L U) = trace(inv(L U) (A - L U)), to first order. Zero where that order is not enough.
+    """Returns log det(A) - log det(L U) = trace(inv(L U) (A - L U)), to first order, or zero if it is too large.
 
     The leading bits of the factors multiply without rounding, so the residual is more precise than the type.
     """

@@ -1,4 +1,4 @@
-"""On CPU, each matrix of a stack is one call of a library kernel. For tiny ones the call is all the cost."""
+"""Turns stacks of tiny matrices into elementwise code. On CPU, each matrix would cost one call of a library."""
 
 import functools
 import math
@@ -51,7 +51,7 @@ def _pays(fewest: Mapping[int, int], batch: Shape, order: Any, dtype: Any, conte
     skips=(jnp.linalg.slogdet, "f32[8, 3, 3]"),
 )
 def unroll_lu(operation: Operation) -> Any:
-    """Many tiny LU factorizations are elementwise code, with the same partial pivoting."""
+    """Writes many tiny LU factorizations as elementwise code, with the same partial pivoting."""
     (matrix,) = operation.inputs
     *batch, rows, columns = matrix.shape
     pays = rows == columns and _pays(_LU, batch, rows, matrix.dtype, operation.context)
@@ -66,7 +66,7 @@ def unroll_lu(operation: Operation) -> Any:
     skips=(jnp.linalg.cholesky, "f32[256, 16, 16]"),
 )
 def unroll_cholesky(root: Value) -> Any:
-    """Many tiny Cholesky factorizations are elementwise code."""
+    """Writes many tiny Cholesky factorizations as elementwise code."""
     if _pays(_CHOLESKY, root.shape[:-2], root.shape[-1], root.dtype, root.context):
         return unrolled.cholesky(root.inputs[0])
 
@@ -78,7 +78,7 @@ def unroll_cholesky(root: Value) -> Any:
     skips=(solve_triangular, "f32[256, 3, 3]", "f32[256, 3, 64]"),
 )
 def unroll_solve(solution: Value) -> Any:
-    """Many tiny substitutions are elementwise code."""
+    """Writes many tiny solves as elementwise code."""
     solve = read_solve(solution)
     if not _pays(_SUBSTITUTION, solve.batch_shape, solve.order, solution.dtype, solution.context):
         return None
@@ -93,7 +93,7 @@ def unroll_solve(solution: Value) -> Any:
 
 
 def _meets_slow_function(product: Value) -> bool:
-    """Behind `isolated`, such a function loses more than the product gains."""
+    """Whether a function such as `tanh` reads the product. After `isolated`, it loses more than unrolling gains."""
     return any(user.primitive in SLOW for user in product.users_within(FUSED))
 
 
@@ -104,7 +104,7 @@ def _meets_slow_function(product: Value) -> bool:
     skips=(jnp.matmul, "f32[256, 4, 32]", "f32[256, 32, 4]"),
 )
 def unroll_product(product: Value) -> Any:
-    """Many tiny matrix products, or many points times one tiny matrix, are a short sum of elementwise products."""
+    """Writes many tiny matrix products, or many points times one tiny matrix, as a sum of elementwise products."""
     table, operands = indexing(product), product.inputs
     if product.dtype.itemsize < 4 or any(x.dtype != product.dtype or not is_static(x.shape) for x in operands):
         return None

@@ -17,7 +17,7 @@ from jaxshape.rules.linalg.arrays import fails_on_nan
 
 
 def lu(matrix: Array) -> tuple[Array, Array, Array]:
-    """As `lax.linalg.lu`: the first of the largest entries is the pivot, and a column of zeros is passed over."""
+    """Factors as `lax.linalg.lu` does: the first largest entry is the pivot, and a column of zeros is skipped."""
     order, rows, pivots = matrix.shape[-1], _entries(matrix), []
     index = lambda value: lax.full_like(rows[0][0], value, "int32")
     for k in range(order - 1):
@@ -53,7 +53,7 @@ def _exchange(rows: list[list[Array]], k: int, pivot: Array) -> None:
 
 
 def cholesky(matrix: Array) -> Array:
-    """As the primitive: it reads the lower triangle, and gives all NaN if a pivot is not positive."""
+    """Factors as JAX does: it reads the lower triangle, and gives all NaN if a pivot is not positive."""
     order, root = matrix.shape[-1], _entries(matrix)
     failures = []
     for j in range(order):
@@ -93,7 +93,7 @@ def permute_rows(b: Array, permutation: Array, is_inverse: bool) -> Array:
 
 
 def _computed_once(x: Array) -> Array:
-    """Or XLA computes it again for each entry, with all the steps before it. jax 0.10 needs more than the barrier."""
+    """Makes XLA store a value that it would recompute for each entry. On jax 0.10 the barrier alone does not."""
     return isolated(lax.optimization_barrier(x))
 
 
