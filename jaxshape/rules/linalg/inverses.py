@@ -166,7 +166,7 @@ def _moves_past(ways: Sequence[Solve], steps: tuple[_Step, ...], graph: Graph, c
         if further := _moves_past_users(user, passed, steps, graph, context):
             yield further
     elif is_product:  # c solve(A, B) = solve(A.T, c) B
-        partners = {index.operands[side]: index.operands[1 - side] for index in table.indices}
+        partners: Any = {index.operands[side]: index.operands[1 - side] for index in table.indices}
         for solve in ways:
             if solve.axis in table.reduced(side) and None not in (axes := [partners[x] for x in solve.axes]):
                 yield [_Move(solve.T.on(user.inputs[1 - side], axes), steps, "other factor")]
@@ -258,7 +258,8 @@ def _with_operand(operands: Iterable[Any], side: int, value: Any) -> list[Any]:
 def solve_for_thin_factor(solution: Value) -> Any:
     """solve(A, U V) = solve(A, U) V, where U is narrower than the product. Gradients hold such outer products."""
     solve, model = read_solve(solution), solution.context.model
-    thin, steps, best = solve, [], None
+    steps: list[tuple[Value, int]] = []
+    thin, best = solve, None
     while len(steps) < _MAX_STEPS and (found := next(_earlier_solves(thin), None)):
         steps.append((thin.rhs, found[0]))
         thin = found[1]
