@@ -8,8 +8,12 @@ from jax import lax
 from support import draw, report
 
 import jaxshape
+from jaxshape.compat.devices import default_machine
 from jaxshape.ir.builder import from_jaxpr
+from jaxshape.memory.recompute import _Recomputation
 from jaxshape.memory.rounding import compared_with_themselves
+from jaxshape.rewrite.context import Context
+from jaxshape.rewrite.options import Options
 
 
 def in_a_loop(s):
@@ -41,6 +45,14 @@ def test_each_maximum_is_found_again(name):
 def test_a_value_is_not_moved_into_a_loop_that_compares_it_with_its_maximum():
     with pytest.raises(ValueError, match="memory_limit"):
         report(lambda q, d: in_a_loop(q @ d.T), *draw("f32[512, 8]", "f32[512, 8]"), memory_limit="512KiB")
+
+
+@pytest.mark.parametrize(("meet", "is_dropped"), [(jnp.equal, False), (jnp.add, True)])
+def test_a_product_is_not_recomputed_to_be_compared_with_its_kept_maximum(meet, is_dropped):
+    graph = from_jaxpr(jax.make_jaxpr(lambda x: meet(s := x @ x, s.max()))(*draw("f32[4, 4]")))
+    context = Context(Options(), default_machine())
+    dropped = _Recomputation(graph, dict.fromkeys(graph.nodes[:2], 0), 2, context).dropped
+    assert (graph.nodes[0] in dropped) == is_dropped
 
 
 def test_a_limit_below_the_workspace_of_a_product_is_not_met_by_the_smallest_form():
