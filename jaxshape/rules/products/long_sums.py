@@ -64,7 +64,13 @@ def _axes(product: Value) -> tuple[list[list[int]], list[list[int]]]:
 def add_scattered_sums_once(total: Value) -> Any:
     """A new scatter into zeros is finished before it is added to x. XLA would scatter into x, and round each term."""
     if any(map(_is_new_scatter, total.inputs)):
-        return lax.add(*(lax.optimization_barrier(x) if _is_new_scatter(x) else x for x in total.inputs))
+        return lax.add(*(_finished(x) if _is_new_scatter(x) else x for x in total.inputs))
+
+
+def _finished(x: Value) -> Any:
+    """Returns `x` behind an operation that XLA does not look through. Unlike a barrier, a rounding can be chunked."""
+    info = jnp.finfo(x.dtype)
+    return lax.reduce_precision(x, info.nexp, info.nmant) if x.dtype.kind == "f" else lax.optimization_barrier(x)
 
 
 def _is_new_scatter(x: Value) -> bool:
