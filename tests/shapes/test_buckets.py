@@ -185,7 +185,7 @@ def test_a_softmax_is_masked_once_and_keeps_its_nans():
 
     types = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n, 4"), np.float32), w
     after = to_jaxpr(from_jaxpr(jax.make_jaxpr(lambda x, w: jax.nn.softmax(x.T))(*types))).jaxpr
-    assert Softmaxes(after).vanishing[after.outvars[0]] == 1
+    assert Softmaxes(after).zero_padded[after.outvars[0]] == 1
 
 
 def test_a_reshape_that_fits_some_sizes_is_checked_for_each():
