@@ -159,3 +159,12 @@ def test_one_entry_in_the_index_table_lets_rows_pass_a_new_primitive(request):
     fun = lambda x, w, i: neighbours_p.bind(jnp.tanh(x @ w))[i]
     assert product_rows(fun, X, W, 77) == [3]
     assert_same_results(fun, X, W, 77)
+
+
+@pytest.mark.parametrize("shape", [(), (5,), (2, 3)])
+def test_picked_entries_of_a_batch(shape):
+    pick = lambda x, w, i: (jnp.tanh(x @ w) + jnp.arange(48.0)).at[i, i % 7].get(mode="fill", fill_value=9)
+    places = np.resize(np.int32([3, 255, -2, 999, 40, 0, 17]), (2, *shape))
+    args = jnp.stack([X, -X]), jnp.stack([W, W.T]), places
+    assert "compute_used_entries" in fired(jax.vmap(pick), *args, disable=["narrowing"])
+    assert_same_results(jax.vmap(pick), *args, disable=["narrowing"])

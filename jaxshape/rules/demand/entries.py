@@ -85,15 +85,16 @@ class Entries(Demand):
         axes, count = dict(self.axes), math.prod(self.gather.inputs[1].shape[:-1])
         params = resized(value, dict.fromkeys(axes, 1))
         if value.primitive is lax.iota_p and value.dimension in axes:
-            positions = resolve(Deferred(_positions, (self.gather,)))[0][axes[value.dimension]]
+            positions = resolve(Deferred(_positions, (self.gather,)))[0][axes[value.dimension]].ravel()
             return [lax.broadcast_in_dim(positions.astype(value.dtype), (count, *params["shape"]), (0,))]
         mapped = [0 if need else None for need in self.through(value) or ()]
         return jax.vmap(lambda xs: bind(value, xs, **params), [mapped], axis_size=count)(operands)
 
     def take(self, x: Any, resolve: Resolve) -> Any:
         (positions, _), axes = resolve(Deferred(_positions, (self.gather,))), tuple(dict(self.axes))
-        columns = lax.concatenate([positions[source][:, None] for _, source in self.axes], 1)
-        numbers = lax.GatherDimensionNumbers(tuple(range(1, x.ndim - len(axes) + 1)), axes, axes)
+        rank = self.gather.inputs[1].ndim - 1
+        columns = lax.concatenate([positions[source][..., None] for _, source in self.axes], rank)
+        numbers = lax.GatherDimensionNumbers(tuple(range(rank, rank + x.ndim - len(axes))), axes, axes)
         sizes = [1 if axis in axes else size for axis, size in enumerate(x.shape)]
         return lax.gather(x, columns, numbers, sizes, mode="promise_in_bounds").reshape(-1, *sizes)
 
@@ -120,21 +121,21 @@ class _Gathered(Demand):
 
 
 def _positions(gather: Value) -> tuple[dict[int, Any], Any]:
-    """Returns a flat vector of clamped positions for each picked axis, and which entries were in bounds.
+    """Returns the clamped positions along each picked axis, and which entries were in bounds if the gather fills any.
 
-    The second is None if the gather fills none.
+    Positions that count up stay iotas in the shape of the indices, so other rules still see a diagonal or a batch.
     """
     (table, indices), found = gather.inputs, lookup(gather.node)
-    counted = lambda axis: lax.broadcasted_iota(np.int32, indices.shape[:-1], axis).ravel()
+    counted = lambda axis: lax.broadcasted_iota(np.int32, indices.shape[:-1], axis)
     positions, tests = {axis: counted(along) for axis, along in found.batch.items()}, []
     for column, axis in enumerate(found.indexed):
-        if run := run_of(indices.node, column, table.shape[axis]):  # stays an iota, so that a diagonal is still seen
+        if run := run_of(indices.node, column, table.shape[axis]):
             start, stride, along = run
-            steps = jnp.zeros(math.prod(indices.shape[:-1]), np.int32) if along is None else counted(along)
+            steps = jnp.zeros(indices.shape[:-1], np.int32) if along is None else counted(along)
             positions[axis] = start + stride * steps
         else:
-            listed = indices[..., column].ravel()
+            listed = indices[..., column]
             positions[axis] = jnp.clip(listed, 0, table.shape[axis] - 1).astype(np.int32)
             tests.append(positions[axis] == listed)
     fills = tests and gather.mode == lax.GatherScatterMode.FILL_OR_DROP
-    return positions, jnp.stack(tests).all(0) if fills else None
+    return positions, jnp.stack(tests).all(0).ravel() if fills else None
