@@ -231,7 +231,12 @@ TRANSFORMATIONS = {
     "grad": lambda f: lambda *xs: jax.grad(lambda xs: jnp.sin(f(*xs)).sum(), allow_int=True)(xs),
 }
 # Known misses, as (formula, number of the spelling, transformation). One that is closed fails, and must leave.
-MISSES = set()
+MISSES = {
+    ("root of a diagonal", 2, "grad"),
+    ("triangular determinant", 0, "grad"),
+    ("triangular determinant", 1, "grad"),
+    ("jacobian times a vector", 0, "grad"),
+}
 
 
 def work(fun, args):

@@ -1,5 +1,7 @@
 """Where the axes of an array come from, and along which of them it repeats itself."""
 
+from typing import Any
+
 from jax import lax
 
 from jaxshape import compat
@@ -73,3 +75,9 @@ def squared_operand(node: Node) -> Node | None:
     is_product = node.primitive is lax.mul_p and node.inputs[0] is node.inputs[1]
     is_power = node.primitive is lax.square_p or (node.primitive is lax.integer_pow_p and node.y == 2)
     return node.inputs[0] if is_product or is_power else None
+
+
+def is_matrix_transpose(x: Any) -> bool:
+    """Whether the operation swaps the last two axes of its operand, and leaves the others in place."""
+    last = x.ndim - 1 if x.primitive is lax.transpose_p else 0
+    return last > 0 and list(indexing(x).places()) == [*range(last - 1), last, last - 1]

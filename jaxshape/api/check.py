@@ -36,11 +36,11 @@ class Compared(Dispatcher):
             traced = self.jitted.trace(*args, **kwargs)
             if traced.jaxpr not in self._passed:
                 leaves = flat_arguments(self.jitted, args, kwargs)
-                _Comparison(traced.jaxpr, leaves, self._options, boundary(traced).machine(leaves)).run()
+                _FirstCallCheck(traced.jaxpr, leaves, self._options, boundary(traced).machine(leaves)).run()
                 self._passed.add(traced.jaxpr)
 
 
-class _Comparison:
+class _FirstCallCheck:
     """Compares one rewritten program with its original.
 
     It works on copies of refs and donates nothing, so that the real call can follow.

@@ -13,7 +13,7 @@ from jaxshape.ir.builder import is_too_large
 from jaxshape.rewrite.options import Options
 from jaxshape.stepwise.kernels import Kernels
 from jaxshape.stepwise.planner import place
-from jaxshape.stepwise.runner import Executable, Run
+from jaxshape.stepwise.runner import Executable, Execution
 from jaxshape.stepwise.steps import split
 
 
@@ -42,7 +42,7 @@ class Stepwise(Dispatcher):
             steps = split(graph, edge.names, edge.donated)
             self._kernels = self._kernels or Kernels(edge.compiler_options)
             known[machine] = Executable(steps, place(steps.program), self._kernels)
-        run = lambda: jax.tree.unflatten(traced.out_tree, Run(known[machine], edge, leaves).finish())
+        run = lambda: jax.tree.unflatten(traced.out_tree, Execution(known[machine], edge, leaves).finish())
         return Prepared(run, bool(edge.jaxpr.effects))
 
     def clear_cache(self) -> None:

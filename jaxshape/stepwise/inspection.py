@@ -9,7 +9,7 @@ import jax
 
 from jaxshape.compat import itemsize
 from jaxshape.compat.arrays import buffers
-from jaxshape.stepwise.runner import Run
+from jaxshape.stepwise.runner import Execution
 from jaxshape.system.units import format_bytes, format_seconds
 
 
@@ -33,7 +33,7 @@ class StepRecord:
         return f"{step:36} {format_seconds(self.seconds):>8} {memory}"
 
 
-def records(run: Run) -> Iterator[StepRecord]:
+def records(run: Execution) -> Iterator[StepRecord]:
     sizes = {name: _size(value) for name, value in run.values.items()}
     live = 0
     for place, action in enumerate(run.executable.placement):

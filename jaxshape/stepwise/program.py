@@ -11,7 +11,7 @@ Role = Literal["argument", "donated", "constant", "computed"]
 
 
 @dataclass(frozen=True)
-class Value:
+class StoredValue:
     """An array that has a buffer. Views have none: a step that reads one reads the value behind it."""
 
     type: str  # such as "f32[3,3]"
@@ -36,7 +36,7 @@ class Step:
 
 @dataclass(frozen=True)
 class Program:
-    values: Mapping[str, Value]  # by name
+    values: Mapping[str, StoredValue]  # by name
     steps: tuple[Step, ...]  # in an order in which they can run
     outputs: tuple[str, ...]
 

@@ -43,7 +43,7 @@ class Executable:
         return jax.enable_x64(True) if self._is_wide else contextlib.nullcontext()
 
 
-class Run:
+class Execution:
     """One call in progress. `values` holds exactly the arrays that are alive."""
 
     def __init__(self, executable: Executable, boundary: Boundary, arguments: Sequence[Any]) -> None:

@@ -18,7 +18,7 @@ from jaxshape.ir.builder import body_graph
 from jaxshape.ir.graph import Graph, Node, ancestors, constant_p, result_p
 from jaxshape.ir.properties import ELEMENTWISE, REDUCTIONS, UPDATES, is_broadcast, is_plain_reshape
 from jaxshape.stepwise.planner import peak_bytes, place, total_bytes
-from jaxshape.stepwise.program import Program, Role, Step, Value
+from jaxshape.stepwise.program import Program, Role, Step, StoredValue
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ class _Cutter:
         self.bases: dict[Node, Node] = {}  # for each view, the value behind it
         self.names: dict[Node, str] = {}
         self.results: dict[Node, tuple[str, ...]] = {}
-        self.values: dict[str, Value] = {}
+        self.values: dict[str, StoredValue] = {}
         self.constants: dict[str, Node] = {}
         self.steps: list[Step] = []
         self.cuts: list[tuple[tuple[Node, ...], Node]] = []
@@ -119,9 +119,9 @@ class _Cutter:
 
 
 @functools.lru_cache(maxsize=1024)  # a long program has few types
-def _value(aval: Aval, role: Role) -> Value:
+def _value(aval: Aval, role: Role) -> StoredValue:
     dtype = str(getattr(aval, "dtype", ""))
-    return Value(aval.str_short(short_dtypes=True), dtype, elements_of(aval), bytes_of(aval), role)
+    return StoredValue(aval.str_short(short_dtypes=True), dtype, elements_of(aval), bytes_of(aval), role)
 
 
 def _is_laid_out_alike(result: Aval, operand: Aval) -> bool:

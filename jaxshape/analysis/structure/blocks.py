@@ -22,7 +22,7 @@ _MAX_BLOCKS = 12
 _MAX_BANDS = 9
 
 
-class _Block(NamedTuple):
+class _PlacedPart(NamedTuple):
     part: Node
     starts: Sequence[Any]
     shape: Shape  # that of the part, with any axes of size 1 that it lacks
@@ -38,7 +38,7 @@ class _Block(NamedTuple):
     def stops(self) -> Any:
         return np.add(self.starts, self.shape)
 
-    def meets(self, other: "_Block") -> bool:
+    def meets(self, other: "_PlacedPart") -> bool:
         return bool(np.all(np.maximum(self.starts, other.starts) < np.minimum(self.stops, other.stops)))
 
 
@@ -48,7 +48,7 @@ def pad(node: Node, _: Draft) -> Term | None:
     widths = [width for padding in node.padding_config for width in padding]
     if uniform_value(filling) == 0 and all(known_at_most(0, width) for width in widths):
         starts, strides = [x[0] for x in node.padding_config], [x[2] + 1 for x in node.padding_config]
-        return _Block(operand, starts, operand.shape).within(node, strides)
+        return _PlacedPart(operand, starts, operand.shape).within(node, strides)
 
 
 def join(node: Node, draft: Draft) -> Term | None:
@@ -58,14 +58,14 @@ def join(node: Node, draft: Draft) -> Term | None:
     for part in node.inputs:
         shape = (*part.shape[:axis], 1, *part.shape[axis:]) if is_stack else part.shape
         if uniform_value(part) != 0:
-            terms.append(_Block(part, starts, shape).within(node))
+            terms.append(_PlacedPart(part, starts, shape).within(node))
         starts[axis] += shape[axis]
     return _together(terms, node, draft)
 
 
 def update(node: Node, draft: Draft) -> Term | None:
     """The term of blocks that are set in zeros or in an identity, as a Householder, Gauss or Givens step does."""
-    blocks: list[_Block] = []
+    blocks: list[_PlacedPart] = []
     base = node
     while len(blocks) < _MAX_BLOCKS and (block := _known_block(base)) and not any(map(block.meets, blocks)):
         blocks.append(block)
@@ -78,10 +78,10 @@ def update(node: Node, draft: Draft) -> Term | None:
     if node.primitive is lax.scatter_p:
         return scatter_at_own_places(node, draft)
     table, part, *starts = node.inputs
-    return _Block(part, starts, part.shape).within(node) if uniform_value(table) == 0 else None
+    return _PlacedPart(part, starts, part.shape).within(node) if uniform_value(table) == 0 else None
 
 
-def _known_block(node: Node) -> _Block | None:
+def _known_block(node: Node) -> _PlacedPart | None:
     """The block that an update sets, if its place is known and lies inside the array."""
     is_scatter = node.primitive is lax.scatter_p and node.update_jaxpr is None and node.inputs[1].ndim == 1
     if not is_scatter and node.primitive is not lax.dynamic_update_slice_p:
@@ -95,11 +95,11 @@ def _known_block(node: Node) -> _Block | None:
         found = lookup(node)
         corner = dict(zip(found.indexed, starts, strict=True))
         starts, shape = [corner.get(axis, 0) for axis in range(node.ndim)], found.window
-    block = _Block(part, starts, shape)
+    block = _PlacedPart(part, starts, shape)
     return block if min(starts, default=0) >= 0 and np.all(block.stops <= node.shape) else None
 
 
-def _rest_of_identity(identity: Node, blocks: Sequence[_Block]) -> list[Term]:
+def _rest_of_identity(identity: Node, blocks: Sequence[_PlacedPart]) -> list[Term]:
     """The stretches of the identity's diagonal that no block overwrites."""
     is_left = np.ones(identity.shape[0], bool)
     for block in blocks:

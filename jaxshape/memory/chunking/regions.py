@@ -96,7 +96,7 @@ def schedule(
     cut_alike = set(filter(rounds_by_shape, ancestors(compared, is_stored)))
     banned: set[ChunkStep] = set()
     for _ in range(_ATTEMPTS):
-        planner = _Planner(graph, large, reorder, waste, cut_alike, banned)
+        planner = _Scheduler(graph, large, reorder, waste, cut_alike, banned)
         for node in graph.nodes:
             if node.primitive is not result_p:
                 planner.run(node)
@@ -113,7 +113,7 @@ def schedule(
     return None
 
 
-class _Planner:
+class _Scheduler:
     def __init__(
         self,
         graph: Graph,

@@ -38,7 +38,7 @@ _WORTHWHILE = 0.05  # of the graph's time
 )
 def compute_used_entries(graph: Graph, context: Context) -> Graph | None:
     """f(x, y)[i, j] = f(x[i, j], y[i, j]), as far back as the work is entry by entry and has no other reader."""
-    roots = {x: _Gathered() for x in graph.nodes if x.primitive is lax.gather_p and _picks_few_entries(x)}
+    roots = {x: _GatheredEntries() for x in graph.nodes if x.primitive is lax.gather_p and _picks_few_entries(x)}
     return meet_demands(graph, context, [roots], _describe, least_share=_WORTHWHILE)
 
 
@@ -104,7 +104,7 @@ class Entries(Demand):
 
 
 @dataclass(frozen=True)
-class _Gathered(Demand):
+class _GatheredEntries(Demand):
     """The whole result of a gather, made from just the entries that it picks."""
 
     def through(self, value: Node) -> Needs:

@@ -57,7 +57,7 @@ def _narrowest(node: Node) -> Demand | None:
     if node.primitive is lax.gather_p:
         indices, found = node.inputs[1], lookup(node)
         is_wide = indices.dtype.kind == "i" and indices.dtype.itemsize >= 4
-        options: list[Any] = [_Gathered(axis) for axis in found.indexed if is_wide and found.window[axis] == 1]
+        options: list[Any] = [_GatheredRows(axis) for axis in found.indexed if is_wide and found.window[axis] == 1]
     else:
         options = [_evenly(axis, n, 0, n) for axis, n in enumerate(node.shape) if n < node.inputs[0].shape[axis]]
     needs = {option: option.through(node)[0] for option in options}
@@ -210,7 +210,7 @@ class Rows(Demand):
 
 
 @dataclass(frozen=True)
-class _Gathered(Demand):
+class _GatheredRows(Demand):
     """The whole result of a gather, made from just the rows that its indices list along one axis of the table."""
 
     axis: int

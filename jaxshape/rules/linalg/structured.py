@@ -12,11 +12,12 @@ from jax.scipy.linalg import block_diag
 from jaxshape.analysis.sizes import is_static
 from jaxshape.analysis.solves import SOLVES, Solve, factored_matrix, read_solve
 from jaxshape.analysis.structure import envelope, is_diagonal
+from jaxshape.analysis.views import is_matrix_transpose
 from jaxshape.ir.linalg import diagonal, slogdet_p, solve_p
 from jaxshape.rewrite.rule import rule
 from jaxshape.rewrite.values import Operation, Value, checked
 from jaxshape.rules.linalg.arrays import block_diagonal, diagonal_matrix, fails_on_nan, not_a_number
-from jaxshape.rules.linalg.systems import Blocks, Dense, Diagonal, Tridiagonal, best_cut, is_transpose, system_of
+from jaxshape.rules.linalg.systems import Blocks, Dense, Diagonal, Tridiagonal, best_cut, system_of
 
 _INVERTED_LATE = (Tridiagonal, Blocks)  # products do not see through their inverses
 _TOWARDS_PRODUCT = (lax.select_n_p, lax.transpose_p, lax.dot_general_p)  # `jnp.linalg.cholesky` ends in a `tril`
@@ -84,7 +85,12 @@ def determinant_by_structure(slogdet: Operation) -> Any:
 def share_factors_with_transpose(reader: Any) -> Any:
     """A solve or a determinant of `a.T` reads the LU factors of `a`, if their pivots suit it."""
     matrix = factored_matrix(*reader.inputs[:2])
-    if matrix is None or not is_transpose(matrix) or not is_static(matrix.shape) or matrix.shape[-1] < _SHARED_FROM:
+    if (
+        matrix is None
+        or not is_matrix_transpose(matrix)
+        or not is_static(matrix.shape)
+        or matrix.shape[-1] < _SHARED_FROM
+    ):
         return None
     if not any(user.primitive is lax.linalg.lu_p for user in matrix.inputs[0].users):
         return None

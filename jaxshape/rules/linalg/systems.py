@@ -24,6 +24,7 @@ from jaxshape.analysis.structure import (
     matrix_factors,
     varying_axes,
 )
+from jaxshape.analysis.views import is_matrix_transpose
 from jaxshape.ir.linalg import Triangle, diagonal, negate_exchanged, permute_rows, signs, solve_factored, substitute
 from jaxshape.rewrite.values import Value
 from jaxshape.rules.linalg.arrays import block_diagonal, diagonal_matrix, scaled_side, spread
@@ -250,8 +251,8 @@ def _blocks(matrix: Value, zeros: Envelope, cut: int, part: Callable[[Any], Syst
 def _unwrapped(matrix: Value) -> tuple[Value, bool, list[Value]]:
     """Strips transposes and scalings. Returns the rest, whether it was transposed, and the scalings in order."""
     is_flipped, scalings = False, []
-    while (side := 0 if is_transpose(matrix) else scaled_side(matrix)) is not None:
-        if is_transpose(matrix):
+    while (side := 0 if is_matrix_transpose(matrix) else scaled_side(matrix)) is not None:
+        if is_matrix_transpose(matrix):
             is_flipped = not is_flipped
         else:
             scalings.append(matrix)
@@ -336,7 +337,7 @@ def _is_identity(b: Value) -> bool:
 
 def _identity_scale(b: Value) -> Array | None:
     """Returns the scalar `s` of each matrix if `b` is `where(eye, s, 0)`, as the gradient of a determinant has it."""
-    while is_transpose(b):
+    while is_matrix_transpose(b):
         b = b.inputs[0]
     if b.primitive is not lax.select_n_p or not _is_identity(b.inputs[0]) or not is_diagonal(b):
         return None
@@ -346,11 +347,6 @@ def _identity_scale(b: Value) -> Array | None:
 def _inverse(system: System, like: Value, order: int, is_transposed: bool, scale: Array | None = None) -> Array:
     eye = jnp.broadcast_to(jnp.eye(order, dtype=like.dtype), (*like.shape[:-2], order, order))
     return system.solve(eye if scale is None else eye * scale, is_transposed)
-
-
-def is_transpose(matrix: Value) -> bool:
-    last = matrix.ndim - 1
-    return matrix.primitive is lax.transpose_p and tuple(matrix.permutation) == (*range(last - 1), last, last - 1)
 
 
 def _is_triangular_like(factor: Any, matrix: Value) -> bool:

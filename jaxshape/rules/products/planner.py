@@ -16,7 +16,7 @@ from jaxshape.backends.cost import CHECK_KERNELS, Cost, CostModel, is_fused
 from jaxshape.ir.graph import Node
 from jaxshape.rules.products.cancellation import alternating, is_residual, takes_differences_last
 from jaxshape.rules.products.order import best_order
-from jaxshape.rules.products.steps import Steps, Tensor, distinct
+from jaxshape.rules.products.steps import StepMaker, Tensor, distinct
 
 _CHOICES = 300  # plans that are compared for one term. After that, the first plan of each part is taken
 _WHOLLY_DISTRIBUTED = 3  # with more arrays, a sum is distributed only over the one it is paired with
@@ -44,8 +44,8 @@ class Planner:
             self._plans[term] = self._steps(term).stored(self._arranged(term))
         return self._plans[term]
 
-    def _steps(self, term: Term) -> Steps:
-        return Steps(term.sizes, computing_type(term.dtype), term.precision, self._model, self._view)
+    def _steps(self, term: Term) -> StepMaker:
+        return StepMaker(term.sizes, computing_type(term.dtype), term.precision, self._model, self._view)
 
     def _arranged(self, term: Term) -> Tensor:
         return self._steps(term).arranged(self._cheapest(term), term.out)
@@ -69,7 +69,7 @@ class Planner:
             if is_open and term.summed and arrays <= _WHOLLY_DISTRIBUTED:
                 yield self._distributed(term, place)
 
-    def _tensor(self, steps: Steps, factor: Factor) -> Tensor:
+    def _tensor(self, steps: StepMaker, factor: Factor) -> Tensor:
         source, text = factor.source, f"[{','.join(map(str, steps.shape(factor.indices)))}]"
         if type(source) is Node:
             source = Tensor((), functools.partial(self._view, source), text, is_fused=is_fused(source))

@@ -20,7 +20,7 @@ from jaxshape.analysis.structure.terms import Addend, Factor, Indices, Selector,
 from jaxshape.rules.products.cancellation import are_apart
 
 
-class _Entries(NamedTuple):
+class _RowEntries(NamedTuple):
     """A matrix with one nonzero entry in each row, as its values and their columns. Indices number the sum's axes."""
 
     values: Term  # one for each row
@@ -76,13 +76,13 @@ def _with_lookup_moved(*sides: Sequence[Addend]) -> Sum | None:
                 return Sum(merged, tuple(x.sign for x in found), is_distributable=True)
 
 
-def _entries(term: Term, sign: int, axis: int) -> _Entries | None:
+def _entries(term: Term, sign: int, axis: int) -> _RowEntries | None:
     """The term as one entry for each row, with the columns along `axis`. None if it does not have that form."""
     target, rows = term.out[axis], {index: at for at, index in enumerate(term.out) if at != axis}
     if len(rows) < len(term.out) - 1:
         return None
     if target in rows:
-        return _Entries(renamed(replace(term, out=tuple(rows)), rows), None, (rows[target],), sign)
+        return _RowEntries(renamed(replace(term, out=tuple(rows)), rows), None, (rows[target],), sign)
     along = [x for x in term.factors if target in x.indices]
     if len(along) == 1 and type(selector := along[0].source) is Selector and not selector.covers:
         positions = tuple(rows.get(index, -1) for index in along[0].indices[:-1])
@@ -90,10 +90,10 @@ def _entries(term: Term, sign: int, axis: int) -> _Entries | None:
             sizes = {index: size for index, size in term.sizes.items() if index != target}
             factors = tuple(x for x in term.factors if x is not along[0])
             values = replace(term, sizes=sizes, factors=factors, out=tuple(rows))
-            return _Entries(renamed(values, rows), selector, positions, sign)
+            return _RowEntries(renamed(values, rows), selector, positions, sign)
 
 
-def _merged(found: Sequence[_Entries], moved_at: int, axis: int, sizes: dict[int, Any]) -> tuple[Term, ...]:
+def _merged(found: Sequence[_RowEntries], moved_at: int, axis: int, sizes: dict[int, Any]) -> tuple[Term, ...]:
     """The terms, after each entry of term `moved_at` is moved into the first other term that has an entry there."""
     moved, others = found[moved_at], [*found[:moved_at], *found[moved_at + 1 :]]
     nodes, rows = tuple(node for x in found if x.selector for node in x.selector.nodes), moved.values.out
@@ -108,7 +108,7 @@ def _merged(found: Sequence[_Entries], moved_at: int, axis: int, sizes: dict[int
         out = tuple(positions[0] if index == axis else index for index in sizes)
         return Term({index: sizes[index] for index in rows}, (Factor(values, rows),), out, moved.values.dtype)
 
-    def joined(at: int, other: _Entries) -> Term:
+    def joined(at: int, other: _RowEntries) -> Term:
         is_taken = lambda view: is_free(view, at) & (other.places(view) == moved.places(view))
         mask = Selector(nodes, lambda view: jnp.where(is_taken(view), np.int32(0), np.int32(1)), may_miss=True)
         single = max(moved.values.sizes, default=0) + 1  # the one place that the mask can select

@@ -38,7 +38,7 @@ def distinct(*groups: Iterable[int]) -> Indices:
     return tuple(dict.fromkeys(itertools.chain(*groups)))
 
 
-class Steps:
+class StepMaker:
     """Makes tensors from tensors, for one term's sizes, dtype and precision."""
     def __init__(self, sizes: Mapping[int, Size], dtype: Any, precision: Any, model: CostModel, view: View) -> None:
         self.sizes, self.dtype, self.precision, self.model, self.view = sizes, dtype, precision, model, view

@@ -18,7 +18,7 @@ from jaxshape.rules.reroll.labels import is_shifting, offsets
 from jaxshape.rules.reroll.patterns import Fill, Slices
 from jaxshape.rules.reroll.plan import Constants, LoopPlan, LoopPlanner, StackRows
 from jaxshape.rules.reroll.readers import Reader, index_reader, row_reader, table_reader, window_reader
-from jaxshape.rules.reroll.trips import Column, Program, operands
+from jaxshape.rules.reroll.trips import Column, Equations, operands
 
 _BATCHED = ELEMENTWISE | VIEWS | named("concatenate stack iota")
 _SUMS = REDUCTIONS | named("dot_general")
@@ -31,7 +31,7 @@ class Emitter:
         self._stacks: dict[Column, Any] = {}
         self._reversed: set[Column] = set()  # the columns whose stack has the last trip first
 
-    def emit(self, program: Program, planner: LoopPlanner) -> Graph:
+    def emit(self, program: Equations, planner: LoopPlanner) -> Graph:
         editor, ending = self._editor, {plan.loop.stop - 1: plan for plan in planner.plans}
         for node in editor.graph.nodes:
             if node.primitive is constant_p:

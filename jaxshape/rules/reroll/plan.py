@@ -14,7 +14,7 @@ from jaxshape.ir.graph import Graph, Node, constant_p
 from jaxshape.ir.properties import VIEWS, named
 from jaxshape.rules.reroll.labels import Labels
 from jaxshape.rules.reroll.patterns import Fill, Slices, fill_of, slices_of
-from jaxshape.rules.reroll.trips import Carry, Column, Program, UnrolledLoop, is_invariant, operands
+from jaxshape.rules.reroll.trips import Carry, Column, Equations, UnrolledLoop, is_invariant, operands
 
 CHEAP = VIEWS | SIMPLE | named("div integer_pow one_minus_square")
 _INFLATING = named("broadcast_in_dim iota")  # free inside a fused kernel, and a whole array outside the loop
@@ -57,7 +57,9 @@ class LoopPlan:
 class LoopPlanner:
     """`plans` has one plan for each loop, and `needed` the nodes that must exist outside the loops."""
 
-    def __init__(self, graph: Graph, program: Program, loops: Sequence[UnrolledLoop], labels: Labels, model: CostModel):
+    def __init__(
+        self, graph: Graph, program: Equations, loops: Sequence[UnrolledLoop], labels: Labels, model: CostModel
+    ):
         self._program, self._labels, self._bytes_of = program, labels, model.bytes_of
         self.plans = [LoopPlan(loop) for loop in loops]
         self.owner = {node: plan for plan in self.plans for node in plan.loop.made_in}

@@ -13,7 +13,7 @@ from jaxshape.ir.graph import Graph, Node, constant_p, result_p
 from jaxshape.ir.properties import VIEWS
 from jaxshape.rules.reroll.labels import Labels
 from jaxshape.rules.reroll.repeats import Repeat, find_repeats
-from jaxshape.rules.reroll.trips import Irregular, Program, UnrolledLoop, is_invariant, operands
+from jaxshape.rules.reroll.trips import Equations, Irregular, UnrolledLoop, is_invariant, operands
 
 MIN_TRIPS = 6
 MIN_REDUNDANT = 40  # operations
@@ -24,7 +24,7 @@ def is_too_short(graph: Graph) -> bool:
     return len(graph.nodes) < MIN_REDUNDANT
 
 
-def as_traced(graph: Graph) -> tuple[Graph, Program]:
+def as_traced(graph: Graph) -> tuple[Graph, Equations]:
     """Returns the graph with its dead nodes, and its operations as traced. Without these, the trips would differ."""
     live = set(graph.nodes)
     unsafe: set[Node] = set()
@@ -39,10 +39,10 @@ def as_traced(graph: Graph) -> tuple[Graph, Program]:
     for node in nodes:
         if node.primitive is result_p:
             results[node.producer].append(node)
-    return Graph(graph.inputs, nodes, graph.outputs), Program(operations, first_place, results)
+    return Graph(graph.inputs, nodes, graph.outputs), Equations(operations, first_place, results)
 
 
-def find_loops(program: Program, labels: Labels, bytes_of: Callable[[Node], float]) -> list[UnrolledLoop]:
+def find_loops(program: Equations, labels: Labels, bytes_of: Callable[[Node], float]) -> list[UnrolledLoop]:
     """Returns the loops in program order. Where repeats overlap, the one that saves the most operations wins."""
     operations = program.operations
     # Which results are there is part of the label, for a graph that has lost its unused ones.

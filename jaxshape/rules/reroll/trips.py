@@ -37,7 +37,7 @@ def is_invariant(column: Column) -> bool:
     return column.count(column[0]) == len(column)
 
 
-class Program(NamedTuple):
+class Equations(NamedTuple):
     """The operations in the order in which they were traced, an equal one as often as it was."""
 
     operations: Sequence[Node]
@@ -48,7 +48,7 @@ class Program(NamedTuple):
 class UnrolledLoop:
     """The operations at `start:stop` of a program, in trips of `period`. Raises `Irregular` if they are no loop."""
 
-    def __init__(self, program: Program, start: int, stop: int, period: int) -> None:
+    def __init__(self, program: Equations, start: int, stop: int, period: int) -> None:
         self.start, self.stop, self.trips = start, stop, (stop - start) // period
         self.columns: dict[Column, None] = {}  # in order, without those that are the same in each trip
         self.made_in: dict[Node, tuple[Column, int]] = {}  # the column and trip that first make each node
@@ -63,7 +63,7 @@ class UnrolledLoop:
     def needs_loop(self, column: Column) -> bool:
         return not self.made_in.keys().isdisjoint(column)
 
-    def _lay_out(self, program: Program, period: int) -> None:
+    def _lay_out(self, program: Equations, period: int) -> None:
         hoisted: set[Node] = set()
         is_inside = lambda x: program.first_place.get(x.producer, -1) >= self.start and x.producer not in hoisted
         for place in range(self.start, self.start + period):

@@ -10,7 +10,7 @@ from jaxshape.stepwise.donation import Owner
 from jaxshape.stepwise.inspection import StepRecord, records
 from jaxshape.stepwise.kernels import Kernels
 from jaxshape.stepwise.program import Alias
-from jaxshape.stepwise.runner import Executable, Run
+from jaxshape.stepwise.runner import Executable, Execution
 from jaxshape.system.units import format_bytes
 from jaxshape.tools.report.display import Displayed
 from jaxshape.tools.report.staged import Staged, Stager
@@ -68,10 +68,10 @@ class Plan(Displayed):
             raise ValueError("A plan belongs to its shapes, and these arguments have others. Make a plan for them.")
         executable = Executable(steps, self._placement, self._kernels)
 
-        def start() -> Run:
+        def start() -> Execution:
             pairs = zip(leaves, staged.boundary.donated[len(staged.boundary.captured) :], strict=True)
             copies = [x.copy() if is_donated and isinstance(x, jax.Array) else x for x, is_donated in pairs]
-            return Run(executable, staged.boundary, copies)
+            return Execution(executable, staged.boundary, copies)
 
         if not any(step.has_effects for step in steps.program.steps):
             start().finish()  # so that no step's time is that of its compilation

@@ -16,14 +16,14 @@ from jaxshape.ir.indexing import indexing
 from jaxshape.rewrite.values import Value, checked
 
 
-class Triangle(NamedTuple):
+class TriangularMask(NamedTuple):
     """A matrix that is one where `column - row <= offset` if `is_lower`, or `>= offset` if not, and else zero."""
 
     is_lower: bool
     offset: int
 
 
-def _triangle(matrix: PlacedFactor, mask: Mask, summed: int) -> Triangle | None:
+def _triangle(matrix: PlacedFactor, mask: Mask, summed: int) -> TriangularMask | None:
     """Returns the triangle of ones that `matrix` is, with its columns along the summed axis, or None."""
     if len(mask.slopes) != 2 or matrix.flipped or (matrix.is_inverted and matrix.node.dtype != np.bool_):
         return None
@@ -32,7 +32,7 @@ def _triangle(matrix: PlacedFactor, mask: Mask, summed: int) -> Triangle | None:
     if not diagonals or matrix.places[column] != summed or sum(map(math.isinf, diagonals)) != 1:
         return None
     is_lower = math.isinf(diagonals[0])
-    return Triangle(is_lower, int(diagonals[is_lower]))
+    return TriangularMask(is_lower, int(diagonals[is_lower]))
 
 
 @cpu_lowering(
@@ -92,7 +92,7 @@ def _terms(total: Value) -> Iterator[tuple[list[PlacedFactor], int]]:
         yield [*factors(matrix, is_mask), *others], total.inputs[0].shape[found.reduced()[0]]
 
 
-def _times(triangle: Triangle, rows: int, x: Any, axis: int) -> Any:
+def _times(triangle: TriangularMask, rows: int, x: Any, axis: int) -> Any:
     """Returns the product of the triangle with `x` along `axis`. Row `i` sums up to, or from, entry `i + offset`."""
     length = x.shape[axis]
     offset = min(max(triangle.offset, -rows), length)

@@ -23,7 +23,7 @@ _COMMA = Markup(", \N{EN SPACE}")
 _WHOLE = {"inv", "trace", "diag", "_diag", "diagonal", "kron", "det", "_det", "slogdet", "_one_hot", "tril", "triu"}
 
 
-class Change(NamedTuple):
+class BeforeAndAfter(NamedTuple):
     before: Markup
     after: Markup
     legend: list[tuple[Markup, str]]  # each letter that is not an argument, and its type
@@ -46,7 +46,7 @@ class Formulas:
     def _unchanged(self) -> dict[Node, Node]:
         return {node: node for node in self._diff.equals.values()}
 
-    def at(self, source: Source) -> Change | None:
+    def at(self, source: Source) -> BeforeAndAfter | None:
         """The formulas of a source line before and after.
 
         None unless both give the same types from the same values, and are short.
@@ -68,7 +68,7 @@ class Formulas:
         legend = [
             (letter, type_of(x)) for x, letter in letters.items() if x.primitive is not input_p and letter in gone
         ]
-        return Change(gone, come, legend)
+        return BeforeAndAfter(gone, come, legend)
 
 
 class _Writer:

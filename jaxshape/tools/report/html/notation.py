@@ -6,7 +6,9 @@ from dataclasses import dataclass
 
 from markupsafe import Markup
 
+from jaxshape.analysis.views import is_matrix_transpose
 from jaxshape.ir.graph import Node
+from jaxshape.ir.indexing import indexing
 from jaxshape.ir.properties import ELEMENTWISE, REDUCTIONS
 
 _SUM, _PRODUCT, _ATOM = range(3)  # how tightly a formula binds
@@ -15,7 +17,6 @@ _REGROUPINGS = ("broadcast_in_dim", "reshape", "squeeze")
 _PICKS = ("slice", "dynamic_slice", "gather")
 _TRANSPOSED = "<sup>T</sup>"
 
-Axes = Sequence[Sequence[int]]  # of the two operands of a product
 
 
 @dataclass(frozen=True)
@@ -63,8 +64,8 @@ def applied(node: Node, operands: Sequence[Formula]) -> Formula | None:
         sides = (x.within(_ATOM if binding == _PRODUCT else binding + at) for at, x in enumerate(operands))
         return Formula(Markup(f" {sign} ").join(sides), binding, all(x.is_scalar for x in operands))
     if name == "dot_general":
-        return _product(node, operands[0], operands[1], *params["dimension_numbers"])
-    if name == "transpose" and tuple(params["permutation"]) == (*range(node.ndim - 2), node.ndim - 1, node.ndim - 2):
+        return _product(node.unwrapped, *operands)
+    if is_matrix_transpose(node.unwrapped):
         return operands[0].T
     if name in ("square", "integer_pow"):
         return operands[0].raised(f"{'⊙' if node.ndim == 2 else ''}{params.get('y', 2)}")
@@ -93,16 +94,15 @@ def _regrouped(node: Node, formula: Formula) -> Formula | None:
     return formula.T if is_row != was_row else formula
 
 
-def _product(node: Node, left: Formula, right: Formula, summed: Axes, batch: Axes) -> Formula:
-    ranks = [x.ndim for x in node.inputs]
-    if len(summed[0]) == 1 and not batch[0] and max(ranks) <= 2:
-        product = _times(left if summed[0][0] == 1 else left.T, right if summed[1][0] == 0 else right.T)
+def _product(node: Node, left: Formula, right: Formula) -> Formula:
+    found, ranks = indexing(node), [x.ndim for x in node.inputs]
+    if len(found.reduced()) == 1 and not found.batch() and max(ranks) <= 2:
+        product = _times(left if found.reduced(0) == [1] else left.T, right if found.reduced(1) == [0] else right.T)
         return product.T if ranks == [1, 2] else product
-    letters = iter(string.ascii_letters[8:])
-    first = [next(letters) for _ in range(ranks[0])]
-    shared = {b: first[a] for pairs in (summed, batch) for a, b in zip(*pairs, strict=True)}
-    second = [shared.get(axis) or next(letters) for axis in range(ranks[1])]
-    over = "".join(first[axis] for axis in summed[0])
+    numbers, _ = found.letters()
+    letters = dict(zip(dict.fromkeys([*numbers[0], *numbers[1]]), string.ascii_letters[8:], strict=False))
+    first, second = ([letters[number] for number in each] for each in numbers)
+    over = "".join(first[axis] for axis in found.reduced())
     indexed = Markup("{}<sub>{}</sub> {}<sub>{}</sub>").format(
         left.within(_ATOM), "".join(first), right.within(_ATOM), "".join(second)
     )

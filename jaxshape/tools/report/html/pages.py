@@ -34,7 +34,7 @@ from jaxshape.tools.report.text import counted
 _LARGE = 1000  # operations, past which a page leaves out what takes long and tells little
 
 
-class Offer(NamedTuple):
+class Suggestion(NamedTuple):
     """What a looser level of numerics would gain."""
 
     numerics: str
@@ -117,7 +117,7 @@ def _memory(staged: Staged, with_original: bool) -> dict[str, Any]:
     }
 
 
-def _offers(outcome: Outcome) -> Iterator[Offer]:
+def _offers(outcome: Outcome) -> Iterator[Suggestion]:
     """Rewrites the program again at each looser level, and tells of those that gain clearly."""
     model, options, best = outcome.context.model, outcome.context.options, outcome
     for level in LEVELS[LEVELS.index(options.numerics) + 1 :]:
@@ -127,7 +127,7 @@ def _offers(outcome: Outcome) -> Iterator[Offer]:
         known = {(x.rule, x.source, x.detail) for x in best.context.rewrites}
         new = [x for x in other.context.gains if (x.rule, x.source, x.detail) not in known]
         if model.is_clear_gain(*costs):
-            yield Offer(level, costs[1].seconds, list({(x.rule, x.source): x for x in new}.values()))
+            yield Suggestion(level, costs[1].seconds, list({(x.rule, x.source): x for x in new}.values()))
             best = other
 
 

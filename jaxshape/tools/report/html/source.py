@@ -15,7 +15,7 @@ from pygments.lexers import PythonLexer
 
 from jaxshape.ir.origin import Source
 from jaxshape.rewrite.context import Declined, Rewrite
-from jaxshape.tools.report.html.maths import Change, Formulas
+from jaxshape.tools.report.html.maths import BeforeAndAfter, Formulas
 
 _ABOVE, _BELOW = 8, 3  # lines of context, within the function
 _MOST_LINES = 200  # with notes; a generated program can have thousands
@@ -24,7 +24,7 @@ _LEXER, _FORMATTER = PythonLexer(), HtmlFormatter(nowrap=True, classprefix="py-"
 
 
 @dataclass
-class Note:
+class Remark:
     """The rewrites of one rule at one line, or its refusals for one reason."""
 
     rule: str
@@ -37,9 +37,9 @@ class Note:
 class CodeLine:
     number: int
     code: Markup
-    rewrites: Sequence[Note] = ()
-    declined: Sequence[Note] = ()
-    change: Change | None = None
+    rewrites: Sequence[Remark] = ()
+    declined: Sequence[Remark] = ()
+    change: BeforeAndAfter | None = None
 
 
 @dataclass
@@ -52,8 +52,8 @@ def excerpts(
     rewrites: Sequence[Rewrite], declined: Sequence[Declined], formulas: Formulas
 ) -> tuple[list[Excerpt], int]:
     """The excerpts, and how many lines with notes they leave out: those that save least."""
-    made: dict[Source, dict[str, Note]] = defaultdict(dict)
-    refused: dict[Source, dict[str, Note]] = defaultdict(dict)
+    made: dict[Source, dict[str, Remark]] = defaultdict(dict)
+    refused: dict[Source, dict[str, Remark]] = defaultdict(dict)
     firsts: dict[tuple[str, int], Source] = {}  # a line can hold several functions, such as a comprehension
 
     def line_of(source: Source) -> Source:
@@ -80,8 +80,8 @@ def excerpts(
     return found, len(ranked[_MOST_LINES:])
 
 
-def _count(notes: dict[str, Note], rule: str, detail: str, saving: float) -> None:
-    note = notes.setdefault(rule, Note(rule))
+def _count(notes: dict[str, Remark], rule: str, detail: str, saving: float) -> None:
+    note = notes.setdefault(rule, Remark(rule))
     note.count += 1
     note.saving += saving
     if detail:
