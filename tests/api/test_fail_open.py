@@ -105,7 +105,7 @@ def test_a_failure_in_the_derivative_of_a_call(target, monkeypatch):
         ({"mode": "stepwise"}, "api.stepwise:boundary"),
         ({"mode": "stepwise"}, "api.stepwise:place"),
         ({"mode": "stepwise"}, "pipeline:from_jaxpr"),
-        ({"mode": "stepwise"}, "api.stepwise:Run"),
+        ({"mode": "stepwise"}, "api.stepwise:Execution"),
         ({"shapes": ("n, n", "n")}, "shapes.spec:evaluate_size"),
         ({"shapes": ("n, n", "n")}, "compat.sizes:holder_of_functions"),
         ({"shapes": ("n, n", "n"), "buckets": "pow2"}, "compat:bind"),

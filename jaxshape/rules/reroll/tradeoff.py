@@ -24,7 +24,7 @@ _MAX_STACKED_BYTES = 1 << 28
 _OPERATIONS_PER_KERNEL = 4
 
 
-class Tradeoff(NamedTuple):
+class Balance(NamedTuple):
     saved: float  # seconds of compiling
     lost: float  # seconds in each call
     stacked_bytes: float
@@ -40,7 +40,7 @@ class Tradeoff:
         found = {plan: reason for plan, x in self.estimates.items() if (reason := self._objection(x))}
         return found or self._slowest()
 
-    def _objection(self, estimate: Tradeoff) -> str | None:
+    def _objection(self, estimate: Balance) -> str | None:
         context, runs = self._context, self._context.runs
         room = min(_MAX_STACKED_BYTES, (context.options.memory_limit or math.inf) / 8)
         if context.is_partitioned:
@@ -66,7 +66,7 @@ class Tradeoff:
                 lost -= estimate.lost
         return found
 
-    def _estimate(self, plan: LoopPlan) -> Tradeoff:
+    def _estimate(self, plan: LoopPlan) -> Balance:
         loop, model = plan.loop, self._context.model
         operations = sum(x[0].primitive is not result_p for x in (*plan.computed, *plan.filled))
         rows = [x for x in plan.exported if loop.made_in[x][0] in plan.stacked and not self._is_joined(x)]
@@ -85,7 +85,7 @@ class Tradeoff:
         # A loop reuses its buffers and its kernels' code, which on a CPU makes up for counting the trips.
         counting = max(model.rates["trip_seconds"] - model.rates["kernel_seconds"], 0)
         lost = model.kernel(0, moved, kernels=0).seconds + loop.trips * counting
-        return Tradeoff(saved - _PER_LOOP - _PER_ROW * len(rows), lost, packed + kept)
+        return Balance(saved - _PER_LOOP - _PER_ROW * len(rows), lost, packed + kept)
 
     def _is_joined(self, node: Node) -> bool:
         """Whether the node only goes into a stack or a concatenation, which then needs no single rows."""

@@ -3,14 +3,14 @@
 from dataclasses import dataclass
 
 from jaxshape.stepwise.planner import peak_bytes
-from jaxshape.stepwise.program import Placement, Program, Step, Value
+from jaxshape.stepwise.program import Placement, Program, Step, StoredValue
 
 
 @dataclass(frozen=True)
 class Buffer:
     """The values that live in one buffer, in turn. An argument has no step."""
 
-    tenants: list[tuple[str, Value, Step | None]]
+    tenants: list[tuple[str, StoredValue, Step | None]]
 
     @property
     def nbytes(self) -> int:
