@@ -14,7 +14,9 @@ import numpy as np
 import pytest
 
 import jaxshape
+from jaxshape.backends.cost import model_for
 from jaxshape.compat.jaxprs import bodies
+from jaxshape.ir.builder import from_jaxpr
 from jaxshape.ir.composites import expansion
 from jaxshape.ir.linalg import slogdet_p, solve_p
 from jaxshape.rewrite.rule import Example
@@ -68,6 +70,10 @@ def largest_value(jaxpr):
 
 def report(fun, *args, **options):
     return jaxshape.explain(jaxshape.optimize(fun, strict=True, **options), *args)
+
+
+def flops(jaxpr):
+    return model_for("cpu").of_graph(from_jaxpr(jaxpr)).flops
 
 
 def fired(fun, *args, **options):

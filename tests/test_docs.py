@@ -57,5 +57,7 @@ def test_links_lead_to_files_and_headings(page):
 def test_the_architecture_lists_the_layers_in_their_order():
     (contract,) = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["tool"]["importlinter"]["contracts"]
     table = (ROOT / "docs" / "architecture.md").read_text("utf-8").split("## Layers")[1].split("\n## ")[0]
-    rows = [set(re.findall(r"`(\w+)", cell)) for cell in re.findall(r"^\| (`.*?) \|", table, re.MULTILINE)]
-    assert rows == [set(layer.split(" | ")) for layer in contract["layers"]]
+    cells = re.findall(r"^\| (`.*?) \|", table, re.MULTILINE)
+    listed = [name.strip("/").replace("/", ".") for cell in cells for name in re.findall(r"`([\w/]+)", cell)]
+    layers = [name for layer in contract["layers"] for name in layer.split(" | ") if " : " not in name]
+    assert listed == layers[1:]  # `__main__` only starts the command

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -161,7 +162,11 @@ class Graph:
         return frozenset(node.primitive for node in self.nodes)
 
 
-def ancestors(roots: Iterable[Node], stop: Callable[[Node], bool]) -> list[Node]:
+def ancestors(
+    roots: Iterable[Node],
+    stop: Callable[[Node], bool],
+    operands: Callable[[Node], Sequence[Node]] = operator.attrgetter("inputs"),
+) -> list[Node]:
     """`roots` and what they depend on, operands first.
 
     The walk leaves out nodes for which `stop` holds, and ends there.
@@ -176,5 +181,5 @@ def ancestors(roots: Iterable[Node], stop: Callable[[Node], bool]) -> list[Node]
         elif node not in seen and not stop(node):
             seen.add(node)
             pending.append((node, True))
-            pending.extend((operand, False) for operand in reversed(node.inputs))
+            pending.extend((operand, False) for operand in reversed(operands(node)))
     return order

@@ -1,12 +1,12 @@
 """The tests that decide at run time whether the fast form of a region was accurate.
 
 They follow from its operations, so a rule needs to write none. Each is a boolean scalar that is False on a NaN.
-Overflow and cancellation are tested on all entries. The sizes of factors are read from a sample.
+Overflow is tested on all entries. The others compare largest magnitudes, and read those of factors from a sample.
 """
 
 import itertools
 import math
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -34,19 +34,25 @@ _ROWS = 4  # of each factor, from which the size of the terms of a matrix produc
 
 _SUMS = named("add sub")
 _CONTRACTIONS = named("dot_general conv_general_dilated")
-_PRODUCTS = _CONTRACTIONS | named("mul square integer_pow")
+_WEIGHTINGS = _CONTRACTIONS | named("mul")
+_PRODUCTS = _WEIGHTINGS | named("square integer_pow")
 _SOLVES = {*SOLVES, lax.linalg.tridiagonal_solve_p}
 _SCALINGS = _PRODUCTS | _SOLVES | named("div")
 _ROUNDING = _SCALINGS | _SUMS | named("reduce_sum cumsum reduce_window_sum scatter-add")
+_MAKE_DIFFERENCES = _SUMS | named("sign round floor ceil")
+_KEEP_DIFFERENCES = VIEWS | named("neg conj convert_element_type mul div select_n concatenate pad")
 _KEEP_SIZE = (VIEWS - {lax.slice_p}) | named("neg conj convert_element_type")
 
 
-def tests_of(region: Sequence[Node], checks: Collection[Check], editor: Editor) -> Iterator[Any]:
-    """Yields the tests for a region of the editor's old nodes, whose last is its result. Call it inside `tracing`."""
+def tests_of(region: Sequence[Node], checks: Collection[Check], editor: Editor, made: dict[Any, Any]) -> Iterator[Any]:
+    """Yields the tests for a region of the editor's old nodes, whose last is its result. Call it inside `tracing`.
+
+    `made` keeps the tests of single operations, which overlapping regions share.
+    """
     yield from (editor.value(node.inputs[1]) for node in region if node.primitive is provided_p)
     if editor.context.options.allows("fast"):
         return
-    tests = _Tests([node for node in region if _is_inexact(node)], region[-1], editor)
+    tests = _Tests([node for node in region if _is_inexact(node)], region[-1], editor, made)
     if any(check.of_range for check in checks):
         yield from tests.of_range()
     if any(check.of_sums for check in checks):
@@ -54,8 +60,10 @@ def tests_of(region: Sequence[Node], checks: Collection[Check], editor: Editor) 
 
 
 class _Tests:
-    def __init__(self, region: Sequence[Node], result: Node, editor: Editor) -> None:
+    def __init__(self, region: Sequence[Node], result: Node, editor: Editor, made: dict[Any, Any]) -> None:
         self._region, self._result, self._editor, self._value = region, result, editor, editor.value
+        self._made = made
+        self._is_partitioned = editor.context.is_partitioned  # if so, a test of a sharded value costs a transfer
         self._count = lambda node: editor.context.model.count(node.shape)
         self._rounded: dict[Node, set[Node]] = {}  # for each value, the last operations of the region that rounded it
         self._summed: set[Node] = set()  # the values that hold the errors of a new long sum, and no solve's after it
@@ -73,7 +81,7 @@ class _Tests:
         if not scaled:
             return
         is_result_smaller = _is_inexact(self._result) and self._count(self._result) <= sum(map(self._count, scaled))
-        for node in [self._result] if is_result_smaller else scaled:
+        for node in [self._result] if is_result_smaller and not self._is_partitioned else scaled:
             yield jnp.isfinite(jnp.sum(self._value(node)))  # a sum is quicker than a maximum, which may drop a NaN
 
         feeding = set(scaled)
@@ -81,11 +89,16 @@ class _Tests:
             if node in feeding:
                 feeding.update(_operands(node))
             if node in feeding and node.primitive in _SCALINGS:
-                yield self._is_normal(node)
+                yield self._once(_Tests._is_normal, node)
         for node in scalings:
             yield from self._survives_weights(node)
             yield from self._survives_differences(node)
             yield from self._survives_solve(node)
+
+    def _once(self, test: Callable[..., Any], *nodes: Node) -> Any:
+        if (test, nodes) not in self._made:
+            self._made[test, nodes] = test(self, *nodes)
+        return self._made[test, nodes]
 
     def _is_normal(self, product: Node) -> Any:
         """Tests that a product is far above the smallest normal number, or is zero because a factor is."""
@@ -97,25 +110,35 @@ class _Tests:
 
     def _survives_weights(self, product: Node) -> Iterator[Any]:
         """Tests that entries which underflowed to zero stay negligible when the largest weight multiplies them."""
-        for place, scaled in enumerate(product.inputs if product.primitive is lax.mul_p else ()):
+        for place, scaled in enumerate(product.inputs if product.primitive in _WEIGHTINGS else ()):
             weights = _behind_views(product.inputs[1 - place])
-            if self._rounded.get(scaled) and 1 < self._count(weights) <= self._count(_behind_views(scaled)):
-                yield (_least(product) * self._size(weights) <= self._size(product)) | (self._size(scaled) == 0)
+            is_read = product.primitive is not lax.mul_p or self._count(weights) <= self._count(_behind_views(scaled))
+            if self._rounded.get(scaled) and self._count(weights) > 1 and is_read:
+                yield self._once(_Tests._outweighs_underflow, product, weights, scaled)
+
+    def _outweighs_underflow(self, product: Node, weights: Node, scaled: Node) -> Any:
+        if self._is_partitioned and product.primitive in _CONTRACTIONS:  # a stricter test, which reads no weights
+            smallest = jnp.abs(self._value(scaled)).min(initial=jnp.inf)
+            return (smallest >= jnp.finfo(scaled.dtype).tiny) | (self._size(scaled) == 0)
+        return (_least(product) * self._size(weights) <= self._size(product)) | (self._size(scaled) == 0)
 
     def _survives_differences(self, product: Node) -> Iterator[Any]:
-        """Tests that a product with exact weights, or with an inverse, does not cancel a sum that is now rounded first.
+        """Tests that a product with differences, or with an inverse, does not cancel a sum that is now rounded first.
 
         Other weights need no test: their own last bits change the result as much as that rounding does.
         """
         for place, summed in enumerate(product.inputs if product.primitive in _CONTRACTIONS else ()):
             weights = product.inputs[1 - place]
-            is_exact = self._rounded.get(summed) and not depends_on_floats(weights)
-            if is_exact or (summed in self._summed and _is_inverse(weights)):
-                yield self._reaches(product, self._size_of_terms(product))
+            takes_differences = self._rounded.get(summed) and _may_be_differences(weights)
+            if takes_differences or (summed in self._summed and _is_inverse(weights)):
+                yield self._once(_Tests._keeps_its_terms, product)
         sums = [x for x in self._editor.graph.users[product] if x.primitive is lax.reduce_sum_p and x in self._rounded]
         for weights, summed in itertools.permutations(product.inputs if product.primitive is lax.mul_p else (), 2):
-            if self._rounded.get(summed) and self._count(_behind_views(weights)) > 1 and not depends_on_floats(weights):
+            if self._rounded.get(summed) and self._count(_behind_views(weights)) > 1 and _may_be_differences(weights):
                 yield from (self._reaches(total, self._bound(product)) for total in sums)
+
+    def _keeps_its_terms(self, product: Node) -> Any:
+        return self._reaches(product, self._size_of_terms(product))
 
     def _survives_solve(self, solution: Node) -> Iterator[Any]:
         """Tests that a solve does not amplify the errors of a sum that now comes before it, as in least squares.
@@ -137,7 +160,7 @@ class _Tests:
         """Yields the tests that no sum which now comes later has terms much larger than its result."""
         for product in (node for node in self._region if node.primitive is lax.dot_general_p):
             if any(x in self._rounded and x.primitive in _SOLVES for x in map(_behind_views, product.inputs)):
-                yield self._reaches(product, self._size_of_terms(product))
+                yield self._once(_Tests._keeps_its_terms, product)
         users = self._editor.graph.users
         sums = {node for node in self._region if node.primitive in _SUMS}
         inner = {node for node in sums if len(users[node]) == 1 and users[node][0] in sums and node is not self._result}
@@ -163,7 +186,7 @@ class _Tests:
 
     def _may_sample(self, x: Any) -> bool:
         """Whether it is large and on one device. A strided slice of a sharded axis would move data."""
-        return is_static(x.shape) and x.size > _SMALL and not self._editor.context.is_partitioned
+        return is_static(x.shape) and x.size > _SMALL and not self._is_partitioned
 
     def _reaches(self, node: Node, size: Any) -> Any:
         """Whether some entry is within the allowed loss of `size`. All are read only if none in the sample is."""
@@ -237,6 +260,18 @@ def _behind_views(node: Node) -> Node:
 
 def _is_inexact(node: Node) -> bool:
     return not node.has_results and is_numeric(node) and bool(jnp.issubdtype(node.dtype, jnp.inexact))
+
+
+def _may_be_differences(weights: Node) -> bool:
+    """Whether weights may cancel exactly, however the last bits of the arguments change."""
+    return not depends_on_floats(weights) or _holds_differences(weights)
+
+
+@analysis
+def _holds_differences(node: Node) -> bool:
+    if node.primitive in _KEEP_DIFFERENCES:
+        return any(_holds_differences(x) for x in node.inputs if _is_inexact(x) and x.ndim)
+    return node.primitive in _MAKE_DIFFERENCES
 
 
 @analysis

@@ -9,6 +9,7 @@ import functools
 import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 import jax.numpy as jnp
 
@@ -35,6 +36,7 @@ def with_checks(versions: Sequence[Graph], context: Context) -> Graph | None:
     if any(not node.is_pure for node in checks):
         return None
     editor, places = Editor(graph, context), {node: place for place, node in enumerate(graph.nodes)}
+    made: dict[Any, Any] = {}
     for node in graph.nodes:
         if node.primitive is provided_p:
             editor.assign(node, [editor.new(node.inputs[0])])
@@ -43,7 +45,7 @@ def with_checks(versions: Sequence[Graph], context: Context) -> Graph | None:
         if node not in checks or node not in found.originals:
             continue
         with editor.tracing(node.origin):
-            tests = list(tests_of(_region(node, checks, found), checks[node], editor))
+            tests = list(tests_of(_region(node, checks, found), checks[node], editor, made))
         if not tests:
             continue
         if (written := _as_written(node, graph, found, places)) is None:

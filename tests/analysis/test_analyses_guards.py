@@ -46,7 +46,8 @@ def _awkward(x, unsized, key):
 
 @pytest.mark.parametrize("ask", _analyses(), ids=_name)
 def test_an_analysis_answers_for_every_node(ask):
-    sizes = "4, 4" if ask.__module__.startswith("jaxshape.memory") else "n, n"  # a plan belongs to one set of shapes
+    plans_memory = ask.__module__.startswith(("jaxshape.memory", "jaxshape.analysis.nbytes"))
+    sizes = "4, 4" if plans_memory else "n, n"  # a plan belongs to one set of shapes
     unsized = jax.ShapeDtypeStruct(jax.export.symbolic_shape(sizes), "float32")
     graph = from_jaxpr(jax.make_jaxpr(_awkward)(np.ones((3, 3), "float32"), unsized, jax.random.key(0)))
     for node in (*graph.inputs, *graph.nodes):

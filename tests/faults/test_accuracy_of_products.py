@@ -152,3 +152,30 @@ def test_callback_sees_the_checked_value_once():
     jax.effects_barrier()
     assert "reorder_contractions" in fired(logged, *_cancelling())
     np.testing.assert_array_equal(seen, [result])
+
+
+@pytest.mark.parametrize(
+    "fun",
+    [
+        lambda eye, p, v: (eye[1:] - eye[:-1]) @ p @ v,
+        lambda eye, p, v: (eye[1:] - eye[:-1]) / v[0] @ p @ v,
+        lambda eye, p, v: jnp.sign(eye[1:] - eye[:-1]) @ p @ v,
+        lambda eye, p, v: ((jnp.diag((w := jnp.roll(eye, 1, 0) + jnp.roll(eye, -1, 0)).sum(1)) - w) @ p).sum(1),
+    ],
+)
+def test_differences_that_are_made_from_an_argument(fun):
+    assert_as_accurate(fun, np.eye(256, dtype=np.float32), 1e6 + normal(256, 256).cumsum(0), normal(256))
+
+
+def test_an_underflow_in_rows_of_other_units():
+    units = np.where(np.arange(256) % 2, np.float32(1e-25), np.float32(1))
+    a, b, v = normal(256, 256) / units, normal(256, 256).T * units[:, None], normal(256) * np.float32(1e-15)
+    assert_as_accurate(lambda a, b, v: a @ b @ v, a, b, v)
+
+
+def test_a_first_step_that_cancels_the_start_of_a_running_sum():
+    fun = lambda start, xs: lax.scan(lambda total, x: (total + jnp.outer(x, abs(x)), None), start, xs)[0]
+    xs = np.concatenate([np.full((1, 64), -1e4, np.float32), normal(199, 64) / 10])
+    start = np.full((64, 64), 1e8, np.float32)
+    assert "contract_after_loop" in fired(fun, start, xs)
+    assert_as_accurate(fun, start, xs)

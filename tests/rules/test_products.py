@@ -8,18 +8,12 @@ import numpy as np
 import pytest
 from jax import lax
 from jax.scipy.linalg import block_diag
-from support import assert_close, assert_lowers_as_jit, draw, equations, fired, largest_value, primitives, report
+from support import assert_close, assert_lowers_as_jit, draw, equations, fired, flops, largest_value, primitives, report
 
 import jaxshape
-from jaxshape.backends.cost import model_for
-from jaxshape.ir.builder import from_jaxpr
 
 N = 96
 M, V, TALL, WIDE, I = f"f32[{N}, {N}]", f"f32[{N}]", f"f32[{N}, 4]", f"f32[4, {N}]", f"i32[{N}]"  # noqa: E741
-
-
-def flops(jaxpr):
-    return model_for("cpu").of_graph(from_jaxpr(jaxpr)).flops
 
 
 def _hot(places, scales=None):
@@ -156,7 +150,7 @@ def test_scores_are_computed_for_their_pairs_alone(transformed, activation):
         return jnp.sum(scores[i - 4, j * 99] ** 2)
 
     fun, args = transformed(loss), draw("f32[512, 8]", "f32[512, 8]", I, I)
-    assert largest_value(report(fun, *args).after) <= 512 * 8
+    assert largest_value(report(fun, *args).after) <= N * N  # the N pairs are compared, to sum equal ones first
     assert_close(jaxshape.optimize(fun, strict=True)(*args), jax.jit(fun)(*args))
 
 

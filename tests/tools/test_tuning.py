@@ -23,7 +23,7 @@ from jaxshape.tools.tuning.choice import Choice
 from jaxshape.tools.tuning.fingerprint import fingerprint
 from jaxshape.tools.tuning.store import StoredChoice
 
-ARGUMENTS = "f32[32, 32]", "f32[32, 32]", "f32[32]"
+ARGUMENTS = "f32[128, 128]", "f32[128, 128]", "f32[128]"
 
 
 def chain(a, b, v):
@@ -94,7 +94,7 @@ def test_a_choice_is_stored_by_program_and_shapes(clock, folder):
     assert not timed
     (path,) = folder.iterdir()
     assert json.loads(path.read_text()).items() >= {"format": 1, "jax": jax.__version__}.items()
-    lowered(tuned(chain), *draw("f32[40, 40]", "f32[40, 40]", "f32[40]"))
+    lowered(tuned(chain), *draw("f32[136, 136]", "f32[136, 136]", "f32[136]"))
     lowered(tuned(chain, numerics="fast"), *arguments)
     assert len(list(folder.iterdir())) == 3
 
@@ -276,7 +276,7 @@ dry_run.timer = timer
 mesh = jax.make_mesh((2,), ("x",), (jax.sharding.AxisType.Auto,))
 typed = lambda shape, *spec: jax.ShapeDtypeStruct(shape, "float32", sharding=jax.NamedSharding(mesh, jax.P(*spec)))
 tuned = jaxshape.optimize(lambda a, b, v: a @ b @ v, tune=True, strict=True)
-text = tuned.lower(typed((64, 64), "x"), typed((64, 64)), typed((64,))).as_text()
+text = tuned.lower(typed((256, 256), "x"), typed((256, 256)), typed((256,))).as_text()
 print("program", hashlib.sha256(text.encode()).hexdigest())
 """
 

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxshape import compat
+from jaxshape.analysis.constants import uniform_value
 from jaxshape.analysis.structure import Einsum, as_einsum
 from jaxshape.ir.checked import Fallback, checked_p
 from jaxshape.ir.graph import Node
@@ -90,7 +91,9 @@ def contract_after_loop(loop: Loop) -> Any:
     final, stacked = loop.run(loop.used_carries, [*loop.used_ys, *factors])
     for carry, terms in taken.items():
         if terms:
-            final[carry] += _summed([products[term] for term in terms], stacked, loop.context.options.allows("fast"))
+            is_alone = len(terms) == 1 and uniform_value(loop.init[carry]) == 0
+            may_cancel = is_alone or loop.context.options.allows("fast")
+            final[carry] = _summed(final[carry], [products[term] for term in terms], stacked, may_cancel)
     return loop.results(final, stacked)
 
 
@@ -99,19 +102,19 @@ def _movable_product(loop: Loop, term: Node) -> Einsum | None:
     return product if product and is_private and loop.varying.issuperset(product.factors) else None
 
 
-def _summed(products: Sequence[Einsum], stacked: Mapping[Node, Any], may_cancel: bool) -> Any:
-    """Returns the sum of the products over all steps. If they turn out to cancel, it is redone step by step."""
-    operands = [stacked[x] for product in products for x in product.factors]
+def _summed(start: Any, products: Sequence[Einsum], stacked: Mapping[Node, Any], may_cancel: bool) -> Any:
+    """Returns `start` plus the products of all steps. If these turn out to cancel, it is redone step by step."""
+    operands = [start, *(stacked[x] for product in products for x in product.factors)]
     totals = [product.summed([stacked[x] for x in product.factors]) for product in products]
-    total = functools.reduce(lax.add, totals)
-    if len(products) == 1 or may_cancel:
+    total = start + functools.reduce(lax.add, totals)
+    if may_cancel:
         return total
 
-    def step_by_step(*factors: Any) -> list[Any]:
+    def step_by_step(start: Any, *factors: Any) -> list[Any]:
         terms = lambda rows: (product.of(rows[2 * at : 2 * at + 2]) for at, product in enumerate(products))
         step = lambda so_far, rows: (functools.reduce(lax.add, terms(rows), so_far), None)
-        start = jnp.zeros_like(functools.reduce(lax.add, terms([x[0] for x in factors])))
-        return [lax.scan(step, start, factors)[0]]
+        zeros = jnp.zeros_like(functools.reduce(lax.add, terms([x[0] for x in factors])))  # in the type of the steps
+        return [lax.scan(step, start + zeros, factors)[0]]
 
     with jax.core.eval_context():
         jaxpr, _ = compat.trace(step_by_step, list(map(jax.typeof, operands)))

@@ -15,7 +15,7 @@ from jaxshape.analysis.structure import identity_axes
 from jaxshape.ir.graph import Node, ancestors, constant_p, input_p, result_p
 from jaxshape.ir.origin import Origin, Source
 from jaxshape.tools.report.html.listing import Diff, Listing, type_of
-from jaxshape.tools.report.html.notation import Formula, applied, called
+from jaxshape.tools.report.html.notation import Formula, applied, called, shown_operands
 
 _MOST_NODES = 120  # that one line's formulas may read
 _MOST_LETTERS = 80
@@ -94,7 +94,7 @@ class _Writer:
             count += 1
             return count > _MOST_NODES or self._is_leaf(node)
 
-        nodes = ancestors(roots, stops)
+        nodes = ancestors(roots, stops, shown_operands)
         if count > _MOST_NODES:
             return []
         for node in nodes:
@@ -155,8 +155,7 @@ class _Writer:
             matrix, rhs = operands
             solved = called("solve", [matrix.T if solve.is_transposed else matrix, rhs.T if solve.axis else rhs])
             return solved.T if solve.axis else solved
-        is_pick = node.operation[0].name in ("dynamic_slice", "gather")  # whose indices are left out
-        operands = self._all(node.inputs[:1] if is_pick else node.inputs)
+        operands = self._all(shown_operands(node))
         return applied(node, operands) if operands else None
 
 

@@ -50,12 +50,40 @@ def called(name: str, operands: Sequence[Formula]) -> Formula:
     return Formula(Markup("{}({})").format(name, Markup(", ").join(x.markup for x in operands)))
 
 
+def shown_operands(node: Node) -> Sequence[Node]:
+    """The operands that a formula shows. Indices, checks and the blocks of a long sum are left out."""
+    name = node.operation[0].name
+    if name == "checked":
+        return node.inputs[1:2]
+    if _is_summed_in_blocks(node):
+        return [blocks.inputs[0] for blocks in node.inputs[0].inputs]
+    return node.inputs[:1] if name in ("dynamic_slice", "gather") else node.inputs
+
+
+def _is_summed_in_blocks(node: Node) -> bool:
+    """Whether it is a product of matrices or vectors whose summed axis was reshaped into blocks."""
+    if node.operation[0].name != "reduce_sum" or (product := node.inputs[0]).primitive.name != "dot_general":
+        return False
+    found = indexing(product)
+    return tuple(node.operation[1]["axes"]) == (0,) and all(
+        x.primitive.name == "reshape"
+        and len(found.batch(side)) == 1
+        and found.reduced(side) == [(at := found.batch(side)[0]) + 1]
+        and x.ndim <= 3
+        and x.inputs[0].shape == (*x.shape[:at], x.shape[at] * x.shape[at + 1], *x.shape[at + 2 :])
+        for side, x in enumerate(product.inputs)
+    )
+
+
 def applied(node: Node, operands: Sequence[Formula]) -> Formula | None:
     """The formula of an operation on these operands, or None where maths would be no clearer than code."""
     primitive, params = node.operation
     name = primitive.name
-    if name == "convert_element_type":
+    if name in ("convert_element_type", "checked"):
         return operands[0]
+    if _is_summed_in_blocks(node):
+        left, right = (indexing(node.inputs[0]).batch(side)[0] for side in range(2))
+        return _matrix_product(operands[0], operands[1], left, right, [x.ndim for x in shown_operands(node)])
     if name in _REGROUPINGS:
         return _regrouped(node, operands[0])
     if name in _INFIX:
@@ -97,8 +125,7 @@ def _regrouped(node: Node, formula: Formula) -> Formula | None:
 def _product(node: Node, left: Formula, right: Formula) -> Formula:
     found, ranks = indexing(node), [x.ndim for x in node.inputs]
     if len(found.reduced()) == 1 and not found.batch() and max(ranks) <= 2:
-        product = _times(left if found.reduced(0) == [1] else left.T, right if found.reduced(1) == [0] else right.T)
-        return product.T if ranks == [1, 2] else product
+        return _matrix_product(left, right, found.reduced(0)[0], found.reduced(1)[0], ranks)
     numbers, _ = found.letters()
     letters = dict(zip(dict.fromkeys([*numbers[0], *numbers[1]]), string.ascii_letters[8:], strict=False))
     first, second = ([letters[number] for number in each] for each in numbers)
@@ -107,6 +134,11 @@ def _product(node: Node, left: Formula, right: Formula) -> Formula:
         left.within(_ATOM), "".join(first), right.within(_ATOM), "".join(second)
     )
     return Formula(Markup("Σ<sub>{}</sub> {}").format(over, indexed) if over else indexed, _PRODUCT)
+
+
+def _matrix_product(left: Formula, right: Formula, left_axis: int, right_axis: int, ranks: list[int]) -> Formula:
+    product = _times(left if left_axis == 1 else left.T, right if right_axis == 0 else right.T)
+    return product.T if ranks == [1, 2] else product
 
 
 def _times(left: Formula, right: Formula) -> Formula:
