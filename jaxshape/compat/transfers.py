@@ -14,6 +14,7 @@ _CALLEES = re.compile(
     r"\b(?:body|condition|calls|to_apply|true_computation|false_computation|branch_computations)="
     r"(%[\w.-]+|\{[^}]*\})"
 )
+_FALLBACK = re.compile(r' (?:conditional|while)\(.*op_name="[^"]*\bchecked"')
 _TRIPS = re.compile(r'"known_trip_count":\{"n":"(\d+)"')
 _UNKNOWN_TRIPS = 1000  # so that a transfer which moves into such a loop never looks like a saving
 
@@ -32,6 +33,8 @@ def transferred_bytes(hlo: str) -> int:
             return sum(array_bytes(*array) for array in _ARRAY.findall(collective[1]))
         if re.search(r" async-(?:update|done)\(", line):
             return 0  # counted at its start
+        if _FALLBACK.search(line):
+            return 0  # it does not run on ordinary data
         callees = re.findall(r"%([\w.-]+)", " ".join(_CALLEES.findall(line)))
         known = _TRIPS.search(line)
         trips = int(known[1]) if known else _UNKNOWN_TRIPS if " while(" in line else 1

@@ -1,6 +1,8 @@
 """The operations that a checked rewrite leaves in a graph. `rewrite/checks.py` puts them there."""
 
+import math
 import operator
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,6 +21,8 @@ from jaxshape.compat.lowering import lower_in_place, register_lowering
 from jaxshape.ir.composites import COMPOSITES, expansion
 from jaxshape.ir.indexing import declare
 from jaxshape.ir.properties import BODIES
+
+_COPIED = 1 << 14  # elements, up to which a copy of the fast value costs less than a loop
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,13 +80,35 @@ def _run(passed: Any, fast: Any, *operands: Any, fallback: Fallback) -> Any:
 
 
 def _lower(ctx: Any, passed: Any, fast: Any, *operands: Any, fallback: Fallback) -> Any:
-    index = stablehlo.convert(ir.RankedTensorType.get((), ir.IntegerType.get_signless(32)), passed)
-    case = stablehlo.CaseOp([fast.type], index, num_branches=2)
-    with ir.InsertionPoint(case.regions[0].blocks.append()), with_types_of(fallback.jaxpr):
-        stablehlo.return_(lower_in_place(ctx, fallback.jaxpr, operands, is_rewritten=False))
-    with ir.InsertionPoint(case.regions[1].blocks.append()):
-        stablehlo.return_([fast])
-    return case.results
+    """A conditional, which copies what it hands on. So a large value is kept in place by a loop of no trip or one.
+
+    The conditional inside that loop keeps XLA from hoisting the fallback.
+    """
+
+    def choose(passed: Any, otherwise: Callable[[], Any]) -> Any:
+        index = stablehlo.convert(ir.RankedTensorType.get((), ir.IntegerType.get_signless(32)), passed)
+        case = stablehlo.CaseOp([fast.type], index, num_branches=2)
+        with ir.InsertionPoint(case.regions[0].blocks.append()), with_types_of(fallback.jaxpr):
+            stablehlo.return_(lower_in_place(ctx, fallback.jaxpr, operands, is_rewritten=False))
+        with ir.InsertionPoint(case.regions[1].blocks.append()):
+            stablehlo.return_([otherwise()])
+        return case.results
+
+    if not fast.type.has_static_shape or math.prod(fast.type.shape) <= _COPIED:
+        return choose(passed, lambda: fast)
+    types = [passed.type, fast.type]
+    loop = stablehlo.WhileOp(types, [passed, fast])
+    with ir.InsertionPoint(test := loop.regions[0].blocks.append(*types)):
+        stablehlo.return_([stablehlo.not_(test.arguments[0])])
+    with ir.InsertionPoint(body := loop.regions[1].blocks.append(*types)):
+        is_done = body.arguments[0]
+        unused = lambda: stablehlo.convert(fast.type, _filled(is_done, fast.type.shape))
+        stablehlo.return_([stablehlo.not_(is_done), *choose(is_done, unused)])
+    return loop.results[1:]
+
+
+def _filled(scalar: Any, shape: Sequence[int]) -> Any:
+    return stablehlo.broadcast_in_dim(ir.RankedTensorType.get(shape, scalar.type.element_type), scalar, [])
 
 
 def _batch(data: Any, values: Any, axes: Any, *, fallback: Fallback) -> tuple[Any, int]:

@@ -215,9 +215,11 @@ class _Tests:
         """Returns the 2-norm of the terms that a product sums. Its rounding error is in proportion to that."""
         squares = []
         for side, x in enumerate(map(self._value, product.inputs)):
-            if product.primitive is lax.dot_general_p and self._may_sample(x):
-                x = _strided(x, dict.fromkeys(indexing(product).free(side), _ROWS))
-            squares.append(jnp.square(jnp.abs(x)).astype(product.dtype))
+            free = indexing(product).free(side) if product.primitive is lax.dot_general_p else []
+            if self._may_sample(x):
+                x = _strided(x, dict.fromkeys(free, _ROWS))
+            square = jnp.square(jnp.abs(x)).astype(product.dtype)
+            squares.append(square.mean(free, keepdims=True) if self._is_partitioned else square)
         return jnp.sqrt(_largest(bind(product, squares)))
 
 
@@ -245,7 +247,12 @@ def _strided(x: Any, counts: dict[int, int]) -> Any:
 
 
 def _largest(x: Any) -> Any:
-    return lax.reduce_max(jnp.abs(x if jnp.issubdtype(x.dtype, jnp.inexact) else x.astype(jnp.float32)), range(x.ndim))
+    """Returns the largest magnitude. Those of a small array are compared as integers, which is several times faster."""
+    sizes = jnp.abs(x if jnp.issubdtype(x.dtype, jnp.inexact) else x.astype(jnp.float32))
+    if sizes.dtype != jnp.float32 or not is_static(x.shape) or not 1 < x.size < _SMALL:
+        return lax.reduce_max(sizes, range(x.ndim))
+    bits = lax.bitcast_convert_type(sizes, jnp.int32)
+    return lax.bitcast_convert_type(lax.reduce_max(bits, range(x.ndim)), jnp.float32)
 
 
 def _least(node: Node) -> Any:
