@@ -179,3 +179,12 @@ def test_a_first_step_that_cancels_the_start_of_a_running_sum():
     start = np.full((64, 64), 1e8, np.float32)
     assert "contract_after_loop" in fired(fun, start, xs)
     assert_as_accurate(fun, start, xs)
+
+
+def test_a_large_checked_result_is_not_copied_and_still_falls_back():
+    fun = lambda u, v, a: (jnp.eye(512) - jnp.outer(u, v)) @ a
+    a, v = normal(512, 512), normal(512)
+    compiled = jaxshape.optimize(fun, strict=True).lower(v, v, a).compile()
+    assert " conditional(" in compiled.as_text()
+    assert compiled.memory_analysis().temp_size_in_bytes < a.nbytes / 2
+    assert_as_accurate(fun, v * np.float32(1e-30), v * np.float32(1e30), a * np.float32(1e10))
