@@ -132,7 +132,7 @@ def _positions(gather: Value) -> tuple[dict[int, Any], Any]:
         if run := run_of(indices.node, column, table.shape[axis]):
             start, stride, along = run
             steps = jnp.zeros(indices.shape[:-1], np.int32) if along is None else counted(along)
-            positions[axis] = start + stride * steps
+            positions[axis] = steps if (start, stride) == (0, 1) else start + stride * steps  # one form of a diagonal
         else:
             listed = indices[..., column]
             positions[axis] = jnp.clip(listed, 0, table.shape[axis] - 1).astype(np.int32)
