@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from jaxshape import compat
 from jaxshape.compat import Aval, ClosedJaxpr, Primitive
@@ -17,7 +18,7 @@ def composite(name: str, function: Callable[..., Any], types: Callable[..., Any]
     """Returns a primitive that runs and lowers as `function(*operands, **params)`, with results of these `types`."""
     primitive = Primitive(name)
     vars(primitive).update(attributes)
-    primitive.def_impl(function)
+    primitive.def_impl(lambda *operands, **params: function(*map(jnp.asarray, operands), **params))
     primitive.def_abstract_eval(types)
     COMPOSITES[primitive] = function
 

@@ -131,7 +131,7 @@ import hashlib, sys
 import jax, jaxshape
 from jax.experimental.compilation_cache import compilation_cache
 from jaxshape.rewrite.schedule import builtin_rules
-from test_long_lived import ARGUMENTS, _program
+from api.test_long_lived import ARGUMENTS, _program
 
 def show(name, fun, arguments, **options):
     text = jaxshape.optimize(fun, strict=True, **options).lower(*arguments).as_text()
