@@ -137,6 +137,9 @@ class Builder:
         is_ordinary = not compat.is_annotated(origin.context) and properties.has_ordinary_params(primitive, params)
         if is_final and is_ordinary and primitive.name in _IDENTITIES and aval == inputs[0].aval:
             return [inputs[0]]
+        is_resharded_scalar = primitive.name == "reshard" and not aval.shape  # as JAX makes the seed of a gradient
+        if is_final and is_resharded_scalar and not any(map(compat.is_placed, (aval, inputs[0].aval))):
+            return [inputs[0]]
         may_inline = is_ordinary and not self._keeps_calls and (is_final or primitive.name == "jit")
         has_importer = may_inline and primitive.name in IMPORTERS and not effects
         if has_importer and (results := self._imported(primitive, inputs, params, aval, origin)):
