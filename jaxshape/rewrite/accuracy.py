@@ -57,6 +57,8 @@ def tests_of(region: Sequence[Node], checks: Collection[Check], editor: Editor, 
         yield from tests.of_range()
     if any(check.of_sums for check in checks):
         yield from tests.of_sums()
+    if any(check.of_updates for check in checks):
+        yield from tests.of_updates()
 
 
 class _Tests:
@@ -161,6 +163,7 @@ class _Tests:
         for product in (node for node in self._region if node.primitive is lax.dot_general_p):
             if any(x in self._rounded and x.primitive in _SOLVES for x in map(_behind_views, product.inputs)):
                 yield self._once(_Tests._keeps_its_terms, product)
+        yield from (self._once(_Tests._keeps_its_updates, x) for x in self._region if x.primitive is lax.scatter_add_p)
         users = self._editor.graph.users
         sums = {node for node in self._region if node.primitive in _SUMS}
         inner = {node for node in sums if len(users[node]) == 1 and users[node][0] in sums and node is not self._result}
@@ -174,6 +177,17 @@ class _Tests:
             sizes += map(self._size_of_terms, products)
             largest = jnp.stack([size.astype(sizes[0].dtype) for size in sizes]).sum()
             yield jnp.isfinite(largest) & self._reaches(total, largest)
+
+    def of_updates(self) -> Iterator[Any]:
+        """Yields the tests that no product or reduction cancels, as it may if it has taken in the sums of a scatter."""
+        for node in self._region:
+            if node.primitive in (lax.dot_general_p, lax.reduce_sum_p):
+                yield self._once(_Tests._keeps_its_terms, node)
+            elif node.producer.primitive is lax.cond_p:  # `sums_by_place`, which chooses between two scatters
+                yield self._once(_Tests._keeps_its_updates, node)
+
+    def _keeps_its_updates(self, scatter: Node) -> Any:
+        return self._reaches(scatter, self._bound(scatter.producer.inputs[-1]))
 
     def _size(self, node: Node) -> Any:
         """Returns the largest magnitude in a sample of the entries."""

@@ -98,6 +98,29 @@ def test_a_padded_operand_that_is_mostly_dense_stays_as_it_is():
     assert_lowers_as_jit(lambda x, w: jnp.pad(x, ((8, 8), (0, 0))) @ w, *draw("f32[64, 64]", "f32[64, 64]"))
 
 
+def _scattered(i, j, u):
+    return jnp.zeros((512, 512)).at[i, j].add(u)
+
+
+@pytest.mark.parametrize(
+    ("program", "pairs"),
+    [
+        (lambda a, b, *at: (_scattered(*at) * jnp.tanh(a @ b)) @ b.T, 100),
+        (lambda a, b, *at: _scattered(*at) @ a, 100),
+        (lambda a, b, *at: _scattered(*at) @ a[:, 0], 600),
+        (lambda a, b, *at: a[:, 0] @ _scattered(*at) @ a, 100),
+        (lambda a, b, *at: _scattered(*at).sum(), 100),
+        (lambda a, b, i, j, u: (jax.nn.one_hot(i, 512).T * u) @ jax.nn.one_hot(j, 512) @ a, 100),
+    ],
+)
+def test_updates_that_cancel_are_summed_before_a_product(program, pairs):
+    rng = np.random.default_rng(0)
+    (i, j), large = np.tile(rng.integers(0, 512, (2, pairs)), 2), 1e5 * rng.normal(size=pairs)
+    args = *draw("f32[512, 64]", "f32[64, 512]"), i, j, np.float32([*large + 1, *-large])
+    assert "reorder_contractions" in fired(program, *args)
+    assert_same_results(program, *args, tolerance=1e-5)
+
+
 _WRITTEN = {
     "rotation": lambda e, p, q, x: e.at[p, p].set(x).at[q, q].set(x).at[p, q].set(-x).at[q, p].set(2 * x),
     "added": lambda e, p, q, x: e.at[p, jnp.stack([q, q, p])].add(x).at[q, q].mul(x, mode="clip"),

@@ -136,6 +136,14 @@ def _is_lookup(source: object) -> bool:
     return type(source) is Selector and source.stride is None
 
 
+def sums_by_place(node: Node, term: Term) -> bool:
+    """Whether the node adds up data at places that may repeat, as a scatter or a product with a one-hot matrix does."""
+    is_sum = node.primitive.name in ("scatter-add", "dot_general", "reduce_sum") and node.dtype.kind not in "biu"
+    listed = (x.indices[:-1] for x in term.factors if _is_lookup(x.source) and x.indices[-1] in term.out)
+    summed = term.summed.intersection(itertools.chain(*listed))
+    return is_sum and not node.params.get("unique_indices") and any(summed & set(x.indices) for x in _arrays(term))
+
+
 def are_apart(left: Sequence[Addend], right: Sequence[Addend]) -> bool:
     """Whether two sides of a sum cannot cancel: their nonzeros never overlap, or are known numbers of unlike size.
 

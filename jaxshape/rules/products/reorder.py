@@ -19,6 +19,7 @@ from jaxshape.ir.properties import VIEWS
 from jaxshape.rewrite.context import Context
 from jaxshape.rewrite.editor import Editor
 from jaxshape.rewrite.rule import graph_rule
+from jaxshape.rules.products.cancellation import sums_by_place
 from jaxshape.rules.products.novelty import has_new_products
 from jaxshape.rules.products.planner import Planner
 from jaxshape.rules.products.regions import Regions, is_outer_product
@@ -195,7 +196,7 @@ class _Reordering:
         new = ancestors(results, lambda node: node in self._graph.uses)
         after = model.total(new, [node for node in results if node not in self._graph.uses])
         heaviest = max(range(len(group)), key=lambda place: model.of(group[place]).seconds)
-        check = self._check(old, new, read)
+        check = self._check(group, old, new, read)
         if not model.prefers(old, new, (group, results), bool(check)):
             if after.seconds < before.seconds:
                 times = f"{format_seconds(after.seconds)} against {format_seconds(before.seconds)} as written"
@@ -210,11 +211,15 @@ class _Reordering:
         text = shorten(plans[heaviest].text, 160)
         return _Offer(dict(zip(group, results, strict=True)), group[heaviest].origin, before, after, text, check)
 
-    def _check(self, old: Sequence[Node], new: Sequence[Node], read: set[Node]) -> Check | None:
+    def _check(self, group: Sequence[Node], old: Sequence[Node], new: Sequence[Node], read: set[Node]) -> Check | None:
         """What must be tested at run time, or None if the new order is as accurate as the old on all data."""
         if self._context.options.allows("fast"):
             return None
-        check = Check(has_new_products(old, new, read), not self._planner.late_sums.isdisjoint(new))
+        terms = self._regions.terms
+        merged = ancestors((x for root in group for x in root.inputs), lambda x: x in read or x not in terms)
+        has_updates = any(sums_by_place(x, terms[x]) for x in merged)
+        has_late_sums = has_updates or not self._planner.late_sums.isdisjoint(new)
+        check = Check(has_new_products(old, new, read), has_late_sums, has_updates)
         return check if check.of_range or check.of_sums else None
 
 
