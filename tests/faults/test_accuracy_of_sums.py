@@ -180,7 +180,7 @@ def test_two_phases_of_a_hebbian_sum(gap):
     xs = 1 + uniform(512, 128)
     args = xs, f32(xs + gap * normal(512, 128))
     assert_as_accurate(program, *args)
-    assert "contract_after_loop" in _rules(program, *args)
+    assert any(x.rule == "contract_after_loop" and x.is_checked for x in jaxshape.explain(program, *args).rewrites)
 
 
 def test_terms_of_a_running_loss_cancel_at_each_step():

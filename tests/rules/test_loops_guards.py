@@ -200,6 +200,9 @@ test_contract_after_loop = near_misses(
     the_length_is_unknown=_summing(lambda x: jnp.outer(x, x), xs="f32[n, 128]"),
     a_sum_in_another_order_may_overflow=_summing(lambda x: jnp.outer(x, x), "f16", "f16[16, 128]"),
     products_of_integers_are_slow=_summing(lambda x: jnp.outer(x, x), "i32", "i32[16, 128]"),
+    each_step_fills_a_product=_summing(lambda x: x.T @ x, xs="f32[16, 32, 128]", fires=0, check=_is_silent),
+    the_product_is_tiny=Case(_last(lambda total, x: total + jnp.outer(x, x)), "f32[3, 3]", "f32[9000, 3]"),
+    a_fallback_would_repeat_an_effect=_summing(lambda x: jax.debug.print("step") or jnp.outer(x, x), idle=True),
     it_is_no_product=_summing(lambda x: x[:, None] - x, fires=0, check=_is_silent),
     the_factors_have_no_common_type=_summing(lambda x: _gram(x, x.astype(jnp.float8_e5m2)), xs="f32[16, 2, 128]"),
 )

@@ -208,7 +208,7 @@ def batch_after_loop(loop: Loop) -> Any:
         return objection
 
     for total in sums:
-        total.take(loop, total.terms)
+        loop.advance(total.carry, total.carry)
     final, stacked = loop.run(loop.used_carries, [*(y for y in loop.used_ys if y not in chosen), *read])
     wanted = list(dict.fromkeys([*(y for y in loop.used_ys if y in chosen), *summed]))
     stacked |= _at_all_steps(loop, {x: stacked[x] for x in read}, wanted)

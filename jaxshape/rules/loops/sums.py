@@ -1,22 +1,24 @@
 """Moves a running sum of products, such as a weight's gradient, out of a scan."""
 
 import functools
-from collections.abc import Collection, Mapping, Sequence
+import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxshape import compat
 from jaxshape.analysis.constants import uniform_value
 from jaxshape.analysis.structure import Einsum, as_einsum
-from jaxshape.ir.checked import Fallback, checked_p
 from jaxshape.ir.graph import Node
 from jaxshape.rewrite.accuracy import MAX_LOSS
 from jaxshape.rewrite.rule import rule
+from jaxshape.rewrite.values import Checked, checked
 from jaxshape.rules.loops.batching_cost import BatchingCost
 from jaxshape.rules.loops.loop import Loop, on_loop
+
+_MAX_DEPTH = 8  # terms in each entry of one step's product. With more, it runs at nearly full speed in the loop
+_MIN_MULTIPLICATIONS = 4096  # in one step's product. Fewer cost less than stacking its factors
 
 
 class RunningSum(NamedTuple):
@@ -25,13 +27,6 @@ class RunningSum(NamedTuple):
     carry: Node
     terms: list[Node]
     additions: list[Node]
-
-    def take(self, loop: Loop, moved: Collection[Node]) -> list[Node]:
-        """Leaves the terms among `moved` out of the loop's sum, and returns them."""
-        if taken := [term for term in self.terms if term in moved]:
-            kept = (loop.view(term) for term in self.terms if term not in moved)
-            loop.advance(self.carry, functools.reduce(lax.add, kept, loop.view(self.carry)))
-        return taken
 
 
 def _may_be_reordered(total: Node) -> bool:
@@ -71,53 +66,53 @@ def contract_after_loop(loop: Loop) -> Any:
     """A running sum of products is one product over all the steps: sum_t a_t^T b_t = A^T B."""
     if not loop.is_counted:
         return None
-    cost, sums = BatchingCost(loop), running_sums(loop)
+    cost, moved, gain = BatchingCost(loop), [], 0.0
     products: dict[Node, Einsum] = {}
-    gain = 0.0
-    for total in sums:
-        found = {term: x for term in total.terms if (x := _movable_product(loop, term))}
+    for total in running_sums(loop):
+        found = {term: x for term in total.terms if (x := _thin_product(loop, term))}
         # A product and the sum are written and read at each step. So would the stacked factors be.
         stacks = {factor for product in found.values() for factor in product.factors}.difference(loop.xs)
         saved = 4 * cost.traffic(found) - 2 * cost.traffic(stacks)
-        if saved > 0 and len(found) == len(total.terms):  # one that stays might cancel the others at each step
+        is_whole = len(found) == len(total.terms)  # a term that stays might cancel the others at each step
+        if saved > 0 and is_whole and (loop.operation.is_pure or not _needs_check(loop, total)):
+            moved.append(total)
             products, gain = products | found, gain + saved + len(found) * loop.context.model.rates["kernel_seconds"]
-    if not products:
+    if not moved:
         return None
     factors = dict.fromkeys(x for product in products.values() for x in product.factors)
     if objection := cost.weigh(gain, factors.keys() - loop.xs, "after"):
         return objection
 
-    taken = {total.carry: total.take(loop, products) for total in sums}
+    for total in moved:
+        loop.advance(total.carry, total.carry)
     final, stacked = loop.run(loop.used_carries, [*loop.used_ys, *factors])
-    for carry, terms in taken.items():
-        if terms:
-            is_alone = len(terms) == 1 and uniform_value(loop.init[carry]) == 0
-            may_cancel = is_alone or loop.context.options.allows("fast")
-            final[carry] = _summed(final[carry], [products[term] for term in terms], stacked, may_cancel)
-    return loop.results(final, stacked)
+    check = None
+    for total in moved:
+        parts = [products[term].summed([stacked[x] for x in products[term].factors]) for term in total.terms]
+        final[total.carry] += functools.reduce(lax.add, parts)
+        if _needs_check(loop, total):
+            is_accurate = _is_accurate(final[total.carry], parts)
+            final[total.carry], check = checked(final[total.carry], of_range=False, provided=is_accurate)
+    return Checked(loop.results(final, stacked), check) if check else loop.results(final, stacked)
 
 
-def _movable_product(loop: Loop, term: Node) -> Einsum | None:
+def _thin_product(loop: Loop, term: Node) -> Einsum | None:
+    """Returns the term as a product, if it has few terms in each entry and nothing but the sum reads it."""
     product, is_private = as_einsum(term), len(loop.users[term]) == 1 and term not in loop.returned
-    return product if product and is_private and loop.varying.issuperset(product.factors) else None
+    if not product or not is_private or not loop.varying.issuperset(product.factors):
+        return None
+    axes = zip(product.factors[0].shape, product.indices[0], strict=True)
+    depth = math.prod(size for size, index in axes if index not in product.result)
+    return product if depth <= _MAX_DEPTH and depth * term.size >= _MIN_MULTIPLICATIONS else None
 
 
-def _summed(start: Any, products: Sequence[Einsum], stacked: Mapping[Node, Any], may_cancel: bool) -> Any:
-    """Returns `start` plus the products of all steps. If these turn out to cancel, it is redone step by step."""
-    operands = [start, *(stacked[x] for product in products for x in product.factors)]
-    totals = [product.summed([stacked[x] for x in product.factors]) for product in products]
-    total = start + functools.reduce(lax.add, totals)
-    if may_cancel:
-        return total
+def _needs_check(loop: Loop, total: RunningSum) -> bool:
+    """Whether the sum has several parts, which are now rounded apart and may then cancel."""
+    has_parts = len(total.terms) > 1 or uniform_value(loop.init[total.carry]) != 0
+    return has_parts and not loop.context.options.allows("fast")
 
-    def step_by_step(start: Any, *factors: Any) -> list[Any]:
-        terms = lambda rows: (product.of(rows[2 * at : 2 * at + 2]) for at, product in enumerate(products))
-        step = lambda so_far, rows: (functools.reduce(lax.add, terms(rows), so_far), None)
-        zeros = jnp.zeros_like(functools.reduce(lax.add, terms([x[0] for x in factors])))  # in the type of the steps
-        return [lax.scan(step, start + zeros, factors)[0]]
 
-    with jax.core.eval_context():
-        jaxpr, _ = compat.trace(step_by_step, list(map(jax.typeof, operands)))
-    largest = lambda x: jnp.abs(x).max(initial=0)
-    passed = largest(functools.reduce(lax.max, map(jnp.abs, totals))) / MAX_LOSS <= largest(total)
-    return checked_p.bind(passed & jnp.isfinite(largest(total)), total, *operands, fallback=Fallback(jaxpr))
+def _is_accurate(total: Any, parts: Sequence[Any]) -> Any:
+    """Tests at run time that a sum is finite, and not much smaller than its parts."""
+    size = jnp.abs(total).max()
+    return jnp.isfinite(size) & (functools.reduce(lax.max, map(jnp.abs, parts)).max() / MAX_LOSS <= size)
