@@ -2,6 +2,8 @@
 
 import gc
 import os
+import shutil
+import tempfile
 from importlib.metadata import version
 
 _FLAGS = {
@@ -22,6 +24,11 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    # The tests expect the shipped rates, whatever this user has calibrated. Matplotlib keeps its list of fonts.
+    cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    os.environ.setdefault("MPLCONFIGDIR", os.path.join(cache, "matplotlib"))
+    os.environ["XDG_CACHE_HOME"] = folder = tempfile.mkdtemp()
+    config.add_cleanup(lambda: shutil.rmtree(folder))
     if not config.getoption("--no-xla-flags"):
         given = os.environ.get("XLA_FLAGS", "")
         added = [f"{flag}={value}" for flag, value in _FLAGS.items() if flag not in given]

@@ -23,6 +23,18 @@ from jaxshape.rewrite.rule import Example
 from jaxshape.system.imports import unavailable_library
 from jaxshape.tools.measure.error import largest_difference
 
+# Each option of `optimize`, for a function of a model and an array of three columns.
+EVERY_OPTION = [
+    {},
+    {"numerics": "exact", "strict": True, "disable": set()},
+    {"check": True},
+    {"memory_limit": "1MiB"},
+    {"mode": "stepwise"},
+    {"shapes": (None, "b, 3")},
+    {"shapes": (None, "b, 3"), "buckets": "pow2"},
+    {"tune": True},
+]
+
 
 @contextlib.contextmanager
 def skipping_unavailable_libraries():

@@ -18,8 +18,7 @@ from jaxshape.rewrite.fallback import as_written
 from jaxshape.tools.measure import memory
 from jaxshape.tools.measure.call import Call, donates, jit_options, untraced, warm_shared_caches
 from jaxshape.tools.measure.error import largest_difference
-from jaxshape.tools.measure.measurement import Measurement
-from jaxshape.tools.measure.timing import Estimate, time_in_turns
+from jaxshape.tools.measure.timing import Estimate, Measurement, time_in_turns
 from jaxshape.tools.report.comparison import Comparison
 
 _TIMING_SECONDS = 1.0

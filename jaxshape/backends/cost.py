@@ -1,16 +1,15 @@
 """Estimates what operations cost on a backend, in operations, bytes and seconds."""
 
 import functools
-import json
 import math
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 
 from jaxshape import compat
+from jaxshape.backends.rates import SHIPPED, own_file, read_rates, version_of
 from jaxshape.compat.jaxprs import bodies
 from jaxshape.compat.sizes import evaluate_size, size_variables
 from jaxshape.ir.builder import body_graph
@@ -19,8 +18,6 @@ from jaxshape.ir.index_table import convolution_axes
 from jaxshape.ir.indexing import indexing
 from jaxshape.ir.properties import ELEMENTWISE, REDUCTIONS, SCATTERS, VIEWS, has_ordinary_params, named
 
-RATES_FILE = Path(__file__).with_name("rates.json")  # written by `bench/calibrate.py`
-_RATES_FORMAT = 1
 CLEAR_GAIN = 0.15  # the share of the time that a rewrite must save, to be above the model's own error
 NOTICEABLE = 2e-6  # seconds. A smaller saving is lost in what XLA does by itself
 _LARGE = 4096  # stands for an unknown size
@@ -171,24 +168,18 @@ def _is_no_worse(model: CostModel, old: Iterable[Node], new: Iterable[Node]) -> 
     return after <= before + _LARGE  # a few operations on scalars do not count
 
 
-def read_rates(path: Path) -> dict[str, Any]:
-    table = json.loads(path.read_text())
-    if table.get("format") != _RATES_FORMAT:
-        raise ValueError(f"{path} has format {table.get('format')}, not {_RATES_FORMAT}. Reinstall jaxshape.")
-    return table
-
-
 @functools.cache
 def model_for(platform: str) -> CostModel:
-    """Returns the platform's model, with the rates of the newest calibrated JAX version that is not newer than this
-    one.
+    """Returns the platform's model, with the rates of the newest calibrated JAX version up to the installed one.
+
+    The user's calibration of a version takes the place of the shipped one.
     """
-    table = read_rates(RATES_FILE)
-    if platform not in table:
-        return CostModel(platform, table["generic"], is_calibrated=False)
-    versions = {tuple(map(int, version.split("."))): rates for version, rates in table[platform].items()}
+    shipped, own = read_rates(SHIPPED), read_rates(own_file())
+    versions = {version_of(name): rates for table in (shipped, own) for name, rates in table.get(platform, {}).items()}
+    if not versions:
+        return CostModel(platform, shipped["generic"], is_calibrated=False)
     nearest = max((version for version in versions if version <= compat.VERSION), default=min(versions))
-    return CostModel(platform, {**table["generic"], **versions[nearest]}, is_calibrated=True)
+    return CostModel(platform, shipped["generic"] | versions[nearest], is_calibrated=True)
 
 
 def _cost(model: CostModel, node: Node) -> Cost:

@@ -3,7 +3,6 @@
 Each rate is the slope between two programs that differ in that one kind of work, so the cost of a call cancels.
 """
 
-import json
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,9 +13,9 @@ import numpy as np
 from absl import app, flags, logging
 from jax import lax
 
-from jaxshape.backends.cost import RATES_FILE, model_for, read_rates
+from jaxshape.backends.cost import model_for
+from jaxshape.backends.rates import own_file, read_rates, store_rates
 from jaxshape.compat.devices import default_machine
-from jaxshape.system.files import write_whole
 from jaxshape.tools.measure.call import Call
 from jaxshape.tools.measure.timing import time_in_turns
 
@@ -57,18 +56,19 @@ def probes(scale: int = 1) -> dict[str, Probe]:
         there_and_back = lambda x, at: x.at[at].add(x[at])
         return there_and_back, floats(1 << 14), integers(1 << 14, count)
 
-    square = lambda make: lambda n: (jnp.matmul, make(n, n), make(n, n))
+    def product(make: Callable[..., Any], sizes: tuple[int, int]) -> Probe:
+        return Probe(lambda n: (jnp.matmul, make(n, n), make(n, n)), lambda n: 2 * n**3, sizes)
+
+    batch = lambda count: (jnp.matmul, floats(count, 4, 4), floats(count, 4, 4))
     return {
-        "product": Probe(square(floats), lambda n: 2 * n**3, (128 * scale, 512 * scale)),
-        "integer_product": Probe(square(lambda *s: integers(8, *s)), lambda n: 2 * n**3, (64 * scale, 256 * scale)),
-        "operation": Probe(pairs, lambda count: 10 * 512 * count, (scale**2 << 6, scale**2 << 10)),
-        "byte": Probe(lambda n: (jnp.add, floats(n), floats(n)), lambda n: 12 * n, (scale << 16, scale << 21)),
-        "kernel": Probe(launches, lambda count: 3 * count, (100, 1000)),
-        "trip": Probe(trips, lambda count: count, (200, 2000)),
-        "batch_item": Probe(
-            lambda n: (jnp.matmul, floats(n, 4, 4), floats(n, 4, 4)), lambda n: n, (scale << 8, scale << 13)
-        ),
-        "indexed_row": Probe(rows, lambda count: 2 * count, (scale << 12, scale << 17)),
+        "product_flops": product(floats, (128 * scale, 512 * scale)),
+        "flops": Probe(pairs, lambda count: 10 * 512 * count, (scale**2 << 6, scale**2 << 10)),
+        "bytes": Probe(lambda n: (jnp.add, floats(n), floats(n)), lambda n: 12 * n, (scale << 16, scale << 21)),
+        "kernel_seconds": Probe(launches, lambda count: 3 * count, (100, 1000)),
+        "trip_seconds": Probe(trips, lambda count: count, (200, 2000)),
+        "batch_item_seconds": Probe(batch, lambda count: count, (scale << 8, scale << 13)),
+        "indexed_row_seconds": Probe(rows, lambda count: 2 * count, (scale << 12, scale << 17)),
+        "integer_product_slowdown": product(lambda *shape: integers(8, *shape), (64 * scale, 256 * scale)),
     }
 
 
@@ -88,41 +88,33 @@ def _timer(function: Any, *arguments: Any) -> Callable[[], float]:
 
 
 def rates_from(seconds: Mapping[str, float]) -> dict[str, float]:
-    rates = {
-        "product_flops": 1 / seconds["product"],
-        "flops": 1 / seconds["operation"],
-        "bytes": 1 / seconds["byte"],
-        "kernel_seconds": seconds["kernel"],
-        "trip_seconds": seconds["trip"],
-        "batch_item_seconds": seconds["batch_item"],
-        "indexed_row_seconds": seconds["indexed_row"],
-        "integer_product_slowdown": seconds["integer_product"] / seconds["product"],
-    }
+    """Returns the rates, given the seconds for one unit of each probe's work."""
+    rates = {**seconds, **{name: 1 / seconds[name] for name in ("product_flops", "flops", "bytes")}}
+    rates["integer_product_slowdown"] /= seconds["product_flops"]
     return {name: float(f"{rate:.2g}") for name, rate in rates.items()}  # the noise is in the next digit
-
-
-def store(path: Path, platform: str, version: str, rates: Mapping[str, float]) -> None:
-    """Writes the rates to the file. Those of other platforms and versions, and those that no probe measures, stay."""
-    table = read_rates(path)
-    table.setdefault(platform, {}).setdefault(version, {}).update(rates)
-    write_whole(path, json.dumps(table, indent=2) + "\n")
 
 
 def main(arguments: Sequence[str]) -> None:
     if len(arguments) > 1:
         raise app.UsageError(f"Calibration takes only flags, but got {arguments[1]!r}.")
     (platform,), version = default_machine().platforms, ".".join(map(str, jax.__version_info__[:2]))
+    path = Path(flags.FLAGS.file)
+    try:  # before the measuring
+        in_use, _ = model_for(platform).rates, read_rates(path)
+    except ValueError as error:
+        raise app.UsageError(str(error)) from error
     rates = rates_from(seconds_per_unit(probes(1 if platform == "cpu" else 8), flags.FLAGS.seconds))
     print(f"{platform + ', jax ' + version:28}{'in use':>10}{'measured':>10}")
     for name, rate in rates.items():
-        print(f"{name:28}{model_for(platform).rates[name]:10.2g}{rate:10.2g}")
+        print(f"{name:28}{in_use[name]:10.2g}{rate:10.2g}")
     if flags.FLAGS.write:
-        store(RATES_FILE, platform, version, rates)
-        print(f"Stored in {RATES_FILE}")
+        store_rates(path, platform, version, rates)
+        print(f"Stored in {path}")
 
 
 if __name__ == "__main__":
     logging.set_verbosity(logging.WARNING)
-    flags.DEFINE_bool("write", False, "Store the rates in the installed package, for this platform and JAX version.")
+    flags.DEFINE_bool("write", False, "Store the rates for this platform and JAX version.")
+    flags.DEFINE_string("file", str(own_file()), "Where to store them. By default, the file that jaxshape reads.")
     flags.DEFINE_float("seconds", 10, "How long to measure.", lower_bound=0)
     app.run(main)

@@ -13,6 +13,7 @@ import textwrap
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import UTC, datetime
 from pathlib import Path
+from typing import Any
 
 from absl import app, flags
 
@@ -107,13 +108,10 @@ def _check(arguments: Sequence[str], options: flags.FlagValues) -> None:
 
 def _new_run(options: flags.FlagValues) -> Run:
     has_enzyme = options.enzyme and importlib.util.find_spec("enzyme_ad") is not None
-    return Run(
-        environment=isolated(jobs.describe_environment, options.timeout),
-        started=datetime.now(UTC).isoformat(timespec="seconds"),
-        budget=options.budget,
-        metrics=[name for name in METRICS if name in options.measure],
-        versions=[version for version in VERSIONS if version != "enzyme" or has_enzyme],
-    )
+    metrics: list[Any] = [name for name in METRICS if name in options.measure]
+    versions: list[Any] = [version for version in VERSIONS if version != "enzyme" or has_enzyme]
+    started = datetime.now(UTC).isoformat(timespec="seconds")
+    return Run(isolated(jobs.describe_environment, options.timeout), started, options.budget, metrics, versions)
 
 
 def _recorded(results: Iterable[Result], run: Run, path: str | None) -> Iterator[Result]:

@@ -24,8 +24,7 @@ from jaxshape.rewrite.fallback import as_written
 from jaxshape.tools.measure import memory
 from jaxshape.tools.measure.call import Call, donates, jit_options, untraced, warm_shared_caches
 from jaxshape.tools.measure.error import largest_difference
-from jaxshape.tools.measure.measurement import Measurement
-from jaxshape.tools.measure.timing import time_in_turns
+from jaxshape.tools.measure.timing import Measurement, time_in_turns
 
 
 def describe_environment(announce: Announce) -> dict[str, str]:

@@ -6,8 +6,7 @@ from dataclasses import dataclass
 
 from jaxshape.bench.results import Result
 from jaxshape.system.units import format_bytes, format_seconds
-from jaxshape.tools.measure.measurement import Measurement
-from jaxshape.tools.measure.timing import Estimate
+from jaxshape.tools.measure.timing import Estimate, Measurement
 
 _MIB = 2**20
 

@@ -2,14 +2,13 @@
 
 import dataclasses
 import json
-import math
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal, get_args
+from typing import Literal
 
 from jaxshape.system.files import write_whole
-from jaxshape.tools.measure.measurement import Measurement
-from jaxshape.tools.measure.timing import Estimate
+from jaxshape.system.stored import UnreadableError, from_json, read_stored
+from jaxshape.tools.measure.timing import Measurement
 
 FORMAT = "jaxshape-bench"
 FORMAT_VERSION = 1
@@ -19,8 +18,6 @@ VERSIONS = {"jit": "jax.jit", "ours": "jaxshape", "expert": "expert", "enzyme": 
 
 WHOLE_SUITE = "*"  # stands for the cases of a file that cannot be imported
 
-Status = Literal["ok", "wrong", "failed", "skipped"]
-
 
 @dataclass
 class Result:
@@ -28,7 +25,7 @@ class Result:
 
     suite: str
     name: str
-    status: Status = "ok"
+    status: Literal["ok", "wrong", "failed", "skipped"] = "ok"
     message: str = ""
     details: str = ""
     notes: list[str] = field(default_factory=list)
@@ -46,11 +43,13 @@ class Result:
 
 @dataclass
 class Run:
+    """One run of the harness: its settings, and the result of each case."""
+
     environment: dict[str, str]  # the device, and the version of each library
     started: str
     budget: float
-    metrics: list[str]
-    versions: list[str]
+    metrics: list[Literal["speed", "compile", "memory"]]
+    versions: list[Literal["jit", "ours", "expert", "enzyme"]]
     results: list[Result] = field(default_factory=list)
 
     def save(self, path: Path) -> None:
@@ -60,57 +59,7 @@ class Run:
     @classmethod
     def load(cls, path: Path) -> "Run":
         try:
-            stored = json.loads(path.read_text(encoding="utf-8"))
-        except (OSError, ValueError) as error:
-            raise ValueError(f"cannot read {path}: {error}") from error
-        if not isinstance(stored, dict) or stored.get("format") != FORMAT:
-            raise ValueError(f"{path} was not written by `jaxshape bench --json`")
-        if stored.get("version") != FORMAT_VERSION:
-            raise ValueError(
-                f"{path} has format version {stored.get('version')}, and this jaxshape reads version "
-                f"{FORMAT_VERSION}: upgrade jaxshape, or run the benchmark again"
-            )
-        try:
-            return cls(
-                {key: str(value) for key, value in stored["environment"].items()},
-                str(stored["started"]),
-                float(stored["budget"]),
-                [_one_of(metric, ("speed", "compile", "memory")) for metric in stored["metrics"]],
-                [_one_of(version, VERSIONS) for version in stored["versions"]],
-                [_result(result) for result in stored["results"]],
-            )
-        except (AttributeError, KeyError, TypeError, ValueError) as error:
-            raise ValueError(f"{path} is damaged ({type(error).__name__}: {error})") from error
-
-
-def _one_of(value: Any, choices: Any) -> Any:
-    if value not in choices:
-        raise ValueError(f"{value!r} is not one of {', '.join(choices)}")
-    return value
-
-
-def _result(stored: dict[str, Any]) -> Result:
-    return Result(
-        str(stored["suite"]),
-        str(stored["name"]),
-        _one_of(stored["status"], get_args(Status)),
-        str(stored["message"]),
-        str(stored["details"]),
-        [str(note) for note in stored["notes"]],
-        stored["max_error"],
-        {version: _measurement(**figures) for version, figures in stored["measurements"].items()},
-    )
-
-
-def _measurement(seconds: Any, compile_seconds: Any, peak_bytes: Any) -> Measurement:
-    return Measurement(
-        None if seconds is None else Estimate(**{key: _duration(x) for key, x in seconds.items()}),
-        None if compile_seconds is None else _duration(compile_seconds),
-        None if peak_bytes is None else int(peak_bytes),
-    )
-
-
-def _duration(seconds: float) -> float:
-    if not 0 < seconds < math.inf:
-        raise ValueError(f"{seconds} is not a duration")
-    return seconds
+            return read_stored(path, FORMAT_VERSION, lambda stored: from_json(cls, stored), key="version")
+        except UnreadableError as error:
+            advice = "Save a run with `jaxshape bench --json`, or upgrade jaxshape if a later one wrote the file."
+            raise ValueError(f"cannot read {path}, because {error}. {advice}") from error

@@ -3,7 +3,7 @@ import jax.extend.core
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support import import_or_skip
+from support import EVERY_OPTION, import_or_skip
 
 import jaxshape
 
@@ -78,21 +78,7 @@ def test_it_shares_no_program_with_filter_jit():
     assert products(jaxshape.equinox.optimize(numerics="exact")) > 0
 
 
-@pytest.mark.parametrize(
-    "options",
-    [
-        {},
-        {"numerics": "exact", "strict": True, "disable": set()},
-        {"check": True},
-        {"check": True, "donate": "all-except-first"},
-        {"memory_limit": "1MiB"},
-        {"mode": "stepwise"},
-        {"shapes": (None, "b, 3")},
-        {"shapes": (None, "b, 3"), "buckets": "pow2"},
-        {"tune": True},
-    ],
-    ids=str,
-)
+@pytest.mark.parametrize("options", [*EVERY_OPTION, {"check": True, "donate": "all-except-first"}], ids=str)
 def test_leaves_that_are_not_arrays_pass_in_and_out_under_every_option(options):
     def apply(layer, x, *, label):
         return layer["activation"](x + layer["bias"]), label.upper()

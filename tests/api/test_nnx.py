@@ -2,7 +2,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support import import_or_skip
+from support import EVERY_OPTION, import_or_skip
 
 import jaxshape
 
@@ -81,22 +81,7 @@ def test_explain_and_compare_see_the_whole_step_and_change_nothing():
     np.testing.assert_equal([np.array(x) for x in arrays(*state)], before)
 
 
-@pytest.mark.parametrize(
-    "options",
-    [
-        {},
-        {"graph": False},
-        {"numerics": "exact", "strict": True},
-        {"check": True},
-        {"check": True, "donate_argnums": 0},
-        {"memory_limit": "1MiB"},
-        {"mode": "stepwise"},
-        {"shapes": (None, "b, 3")},
-        {"shapes": (None, "b, 3"), "buckets": "pow2"},
-        {"tune": True},
-    ],
-    ids=str,
-)
+@pytest.mark.parametrize("options", [*EVERY_OPTION, {"graph": False}, {"check": True, "donate_argnums": 0}], ids=str)
 def test_each_call_mutates_once_under_every_option(options):
     counter, add = Counter(), jaxshape.nnx.optimize(**options)(Counter.add)
     for rows in (3, 5, 5):

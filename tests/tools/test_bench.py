@@ -15,8 +15,7 @@ from support import import_or_skip
 from jaxshape.bench import page, runner, suites
 from jaxshape.bench.results import Result, Run
 from jaxshape.tools.command.main import main
-from jaxshape.tools.measure.measurement import Measurement
-from jaxshape.tools.measure.timing import Estimate
+from jaxshape.tools.measure.timing import Estimate, Measurement
 
 pytestmark = pytest.mark.slow
 
@@ -211,9 +210,10 @@ def test_a_regression_sets_the_exit_status(tmp_path, now, regression):
         (["--load=run.json", "--baseline=other.json"], "no case in common"),
         (["loops", "--baseline=other.json"], "no case in common"),
         (["--load=missing.json"], "cannot read"),
-        (["--load=list.json"], "was not written by"),
-        (["--load=future.json"], "format version 2"),
+        (["--load=list.json"], "Save a run with `jaxshape bench --json`"),
+        (["--load=future.json"], "its format is 2"),
         (["--load=damaged.json"], "is damaged"),
+        (["--load=instant.json"], "0 is not a valid value"),
     ],
 )
 def test_a_mistake_in_the_command_is_named(tmp_path, monkeypatch, arguments, message):
@@ -224,6 +224,7 @@ def test_a_mistake_in_the_command_is_named(tmp_path, monkeypatch, arguments, mes
         ("list", []),
         ("future", stored | {"version": 2}),
         ("damaged", stored | {"results": [1]}),
+        ("instant", json.loads(saved(tmp_path / "instant.json", case(seconds=0.0)).read_text())),
     ]:
         (tmp_path / f"{name}.json").write_text(json.dumps(content))
     outcome = bench(*arguments)

@@ -5,17 +5,17 @@ import shutil
 
 import jax
 import pytest
+from support import f32
 
-from jaxshape.backends import cost
+import jaxshape
+from jaxshape.backends import cost, rates
 from jaxshape.bench import calibrate
 
 
 @pytest.fixture
 def rates_file(tmp_path, monkeypatch):
-    path = tmp_path / "rates.json"
-    shutil.copy(cost.RATES_FILE, path)
-    monkeypatch.setattr(cost, "RATES_FILE", path)
-    return path
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    return tmp_path / "jaxshape" / "rates.json"
 
 
 def model_for(platform):
@@ -44,7 +44,7 @@ def test_the_probes_trace_and_give_rates_that_the_model_has():
 def test_stored_rates_calibrate_one_platform_and_leave_the_others(rates_file):
     on_cpu = model_for("cpu").rates
     assert not model_for("cuda").is_calibrated
-    calibrate.store(rates_file, "cuda", "0.10", {"bytes": 3e12})
+    rates.store_rates(rates_file, "cuda", "0.10", {"bytes": 3e12})
     assert model_for("cuda").is_calibrated
     assert model_for("cuda").rates["bytes"] == 3e12
     assert model_for("cpu").rates == on_cpu
@@ -52,11 +52,43 @@ def test_stored_rates_calibrate_one_platform_and_leave_the_others(rates_file):
 
 def test_a_version_takes_the_rates_of_the_newest_that_is_not_newer(rates_file):
     for version, rate in (("0.1", 1), ("0.9", 2), ("99.0", 3)):
-        calibrate.store(rates_file, "tpu", version, {"flops": rate})
+        rates.store_rates(rates_file, "tpu", version, {"flops": rate})
     assert model_for("tpu").rates["flops"] == 2
 
 
-def test_another_format_is_refused(rates_file):
-    rates_file.write_text(json.dumps({"format": 2}))
-    with pytest.raises(ValueError, match="format 2"):
-        model_for("cpu")
+def test_a_calibration_replaces_the_shipped_rates_and_leaves_their_file(rates_file):
+    shipped = rates.SHIPPED.read_bytes()
+    rates.store_rates(rates.own_file(), "cpu", ".".join(map(str, jax.__version_info__[:2])), {"bytes": 7.0})
+    assert model_for("cpu").rates["bytes"] == 7
+    assert json.loads(rates_file.read_text())["format"] == 1 and rates.SHIPPED.read_bytes() == shipped
+
+
+def test_storing_the_same_rates_leaves_the_shipped_file_as_it_is(tmp_path):
+    path = shutil.copy(rates.SHIPPED, tmp_path / "rates.json")
+    rates.store_rates(path, "cpu", "0.10", rates.read_rates(path)["cpu"]["0.10"])
+    assert path.read_text() == rates.SHIPPED.read_text()
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ('{"format": 2}', "its format is 2"),
+        ('{"format": 1, "cp', "it is damaged"),
+        ("[]", "it is damaged"),
+        ('{"format": 1, "cpu": 3}', "it is damaged"),
+        ('{"format": 1, "cpu": {"new": {}}}', "it is damaged"),
+        *((f'{{"format": 1, "cpu": {{"0.1": {{"bytes": {x}}}}}}}', "it is damaged") for x in (0, "NaN", '"1"')),
+    ],
+)
+def test_a_file_that_cannot_be_used_is_named_with_the_way_out_and_kept(rates_file, monkeypatch, text, cause):
+    rates_file.parent.mkdir()
+    rates_file.write_text(text)
+    monkeypatch.setattr("jaxshape.rewrite.context.model_for", model_for)
+    message = f"{rates_file} cannot be used, because {cause}.* Delete it"
+    with pytest.raises(ValueError, match=message):
+        jaxshape.explain(abs, f32(3))
+    with pytest.warns(jaxshape.OptimizationWarning, match=message):
+        jaxshape.optimize(lambda x: -x).lower(f32(3))
+    with pytest.raises(ValueError, match=message):
+        rates.store_rates(rates_file, "cpu", "0.10", {})
+    assert rates_file.read_text() == text

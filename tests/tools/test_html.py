@@ -13,8 +13,7 @@ from jax import lax
 from support import f32, import_or_skip
 
 import jaxshape
-from jaxshape.tools.measure.measurement import Measurement
-from jaxshape.tools.measure.timing import Estimate
+from jaxshape.tools.measure.timing import Estimate, Measurement
 
 for _library in ("jinja2", "matplotlib", "pygments", "pygraphviz"):
     import_or_skip(_library)

@@ -1,1 +1,1 @@
-"""Time, memory and error of compiled functions. Imports nothing else of jaxshape."""
+"""Time, memory and error of compiled functions."""

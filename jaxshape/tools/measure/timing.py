@@ -6,6 +6,8 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
+from jaxshape.system.stored import Positive
+
 Key = TypeVar("Key", bound=Hashable)
 
 MIN_ROUNDS = 6  # the fewest samples whose range holds the median with 95% confidence
@@ -17,9 +19,9 @@ _SLOW_SECONDS = 0.1  # a call this long does not notice that another has emptied
 class Estimate:
     """A positive quantity, and an interval that holds it with 95% confidence."""
 
-    value: float
-    low: float
-    high: float
+    value: Positive
+    low: Positive
+    high: Positive
 
     @classmethod
     def median_of(cls, samples: Sequence[float]) -> "Estimate":
@@ -41,6 +43,15 @@ class Estimate:
     def spread(self) -> float:
         """The share by which the interval reaches up and down from its geometric middle."""
         return (self.high / self.low) ** 0.5 - 1
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """The figures of one version of a program. One that was not measured is None."""
+
+    seconds: Estimate | None = None  # of one call, once compiled
+    compile_seconds: Positive | None = None  # to the first result: tracing, rewriting, compiling and one run
+    peak_bytes: int | None = None  # beyond the arguments, the results included
 
 
 def time_in_turns(timers: Mapping[Key, Callable[[], float]], budget: float) -> dict[Key, Estimate]:

@@ -4,8 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 from jaxshape.system.units import format_bytes, format_number, format_seconds
-from jaxshape.tools.measure.measurement import Measurement
-from jaxshape.tools.measure.timing import Estimate
+from jaxshape.tools.measure.timing import Estimate, Measurement
 from jaxshape.tools.report.display import Displayed
 
 

@@ -2,7 +2,6 @@
 
 from collections import Counter
 from dataclasses import dataclass, replace
-from typing import Any
 
 from jaxshape.backends.cost import Cost
 from jaxshape.ir.origin import Origin
@@ -37,18 +36,6 @@ class Choice:
         if self != Choice():
             nowhere = Origin.unknown()
             context.declined["tune", nowhere] = Declined("tune", nowhere, f"timing found this faster: {self}")
-
-    def to_json(self) -> dict[str, Any]:
-        return {"as_written": self.as_written, "without": sorted(self.without), "overruled": sorted(self.overruled)}
-
-    @classmethod
-    def from_json(cls, data: Any) -> "Choice":
-        match data:
-            case {"as_written": bool(as_written), "without": list(without), "overruled": list(overruled)} if all(
-                isinstance(name, str) for name in (*without, *overruled)
-            ):
-                return cls(as_written, frozenset(without), frozenset(overruled))
-        raise ValueError("it holds no choice")
 
 
 class CloseCalls:

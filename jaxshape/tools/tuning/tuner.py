@@ -18,35 +18,38 @@ from jaxshape.compat.jaxprs import with_types_of
 from jaxshape.rewrite.errors import Refusal
 from jaxshape.rewrite.options import Options
 from jaxshape.rewrite.outcome import Outcome
+from jaxshape.system.stored import cache_folder
 from jaxshape.tools.tuning.choice import Choice
 from jaxshape.tools.tuning.fingerprint import digest, fingerprint
 from jaxshape.tools.tuning.search import fastest
-from jaxshape.tools.tuning.store import StoredChoice, default_folder
+from jaxshape.tools.tuning.store import StoredChoice, as_text, choice_in
 
 
 class Tuner:
+    """Finds the choice for one program on one machine."""
+
     def __init__(self, jaxpr: ClosedJaxpr, options: Options, machine: Machine) -> None:
         self._jaxpr, self._options = jaxpr, options
         self._device = _local_device(machine)
         rules = [rule.name for rule in options.rules]
         settings = options.numerics, sorted(options.disable), rules, options.memory_limit
         self._program = digest(fingerprint(jaxpr), settings, tuple(machine))
-        self._setting = {"device": _describe(self._device), **_versions()}
-        folder = Path(options.tune) if isinstance(options.tune, os.PathLike) else default_folder()
+        self._setting = _setting(self._device)
+        folder = Path(options.tune) if isinstance(options.tune, os.PathLike) else cache_folder() / "tuning"
         self._stored = StoredChoice(folder, digest(self._program, self._setting), options.warn)
 
     def known(self) -> Choice:
         """The choice as it stands, without running anything."""
         if (shared := compat_distributed.lookup(self._program)) is not None:
-            return Choice.from_json(json.loads(shared))
+            return choice_in(json.loads(shared))
         return self._stored.load() or Choice()
 
     def settle(self, build: Callable[[Choice], Outcome]) -> Choice:
         """Processes under `jax.distributed` must run one program, so the first to decide does so for all."""
         if (shared := compat_distributed.lookup(self._program)) is None:
             own = self._stored.load() or self._measure(build)
-            shared = compat_distributed.propose(self._program, json.dumps(own.to_json()))
-        return Choice.from_json(json.loads(shared))
+            shared = compat_distributed.propose(self._program, as_text(own, {}))
+        return choice_in(json.loads(shared))
 
     def _measure(self, build: Callable[[Choice], Outcome]) -> Choice:
         name = self._jaxpr.jaxpr.debug_info.func_name
@@ -84,15 +87,12 @@ def _local_device(machine: Machine) -> Any:
     return jax.local_devices(backend="cpu")[0] if machine.platforms == ("cpu",) else None
 
 
-def _describe(device: Any) -> str:
-    if device is None:
-        return "none"
-    return f"cpu {platform.machine()}" if device.platform == "cpu" else device.device_kind
-
-
-def _versions() -> dict[str, str]:
-    try:
-        own = importlib.metadata.version("jaxshape")
-    except importlib.metadata.PackageNotFoundError:
-        own = "source"
-    return {"jaxshape": own, "jax": jax.__version__, "jaxlib": importlib.metadata.version("jaxlib")}
+def _setting(device: Any) -> dict[str, str]:
+    """Returns the kind of device and the versions for which a timing holds."""
+    is_cpu = device is not None and device.platform == "cpu"
+    return {
+        "device": f"cpu {platform.machine()}" if is_cpu else getattr(device, "device_kind", "none"),
+        "jaxshape": next((x.version for x in importlib.metadata.distributions(name="jaxshape")), "source"),
+        "jax": jax.__version__,
+        "jaxlib": importlib.metadata.version("jaxlib"),
+    }

@@ -7,8 +7,7 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
 from jaxshape.system.units import format_bytes, format_number, format_seconds
-from jaxshape.tools.measure.measurement import Measurement
-from jaxshape.tools.measure.timing import Estimate
+from jaxshape.tools.measure.timing import Estimate, Measurement
 from jaxshape.tools.report.html.figure import COLOURS, as_svg, drawing
 
 _MOST_POINTS = 600

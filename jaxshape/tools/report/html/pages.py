@@ -19,8 +19,7 @@ from jaxshape.rewrite.rule import LEVELS
 from jaxshape.stepwise import planner
 from jaxshape.stepwise.steps import split
 from jaxshape.system.units import format_bytes, format_number, format_seconds
-from jaxshape.tools.measure.measurement import Measurement
-from jaxshape.tools.measure.timing import Estimate
+from jaxshape.tools.measure.timing import Estimate, Measurement
 from jaxshape.tools.report.html import charts
 from jaxshape.tools.report.html.diagram import diagram
 from jaxshape.tools.report.html.document import fragment
