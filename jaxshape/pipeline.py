@@ -10,6 +10,7 @@ from jaxshape.compat.jaxprs import has_wide_types, operation_count
 from jaxshape.ir.builder import MAX_OPERATIONS, from_jaxpr, is_too_large
 from jaxshape.ir.graph import Graph
 from jaxshape.memory.limit import enforce
+from jaxshape.rewrite.accuracy import magnifies_entries
 from jaxshape.rewrite.context import Context, Declined, Rewrite
 from jaxshape.rewrite.engine import Engine
 from jaxshape.rewrite.errors import OptimizationError
@@ -106,6 +107,7 @@ def _objection_on_devices(outcome: Outcome) -> str | None:
 def run_stages(jaxpr: ClosedJaxpr, graph: Graph, context: Context, stages: tuple[Stage, ...]) -> Graph:
     """`graph`, which was imported from `jaxpr`, after the rules of these stages."""
     with compat.standard_tracing(x64=has_wide_types(jaxpr)):
+        context.magnifies_entries = magnifies_entries(graph)
         for stage in stages:
             rules = [*(rule for rule in context.options.rules if stage in rule.stages), *rules_of(stage)]
             graph = Engine(list(filter(context.permits, rules)), context).run(graph)

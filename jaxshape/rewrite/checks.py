@@ -9,7 +9,6 @@ import functools
 import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
 
 import jax.numpy as jnp
 
@@ -22,6 +21,7 @@ from jaxshape.rewrite.accuracy import tests_of
 from jaxshape.rewrite.context import Context
 from jaxshape.rewrite.editor import Editor
 from jaxshape.rewrite.lineage import Lineage, has_checks, lineage
+from jaxshape.rewrite.magnitudes import Magnitudes
 
 _SMALL = 4096  # elements. To store so few for a fallback costs less than to compile their recipe again
 
@@ -36,7 +36,7 @@ def with_checks(versions: Sequence[Graph], context: Context) -> Graph | None:
     if any(not node.is_pure for node in checks):
         return None
     editor, places = Editor(graph, context), {node: place for place, node in enumerate(graph.nodes)}
-    made: dict[Any, Any] = {}
+    sizes = Magnitudes(editor)
     for node in graph.nodes:
         if node.primitive is provided_p:
             editor.assign(node, [editor.new(node.inputs[0])])
@@ -45,7 +45,7 @@ def with_checks(versions: Sequence[Graph], context: Context) -> Graph | None:
         if node not in checks or node not in found.originals:
             continue
         with editor.tracing(node.origin):
-            tests = list(tests_of(_region(node, checks, found), checks[node], editor, made))
+            tests = list(tests_of(_region(node, checks, found), checks[node], sizes))
         if not tests:
             continue
         if (written := _as_written(node, graph, found, places)) is None:

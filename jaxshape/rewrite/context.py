@@ -58,6 +58,7 @@ class Context:
     rewrites: list[Rewrite] = field(default_factory=list)
     declined: dict[tuple[str, Origin], Declined] = field(default_factory=dict)
     reordered: set[Source] = field(default_factory=set)  # the lines whose products may be others than were written
+    magnifies_entries: bool = False  # whether the error of a small row or column may show in the results
     enclosing: tuple[Node, ...] = ()  # the loops, branches and calls around the graph at hand, outermost first
     rule: Rule = field(init=False)  # the one at work
     model: CostModel = field(init=False)

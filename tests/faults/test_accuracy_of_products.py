@@ -188,3 +188,25 @@ def test_a_large_checked_result_is_not_copied_and_still_falls_back():
     assert " conditional(" in compiled.as_text()
     assert compiled.memory_analysis().temp_size_in_bytes < a.nbytes / 2
     assert_as_accurate(fun, v * np.float32(1e-30), v * np.float32(1e30), a * np.float32(1e10))
+
+
+@pytest.mark.parametrize("after", [lambda y: y, jnp.log])
+def test_one_row_that_underflows_beside_ordinary_ones(after):
+    a, b = f32(np.eye(256)), np.ones((256, 256), np.float32)
+    a[1, 1], b[1] = 1e25, 1e-25
+    assert_as_accurate(lambda a, b, v: after(a @ b @ v), a, b, np.full(256, 1e-15, np.float32))
+
+
+def test_one_row_that_underflows_under_a_logarithm():
+    a, b = f32(np.eye(256)), np.ones((256, 256), np.float32)
+    a[1, 1], b[1] = 1e12, 1e-35
+    assert_as_accurate(lambda a, b, v: jnp.log(a @ b @ v), a, b, np.full(256, 1e-8, np.float32))
+
+
+@pytest.mark.parametrize("after", [lambda y: jnp.log((y**2).mean(0)), lambda y: y / jnp.linalg.norm(y, axis=0)])
+def test_one_fitted_column_that_is_magnified(after):
+    u, v = np.round(2 * normal(256, 4)), np.round(2 * normal(4, 256))
+    w = u @ v + normal(256, 256) * f32(np.where(np.arange(256) == 7, 1e-4, 10))
+    residuals = lambda w, u, v, x: after(x @ (w - u @ v))
+    assert "reorder_contractions" in fired(residuals, w, u, v, normal(8, 256))
+    assert_as_accurate(residuals, w, u, v, normal(8, 256))

@@ -11,7 +11,7 @@ from jax import lax
 from jaxshape.analysis.constants import uniform_value
 from jaxshape.analysis.structure import Einsum, as_einsum
 from jaxshape.ir.graph import Node
-from jaxshape.rewrite.accuracy import MAX_LOSS
+from jaxshape.rewrite.magnitudes import MAX_LOSS
 from jaxshape.rewrite.rule import rule
 from jaxshape.rewrite.values import Checked, checked
 from jaxshape.rules.loops.batching_cost import BatchingCost
