@@ -139,44 +139,6 @@ def _tridiagonal(order, width):
     return Case(plain, (normal(order), normal(order - 1), normal(order, width)))
 
 
-@_sweep((128,), (256,), (400,), (512,))
-def _definite(order):
-    return Case(lambda x, y: solve(x @ x.T + jnp.eye(order), y), (weights(order, 16), normal(order)))
-
-
-@_sweep((256, 256), (512, 64))
-def _definite_wide(order, width):
-    return Case(lambda x, y: solve(x @ x.T + jnp.eye(order), y), (weights(order, 16), normal(order, width)))
-
-
-@_sweep((256,), (400,), (512,))
-def _indefinite(order):
-    args = weights(order, 16), jnp.float32(-0.3), normal(order)
-    return Case(lambda x, ridge, y: solve(x @ x.T + ridge * jnp.eye(order), y), args)
-
-
-@_sweep((256,), (512,))
-def _barely_indefinite(order):
-    """Only the last pivot is negative."""
-    args = weights(order, 16), jnp.ones(order).at[-1].set(-2), normal(order)
-    return Case(lambda x, ridge, y: solve(x @ x.T + jnp.diag(ridge), y), args)
-
-
-@_sweep((256,), (512,))
-def _singular_kernel(order):
-    """Definite on paper, but not once it is rounded."""
-
-    def plain(x):
-        return slogdet(jnp.exp(-((x[:, None] - x) ** 2)) + 1e-7 * jnp.eye(order))[1] < 0
-
-    return Case(plain, (normal(order),))
-
-
-@_sweep((256,), (512,))
-def _singular_gram(order):
-    return Case(lambda x, y: jnp.isnan(solve(x @ x.T + 1e-7 * jnp.eye(order), y)), (weights(order, 64), normal(order)))
-
-
 @_sweep((8, 4), (512, 4), (16, 128))
 def _shared_factor(count, order):
     def plain(a, b):

@@ -109,6 +109,7 @@ def run_stages(jaxpr: ClosedJaxpr, graph: Graph, context: Context, stages: tuple
     with compat.standard_tracing(x64=has_wide_types(jaxpr)):
         context.magnifies_entries = magnifies_entries(graph)
         for stage in stages:
+            context.stage = stage
             rules = [*(rule for rule in context.options.rules if stage in rule.stages), *rules_of(stage)]
             graph = Engine(list(filter(context.permits, rules)), context).run(graph)
     return graph

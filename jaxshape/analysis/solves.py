@@ -26,7 +26,7 @@ class Solve:
     The arrays are a rule's values, or plain nodes where nothing is to be emitted.
     """
 
-    factors: Sequence[Any]  # a triangular matrix, or the operands of `solve` that come before its right-hand side
+    factors: Sequence[Any]  # a triangular matrix, or the LU factors and their permutation
     rhs: Any
     axis: int
     batch_axes: tuple[int, ...]  # the axes of `rhs` that go with the leading axes of the factors
@@ -63,7 +63,7 @@ class Solve:
     @property
     def matrix(self) -> Any:
         """The triangular matrix, or the one that was factored if the graph shows it."""
-        return self.factors[0] if self.triangle else factored_matrix(*self.factors[:2])
+        return self.factors[0] if self.triangle else factored_matrix(*self.factors)
 
     def on(self, rhs: Any, axes: Sequence[int]) -> "Solve":
         """Returns the same solve for another right-hand side, in which it has these `axes`."""

@@ -1,6 +1,5 @@
 """Arrays that equal their transposes by construction, or the negatives of those."""
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from jax import lax
@@ -8,7 +7,7 @@ from jax import lax
 from jaxshape.analysis.cached import analysis
 from jaxshape.analysis.constants import uniform_value
 from jaxshape.analysis.sizes import known_equal
-from jaxshape.analysis.structure import is_diagonal, mask_of
+from jaxshape.analysis.structure import mask_of
 from jaxshape.analysis.views import is_numeric, squared_operand, varying_axes, viewed
 from jaxshape.ir.graph import Node
 from jaxshape.ir.indexing import indexing
@@ -19,29 +18,13 @@ _EVEN = named("abs cos cosh")
 _ODD = named("neg round sign sin sinh tan tanh asin asinh atan atanh erf cbrt")
 _TELL_ZEROS_APART = named("atan2 atan2pi digamma eq_to le_to lt_to nextafter polygamma pow rsqrt")
 
-_Test = Callable[[Node], bool]
-
 
 class Symmetry(NamedTuple):
     """Swapping the two `axes` of an array multiplies it by `sign`."""
 
     axes: frozenset[int]
     sign: int = 1
-    is_exact: bool = True  # if not, it holds only up to rounding, and where no NaN meets a structural zero
     has_unequal_zeros: bool = False  # 0.0 may face -0.0: where `dx` is 0, the symmetric `dx * dy` has the sign of `dy`
-
-
-def is_symmetric(node: Node) -> bool:
-    """Whether each matrix equals its transpose by construction.
-
-    Examples are `x.T @ w @ x`, `a + a.T`, a kernel of pairwise differences, and elementwise functions of those.
-    """
-    symmetry = symmetry_of(node)
-    return symmetry is not None and symmetry.sign == 1 and symmetry.axes == {node.ndim - 2, node.ndim - 1}
-
-
-def is_even_power(node: Node) -> bool:
-    return bool(squared_operand(node)) or (node.primitive is lax.integer_pow_p and node.y % 2 == 0)
 
 
 @analysis
@@ -50,8 +33,6 @@ def symmetry_of(node: Node) -> Symmetry | None:
     if not is_numeric(node) or len(set(node.shape)) == node.ndim:  # no two axes are as long
         return None
     found = _of_mask(node) or _with_own_transpose(node) or _of_operands(node)
-    if not found and (is_diagonal(node) or is_congruence(node, is_symmetric, lambda _: True)):
-        found = Symmetry(frozenset([node.ndim - 2, node.ndim - 1]), is_exact=False)
     return found if found and known_equal(*(node.shape[axis] for axis in found.axes)) else None
 
 
@@ -101,15 +82,16 @@ def _entry_by_entry(node: Node) -> Symmetry | None:
     symmetries = {}
     for operand in node.inputs:
         symmetry = symmetry_of(operand) if varying_axes(operand) & axes else Symmetry(axes)
-        if not symmetry or symmetry.axes != axes or not (symmetry.is_exact or operand.dtype == node.dtype):
+        if not symmetry or symmetry.axes != axes:
             return None
         symmetries[operand] = symmetry
-    is_even = node.primitive in _EVEN or is_even_power(node)
+    is_even_power = squared_operand(node) or (node.primitive is lax.integer_pow_p and node.y % 2 == 0)
+    is_even = is_even_power or node.primitive in _EVEN
     sign = 1 if is_even else _sign(node, [symmetries[x].sign for x in node.inputs])
     if not sign or (not is_even and any(symmetries[x].has_unequal_zeros for x in _told_apart(node))):
         return None
     has_unequal_zeros = not is_even and any(x.has_unequal_zeros for x in symmetries.values())
-    return Symmetry(axes, sign, all(x.is_exact for x in symmetries.values()), has_unequal_zeros)
+    return Symmetry(axes, sign, has_unequal_zeros)
 
 
 def _sign(node: Node, signs: list[int]) -> int | None:
@@ -134,42 +116,3 @@ def _told_apart(node: Node) -> tuple[Node, ...]:
         return node.inputs[1:]
     is_reciprocal = node.primitive is lax.integer_pow_p and node.y < 0
     return node.inputs if is_reciprocal or node.primitive in _TELL_ZEROS_APART else ()
-
-
-def is_congruence(node: Node, is_weight: _Test, is_scale: _Test) -> bool:
-    """Whether the product is `x.T @ w @ x`, where `w` is absent, or a matrix or a scaling that passes its test."""
-    sides = product_sides(node)
-    if sides is None:
-        return False
-    (left, right), tests = sides, (is_weight, is_scale)
-    if left == right or not _keeps_type(node):
-        return left == right
-    return right in _unweighted(*left, *tests) or left in _unweighted(*right, *tests)
-
-
-def _keeps_type(product: Node) -> bool:
-    """Whether the operands have the result's dtype. In a narrower one, the weighted side would be rounded or wrap."""
-    return all(x.dtype == product.dtype for x in product.inputs)
-
-
-def product_sides(node: Node) -> list[tuple[Node, int]] | None:
-    """The operands of a product of two matrices, behind any transpositions, each with the axis that is summed."""
-    if node.primitive is not lax.dot_general_p or any(x.ndim != 2 for x in (node, *node.inputs)):
-        return None
-    found = indexing(node)
-    return None if found.batch() else [_untransposed(x, *found.reduced(at)) for at, x in enumerate(node.inputs)]
-
-
-def _untransposed(matrix: Node, axis: int) -> tuple[Node, int]:
-    while matrix.primitive is lax.transpose_p:
-        matrix, axis = matrix.inputs[0], list(indexing(matrix).places())[axis]
-    return matrix, axis
-
-
-def _unweighted(matrix: Node, axis: int, is_weight: _Test, is_scale: _Test) -> list[tuple[Node, int]]:
-    """Each `x` for which the matrix is `x` times an accepted weight or scale along `axis`, with that axis of `x`."""
-    if (sides := product_sides(matrix)) is not None:
-        return [sides[1 - axis]] if _keeps_type(matrix) and is_weight(sides[axis][0]) else []
-    orders = {lax.mul_p: [matrix.inputs, matrix.inputs[::-1]], lax.div_p: [matrix.inputs]}.get(matrix.primitive, [])
-    scaled = (x for x, scale in orders if varying_axes(scale) <= {axis} and is_scale(scale))
-    return [_untransposed(x, axis) for x in scaled if x.shape == matrix.shape]

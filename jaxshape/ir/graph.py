@@ -108,6 +108,7 @@ class Check:
     of_range: bool = True  # it multiplies in another order, so a new intermediate value may overflow or underflow
     of_sums: bool = False  # it takes a sum later than the program does, so the terms may cancel
     of_updates: bool = False  # that sum is a scatter's, and may now be a part of any product or reduction
+    finite_power: int = 0  # it takes other steps to its result, so that, raised to this power, must be finite
 
 
 class Edit(NamedTuple):

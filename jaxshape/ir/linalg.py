@@ -4,7 +4,6 @@ Both read the results of `lu`, which stays a node of its own. So all readers of 
 a loop or a chunk never repeats it.
 """
 
-import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -17,8 +16,6 @@ from jax.interpreters import ad, batching
 from jaxshape.ir.composites import composite
 from jaxshape.ir.graph import Node
 from jaxshape.ir.indexing import Index, declare
-
-_NARROW = 16  # right-hand sides
 
 
 class Triangle(NamedTuple):
@@ -71,35 +68,20 @@ def by_columns(solver: Callable[[Array], Array], rhs: Array, axis: int, batch_ax
     return jnp.moveaxis(solver(columns).reshape(moved.shape), range(len(front)), front)
 
 
-def _solve(lu: Array, permutation: Array, *others: Array, axis: int, batch_axes: Any, is_transposed: bool) -> Array:
-    """The last operand is the right-hand side. A Cholesky factor, and whether to use it, may come before that."""
-    *cholesky, rhs = others
-
-    def solver(b: Array) -> Array:
-        by_lu = lambda: solve_factored(lu, permutation, b, is_transposed)
-        if not cholesky:
-            return by_lu()
-        half = functools.partial(substitute_transposed, cholesky[0], triangle=Triangle(lower=True))
-        by_root = lambda: half(half(b, is_transposed=False), is_transposed=True)
-        if type(b.shape[-1]) is int and b.shape[-1] <= _NARROW:  # XLA copies the factor into a branch, which costs more
-            by_root = functools.partial(jnp.asarray, by_root())
-        return lax.cond(cholesky[1], by_root, by_lu)
-
-    return by_columns(solver, rhs, axis, batch_axes)
+def _solve(lu: Array, permutation: Array, rhs: Array, *, axis: int, batch_axes: Any, is_transposed: bool) -> Array:
+    return by_columns(lambda b: solve_factored(lu, permutation, b, is_transposed), rhs, axis, batch_axes)
 
 
 def _solve_indices(node: Node) -> Iterator[Index]:
     for axis in range(node.ndim):
         if axis != node.axis:
             in_factors = node.batch_axes.index(axis) if axis in node.batch_axes else None
-            yield Index((*[in_factors] * (len(node.inputs) - 1), axis), (axis,))
+            yield Index((in_factors, in_factors, axis), (axis,))
 
 
 def _batch_solve(operands: Sequence[Any], axes: Sequence[Any], *, axis: int, batch_axes: Any, **params: Any) -> Any:
     """A batch of right-hand sides is more columns. A batch of matrices is one more of the `batch_axes`."""
     is_shared = all(x is None for x in axes[:-1])
-    if not is_shared and len(operands) > 3:  # each matrix chooses between Cholesky and LU
-        return jax.vmap(functools.partial(_solve, axis=axis, batch_axes=batch_axes, **params), axes)(*operands), 0
     stacked = [*operands[:-1], jnp.moveaxis(operands[-1], axes[-1], 0)] if is_shared else _stacked(operands, axes)
     batch_axes = (0,) * (not is_shared) + tuple(x + 1 for x in batch_axes)
     return solve_p.bind(*stacked, axis=axis + 1, batch_axes=batch_axes, **params), 0
@@ -124,7 +106,7 @@ def _solve_jvp(operands: Sequence[Any], tangents: Sequence[Any], **params: Any) 
 # `solve(lu, permutation, b)` applies the inverse of a matrix, or of its transpose, along one `axis` of `b`.
 # The `batch_axes` of `b` go with the leading axes of the factors. An inverse is the solve of an identity matrix.
 solve_p = composite("solve", _solve, lambda *operands, **_: operands[-1].update(weak_type=False))
-declare(solve_p, _solve_indices, linear=lambda node: ((len(node.inputs) - 1,),))
+declare(solve_p, _solve_indices, linear=((2,),))
 batching.primitive_batchers[solve_p] = _batch_solve
 ad.primitive_jvps[solve_p] = _solve_jvp
 ad.primitive_transposes[solve_p] = _transpose_solve

@@ -35,13 +35,15 @@ def tests_of(region: Sequence[Node], checks: Collection[Check], sizes: Magnitude
     yield from (sizes.editor.value(node.inputs[1]) for node in region if node.primitive is provided_p)
     if sizes.editor.context.options.allows("fast"):
         return
-    tests = _Tests(list(filter(is_inexact, region)), region[-1], sizes)
+    tests = _Tests(inexact := list(filter(is_inexact, region)), region[-1], sizes)
     if any(check.of_range for check in checks):
         yield from tests.of_range()
     if any(check.of_sums for check in checks):
         yield from tests.of_sums()
     if any(check.of_updates for check in checks):
         yield from tests.of_updates()
+    if power := max(check.finite_power for check in checks):
+        yield from (sizes.is_finite(last, power) for last in inexact[-1:])
 
 
 def magnifies_entries(graph: Graph) -> bool:

@@ -9,7 +9,7 @@ from jaxshape.compat.devices import Layout, Machine
 from jaxshape.ir.graph import Node
 from jaxshape.ir.origin import Origin, Source
 from jaxshape.rewrite.options import Options
-from jaxshape.rewrite.rule import Rule
+from jaxshape.rewrite.rule import Rule, Stage
 
 
 @dataclass(frozen=True)
@@ -60,6 +60,7 @@ class Context:
     reordered: set[Source] = field(default_factory=set)  # the lines whose products may be others than were written
     magnifies_entries: bool = False  # whether the error of a small row or column may show in the results
     enclosing: tuple[Node, ...] = ()  # the loops, branches and calls around the graph at hand, outermost first
+    stage: Stage = "main"
     rule: Rule = field(init=False)  # the one at work
     model: CostModel = field(init=False)
 

@@ -56,8 +56,9 @@ class Magnitudes:
     def count(self, node: Node) -> float:
         return self.editor.context.model.count(node.shape)
 
-    def is_finite(self, node: Node) -> Any:
-        return jnp.isfinite(jnp.sum(self._value(node)))  # a sum is quicker than a maximum, which may drop a NaN
+    def is_finite(self, node: Node, power: int = 1) -> Any:
+        x = self._value(node) if power == 1 else self._value(node) ** power
+        return jnp.isfinite(jnp.sum(x))  # a sum is quicker than a maximum, which may drop a NaN
 
     @_once
     def is_normal(self, product: Node) -> Any:

@@ -59,7 +59,7 @@ _ORDER: dict[Stage, str] = {
         convolve_by_fft convolve_by_shifts kernel_gradient_by_sums pool_extremes_by_shifts pool_sums_by_shifts
         pool_gradient_by_gathering
         read_before_writing
-        invert_by_structure share_factors_with_transpose unroll_lu unroll_cholesky unroll_solve unroll_product
+        invert_by_structure unroll_lu unroll_cholesky unroll_solve unroll_product
         invert_for_wide_solve substitute_from_right
         drop_settled_select unroll_convolutions
         share_kernel_between_rows

@@ -34,17 +34,20 @@ class Checked(NamedTuple):
     check: Check
 
 
-def checked(value: Any, *, of_range: bool = True, of_sums: bool = False, provided: Any = None) -> Checked:
+def checked(
+    value: Any, *, of_range: bool = True, of_sums: bool = False, finite_power: int = 0, provided: Any = None
+) -> Checked:
     """A replacement that is tested at run time. Where the test fails, the value is computed as written.
 
     Args:
       of_range: test that no new intermediate product or sum overflows or underflows.
       of_sums: test that the terms of each new addition or subtraction do not cancel.
+      finite_power: test that the result is finite, even if it is raised to this power. 0 tests nothing.
       provided: a boolean scalar that must be true as well. Only this is tested under `numerics="fast"`.
     """
     if provided is not None:
         value = jax.tree.map(lambda x: provided_p.bind(x, provided), value)
-    return Checked(value, Check(of_range, of_sums))
+    return Checked(value, Check(of_range, of_sums, finite_power=finite_power))
 
 
 class View:

@@ -8,6 +8,8 @@ from accuracy import assert_as_accurate, both, f32, normal, uniform
 from jax.numpy.linalg import inv, slogdet, solve
 from jax.scipy.linalg import block_diag, cho_solve, solve_triangular
 
+import jaxshape
+
 
 def regular(n, seed=0):
     return f32(normal(n, n, seed=seed) / (4 * n**0.5) + np.eye(n))
@@ -157,3 +159,46 @@ def test_tiny_solves_leave_a_small_residual():
     u, v = (np.linalg.qr(normal(512, 4, 4, seed=seed))[0] for seed in (0, 1))
     a = f32(u * np.geomspace(1, 1e-5, 4) @ v)
     assert_as_accurate(lambda a, y: a @ solve(a, y), a, a @ normal(512, 4, 1))
+
+
+def nearly_of_rank_one(n, seed):
+    return f32(np.outer(normal(n), normal(n)) + 1e-6 * normal(n, n, seed=seed))
+
+
+def assert_stays_finite(fun, *args):
+    plain, ours = both(fun, *args)
+    assert np.isfinite(plain).all() and np.isfinite(ours).all()
+
+
+def steep(n):
+    """Lower triangular, with an inverse that is out of range. Pivoting and rounding keep that of LU finite."""
+    return f32(np.tril(normal(n, n), -1) + 1e-3 * np.eye(n))
+
+
+@cases(
+    {
+        "triangular": lambda a, y: solve(jnp.tril(a), y),
+        "inverse": lambda a, y: inv(jnp.tril(a)) @ y,
+        "product": lambda a, y: solve(jnp.tril(a) @ jnp.triu(jnp.eye(64) + a.T / 64), y),
+        "blocks": lambda a, y: solve(block_diag(jnp.tril(a), jnp.eye(64) + a.T / 64), jnp.tile(y, 2)),
+        "in a loop": lambda a, y: jax.lax.map(lambda y: solve(jnp.tril(a), y), jnp.stack([y, -y])),
+    }
+)
+def test_a_substitution_that_overflows_gives_way_to_lu(fun):
+    assert_stays_finite(fun, steep(64), 1e-20 * normal(64))
+
+
+def test_a_kronecker_solution_far_larger_than_that_of_lu():
+    fun = lambda a, b, y: solve(jnp.kron(a, b), y) ** 2
+    assert_stays_finite(fun, nearly_of_rank_one(8, 0), nearly_of_rank_one(8, 1), 1e7 * normal(64))
+
+
+def test_a_solve_whose_steps_overflow_gives_way_to_the_inverse():
+    a = f32(np.eye(64))
+    a[0, :2] = 1e25
+    assert_stays_finite(lambda a, y: inv(a) @ y, a, 1e20 * normal(64))
+
+
+def test_a_large_kronecker_solve_reserves_no_dense_matrix():
+    fun = jaxshape.optimize(lambda a, b, y: (inv(m := jnp.kron(a, b)) @ y, slogdet(m)))
+    assert fun.lower(regular(40), regular(50), normal(2000)).compile().memory_analysis().temp_size_in_bytes < 2**20

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.numpy.linalg import cholesky, det, inv, slogdet, solve
+from jax.numpy.linalg import cholesky, inv, slogdet, solve
 from jax.scipy.linalg import block_diag, cho_solve, lu_factor, solve_triangular
 from jax.scipy.stats import multivariate_normal
 from support import assert_close, assert_lowers_as_jit, draw, equations, fired, largest_value, primitives, report
@@ -151,11 +151,6 @@ def test_custom_solver_is_left_alone():
     assert widest_solve(rewritten(fun, regular(N), normal(N))) == N
 
 
-def test_one_factorization_serves_a_matrix_and_its_transpose():
-    fun = lambda a, v: (solve(a.T, v), solve(a, v), v @ inv(a.T), slogdet(a.T), det(a.T), det(a))
-    assert factored(rewritten(fun, regular(96), normal(96))) == [(96, 96)]
-
-
 def test_gradients_share_one_inverse():
     fun = jax.value_and_grad(lambda a: jnp.trace(inv(a)) + 3 * slogdet(a)[1])
     assert "invert_once" in fired(fun, regular(N))
@@ -242,61 +237,8 @@ def test_structure_under_vmap():
     assert {shape[-1] for shape in factored(rewritten(fun, regular(3, 7), regular(8), normal(3, 56)))} == {7, 8}
 
 
-@cases(
-    {
-        "gram": lambda x: x @ x.T + jnp.eye(256),
-        "kernel": lambda x: jnp.exp(-jnp.sum((x[:, None] - x) ** 2, -1)) + 0.5 * jnp.eye(256),
-        "indefinite": lambda x: jnp.exp(-jnp.sum((x[:, None] - x) ** 4, -1)) + jnp.diag(jnp.cos(x[:, 0] / 9) ** 2),
-        "learned": lambda x: jnp.exp(x[0, 0]) * (x @ x.T) / 9 + (x[0, 1] ** 2 + 1) * jnp.eye(256),
-        "symmetrized": lambda x: (x @ x.T + (x @ x.T).T) / 2 + jnp.eye(256),
-        "weighted": lambda x: x @ (x.T @ x / 256) @ x.T + (x * x[0] ** 2) @ x.T + jnp.eye(256),
-    }
-)
-def test_symmetric_matrix_tries_cholesky(fun):
-    after = rewritten(lambda x, v: (v @ inv(fun(x)), slogdet(fun(x))), normal(256, 4), normal(256), tolerance=1e-3)
-    assert primitives(after)["cholesky"] == widest_solve(after) == 1
-    assert not any(eqn.primitive.name == "lu" for eqn in after.eqns)
-
-
-@cases(
-    {
-        "sum with its transpose": lambda a: a + a.T + jnp.eye(256),
-        "exponential of that": lambda a: jnp.exp((a + a.T) / 8),
-        "congruent to that": lambda a: a.T @ (a + a.T) @ a,
-        "negative ridge": lambda a: a @ a.T + -4 * jnp.eye(256),
-        "negative multiple": lambda a: jnp.eye(256) + (a @ a.T) / -2,
-        "difference": lambda a: a @ a.T - a.T @ a,
-        "ridge of unknown sign": lambda a: a @ a.T + a[0, 0] * jnp.eye(256),
-        "weights of unknown sign": lambda a: (a * a[0]) @ a.T,
-        "too few vectors": lambda a: a[:, :9] @ a[:, :9].T,
-        "jitter": lambda a: jnp.exp(-((a[0, :, None] - a[0]) ** 2)) + 1e-6 * jnp.eye(256),
-    }
-)
-def test_symmetry_alone_does_not_try_cholesky(fun):
-    assert "cholesky" not in primitives(report(lambda a, v: solve(fun(a), v), normal(256, 256), normal(256)).after)
-
-
-@pytest.mark.parametrize(
-    ("dtype", "gram"),
-    [
-        ("bfloat16", lambda x, w: jnp.matmul(x.T * w**2, x, preferred_element_type="float32")),
-        ("int8", lambda x, w: jnp.matmul(x.T * w**2, x, preferred_element_type="float32")),
-        ("bfloat16", lambda x, w: 4096 * jnp.exp(((x.T * w**2) @ x).astype("float32") / 2**22)),
-    ],
-)
-def test_weights_in_a_narrower_type_leave_a_gram_matrix_unsymmetric(dtype, gram):
-    fun = lambda x, w, v: solve(gram(x, w) + 2**20 * jnp.eye(256), v)
-    args = (normal(300, 256) * 20).astype(dtype), (normal(300) * 4).astype(dtype), normal(256)
-    assert "cholesky" not in primitives(report(fun, *args).after)
-    assert_close(jaxshape.optimize(fun, strict=True)(*args), jax.jit(fun)(*args), 1e-5)
-
-
-def test_singular_symmetric_matrix_gives_what_lu_gives():
-    x = np.round(normal(300, 256))
-    x[:, 1] = x[:, 0]
-    fun = lambda x: slogdet(x.T @ x)
-    assert "determinant_by_structure" in fired(fun, x)
-    rewritten(fun, x)
+def test_a_gram_matrix_keeps_its_lu():
+    assert_lowers_as_jit(lambda x, v: solve(x.T @ x, v), normal(300, 256), normal(256))
 
 
 @pytest.mark.parametrize("entries", [[1, 4, 9], [1, 0, 9], [1, -4, 9], [1, np.nan, 9]])
@@ -416,7 +358,6 @@ def ill_conditioned(*shape):
         (lambda xp, a, b: b.mT @ xp.linalg.inv(a), (64,)),
         (lambda xp, a, b: xp.linalg.solve(a, xp.tile(b, 4)), (64,)),
         (lambda xp, a, b: xp.linalg.solve(a, b), (512, 4)),
-        (lambda xp, a, b: xp.linalg.solve(a @ a.T + xp.eye(256) / 1e4, b), (256,)),
     ],
 )
 def test_ill_conditioned_error_stays_of_the_same_size(fun, shape):

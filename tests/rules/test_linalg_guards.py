@@ -130,10 +130,6 @@ test_solve_by_structure = near_misses(
     ),
     the_blocks_are_small=Case(lambda a, v: solve(jax.scipy.linalg.block_diag(a, a.T), v), "f32[32, 32]", V),
     the_diagonal_is_not_taken_for_ones=Case(lambda d, v: solve_triangular(jnp.diag(d), v), V, V, has={"div": 1}),
-    the_transposed_matrix_has_no_factors=Case(lambda a, v: solve(a.T, v), A, V),
-    the_transposition_mixes_the_stack=Case(
-        lambda a, b: (solve(a, b), solve(a.swapaxes(0, 1), b)), "f32[4, 4, 4]", "f32[4, 4, 1]"
-    ),
 )
 
 test_invert_by_structure = near_misses(
@@ -239,7 +235,6 @@ test_substitute_from_right = near_misses(
     the_width_is_unknown=Case(solve_triangular, A, "f32[64, n]"),
     it_was_measured_for_real_numbers=Case(solve_triangular, "c64[64, 64]", "c64[64, 1024]"),
     the_right_hand_side_is_narrow=Case(solve_triangular, LARGE, "f32[512, 8]"),
-    it_may_be_by_cholesky=Case(lambda x, b: solve(x.T @ x, b), LARGE, LARGE),
     there_is_little_work=Case(solve_triangular, "f32[8, 8]", "f32[8, 64]"),
 )
 

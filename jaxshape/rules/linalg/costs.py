@@ -1,11 +1,18 @@
-"""What a solve costs beside a product, once its matrix is factored."""
+"""What a solve costs beside a product, once its matrix is factored, and what memory its fallback may take."""
 
+from jaxshape.analysis.sizes import Shape
 from jaxshape.analysis.solves import Solve
 from jaxshape.backends.cost import Cost, CostModel
 
 _SLOWDOWN = 1.5  # of a large substitution, against a product of as many operations
 _SHORT = 64  # the order at which that has grown by 1
 _SETUP = 4  # right-hand sides that cost as much as starting a substitution
+_SMALL = 2**20  # entries
+
+
+def is_small(shape: Shape, model: CostModel) -> bool:
+    """Whether a fallback may hold a dense matrix of this shape, though the fast form does without it."""
+    return model.count(shape) <= _SMALL
 
 
 def product_cost(model: CostModel, solve: Solve) -> Cost:

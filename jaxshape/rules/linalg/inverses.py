@@ -17,6 +17,7 @@ from jaxshape import compat
 from jaxshape.analysis.meeting import meet_unsummed
 from jaxshape.analysis.sizes import is_static, known_at_most
 from jaxshape.analysis.solves import SOLVES, Solve, commuting_axes, read_solve
+from jaxshape.analysis.structure import envelope
 from jaxshape.backends.cost import Cost, CostModel
 from jaxshape.compat.loops import scan_layout
 from jaxshape.ir.graph import Graph, Node
@@ -27,9 +28,9 @@ from jaxshape.rewrite.editor import Editor
 from jaxshape.rewrite.rule import graph_rule, rule
 from jaxshape.rewrite.values import Value, checked
 from jaxshape.rules.linalg.arrays import scaled_side, spread
-from jaxshape.rules.linalg.costs import product_cost, solve_cost
+from jaxshape.rules.linalg.costs import is_small, product_cost, solve_cost
 
-_EXACT = VIEWS | named("conj dynamic_slice gather neg")  # they round nothing, so a solve passes them without a check
+_EXACT = VIEWS | named("conj dynamic_slice gather neg")  # they round nothing
 _SUMS = named("add sub")
 _SEPARABLE = named("dynamic_slice reduce_sum slice")  # they can be applied to one axis at a time
 _MAX_STEPS = 8  # operations that one solve passes
@@ -105,7 +106,7 @@ def _plan(solution: Node, graph: Graph, context: Context, taken: set[Node]) -> S
         reason = "parts of it meet again, and two solves would round one entry in two ways"
     else:
         detail = f"{sum(widths)} right-hand side(s), not {solve.width}"
-        context.record(solution.origin, before, after, detail, not all(move.is_exact for move in moves))
+        context.record(solution.origin, before, after, detail, _is_checked(moves, context))
         return moves
     if solve.is_inverse and (moves or _is_multiplied(solution, graph)):
         context.decline(solution.origin, reason)
@@ -192,6 +193,16 @@ def _varying_in_loop(graph: Graph, enclosing: Sequence[Node]) -> set[Node] | Non
     return varying
 
 
+def _is_checked(moves: Sequence[_Move], context: Context) -> bool:
+    """Whether the new solves are tested. Their steps can overflow where those of the solve as written do not.
+
+    The fallback of a large tridiagonal matrix would reserve its dense form, which is worth it only if a step rounds.
+    """
+    zeros = (matrix := moves[0].solve.matrix) and envelope(matrix)
+    is_compact = zeros and zeros.bandwidths == (1, 1) and not is_small(matrix.shape, context.model)
+    return not (is_compact and all(move.is_exact for move in moves))
+
+
 def _emit(solution: Node, move: _Move, editor: Editor) -> Any:
     """Applies the steps to the right-hand side in place of the solution, and solves at the new place.
 
@@ -217,7 +228,9 @@ def _emit(solution: Node, move: _Move, editor: Editor) -> Any:
         if node.primitive in _SUMS:
             later = [_Step(node, 1 - side), *(_Step(x.node, x.side) for x in move.steps[at + 1 :])]
             result += applied(later, editor.value(node.inputs[1 - side]))
-    return result if move.is_exact else checked(result)
+    return (
+        checked(result, of_range=not move.is_exact, finite_power=1) if _is_checked([move], editor.context) else result
+    )
 
 
 def _apply(editor: Editor, x: Array, step: _Step) -> Array:

@@ -1,28 +1,33 @@
 """Cheaper solves, determinants and factorizations for matrices whose structure the program shows."""
 
-import math
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 import jax.numpy as jnp
 from jax import lax
 from jax.scipy.linalg import block_diag
 
-from jaxshape.analysis.sizes import is_static
 from jaxshape.analysis.solves import SOLVES, Solve, factored_matrix, read_solve
 from jaxshape.analysis.structure import envelope, is_diagonal
-from jaxshape.analysis.views import is_matrix_transpose
 from jaxshape.ir.linalg import diagonal, slogdet_p, solve_p
 from jaxshape.rewrite.rule import rule
 from jaxshape.rewrite.values import Operation, Value, checked
 from jaxshape.rules.linalg.arrays import block_diagonal, diagonal_matrix, fails_on_nan, not_a_number
-from jaxshape.rules.linalg.systems import Blocks, Dense, Diagonal, Tridiagonal, best_cut, system_of
+from jaxshape.rules.linalg.systems import (
+    Blocks,
+    Dense,
+    Diagonal,
+    Tridiagonal,
+    best_cut,
+    has_product,
+    needs_check,
+    system_of,
+)
 
 _INVERTED_LATE = (Tridiagonal, Blocks)  # products do not see through their inverses
 _TOWARDS_PRODUCT = (lax.select_n_p, lax.transpose_p, lax.dot_general_p)  # `jnp.linalg.cholesky` ends in a `tril`
 _DIAGONAL_ROOTS_FROM = 32 * 32  # entries. For fewer, one call of LAPACK is as fast
-_SHARED_FROM = 96  # the order from which a factorization costs much more than the test of another
+_HEADROOM = 4  # a power of the solution that must be finite. LU's may be far smaller, and the program may square it
 _BLOCK_ROOTS_FROM = 256  # the order from which Cholesky's work outweighs moving the blocks
 
 
@@ -33,7 +38,7 @@ _BLOCK_ROOTS_FROM = 256  # the order from which Cholesky's work outweighs moving
     skips=(lambda a, b: jnp.linalg.solve(a + 4 * jnp.eye(5), b), "f32[5, 5]", "f32[5]"),
 )
 def solve_by_structure(solution: Value) -> Any:
-    """Solves with a diagonal, triangular, tridiagonal, block, Kronecker or symmetric matrix by a cheaper method."""
+    """Solves with a diagonal, triangular, tridiagonal, block or Kronecker matrix by a cheaper method."""
     solve = read_solve(solution)
     if not solve.triangle:
         return _by_structure(solve, skipped=_INVERTED_LATE if solve.is_inverse else ())
@@ -54,8 +59,18 @@ def invert_by_structure(solution: Value) -> Any:
 
 
 def _by_structure(solve: Solve, skipped: Sequence[type] = ()) -> Any:
-    if solve.matrix is not None and type(system := system_of(solve.matrix, solve.width)) not in (Dense, *skipped):
-        return solve.by(lambda b: system.solve(b, solve.is_transposed))
+    if solve.matrix is None or type(system := system_of(solve.matrix, solve.width)) in (Dense, *skipped):
+        return None
+    solved = lambda: solve.by(lambda b: system.solve(b, solve.is_transposed))
+    if not needs_check(system, solve.matrix, solve.is_transposed):
+        return solved()
+    if _may_check(solve.matrix):
+        return checked(solved(), of_range=has_product(system), finite_power=_HEADROOM)
+
+
+def _may_check(matrix: Value) -> bool:
+    """Whether it is time for a checked rewrite. Rules see through a check only in the stage that makes it."""
+    return matrix.context.stage != "early"
 
 
 @rule(
@@ -67,43 +82,13 @@ def _by_structure(solve: Solve, skipped: Sequence[type] = ()) -> Any:
 def determinant_by_structure(slogdet: Operation) -> Any:
     """Takes the determinant of a structured matrix from its diagonal, its blocks or its factors."""
     matrix = factored_matrix(*slogdet.inputs)
-    if matrix is not None and type(system := system_of(matrix)) not in (Dense, Tridiagonal):
+    if matrix is None or type(system := system_of(matrix)) in (Dense, Tridiagonal):
+        return None
+    if not needs_check(system, matrix):
         return system.determinant().signed_log()
-
-
-@rule(
-    solve_p,
-    slogdet_p,
-    family="linalg",
-    fires=(
-        lambda a, b: jnp.linalg.solve(m := a + 32 * jnp.eye(96), jnp.linalg.solve(m.T, b)),
-        "f32[96, 96]",
-        "f32[96]",
-    ),
-    skips=(lambda a, b: jnp.linalg.solve(a.T, b), "f32[96, 96]", "f32[96]"),
-)
-def share_factors_with_transpose(reader: Any) -> Any:
-    """A solve or a determinant of `a.T` reads the LU factors of `a`, if their pivots suit it."""
-    matrix = factored_matrix(*reader.inputs[:2])
-    if (
-        matrix is None
-        or not is_matrix_transpose(matrix)
-        or not is_static(matrix.shape)
-        or matrix.shape[-1] < _SHARED_FROM
-    ):
-        return None
-    if not any(user.primitive is lax.linalg.lu_p for user in matrix.inputs[0].users):
-        return None
-    lu, exchanges, permutation = lax.linalg.lu(matrix.inputs[0])
-    if reader.primitive is solve_p:
-        value = replace(read_solve(reader).T, factors=[lu, permutation]).emit()
-    else:
-        value = slogdet_p.bind(lu, exchanges)
-    # Rows of very different sizes force poor pivots, which the transpose would not get. A row then grows more in
-    # elimination than those of a random matrix do.
-    before = jnp.take_along_axis(jnp.abs(matrix.inputs[0]).max(-1), permutation, -1)
-    is_sound = jnp.all(jnp.abs(jnp.triu(lu)).max(-1) / (2 * math.sqrt(matrix.shape[-1])) <= before)
-    return checked(value, of_range=False, provided=is_sound)
+    if _may_check(matrix):
+        sign, log = system.determinant().signed_log()
+        return checked((sign, log), of_range=False, provided=jnp.isfinite(log).all())
 
 
 @rule(

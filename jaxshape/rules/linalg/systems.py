@@ -1,18 +1,15 @@
 """How to solve with a matrix and take its determinant, by the structure that it is known to have."""
 
 import functools
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any, NamedTuple, Protocol
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxshape.analysis.definiteness import looks_definite
 from jaxshape.analysis.sizes import is_static, known_at_most
 from jaxshape.analysis.solves import Solve
 from jaxshape.analysis.structure import (
@@ -28,13 +25,13 @@ from jaxshape.analysis.views import is_matrix_transpose
 from jaxshape.ir.linalg import Triangle, diagonal, negate_exchanged, permute_rows, signs, solve_factored, substitute
 from jaxshape.rewrite.values import Value
 from jaxshape.rules.linalg.arrays import block_diagonal, diagonal_matrix, scaled_side, spread
+from jaxshape.rules.linalg.costs import is_small
 from jaxshape.rules.linalg.scales import evenly_scaled, exponent, extremes, shifted
 
 # The orders from which each algorithm beats one LU factorization.
 _KRONECKER_FROM = 48
 _TRIDIAGONAL_FROM = 64
 _BLOCKS_FROM = 96
-_CHOLESKY_FROM = 256
 _SPREAD = 16  # of the pivots, beyond which a matrix counts as ill conditioned
 _MAX_DEPTH = 6  # of structures inside each other
 
@@ -89,18 +86,6 @@ class KroneckerFactor(Dense):
         return Determinant(pivots, lax.cond(is_sound, unchanged, _error_of_log, lu, permutation, self.matrix))
 
 
-class Symmetric(Dense):
-    """A matrix that is probably positive definite. Cholesky takes half the work of LU, which runs if that fails."""
-
-    def solve(self, b: Any, is_transposed: bool) -> Array:
-        (lu, _, permutation), root, is_definite = _cholesky_or_lu(self.matrix)
-        return Solve([lu, permutation, root, is_definite], b, 0, (), False).emit()
-
-    def determinant(self) -> Determinant:
-        (lu, exchanges, _), root, is_definite = _cholesky_or_lu(self.matrix)
-        return Determinant(jnp.where(is_definite, diagonal(root) ** 2, _pivots(lu, exchanges)))
-
-
 class Tridiagonal(Dense):
     """A matrix with three diagonals, for LAPACK's tridiagonal solver. That pivots as LU does."""
 
@@ -147,10 +132,7 @@ class MatrixProduct:
         return second.solve(first.solve(b, is_transposed), is_transposed)
 
     def determinant(self) -> Determinant:
-        left, right = self.left.determinant().pivots, self.right.determinant().pivots
-        is_lost = (left * right == 0) & (left != 0) & (right != 0)
-        logs = jnp.where(is_lost, jnp.log(jnp.abs(left)) + jnp.log(jnp.abs(right)), 0)
-        return Determinant(jnp.where(is_lost, signs(left) * signs(right), left * right), logs.sum(-1))
+        return Determinant(self.left.determinant().pivots * self.right.determinant().pivots)
 
 
 @dataclass(frozen=True, eq=False)
@@ -224,11 +206,36 @@ def system_of(matrix: Value, width: Any = 1, depth: int = 0) -> System:
         return Tridiagonal(matrix)
     if zeros and (cut := best_cut(zeros)):
         return _blocks(matrix, zeros, cut, part)
-    if product := _triangular_product(matrix):
-        return product
-    is_real_matrix = matrix.ndim == 2 and jnp.issubdtype(matrix.dtype, jnp.floating)
-    may_try_cholesky = is_on_cpu and is_real_matrix and order >= _CHOLESKY_FROM
-    return Symmetric(matrix) if may_try_cholesky and looks_definite(matrix.node) else Dense(matrix)
+    return _triangular_product(matrix) or Dense(matrix)
+
+
+def needs_check(system: System, matrix: Value, is_transposed: bool = False) -> bool:
+    """Whether the system takes other pivots than the LU of `matrix`, so that it may overflow where that does not.
+
+    Rounding keeps LU's result finite for many matrices that are all but singular, even if the true one is out of range.
+    A large Kronecker or tridiagonal matrix is not checked, since XLA would reserve its dense form in every call.
+    """
+    match system:
+        case _ if matrix.context.options.allows("fast"):
+            return False
+        case Diagonal():
+            return False
+        case Triangular():
+            return system.lower
+        case Blocks():
+            parts = system.first, system.second
+            return system.below is not None or any(needs_check(x, matrix, is_transposed) for x in parts)
+        case Kronecker():
+            return is_small(matrix.shape, matrix.context.model)
+        case Tridiagonal():
+            return is_transposed and is_small(matrix.shape, matrix.context.model)
+    return type(system) is MatrixProduct
+
+
+def has_product(system: System) -> bool:
+    """Whether it solves with two factors in turn, between which a value may leave the range."""
+    parts = (system.first, system.second) if isinstance(system, Blocks) else ()
+    return isinstance(system, MatrixProduct) or any(map(has_product, parts))
 
 
 def best_cut(zeros: Envelope) -> int | None:
@@ -260,7 +267,7 @@ def _unwrapped(matrix: Value) -> tuple[Value, bool, list[Value]]:
     return matrix, is_flipped, scalings[::-1]
 
 
-def _scaled_as(scaling: Value, x: Array, by: Any = None) -> Array:
+def _scaled_as(x: Array, scaling: Value, by: Any = None) -> Array:
     """Negates, multiplies or divides `x` as `scaling` does. With `by`, its scalar is first multiplied by `2**by`."""
     if scaling.primitive is lax.neg_p:
         return -x
@@ -290,10 +297,15 @@ def _kronecker(factors: list[Any], scalings: Sequence[Value], part: Callable[[An
     extra: Any = 0
     for scaling in scalings:
         size: Any = 0 if scaling.primitive is lax.neg_p else exponent(_scalar(scaling))
-        factors[0] = _scaled_as(scaling, factors[0], -size)
+        factors[0] = _scaled_as(factors[0], scaling, -size)
         extra += -size if scaling.primitive is lax.div_p else size
     first, *others = evenly_scaled(factors, extra)
-    of_factor = lambda x: KroneckerFactor(x) if type(system := part(x)) is Dense and x.dtype.kind == "f" else system
+
+    def of_factor(x: Array) -> System:
+        if type(system := part(x)) is Dense or has_product(system):
+            return KroneckerFactor(x) if x.dtype.kind == "f" else Dense(x)
+        return system
+
     system, order = of_factor(first), first.shape[-1]
     for factor in others:
         system, order = Kronecker(system, of_factor(factor), (order, factor.shape[-1])), order * factor.shape[-1]
@@ -301,28 +313,16 @@ def _kronecker(factors: list[Any], scalings: Sequence[Value], part: Callable[[An
 
 
 def _triangular_product(matrix: Value) -> MatrixProduct | None:
-    """Returns the system of a product of two triangular matrices, or None for any other matrix.
-
-    The factors are scaled until their diagonals match, as those of `l @ l.T` do, to keep a solve's first step in range.
-    """
+    """Returns the system of a product of two triangular matrices, or None for any other matrix."""
     core, is_flipped, scalings = _unwrapped(matrix)
     operands = matrix_factors(core.node)
     if not operands or not all(_is_triangular_like(x, matrix) for x, _ in operands):
         return None
-    sides = [(core.view(x), flips != is_flipped) for x, flips in (operands[::-1] if is_flipped else operands)]
-    (left, _), (right, _) = sides
-
-    def balanced(left: Array, right: Array) -> list[Array]:
-        by = (exponent(diagonal(right)) - exponent(diagonal(left))) >> 1
-        inner = [-2 if sides[0][1] else -1, -1 if sides[1][1] else -2]  # the axes that the product sums over
-        return [
-            shifted(x, jnp.expand_dims(k, -3 - at)) for x, k, at in zip((left, right), (by, -by), inner, strict=True)
-        ]
-
-    pair = [left, right] if left is right else balanced(left, right)
-    for scaling in scalings:
-        pair = balanced(_scaled_as(scaling, pair[0]), pair[1])
-    return MatrixProduct(*(_triangular(x, envelope(at.node), flip) for x, (at, flip) in zip(pair, sides, strict=True)))
+    systems = []
+    for x, flips in operands[::-1] if is_flipped else operands:
+        factor = functools.reduce(_scaled_as, [] if systems else scalings, core.view(x))
+        systems.append(_triangular(factor, envelope(x), flips != is_flipped))
+    return MatrixProduct(*systems)
 
 
 def _triangular(matrix: Array, zeros: Any, is_flipped: bool = False) -> Triangular:
@@ -358,17 +358,6 @@ def _is_triangular_like(factor: Any, matrix: Value) -> bool:
 def _factor(product: Value, node: Any, places: dict[int, int]) -> Array:
     order = next((node.shape[axis] for axis, place in places.items() if place == product.ndim - 1), 1)
     return spread(product.view(node), places, (*product.shape[:-2], order, order))
-
-
-@jax.jit
-def _cholesky_or_lu(matrix: Array) -> Any:
-    """Returns the LU factors, the Cholesky factor, and whether that is safe to use. If so, LU gives only zeros."""
-    order = len(matrix)
-    root = lax.linalg.cholesky_p.bind(matrix.T)  # the same matrix, as LAPACK lays it out
-    # A pivot that is mere rounding could hide a singular matrix.
-    is_definite = jnp.all(diagonal(root) ** 2 > math.sqrt(order) * jnp.finfo(matrix.dtype).eps * diagonal(matrix))
-    unused = lambda: (jnp.zeros_like(matrix), *[jnp.zeros_like(matrix, "int32", shape=order)] * 2)
-    return lax.cond(is_definite, unused, lambda: tuple(lax.linalg.lu(matrix.T))), root, is_definite
 
 
 def _pivots(lu: Array, exchanges: Array) -> Array:

@@ -54,10 +54,10 @@ def substitute_from_right(solution: Value) -> Any:
         return None
     if solve.order < (limits := crossovers_for("cpu"))["wide_solve_min_order"]:
         return None
-    if len(solve.factors) == 2:
+    if not (triangle := solve.triangle):
         lu, rows = solve.factors
         solver = lambda b: solve_factored(lu, rows, b, solve.is_transposed, substitute=substitute_transposed)
-    elif (triangle := solve.triangle) and solution.left_side:
+    elif solution.left_side:
         solver = lambda b: substitute_transposed(solve.matrix, b, triangle, solve.is_transposed)
     else:
         return None

@@ -33,7 +33,7 @@ def column_sums_from_row_sums(total: Value, limits: Limits) -> Any:
         return None
     # With a third axis, rows are the slower way to sum, unless that axis is split.
     is_matrix = x.ndim == 2 or (x.ndim == 3 and is_worth_splitting(x, (1,), limits))
-    if is_matrix and (mirror := symmetry_of(x.node)) and mirror.is_exact and mirror.axes == {0, 1}:
+    if is_matrix and (mirror := symmetry_of(x.node)) and mirror.axes == {0, 1}:
         sign = mirror.sign
         if x.primitive is lax.neg_p:  # as in the gradient of `a - b`, which sums the rows of its operand too
             x, sign = x.inputs[0], -sign
