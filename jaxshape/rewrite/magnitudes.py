@@ -14,6 +14,7 @@ from jax import lax
 from jaxshape.analysis.sizes import is_static
 from jaxshape.analysis.solves import SOLVES, read_solve
 from jaxshape.analysis.structure import is_numeric
+from jaxshape.analysis.views import long_axes
 from jaxshape.ir.export import bind
 from jaxshape.ir.graph import Node
 from jaxshape.ir.indexing import indexing
@@ -27,8 +28,9 @@ _MAX_LOSS_OF_FEW = 16  # for a sum of up to 3 entries, which are often small by 
 _ODDS = 1000  # against a row or column of random terms that cancels as far as is allowed
 _MAX_AMPLIFICATION = 8  # of the rounding errors in a right-hand side, by a solve
 _HEADROOM = 2.0**30  # above the smallest normal number, so that what is flushed to zero is below the last bit
-_SMALL = 4096  # elements, up to which an array is read whole
-_SAMPLE = 256  # elements of a larger one
+_SMALL = 4096  # elements, up to which a vector is read whole
+_SAMPLE = 256  # elements of a matrix
+_WIDTH = 32  # of the longest axis that XLA reduces inside another kernel
 _ROWS = 4  # of each factor, from which the size of the terms of a matrix product is estimated
 _KEEP_SIZE = (VIEWS - {lax.slice_p}) | named("neg conj convert_element_type")
 
@@ -82,7 +84,8 @@ class Magnitudes:
             return (is_modest & (_least(product) * largest <= size)) | is_zero
 
         x, sizes = self._value(behind_views(scaled)), lambda: (self._sampled(product), self._sampled(scaled) == 0)
-        if self.count(weights) <= self.count(behind_views(scaled)) and not self._is_partitioned:
+        is_cheaper = product.primitive is lax.mul_p or self.count(weights) < self.count(behind_views(scaled))
+        if is_cheaper and not self._is_partitioned:
             return is_outweighed(self._value(weights), *sizes())
         is_clear = _smallest(x) >= jnp.finfo(x.dtype).tiny
         if self._is_partitioned:
@@ -154,14 +157,15 @@ class Magnitudes:
         """Returns the largest magnitude in a sample of the entries."""
         x = self._value(behind_views(node))
         if self._is_large(x):
-            rows = max(round((_SAMPLE / 32) ** (1 / max(x.ndim - 1, 1))), 2)
-            x = _strided(x, dict.fromkeys(range(x.ndim - 1), rows))
-            x = _strided(x, {x.ndim - 1: _SMALL if x.ndim == 1 else _SAMPLE // math.prod(x.shape[:-1]) + 1})
+            *others, longest = sorted(long_axes(x), key=x.shape.__getitem__)
+            rows = max(round((_SAMPLE / _WIDTH) ** (1 / max(len(others), 1))), 2)
+            x = _strided(x, dict.fromkeys(others, rows) | {longest: _WIDTH if others else _SMALL})
         return _largest(x)
 
     def _is_large(self, x: Any) -> bool:
         """Whether it is worth sampling. A strided slice of a sharded axis would move data."""
-        return is_static(x.shape) and x.size > _SMALL and not self._is_partitioned
+        is_local = is_static(x.shape) and not self._is_partitioned
+        return is_local and x.size > (_SAMPLE if len(long_axes(x)) > 1 else _SMALL)
 
     def _size_of_terms(self, product: Node) -> Any:
         """Returns the 2-norm of the terms that a product sums. Its rounding error is in proportion to that."""
@@ -200,8 +204,8 @@ def _noise_like(x: Any, axis: int, others: Sequence[int]) -> Any:
 
 
 def _strided(x: Any, counts: dict[int, int]) -> Any:
-    """Samples about `counts[axis]` evenly spaced places of each axis. Odd strides avoid lining up with blocks."""
-    strides = [(size // counts[axis]) | 1 if axis in counts else 1 for axis, size in enumerate(x.shape)]
+    """Samples up to `counts[axis]` evenly spaced places of each axis. Odd strides avoid lining up with blocks."""
+    strides = [math.ceil(size / counts[axis]) | 1 if axis in counts else 1 for axis, size in enumerate(x.shape)]
     return lax.slice(x, (0,) * x.ndim, x.shape, strides)
 
 

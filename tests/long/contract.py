@@ -33,7 +33,12 @@ class _CountingInterpreter(Interpreter):
 
 
 class _ShakenInterpreter(Interpreter):
-    """Shows near ties. It also moves the results of functions that saturate, and tells on which side of `==` one is."""
+    """Shows near ties. It moves each product and each function that saturates, once, as another rounding would.
+
+    It also tells on which side of `==` a value is, and whether `float32` overflows.
+    """
+
+    has_overflowed = False
 
     def __init__(self, share, seed):
         super().__init__(is_wide=True)
@@ -43,6 +48,9 @@ class _ShakenInterpreter(Interpreter):
         if eqn.primitive.name == "eq" and operands[0].dtype.kind == "f":
             return operands[0] >= operands[1]
         result = super()._apply(eqn, operands)
+        if eqn.primitive.name == "dot_general" and result.dtype.kind in "fc":
+            self.has_overflowed |= np.abs(result).max(initial=0) > np.finfo(np.float32).max
+            return self.moved([result], share=self.moved.keywords["share"] * 4)[0]  # some hundred terms are rounded
         return self.moved([result])[0] if eqn.primitive.name in ("tanh", "logistic") else result
 
 
@@ -136,6 +144,8 @@ class Judge:
         if differs.any():
             shakers = [_ShakenInterpreter(share, seed) for seed in range(4) for share in (2**-20, -(2**-20))]
             first, *others = (x(self.jaxpr, *x.moved(arguments))[at] for x in shakers)
+            if shakers[0].has_overflowed:
+                return Verdict("not finite under jax.jit")
             differs &= np.all([x == first for x in others], 0)
         return Verdict("FAULT" if differs.any() else "equal", f"result {at} differs in {differs.sum()} entries")
 
