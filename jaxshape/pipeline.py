@@ -110,6 +110,8 @@ def run_stages(jaxpr: ClosedJaxpr, graph: Graph, context: Context, stages: tuple
         context.magnifies_entries = magnifies_entries(graph)
         for stage in stages:
             context.stage = stage
+            if stage == "last":
+                context.before_last_stage = graph
             rules = [*(rule for rule in context.options.rules if stage in rule.stages), *rules_of(stage)]
             graph = Engine(list(filter(context.permits, rules)), context).run(graph)
     return graph

@@ -36,9 +36,9 @@ def explain(fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
         owners = [*(None for _ in edge.captured), *(at for at, _ in owned)]
         leaves = [x for _, x in owned]
         outcome = pipeline.rewrite(edge.jaxpr, options, edge.machine(leaves), may_time=False)
-        return Staged(outcome, edge, owners), leaves
+        return Staged(compat.function_name(plain), outcome, edge, owners, stage), leaves
 
-    return Report(compat.function_name(plain), stage(*args, **kwargs)[0], stage)
+    return Report(stage(*args, **kwargs)[0])
 
 
 def plan(fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Plan:

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from matplotlib.ticker import LogLocator, NullLocator
 
-from jaxshape.bench.metrics import Metric
 from jaxshape.bench.results import VERSIONS, Result
+from jaxshape.tools.measure.metrics import Metric
 from jaxshape.tools.report.html.figure import COLOURS, as_svg, drawing
 
 _COLOURS = COLOURS | {"expert": COLOURS["warm"], "enzyme": COLOURS["good"]}
@@ -23,7 +23,7 @@ def gain_chart(metric: Metric, versions: Sequence[str], results: Sequence[Result
         axes = figure.add_axes((0, 0, 1, 1), xscale="log", frame_on=False)
         extent = [1.0]
         for version in (version for version in versions if version != "jit"):
-            ratios = [metric.ratio(result, "jit", version) for result in results]
+            ratios = [result.ratio(metric, "jit", version) for result in results]
             if gains := {row: gain for row, gain in enumerate(ratios) if gain}:
                 extent += [bound for gain in gains.values() for bound in (gain.low, gain.high)]
                 values = [gain.value for gain in gains.values()]

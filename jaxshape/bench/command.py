@@ -19,9 +19,9 @@ from absl import app, flags
 
 from jaxshape.bench import jobs, page, regression, runner, suites, table
 from jaxshape.bench.isolation import Stopped, isolated
-from jaxshape.bench.metrics import METRICS
 from jaxshape.bench.results import VERSIONS, Result, Run
 from jaxshape.system.files import write_whole
+from jaxshape.tools.measure.metrics import METRICS
 
 _DAY = 86_400
 
@@ -124,7 +124,7 @@ def _recorded(results: Iterable[Result], run: Run, path: str | None) -> Iterator
 
 def _print_run(run: Run, results: Iterable[Result], names: Sequence[str]) -> None:
     """Prints a table for each metric. The first grows as the cases finish."""
-    print(textwrap.fill(table.describe_environment(run), 110), end="\n\n", flush=True)
+    print(textwrap.fill("; ".join(map(": ".join, run.environment.items())), 110), end="\n\n", flush=True)
     for metric in map(METRICS.get, run.metrics or ["none"]):
         for line in table.as_text(table.rows(metric, run.versions, results), names):
             print(line, flush=True)

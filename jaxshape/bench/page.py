@@ -5,9 +5,9 @@ from collections.abc import Iterable, Iterator
 from html import escape
 
 from jaxshape.bench import table
-from jaxshape.bench.metrics import METRICS
 from jaxshape.bench.regression import Changes
 from jaxshape.bench.results import Run
+from jaxshape.tools.measure.metrics import METRICS
 from jaxshape.tools.report.html.document import fragment, standalone
 
 PLOTS_HINT = "Plots need Matplotlib: pip install matplotlib"
@@ -44,7 +44,7 @@ def _page(run: Run, changes: Changes | None) -> Iterator[str]:
         yield f"<h2>{metric.title.capitalize()}</h2>"
         if not can_plot():
             yield f'<p class="faint">{escape(PLOTS_HINT)}</p>'
-        elif measured := [result for result in run.results if metric.of(result, "jit")]:
+        elif measured := [result for result in run.results if result.figure(metric, "jit")]:
             from jaxshape.bench.chart import gain_chart
 
             yield gain_chart(metric, run.versions, measured)

@@ -3,9 +3,9 @@
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from jaxshape.bench.metrics import METRICS
 from jaxshape.bench.results import WHOLE_SUITE, Result, Run
-from jaxshape.bench.table import Row, format_ratio
+from jaxshape.bench.table import Row, cell
+from jaxshape.tools.measure.metrics import METRICS, written
 
 
 class Changes(NamedTuple):
@@ -57,14 +57,14 @@ def _rows(name: str, pairs: list[tuple[Result, Result]], tolerance: float, regre
     metric = METRICS[name]
     yield Row("head", metric.title, ["baseline", "now", "now/baseline", "for jax.jit", ""])
     for old, new in pairs:
-        then, now = metric.of(old, "ours"), metric.of(new, "ours")
+        then, now = old.figure(metric, "ours"), new.figure(metric, "ours")
         if then is None or now is None:
             continue
-        jit_then, jit_now = metric.of(old, "jit"), metric.of(new, "jit")
+        jit_then, jit_now = old.figure(metric, "jit"), new.figure(metric, "jit")
         control = jit_now / jit_then if jit_then and jit_now else None
-        figures = [metric.format(then.value), metric.format(now.value)]
+        figures = [cell(metric, then), cell(metric, now)]
         worse = now.low > then.high * (1 + metric.noise * tolerance) + metric.slack
         if worse:
             regressions.append(f"{new.title}: {metric.title} rose from {figures[0]} to {figures[1]}")
-        cells = [*figures, format_ratio(now / then), format_ratio(control), "REGRESSION" if worse else ""]
+        cells = [*figures, written(now / then), written(control), "REGRESSION" if worse else ""]
         yield Row("failed" if worse else "case", new.title, cells)

@@ -8,7 +8,8 @@ from typing import Literal
 
 from jaxshape.system.files import write_whole
 from jaxshape.system.stored import UnreadableError, from_json, read_stored
-from jaxshape.tools.measure.timing import Measurement
+from jaxshape.tools.measure.metrics import Metric
+from jaxshape.tools.measure.timing import Estimate, Measurement
 
 FORMAT = "jaxshape-bench"
 FORMAT_VERSION = 1
@@ -39,6 +40,15 @@ class Result:
     @property
     def is_broken(self) -> bool:
         return self.status in ("wrong", "failed")
+
+    def figure(self, metric: Metric, version: str) -> Estimate | None:
+        """Returns what was measured of one version, or the metric's floor if that is more."""
+        found = metric.read(self.measurements.get(version, Measurement()))
+        return Estimate.single(metric.floor) if found and found.value < metric.floor else found
+
+    def ratio(self, metric: Metric, top: str, bottom: str) -> Estimate | None:
+        numerator, denominator = self.figure(metric, top), self.figure(metric, bottom)
+        return numerator / denominator if numerator and denominator else None
 
 
 @dataclass

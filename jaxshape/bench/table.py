@@ -1,13 +1,14 @@
 """Results as rows of cells, and those as text."""
 
 import itertools
+import statistics
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Literal, NamedTuple
 
-from jaxshape.bench.metrics import METRICS, Metric
 from jaxshape.bench.results import VERSIONS, Result, Run
 from jaxshape.system.units import format_number
+from jaxshape.tools.measure.metrics import METRICS, Metric, written
 from jaxshape.tools.measure.timing import Estimate
 
 _CELL_WIDTH = 13
@@ -26,7 +27,7 @@ def rows(metric: Metric | None, versions: Sequence[str], results: Iterable[Resul
 
     def means(label: str, group: Sequence[Result]) -> Iterator[Row]:
         if metric and any(result.status == "ok" for result in group):
-            ratios = [metric.mean_over_ours(group, other) for other in others]
+            ratios = [_mean_over_ours(metric, group, other) for other in others]
             yield Row("mean", label, [""] * len(versions) + [format_number(x) if x else "-" for x in ratios])
 
     if metric:
@@ -38,9 +39,9 @@ def rows(metric: Metric | None, versions: Sequence[str], results: Iterable[Resul
         for result in group:
             groups[-1].append(result)
             if metric and result.status == "ok":
-                figures = [metric.of(result, version) for version in versions]
-                ratios = [format_ratio(metric.ratio(result, other, "ours")) for other in others]
-                yield Row("case", result.name, [metric.format(x.value) if x else "-" for x in figures] + ratios)
+                figures = [cell(metric, result.figure(metric, version)) for version in versions]
+                ratios = [written(result.ratio(metric, other, "ours")) for other in others]
+                yield Row("case", result.name, figures + ratios)
             else:
                 status = result.status.upper() if result.is_broken else result.status
                 yield Row(result.status, result.name, remark=": ".join(filter(None, [status, result.message])))
@@ -49,10 +50,14 @@ def rows(metric: Metric | None, versions: Sequence[str], results: Iterable[Resul
         yield from means("geometric mean of all", list(itertools.chain(*groups)))
 
 
-def format_ratio(ratio: Estimate | None) -> str:
-    if ratio is None:
-        return "-"
-    return format_number(ratio.value) + (f" ±{ratio.spread:.0%}" if ratio.spread else "")
+def cell(metric: Metric, figure: Estimate | None) -> str:
+    return "-" if figure is None else "<" * (figure.value <= metric.floor) + metric.format(figure.value)
+
+
+def _mean_over_ours(metric: Metric, results: Iterable[Result], version: str) -> float | None:
+    """Returns the geometric mean of a version's figure divided by ours, over the cases that have both."""
+    ratios = [ratio.value for result in results if (ratio := result.ratio(metric, version, "ours"))]
+    return statistics.geometric_mean(ratios) if ratios else None
 
 
 def as_text(table: Iterable[Row], names: Iterable[str]) -> Iterator[str]:
@@ -60,12 +65,8 @@ def as_text(table: Iterable[Row], names: Iterable[str]) -> Iterator[str]:
     width = max(len(name) for name in [*names, "geometric mean of all"]) + 2
     for row in table:
         label = row.label if row.kind in ("head", "suite") else f"  {row.label}"
-        cells = "".join(f" {cell:>{_CELL_WIDTH - 1}}" for cell in row.cells)
+        cells = "".join(f" {text:>{_CELL_WIDTH - 1}}" for text in row.cells)
         yield f"{label:{width}}{cells}  {row.remark}".rstrip()
-
-
-def describe_environment(run: Run) -> str:
-    return "; ".join(f"{key}: {value}" for key, value in run.environment.items())
 
 
 def notes(run: Run) -> list[str]:
@@ -75,8 +76,8 @@ def notes(run: Run) -> list[str]:
 def summary(run: Run) -> str:
     counts = Counter(result.status for result in run.results)
     text = "Cases: " + (", ".join(f"{count} {status}" for status, count in counts.items()) or "none") + "."
-    if gain := METRICS["speed"].mean_over_ours(run.results, "jit"):
+    if gain := _mean_over_ours(METRICS["speed"], run.results, "jit"):
         text += f" jaxshape runs at {format_number(gain)} times the speed of jax.jit"
-        share = METRICS["speed"].mean_over_ours(run.results, "expert")
+        share = _mean_over_ours(METRICS["speed"], run.results, "expert")
         text += f", and {format_number(share)} times that of the expert." if share else "."
     return text

@@ -144,6 +144,12 @@ def trace(
     return _Closed(jaxpr, list(constants.values())), list(captured.values())
 
 
+@functools.lru_cache(maxsize=1024)  # a long program has few types
+def type_name(aval: Aval) -> str:
+    """Returns a type as jaxprs print it, such as "f32[3,4]"."""
+    return aval.str_short(short_dtypes=True)
+
+
 def is_array(aval: Aval) -> bool:
     return type(aval) is ShapedArray
 

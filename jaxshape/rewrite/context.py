@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from jaxshape.backends.cost import Cost, CostModel, model_for
 from jaxshape.compat import manual_axes
 from jaxshape.compat.devices import Layout, Machine
-from jaxshape.ir.graph import Node
+from jaxshape.ir.graph import Graph, Node
 from jaxshape.ir.origin import Origin, Source
 from jaxshape.rewrite.options import Options
 from jaxshape.rewrite.rule import Rule, Stage
@@ -61,6 +61,7 @@ class Context:
     magnifies_entries: bool = False  # whether the error of a small row or column may show in the results
     enclosing: tuple[Node, ...] = ()  # the loops, branches and calls around the graph at hand, outermost first
     stage: Stage = "main"
+    before_last_stage: Graph | None = None  # from which reports write their formulas
     rule: Rule = field(init=False)  # the one at work
     model: CostModel = field(init=False)
 

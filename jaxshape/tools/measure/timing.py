@@ -32,9 +32,9 @@ class Estimate:
         return cls(statistics.median(ordered), ordered[outside], ordered[-1 - outside])
 
     @classmethod
-    def single(cls, reading: float | None, floor: float = 0) -> "Estimate | None":
+    def single(cls, reading: float | None) -> "Estimate | None":
         """An estimate from one reading, with no interval."""
-        return None if reading is None else cls(*[max(reading, floor)] * 3)
+        return None if reading is None else cls(reading, reading, reading)
 
     def __truediv__(self, other: "Estimate") -> "Estimate":
         return Estimate(self.value / other.value, self.low / other.high, self.high / other.low)

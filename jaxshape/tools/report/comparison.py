@@ -1,9 +1,10 @@
 """What `compare` measured."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 
-from jaxshape.system.units import format_bytes, format_number, format_seconds
+from jaxshape.system.units import format_number
+from jaxshape.tools.measure.metrics import METRICS, written
 from jaxshape.tools.measure.timing import Estimate, Measurement
 from jaxshape.tools.report.display import Displayed
 
@@ -38,14 +39,8 @@ class Comparison(Displayed):
         return self.before.seconds / self.after.seconds
 
     def __repr__(self) -> str:
-        columns = [
-            ["", "run time", "compile time", "peak memory"],
-            ["jax.jit", *_cells(self.before)],
-            ["jaxshape", *_cells(self.after)],
-        ]
-        table = [
-            f"  {label:12}{before:>16}{after:>16}" for label, before, after in zip(*columns, strict=True)
-        ]
+        rows = [("", ["jax.jit", "jaxshape"]), *((title, texts) for title, _, texts in self._rows())]
+        table = [f"  {title:12}{before:>16}{after:>16}" for title, (before, after) in rows]
         error = f"{self.max_error:.2g} of the largest value" if self.max_error else "none"
         families = [
             f"  without {family}: {format_number(gain.value)} times the run time"
@@ -54,11 +49,16 @@ class Comparison(Displayed):
         return "\n".join([f"{self.name}: {_verdict(self._gain)}", *table, f"  largest error: {error}", *families])
 
     def _markup(self) -> str:
-        from jaxshape.tools.report.html.pages import comparison_page
+        from jaxshape.tools.report.html.pages import render
 
-        return comparison_page(
-            self.name, _verdict(self._gain), [self.before, self.after], self.max_error, self.families
-        )
+        figures = {"rows": self._rows(), "error": self.max_error, "gains": self.families}
+        return render("compare.html", name=self.name, verdict=_verdict(self._gain), **figures)
+
+    def _rows(self) -> Iterator[tuple[str, list[Estimate | None], list[str]]]:
+        """Yields the title of each figure, its values before and after, and those as text."""
+        for metric in METRICS.values():
+            values = [metric.read(self.before), metric.read(self.after)]
+            yield metric.title, values, [written(x, metric.format) for x in values]
 
 
 def _verdict(gain: Estimate) -> str:
@@ -66,12 +66,3 @@ def _verdict(gain: Estimate) -> str:
     if gain.low <= 1 <= gain.high:
         return f"no clear change from jax.jit ({interval} times its speed)"
     return f"{format_number(gain.value)} times the speed of jax.jit ({interval})"
-
-
-def _cells(figures: Measurement) -> list[str]:
-    seconds = figures.seconds
-    return [
-        "-" if seconds is None else f"{format_seconds(seconds.value)} ±{seconds.spread:.0%}",
-        "-" if figures.compile_seconds is None else format_seconds(figures.compile_seconds),
-        "-" if figures.peak_bytes is None else format_bytes(figures.peak_bytes),
-    ]

@@ -13,7 +13,7 @@ from jaxshape.stepwise.program import Alias
 from jaxshape.stepwise.runner import Executable, Execution
 from jaxshape.system.units import format_bytes
 from jaxshape.tools.report.display import Displayed
-from jaxshape.tools.report.staged import Staged, Stager
+from jaxshape.tools.report.staged import Staged
 
 _LISTED = 12  # aliases in the text form
 
@@ -25,9 +25,8 @@ class Plan(Displayed):
     An array on automatic mesh axes counts whole, since its type does not say how XLA will split it.
     """
 
-    def __init__(self, name: str, staged: Staged, stage: Stager) -> None:
-        self._name, self._staged, self._stage = name, staged, stage
-        self._program, self._placement = staged.steps.program, staged.placement
+    def __init__(self, staged: Staged) -> None:
+        self._staged, self._program, self._placement = staged, staged.steps.program, staged.placement
         self._kernels = Kernels(staged.boundary.compiler_options)
 
     @property
@@ -56,12 +55,12 @@ class Plan(Displayed):
 
     def validate(self, *args: Any, **kwargs: Any) -> None:
         """Raises a `ValueError` that names the alias at fault, unless the plan is safe for these arguments."""
-        program = self._stage(*args, **kwargs)[0].steps.program
+        program = self._staged.restage(*args, **kwargs)[0].steps.program
         validator.validate(program, self._placement, figures=program == self._program)
 
     def steps(self, *args: Any, **kwargs: Any) -> Iterator[StepRecord]:
         """Runs the plan on these arguments, and tells of each step once it has run. Donates none of them."""
-        staged, leaves = self._stage(*args, **kwargs)
+        staged, leaves = self._staged.restage(*args, **kwargs)
         steps = staged.steps
         validator.validate(steps.program, self._placement, figures=False)
         if steps.program.values != self._program.values:
@@ -80,7 +79,7 @@ class Plan(Displayed):
     def __repr__(self) -> str:
         aliases = self.aliases
         lines = [
-            f"{self._name}: {len(self._placement)} steps, {len(aliases)} results in place",
+            f"{self._staged.name}: {len(self._placement)} steps, {len(aliases)} results in place",
             f"  peak {format_bytes(self.peak_bytes)}, lower bound {format_bytes(self.lower_bound_bytes)}, "
             f"without sharing {format_bytes(self.unshared_bytes)}",
             *(f"  {format_bytes(alias.nbytes):>9}  {alias}" for alias in aliases[:_LISTED]),
@@ -97,4 +96,4 @@ class Plan(Displayed):
     def _markup(self) -> str:
         from jaxshape.tools.report.html.pages import plan_page
 
-        return plan_page(self._name, self._staged)
+        return plan_page(self._staged)

@@ -1,7 +1,6 @@
 """What `explain` returns."""
 
 import functools
-from collections import Counter
 from collections.abc import Iterator
 
 from jaxshape.compat import ClosedJaxpr
@@ -9,16 +8,15 @@ from jaxshape.rewrite.context import Declined, Rewrite
 from jaxshape.system.units import format_seconds
 from jaxshape.tools.report.display import Displayed
 from jaxshape.tools.report.plan import Plan
-from jaxshape.tools.report.staged import Staged, Stager
+from jaxshape.tools.report.staged import Staged
 from jaxshape.tools.report.text import counted, described, section
 
 
 class Report(Displayed):
     """What was rewritten, and what was not. `before` and `after` are closed jaxprs over the flat arguments."""
 
-    def __init__(self, name: str, staged: Staged, stage: Stager) -> None:
-        self._name, self._staged, self._stage = name, staged, stage
-        self._outcome = staged.outcome
+    def __init__(self, staged: Staged) -> None:
+        self._staged, self._outcome = staged, staged.outcome
 
     @property
     def before(self) -> ClosedJaxpr:
@@ -39,19 +37,19 @@ class Report(Displayed):
     @functools.cached_property
     def plan(self) -> Plan:
         """The aliasing plan of the rewritten program. It needs concrete shapes."""
-        return Plan(self._name, self._staged, self._stage)
-
-    def __repr__(self) -> str:
-        return "\n".join(self._lines())
+        return Plan(self._staged)
 
     def _markup(self) -> str:
         from jaxshape.tools.report.html.pages import explain_page
 
-        return explain_page(self._name, self._staged)
+        return explain_page(self._staged)
+
+    def __repr__(self) -> str:
+        return "\n".join(self._lines())
 
     def _lines(self) -> Iterator[str]:
         outcome, model = self._outcome, self._outcome.context.model
-        heading = f"{self._name} on {model.platform}, numerics={outcome.context.options.numerics!r}"
+        heading = f"{self._staged.name} on {model.platform}, numerics={outcome.context.options.numerics!r}"
         if gains := outcome.context.gains:
             before, after = (format_seconds(model.of_graph(x).seconds) for x in (outcome.before, outcome.after))
             yield f"{heading}: {counted(len(gains), 'rewrite')}, an estimated {before} -> {after}"
@@ -61,10 +59,10 @@ class Report(Displayed):
             yield f"{heading}: it runs as written, because {outcome.failure}"
         if share := self._staged.on_one_device:
             yield share
-        yield from section("Rewritten", Counter((x.source, _with_saving(x)) for x in gains))
-        yield from section("Tidied", Counter((x.source, x.rule) for x in self.rewrites if x.is_tidying))
-        yield from section("Declined", Counter((x.source, f"{x.rule}: {x.reason}") for x in self.declined))
+        yield from section("Rewritten", [(x.source, described(x) + _saving(x)) for x in gains])
+        yield from section("Tidied", [(x.source, x.rule) for x in self.rewrites if x.is_tidying])
+        yield from section("Declined", [(x.source, f"{x.rule}: {x.reason}") for x in self.declined])
 
 
-def _with_saving(rewrite: Rewrite) -> str:
-    return described(rewrite) + (f" (saves about {format_seconds(rewrite.saving)})" if rewrite.saving > 0 else "")
+def _saving(rewrite: Rewrite) -> str:
+    return f" (saves about {format_seconds(rewrite.saving)})" if rewrite.saving > 0 else ""

@@ -21,9 +21,13 @@ _WHOLE = "What XLA spreads over the devices by itself counts whole here."
 
 @dataclass(frozen=True)
 class Staged:
+    """A rewritten function with what reports say of it, each part worked out when it is first read."""
+
+    name: str
     outcome: Outcome
     boundary: Boundary
     owners: Sequence[Owner | None]  # of each input
+    restage: Callable[..., tuple["Staged", list[Any]]]  # the same for other arguments, with their leaves
 
     @functools.cached_property
     def steps(self) -> Steps:
@@ -59,6 +63,3 @@ class Staged:
         seconds = " -> ".join(format_seconds(x.seconds) for x in forms)
         peaks = " -> ".join("unknown" if x.peak_bytes is None else format_bytes(x.peak_bytes) for x in forms)
         return f"{_WHOLE} On one of the {devices}: an estimated {seconds}, with a peak of {peaks} when fused."
-
-
-Stager = Callable[..., tuple[Staged, list[Any]]]  # from arguments, to their program and their leaves

@@ -22,4 +22,4 @@ class Summary:
 
     def __str__(self) -> str:
         heading = f"jaxshape: rewrote {self._changed} of {counted(self._programs, 'compiled program')}"
-        return "\n".join([heading, *(line for name, notes in self._notes.items() for line in section(name, notes))])
+        return "\n".join([heading, *(x for name, seen in self._notes.items() for x in section(name, seen.elements()))])

@@ -1,19 +1,17 @@
 """Wording that the reports and the error messages share."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator
 
 from jaxshape.ir.origin import Source
 from jaxshape.rewrite.context import Rewrite
 
-Notes = Mapping[tuple[Source, str], int]  # how often each thing was said of a line
 
-
-def section(title: str, notes: Notes) -> Iterator[str]:
+def section(title: str, notes: Iterable[tuple[Source, str]]) -> Iterator[str]:
     """The notes under their source lines, in the order of those. Without notes there is no section."""
     by_line: dict[Source, Counter[str]] = defaultdict(Counter)
-    for (source, text), count in notes.items():
-        by_line[source][text] = count
+    for source, text in notes:
+        by_line[source][text] += 1
     if by_line:
         yield f"\n{title}"
     for source in sorted(by_line, key=lambda source: (source.file, source.line)):

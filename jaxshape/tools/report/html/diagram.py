@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import pygraphviz
 
-from jaxshape.tools.report.html.listing import Line, clipped, short
+from jaxshape.tools.report.html.listing import Line, clipped, short, type_of
 
 _MOST_BOXES = 40
 _STRETCHES = 12  # the boxes of a graph whose changes alone are too many to draw
@@ -25,6 +25,8 @@ class Box(NamedTuple):
 
 
 class Diagram(NamedTuple):
+    """A graph as it is drawn, in pixels."""
+
     width: float
     height: float
     boxes: list[Box]
@@ -42,7 +44,7 @@ def diagram(lines: Sequence[Line]) -> Diagram:
     graph = pygraphviz.AGraph(directed=True, rankdir="BT", ranksep=0.25, nodesep=0.17)  # its y runs upwards
     for index, width in enumerate(widths):
         graph.add_node(index, label="", shape="box", fixedsize=True, width=width / _INCH, height=_HEIGHT / _INCH)
-    graph.add_edges_from(sorted(_edges(groups)), dir="none")
+    graph.add_edges_from(_edges(groups), dir="none")
     graph.layout("dot")
     boxes = []
     for index, (group, label, width) in enumerate(zip(groups, labels, widths, strict=True)):
@@ -54,55 +56,43 @@ def diagram(lines: Sequence[Line]) -> Diagram:
     return Diagram(width, height, boxes, arrows)
 
 
-def _edges(groups: Sequence[Sequence[Line]]) -> set[tuple[int, int]]:
+def _edges(groups: Sequence[Sequence[Line]]) -> list[tuple[int, int]]:
+    """Returns the pairs of boxes between which data flows.
+
+    If folding has left many, each that a longer path implies is left out.
+    """
     holder = {name: index for index, group in enumerate(groups) for line in group for name in line.results}
-    edges = {
-        (holder[name], index)
-        for index, group in enumerate(groups)
-        for line in group
-        for name in line.operands
-        if holder.get(name, index) != index
-    }
-    is_tangled = len(edges) > 1.5 * len(groups) and any(len(group) > 1 for group in groups)
-    return _without_shortcuts(edges, len(groups)) if is_tangled else edges
+    reads = [{holder.get(x, index) for line in group for x in line.operands} for index, group in enumerate(groups)]
+    reads = [sources - {index} for index, sources in enumerate(reads)]
+    if sum(map(len, reads)) > 1.5 * len(groups) and any(len(group) > 1 for group in groups):
+        earlier: list[set[int]] = []  # all that each box depends on
+        for sources in reads:
+            implied = set[int]().union(*(earlier[source] for source in sources))
+            earlier.append(sources | implied)
+            sources -= implied
+    return sorted((source, index) for index, sources in enumerate(reads) for source in sources)
 
 
-def _fold(lines: Sequence[Line]) -> list[Sequence[Line]]:
+def _fold(lines: Sequence[Line]) -> list[list[Line]]:
     """The lines of each box, grouped so that the boxes are few.
 
     Only neighbours share a box, so the boxes form no cycle.
     """
-    if len(lines) <= _MOST_BOXES:
-        return [[line] for line in lines]
     runs = [list(run) for _, run in itertools.groupby(lines, lambda line: (line.changed, line.is_input))]
-    boxes: list[Sequence[Line]] = []
-    for run in runs:
-        boxes += [[line] for line in run] if run[0].changed else [run]
-    if len(boxes) <= _MOST_BOXES:
-        return boxes
-    if len(runs) <= _MOST_BOXES:
-        return list(runs)
+    changes_apart = [box for run in runs for box in ([[line] for line in run] if run[0].changed else [run])]
+    for boxes in ([[line] for line in lines], changes_apart, runs):
+        if len(boxes) <= _MOST_BOXES:
+            return boxes
     inputs, rest = ([line for line in lines if line.is_input == wanted] for wanted in (True, False))
     size = -(-len(rest) // _STRETCHES)
     return [box for box in (inputs, *(rest[i : i + size] for i in range(0, len(rest), size))) if box]
 
 
-def _without_shortcuts(edges: set[tuple[int, int]], count: int) -> set[tuple[int, int]]:
-    """Leaves out each edge that a longer path implies."""
-    kept: set[tuple[int, int]] = set()
-    reach: list[set[int]] = [set() for _ in range(count)]
-    for tail, head in sorted(edges, key=lambda edge: (-edge[0], edge[1])):
-        if head not in reach[tail]:
-            kept.add((tail, head))
-            reach[tail] |= {head, *reach[head]}
-    return kept
-
-
 def _label(group: Sequence[Line]) -> tuple[str, str]:
     first = group[0]
     if len(group) == 1:
-        title = first.results[0] if first.is_input else " in ".join((first.operation, *first.inside[-1:]))
-        return clipped(title, 32), clipped(first.type, 26)
+        title = first.results[0] if first.is_input else " in ".join((first.node.operation[0].name, *first.inside[-1:]))
+        return clipped(title, 32), clipped(type_of(first.node), 26)
     if first.is_input:
         return f"{len(group)} arguments", clipped(", ".join(line.results[0] for line in group), 26)
     changed = [line for line in group if line.changed]

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from jaxshape.compat import Aval, is_numeric
+from jaxshape.compat import is_numeric, type_name
 from jaxshape.compat.jaxprs import bodies
 from jaxshape.ir.builder import body_graph
 from jaxshape.ir.graph import Graph, Node, constant_p, input_p, result_p
@@ -28,39 +28,30 @@ class Line:
     arguments: tuple[str, ...] = ()  # as they are written
     operands: tuple[str, ...] = ()  # the results of the lines that it depends on
     inside: tuple[str, ...] = ()  # the loops, branches and calls around it
-    is_input: bool = False
     changed: bool = False
 
     @property
-    def operation(self) -> str:
-        return self.node.operation[0].name
-
-    @property
-    def type(self) -> str:
-        return type_of(self.node)
+    def is_input(self) -> bool:
+        return self.node.primitive is input_p
 
     @property
     def text(self) -> str:
-        assigned = f"{', '.join(self.results)}: {self.type} = " if self.results else ""
-        return clipped(f"{'│ ' * len(self.inside)}{assigned}{self.operation}({', '.join(self.arguments)})", 160)
+        assigned = f"{', '.join(self.results)}: {type_of(self.node)} = " if self.results else ""
+        call = f"{self.node.operation[0].name}({', '.join(self.arguments)})"
+        return clipped(f"{'│ ' * len(self.inside)}{assigned}{call}", 160)
 
 
 @dataclass
 class Listing:
-    lines: list[Line] = field(default_factory=list)
+    """A graph as lines, with a name for each value."""
+
+    inputs: list[Line] = field(default_factory=list)
+    operations: list[Line] = field(default_factory=list)
     names: dict[Node, str] = field(default_factory=dict)
     outputs: set[Node] = field(default_factory=set)  # of the bodies too
 
     @functools.cached_property
-    def inputs(self) -> list[Line]:
-        return [line for line in self.lines if line.is_input]
-
-    @functools.cached_property
-    def operations(self) -> list[Line]:
-        return [line for line in self.lines if not line.is_input]
-
-    @functools.cached_property
-    def handed_on(self) -> dict[Source, list[Node]]:
+    def results(self) -> dict[Source, list[Node]]:
         """For each line of the user's code, the values that are returned or that another line reads."""
         nodes = dict.fromkeys(line.node for line in self.operations)
         read = (x for node in nodes for x in node.inputs if x.origin.source != node.origin.source)
@@ -72,13 +63,12 @@ class Listing:
 
 
 class Diff:
+    """The listings of a graph before and after rewriting. `twins` has the old node of each one that is unchanged."""
+
     def __init__(self, before: Graph, after: Graph, names: Sequence[str]) -> None:
-        self.before = self.after = _listed(before, names)
-        if after is before:
-            self.twins = {line.node: line.node for line in self.before.lines}
-            return
-        self.after = _listed(after, names)
-        self.twins = dict(zip(after.inputs, before.inputs, strict=True))  # for each unchanged node, its old self
+        self.before = _listed(before, names)
+        self.after = self.before if after is before else _listed(after, names)
+        self.twins: dict[Node, Node] = {}
         old, new = self.before.operations, self.after.operations
         # A node that a rewrite has only moved keeps its origin, except in a body, which is imported anew.
         for place in (lambda x: x.origin), (lambda x: x.origin.source):
@@ -102,25 +92,6 @@ class Diff:
                 paired.update((line, candidates.pop()))
         return tuple([line for line in lines if line not in paired] for lines in (old, new))
 
-    @functools.cached_property
-    def equals(self) -> dict[Node, Node]:
-        """For nodes of the new program, the old nodes that have the same value.
-
-        Those are the results of a source line, and the same operations on equal operands.
-        """
-        handed_on = {x for listing in (self.before, self.after) for nodes in listing.handed_on.values() for x in nodes}
-        equals = {line.node: self.twins[line.node] for line in self.after.inputs}
-
-        def is_equal(new: Node, old: Node) -> bool:
-            is_given = new.primitive is old.primitive and new.primitive in (input_p, constant_p)
-            return is_given or equals.get(new.producer) is old.producer
-
-        for new in (line.node for line in self.after.operations if not line.changed):
-            old = self.twins[new]
-            if {new, old} <= handed_on or all(map(is_equal, new.inputs, old.inputs)):
-                equals[new] = old
-        return equals
-
 
 def stretches(lines: Sequence[Line]) -> Iterator[tuple[bool, str, str, str]]:
     """Groups neighbouring lines that have one source line and are all changed or all unchanged.
@@ -139,12 +110,7 @@ def clipped(text: str, length: int) -> str:
 
 
 def type_of(node: Node) -> str:
-    return _written(node.avals)
-
-
-@functools.lru_cache(maxsize=1024)
-def _written(avals: tuple[Aval, ...]) -> str:
-    return ", ".join(aval.str_short(short_dtypes=True) for aval in avals)
+    return ", ".join(map(type_name, node.avals))
 
 
 @functools.lru_cache(maxsize=1024)
@@ -174,7 +140,7 @@ def _listed(graph: Graph, names: Sequence[str]) -> Listing:
     listing = Listing()
     for place, (node, name) in enumerate(zip(graph.inputs, names, strict=True)):
         listing.names[node] = name or f"input{place}"
-        listing.lines.append(Line(node, (listing.names[node],), is_input=True))
+        listing.inputs.append(Line(node, (listing.names[node],)))
     _add(listing, graph, dict(listing.names), inside=())
     return listing
 
@@ -193,12 +159,13 @@ def _add(listing: Listing, graph: Graph, feeds: dict[Node, str], inside: tuple[s
         else:
             operands = [feeds[operand] for operand in node.inputs]
             deeper = (*inside, node.operation[0].name)
-            inner = [name for body in _opened(node) for name in _add_body(listing, body, operands, deeper)]
-            label = f"v{len(listing.lines)}"
+            opened = bodies(node.operation[1]) if deeper[-1] in _OPENED else ()
+            inner = [name for body in opened for name in _add_body(listing, body_graph(body), operands, deeper)]
+            label = f"v{len(listing.operations) + 1}"
             results[node] = tuple(f"{label}.{i}" for i in range(len(node.avals))) if node.has_results else (label,)
             names[node] = feeds[node] = label
             arguments = tuple(names[operand] for operand in node.inputs)
-            listing.lines.append(Line(node, results[node], arguments, tuple(inner or operands), inside))
+            listing.operations.append(Line(node, results[node], arguments, tuple(inner or operands), inside))
     listing.outputs.update(graph.outputs)
     return [feeds[node] for node in graph.outputs]
 
@@ -207,11 +174,6 @@ def _add_body(listing: Listing, body: Graph, operands: Sequence[str], inside: tu
     listing.names |= {node: f"in{place}" for place, node in enumerate(body.inputs)}
     feeds = dict(zip(reversed(body.inputs), reversed(operands), strict=False))  # a body takes the last operands
     return _add(listing, body, dict.fromkeys(body.inputs, "") | feeds, inside)
-
-
-def _opened(node: Node) -> Iterator[Graph]:
-    primitive, params = node.operation
-    return map(body_graph, bodies(params) if primitive.name in _OPENED else ())
 
 
 def _constant(node: Node) -> str:

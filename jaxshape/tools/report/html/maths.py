@@ -1,21 +1,20 @@
 """What a line of code computes, before and after, as formulas."""
 
-import functools
 import itertools
 import re
 from collections import Counter
-from collections.abc import Iterable, Sequence
-from dataclasses import replace
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from markupsafe import Markup
 
 from jaxshape.analysis.solves import SOLVES, read_solve
 from jaxshape.analysis.structure import identity_axes
-from jaxshape.ir.graph import Node, ancestors, constant_p, input_p, result_p
+from jaxshape.ir.graph import Node, ancestors, constant_p, input_p
 from jaxshape.ir.origin import Origin, Source
 from jaxshape.tools.report.html.listing import Diff, Listing, type_of
-from jaxshape.tools.report.html.notation import Formula, applied, called, shown_operands
+from jaxshape.tools.report.html.notation import Formula, NoFormulaError, applied, called, shown_operands
 
 _MOST_NODES = 120  # that one line's formulas may read
 _MOST_LETTERS = 80
@@ -30,133 +29,88 @@ class BeforeAndAfter(NamedTuple):
 
 
 class Formulas:
+    """Writes the lines of a program as formulas, in its arguments and in the results of other lines."""
+
     def __init__(self, diff: Diff) -> None:
-        self._diff = diff
-
-    @functools.cached_property
-    def _calls(self) -> dict[Node, Origin]:
-        """For the last node of each call such as `inv`, that call.
-
-        Only the original has them, as rewrites take over origins.
-        """
-        ends = {_call_around(line.node): line.node for line in self._diff.before.operations}
-        return {node: call for call, node in ends.items() if call}
-
-    @functools.cached_property
-    def _unchanged(self) -> dict[Node, Node]:
-        return {node: node for node in self._diff.equals.values()}
+        self._listings = diff.before, diff.after
+        results = {x for listing in self._listings for nodes in listing.results.values() for x in nodes}
+        self._twins = {new: old for new, old in diff.twins.items() if new in results and old in results}
+        self._kept = {old: old for old in self._twins.values()}
+        # Only the original has whole calls, since a replacement takes over the origin of what it replaces.
+        ends = {_call_around(line.node): line.node for line in diff.before.operations}
+        self._calls = {node: call for call, node in ends.items() if call}
 
     def at(self, source: Source) -> BeforeAndAfter | None:
-        """The formulas of a source line before and after.
-
-        None unless both give the same types from the same values, and are short.
-        """
-        sides = [listing.handed_on[source] for listing in (self._diff.before, self._diff.after)]
+        """Returns the formulas of a line. None unless both give the same types from the same values, and are short."""
+        sides = [listing.results[source] for listing in self._listings]
         counts = [Counter(map(type_of, nodes)) for nodes in sides]
         old, new = ([x for x in nodes if counts[0][type_of(x)] == counts[1][type_of(x)]] for nodes in sides)
-        diff, letters = self._diff, dict[Node, Markup]()
-        before = _Writer(source, diff.before, self._unchanged, letters, self._calls).write(old)
-        known = len(letters)
-        after = _Writer(source, diff.after, diff.equals, letters, {}).write(new)
-        if len(letters) > known or not before or not after:
+        letters: dict[Hashable, tuple[Markup, str]] = {}
+        try:
+            before = _Writer(source, self._listings[0], self._kept, letters, self._calls).all(old)
+            known = len(letters)
+            after = _Writer(source, self._listings[1], self._twins, letters, {}).all(new)
+        except NoFormulaError:
             return None
-        gone, come = (
-            _COMMA.join(x for x in one if x not in other) for one, other in ((before, after), (after, before))
-        )
-        if not all(0 < len(side.striptags()) <= _MOST_LETTERS for side in (gone, come)):
-            return None
-        legend = [
-            (letter, type_of(x)) for x, letter in letters.items() if x.primitive is not input_p and letter in gone
-        ]
-        return BeforeAndAfter(gone, come, legend)
+        gone, come = (_COMMA.join(x.markup for x in a if x not in b) for a, b in ((before, after), (after, before)))
+        if len(letters) == known and all(0 < len(side.striptags()) <= _MOST_LETTERS for side in (gone, come)):
+            legend = [(name, kind) for name, kind in letters.values() if kind and name in gone]
+            return BeforeAndAfter(gone, come, legend)
 
 
+@dataclass
 class _Writer:
-    """Writes values as formulas in the arguments, and in those values of other lines that no rewrite has touched."""
+    """Writes the values of one line in one of the two programs. Its methods raise `NoFormulaError` if they cannot."""
 
-    def __init__(
-        self,
-        source: Source,
-        listing: Listing,
-        twins: dict[Node, Node],
-        letters: dict[Node, Markup],
-        calls: dict[Node, Origin],
-    ) -> None:
-        self._source, self._listing, self._twins, self._letters = source, listing, twins, letters
-        self._calls = calls
-        self._written: dict[Node, Formula | None] = {}
+    source: Source
+    listing: Listing
+    twins: dict[Node, Node]  # the results of lines that both programs have, each with the original's node
+    letters: dict[Hashable, tuple[Markup, str]]  # the name of each value, and the type for the legend
+    calls: dict[Node, Origin]  # the last node of each call such as `inv`, and that call
+    written: dict[Node, Formula] = field(default_factory=dict)
+    count: int = 0
 
-    def write(self, roots: Sequence[Node]) -> list[Markup]:
-        count = 0
+    def all(self, nodes: Iterable[Node]) -> list[Formula]:
+        return [self.written.get(node) or self._write(node) for node in nodes]
 
-        def stops(node: Node) -> bool:
-            nonlocal count
-            count += 1
-            return count > _MOST_NODES or self._is_leaf(node)
+    def _write(self, node: Node) -> Formula:
+        self.count += 1
+        if self.count > _MOST_NODES or len((formula := self._formula(node)).markup.striptags()) > _MOST_LETTERS:
+            raise NoFormulaError
+        self.written[node] = replace(formula, is_scalar=True) if getattr(node.aval, "shape", None) == () else formula
+        return self.written[node]
 
-        nodes = ancestors(roots, stops, shown_operands)
-        if count > _MOST_NODES:
-            return []
-        for node in nodes:
-            formula = self._formula(node)
-            is_short = formula and len(formula.markup.striptags()) <= _MOST_LETTERS
-            self._written[node] = formula if is_short else None
-        written = self._all(roots)
-        return [formula.markup for formula in written or ()]
-
-    def _all(self, nodes: Iterable[Node]) -> list[Formula] | None:
-        """The formulas of the nodes, or None if one has none."""
-        formulas = []
-        for node in nodes:
-            if (formula := self._written[node] if node in self._written else self._leaf(node)) is None:
-                return None
-            formulas.append(replace(formula, is_scalar=True) if getattr(node.aval, "shape", None) == () else formula)
-        return formulas
-
-    def _is_leaf(self, node: Node) -> bool:
-        is_given = node.primitive in (input_p, constant_p)
-        return is_given or (node.producer in self._twins and node.origin.source != self._source and not _is_eye(node))
-
-    def _leaf(self, node: Node) -> Formula | None:
-        if node.primitive is constant_p:
-            return None if node.shape else Formula(Markup.escape(self._listing.names[node]))
-        old = self._twins.get(node.producer, node)
-        if node.primitive is input_p and node not in self._twins:
-            name = self._listing.names[node]  # a body's input, which a rewritten body has anew
-            old = next((x for x in self._letters if x.aval == node.aval and self._letters[x] == _variable(name)), old)
-        if old not in self._letters:
-            self._letters[old] = self._name(node)
-        return Formula(self._letters[old])
-
-    def _name(self, node: Node) -> Markup:
-        """The name of a value in a formula: that of its argument or its variable, or else a free letter."""
-        if node.primitive is input_p:
-            return _variable(self._listing.names[node])
-        source = node.origin.source
-        assigned = re.findall(r"^(\w+) = ", source.text) if self._listing.handed_on[source] == [node] else []
-        taken = {*self._letters.values(), *(_variable(x.results[0]) for x in self._listing.inputs)}
-        names = itertools.chain(assigned, "ABCDEFGH", (f"X{count}" for count in itertools.count(1)))
-        return next(letter for letter in map(_variable, names) if letter not in taken)
-
-    def _formula(self, node: Node) -> Formula | None:
+    def _formula(self, node: Node) -> Formula:
+        if node.primitive is constant_p and not node.shape:
+            return Formula(Markup.escape(self.listing.names[node]))
+        if node.primitive is input_p:  # known by its name, since a rewritten body has new nodes for its inputs
+            name = _variable(self.listing.names[node])
+            return Formula(self.letters.setdefault((name, node.aval), (name, ""))[0])
         if _is_eye(node):
             return Formula(Markup("I"))
-        if node.primitive is result_p:
-            return self._written.get(node.producer)
-        if call := self._calls.get(node):
+        if node.producer in self.twins and node.origin.source != self.source:
+            value = self.twins[node.producer], node.params.get("index")
+            return Formula(self.letters.setdefault(value, (self._free_name(node), type_of(node)))[0])
+        if node.producer is not node:
+            return self.all([node.producer])[0]
+        if call := self.calls.get(node):
             inside = ancestors([node], lambda x: _call_around(x) is not call)
             given = dict.fromkeys(x for each in inside for x in each.inputs if x not in inside and _holds_data(x))
-            operands = self._all(given)
-            return called(_callee(node), operands) if operands else None
+            return called(next(name for name in node.origin.calls if name in _WHOLE).lstrip("_"), self.all(given))
         solve = read_solve(node) if node.primitive in SOLVES else None
         if solve and solve.matrix is not None and solve.rhs.ndim <= 2 and not solve.batch_axes:
-            if not (operands := self._all([solve.matrix, solve.rhs])):
-                return None
-            matrix, rhs = operands
+            matrix, rhs = self.all([solve.matrix, solve.rhs])
             solved = called("solve", [matrix.T if solve.is_transposed else matrix, rhs.T if solve.axis else rhs])
             return solved.T if solve.axis else solved
-        operands = self._all(shown_operands(node))
-        return applied(node, operands) if operands else None
+        return applied(node, self.all(shown_operands(node)))
+
+    def _free_name(self, node: Node) -> Markup:
+        """Returns a name for the result of another line: the variable that it is assigned to, or else a letter."""
+        source = node.origin.source
+        assigned = re.findall(r"^(\w+) = ", source.text) if self.listing.results[source] == [node] else []
+        taken = {name for name, _ in self.letters.values()} | {_variable(x.results[0]) for x in self.listing.inputs}
+        names = itertools.chain(assigned, "ABCDEFGH", (f"X{count}" for count in itertools.count(1)))
+        return next(letter for letter in map(_variable, names) if letter not in taken)
 
 
 def _holds_data(node: Node) -> bool:
@@ -171,16 +125,12 @@ def _variable(name: str) -> Markup:
 
 
 def _call_around(node: Node) -> Origin | None:
-    """The call, of a function such as `inv`, that reads better whole than as its operations."""
+    """Returns the call around a node, if it is of a function such as `inv` that a formula shows by its name."""
     origin, call = node.origin, None
     while origin.caller is not None and origin.in_library:
         call = origin.caller if origin.callee in _WHOLE else call
         origin = origin.caller
     return call
-
-
-def _callee(node: Node) -> str:
-    return next(name for name in node.origin.calls if name in _WHOLE).lstrip("_")
 
 
 def _is_eye(node: Node) -> bool:

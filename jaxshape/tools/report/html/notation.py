@@ -2,7 +2,7 @@
 
 import string
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from markupsafe import Markup
 
@@ -18,13 +18,18 @@ _PICKS = ("slice", "dynamic_slice", "gather")
 _TRANSPOSED = "<sup>T</sup>"
 
 
+class NoFormulaError(Exception):
+    """A value would be no clearer as maths than as code."""
+
 
 @dataclass(frozen=True)
 class Formula:
+    """A piece of maths as HTML, with what is needed to put it inside a larger one."""
+
     markup: Markup
     binding: int = _ATOM
     is_scalar: bool = False  # though maybe repeated over an array
-    factors: tuple["Formula", ...] = ()  # if it is a product of two matrices
+    factors: tuple["Formula", ...] = field(default=(), compare=False)  # if it is a product of two matrices
 
     def within(self, binding: int) -> Markup:
         return self.markup if self.binding >= binding else Markup("({})").format(self.markup)
@@ -51,41 +56,19 @@ def called(name: str, operands: Sequence[Formula]) -> Formula:
 
 
 def shown_operands(node: Node) -> Sequence[Node]:
-    """The operands that a formula shows. Indices, checks and the blocks of a long sum are left out."""
+    """Returns the operands that a formula shows. Indices and run-time checks are left out."""
     name = node.operation[0].name
-    if name == "checked":
-        return node.inputs[1:2]
-    if _is_summed_in_blocks(node):
-        return [blocks.inputs[0] for blocks in node.inputs[0].inputs]
-    return node.inputs[:1] if name in ("dynamic_slice", "gather") else node.inputs
+    return node.inputs[1:2] if name == "checked" else node.inputs[:1] if name in _PICKS else node.inputs
 
 
-def _is_summed_in_blocks(node: Node) -> bool:
-    """Whether it is a product of matrices or vectors whose summed axis was reshaped into blocks."""
-    if node.operation[0].name != "reduce_sum" or (product := node.inputs[0]).primitive.name != "dot_general":
-        return False
-    found = indexing(product)
-    return tuple(node.operation[1]["axes"]) == (0,) and all(
-        x.primitive.name == "reshape"
-        and len(found.batch(side)) == 1
-        and found.reduced(side) == [(at := found.batch(side)[0]) + 1]
-        and x.ndim <= 3
-        and x.inputs[0].shape == (*x.shape[:at], x.shape[at] * x.shape[at + 1], *x.shape[at + 2 :])
-        for side, x in enumerate(product.inputs)
-    )
-
-
-def applied(node: Node, operands: Sequence[Formula]) -> Formula | None:
-    """The formula of an operation on these operands, or None where maths would be no clearer than code."""
+def applied(node: Node, operands: Sequence[Formula]) -> Formula:
+    """Returns the formula of an operation on these operands. Raises `NoFormulaError` if it has none."""
     primitive, params = node.operation
     name = primitive.name
     if name in ("convert_element_type", "checked"):
         return operands[0]
-    if _is_summed_in_blocks(node):
-        left, right = (indexing(node.inputs[0]).batch(side)[0] for side in range(2))
-        return _matrix_product(operands[0], operands[1], left, right, [x.ndim for x in shown_operands(node)])
-    if name in _REGROUPINGS:
-        return _regrouped(node, operands[0])
+    if name in _REGROUPINGS and (regrouped := _regrouped(node, operands[0])):
+        return regrouped
     if name in _INFIX:
         sign, binding = _INFIX[name]
         sign = "·" if name == "mul" and any(x.is_scalar for x in operands) else sign
@@ -98,13 +81,16 @@ def applied(node: Node, operands: Sequence[Formula]) -> Formula | None:
     if name in ("square", "integer_pow"):
         return operands[0].raised(f"{'⊙' if node.ndim == 2 else ''}{params.get('y', 2)}")
     if name == "reduce_sum":
-        axes = ",".join(map(str, params["axes"])) if node.ndim else ""
-        return Formula(Markup("Σ<sub>{}</sub> {}").format(axes, operands[0].within(_ATOM)), _PRODUCT)
+        return _summed(",".join(map(str, params["axes"])) if node.ndim else "", operands[0].within(_ATOM))
     if name in _PICKS:
         return Formula(operands[0].within(_ATOM) + "[…]")
     if primitive in ELEMENTWISE or primitive in REDUCTIONS or name == "cholesky":
         return called(name.removeprefix("reduce_"), operands)
-    return None
+    raise NoFormulaError
+
+
+def _summed(indices: str, terms: Markup) -> Formula:
+    return Formula(Markup("Σ<sub>{}</sub> {}").format(indices, terms), _PRODUCT)
 
 
 def _regrouped(node: Node, formula: Formula) -> Formula | None:
@@ -123,22 +109,17 @@ def _regrouped(node: Node, formula: Formula) -> Formula | None:
 
 
 def _product(node: Node, left: Formula, right: Formula) -> Formula:
+    """Returns the formula of a `dot_general`: a product of matrices or vectors, or else one with written indices."""
     found, ranks = indexing(node), [x.ndim for x in node.inputs]
     if len(found.reduced()) == 1 and not found.batch() and max(ranks) <= 2:
-        return _matrix_product(left, right, found.reduced(0)[0], found.reduced(1)[0], ranks)
+        product = _times(left if found.reduced(0) == [1] else left.T, right if found.reduced(1) == [0] else right.T)
+        return product.T if ranks == [1, 2] else product
     numbers, _ = found.letters()
     letters = dict(zip(dict.fromkeys([*numbers[0], *numbers[1]]), string.ascii_letters[8:], strict=False))
-    first, second = ([letters[number] for number in each] for each in numbers)
+    first, second = ("".join(letters[number] for number in each) for each in numbers)
+    indexed = Markup("{}<sub>{}</sub> {}<sub>{}</sub>").format(left.within(_ATOM), first, right.within(_ATOM), second)
     over = "".join(first[axis] for axis in found.reduced())
-    indexed = Markup("{}<sub>{}</sub> {}<sub>{}</sub>").format(
-        left.within(_ATOM), "".join(first), right.within(_ATOM), "".join(second)
-    )
-    return Formula(Markup("Σ<sub>{}</sub> {}").format(over, indexed) if over else indexed, _PRODUCT)
-
-
-def _matrix_product(left: Formula, right: Formula, left_axis: int, right_axis: int, ranks: list[int]) -> Formula:
-    product = _times(left if left_axis == 1 else left.T, right if right_axis == 0 else right.T)
-    return product.T if ranks == [1, 2] else product
+    return _summed(over, indexed) if over else Formula(indexed, _PRODUCT)
 
 
 def _times(left: Formula, right: Formula) -> Formula:

@@ -3,8 +3,8 @@
 import dataclasses
 import functools
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import Any
 
 import jinja2
 from markupsafe import Markup
@@ -19,8 +19,7 @@ from jaxshape.rewrite.rule import LEVELS
 from jaxshape.stepwise import planner
 from jaxshape.stepwise.steps import split
 from jaxshape.system.units import format_bytes, format_number, format_seconds
-from jaxshape.tools.measure.timing import Estimate, Measurement
-from jaxshape.tools.report.html import charts
+from jaxshape.tools.report.html.charts import memory_chart
 from jaxshape.tools.report.html.diagram import diagram
 from jaxshape.tools.report.html.document import fragment
 from jaxshape.tools.report.html.listing import Diff, heading, short, stretches
@@ -33,33 +32,29 @@ from jaxshape.tools.report.text import counted
 _LARGE = 1000  # operations, past which a page leaves out what takes long and tells little
 
 
-class Suggestion(NamedTuple):
-    """What a looser level of numerics would gain."""
-
-    numerics: str
-    seconds: float
-    rewrites: list[Rewrite]
-
-
-def explain_page(name: str, staged: Staged) -> str:
+def explain_page(staged: Staged) -> str:
     outcome, context = staged.outcome, staged.outcome.context
     if is_too_large(outcome.original):
-        return _render("unread.html", name=name, failure=outcome.failure)
+        return render("unread.html", name=staged.name, failure=outcome.failure)
     gains = context.gains
     is_large = operation_count(outcome.original) > _LARGE
     is_as_written = outcome.after is outcome.before or (is_large and not gains)
     graphs = [outcome.before] if is_as_written else [outcome.before, outcome.after]
     diff = Diff(graphs[0], graphs[-1], staged.boundary.names)
+    sides = {"As written": diff.before} if is_as_written else {"Before": diff.before, "After": diff.after}
+    # Formulas leave out the last stage, whose loops and blocks would only hide the algebra.
+    algebra = context.before_last_stage if gains else None
+    formulas = Formulas(Diff(graphs[0], algebra, staged.boundary.names) if algebra else diff)
     declined = list(context.declined.values())
-    shown, unshown = excerpts(gains, declined, Formulas(diff))
+    shown, unshown = excerpts(gains, declined, formulas)
     can_retry = not (is_large or outcome.failure) and context.options.memory_limit is None
     try:
         memory = _memory(staged, with_original=not is_as_written)
     except UnknownSizeError:
         memory = {}
-    return _render(
+    return render(
         "explain.html",
-        name=name,
+        name=staged.name,
         platform=context.model.platform,
         numerics=context.options.numerics,
         seconds=[context.model.of_graph(graph).seconds for graph in (graphs if gains else graphs[:1])],
@@ -70,54 +65,35 @@ def explain_page(name: str, staged: Staged) -> str:
         excerpts=shown,
         unshown=unshown,
         offers=list(_offers(outcome)) if can_retry else None,
-        sides=_sides(diff),
+        sides=[(title, x.operations, diagram([*x.inputs, *x.operations])) for title, x in sides.items()],
         **memory,
     )
 
 
-def plan_page(name: str, staged: Staged) -> str:
-    program = staged.steps.program
-    return _render(
-        "plan.html",
-        name=name,
-        lower_bound=planner.lower_bound_bytes(program, staged.placement),
-        unshared=planner.unshared_bytes(program),
-        **_memory(staged, with_original=False),
-    )
-
-
-def comparison_page(
-    name: str, verdict: str, sides: Sequence[Measurement], error: float, gains: Mapping[str, Estimate] | None
-) -> str:
-    chart = charts.comparison_chart(sides, error)
-    families = Markup(charts.family_chart(gains)) if gains else None
-    return _render("compare.html", name=name, verdict=verdict, chart=Markup(chart), families=families, gains=gains)
-
-
-def _sides(diff: Diff) -> list[dict[str, Any]]:
-    is_same = diff.after is diff.before
-    listings = {"As written": diff.before} if is_same else {"Before": diff.before, "After": diff.after}
-    return [{"title": title, "listing": x, "diagram": diagram(x.lines)} for title, x in listings.items()]
+def plan_page(staged: Staged) -> str:
+    program, memory = staged.steps.program, _memory(staged, with_original=False)
+    bound, unshared = planner.lower_bound_bytes(program, staged.placement), planner.unshared_bytes(program)
+    return render("plan.html", name=staged.name, lower_bound=bound, unshared=unshared, **memory)
 
 
 def _memory(staged: Staged, with_original: bool) -> dict[str, Any]:
-    view = MemoryView(staged.steps.program, staged.placement)
-    views = {"Planned": view}
+    """Returns what the templates show of the plan, and with `with_original` of the original's plan too."""
+    view, plans = MemoryView(staged.steps.program, staged.placement), {"Planned": staged.placement}
     if with_original:
         original = split(staged.outcome.before, staged.boundary.names, staged.boundary.donated).program
-        views = {"Before": MemoryView(original, planner.place(original)), "After": view}
-    chart = charts.memory_chart({title: x.profile for title, x in views.items()}, view.in_place)
+        plans = {"Before": planner.place(original), "After": staged.placement}
+    profiles = {title: [action.peak_bytes for action in plan] for title, plan in plans.items()}
     return {
         "memory": view,
-        "peaks": [x.peak_bytes for x in views.values()],
-        "memory_chart": Markup(chart),
+        "peaks": list(map(planner.peak_bytes, plans.values())),
+        "memory_chart": Markup(memory_chart(profiles, view.in_place)),
         "donation": staged.donation,
         "caveat": staged.on_one_device,
     }
 
 
-def _offers(outcome: Outcome) -> Iterator[Suggestion]:
-    """Rewrites the program again at each looser level, and tells of those that gain clearly."""
+def _offers(outcome: Outcome) -> Iterator[tuple[str, float, list[Rewrite]]]:
+    """Yields each looser level of numerics that gains clearly, with its estimated seconds and its new rewrites."""
     model, options, best = outcome.context.model, outcome.context.options, outcome
     for level in LEVELS[LEVELS.index(options.numerics) + 1 :]:
         looser = dataclasses.replace(options, numerics=level, tune=False)
@@ -126,7 +102,7 @@ def _offers(outcome: Outcome) -> Iterator[Suggestion]:
         known = {(x.rule, x.source, x.detail) for x in best.context.rewrites}
         new = [x for x in other.context.gains if (x.rule, x.source, x.detail) not in known]
         if model.is_clear_gain(*costs):
-            yield Suggestion(level, costs[1].seconds, list({(x.rule, x.source): x for x in new}.values()))
+            yield level, costs[1].seconds, list({(x.rule, x.source): x for x in new}.values())
             best = other
 
 
@@ -140,6 +116,6 @@ def _templates() -> jinja2.Environment:
     return templates
 
 
-def _render(template: str, **values: Any) -> str:
+def render(template: str, **values: Any) -> str:
     markup, style = (_templates().get_template(name).render(values) for name in (template, "report.css"))
     return fragment(markup, style)

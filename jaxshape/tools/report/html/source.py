@@ -5,8 +5,8 @@ import itertools
 import linecache
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
 
 import pygments
 from markupsafe import Markup
@@ -23,18 +23,16 @@ _MOST_LETTERS = 400
 _LEXER, _FORMATTER = PythonLexer(), HtmlFormatter(nowrap=True, classprefix="py-")
 
 
-@dataclass
-class Remark:
-    """The rewrites of one rule at one line, or its refusals for one reason."""
+class Remark(NamedTuple):
+    """The rewrites that one rule made at one line, or those that it declined."""
 
     rule: str
-    details: dict[str, None] = field(default_factory=dict)
-    count: int = 0
-    saving: float = 0.0
+    details: list[str]
+    times: int
+    saving: float
 
 
-@dataclass
-class CodeLine:
+class CodeLine(NamedTuple):
     number: int
     code: Markup
     rewrites: Sequence[Remark] = ()
@@ -42,55 +40,45 @@ class CodeLine:
     change: BeforeAndAfter | None = None
 
 
-@dataclass
-class Excerpt:
-    source: Source
-    lines: list[CodeLine]
-
-
 def excerpts(
     rewrites: Sequence[Rewrite], declined: Sequence[Declined], formulas: Formulas
-) -> tuple[list[Excerpt], int]:
-    """The excerpts, and how many lines with notes they leave out: those that save least."""
-    made: dict[Source, dict[str, Remark]] = defaultdict(dict)
-    refused: dict[Source, dict[str, Remark]] = defaultdict(dict)
-    firsts: dict[tuple[str, int], Source] = {}  # a line can hold several functions, such as a comprehension
+) -> tuple[list[tuple[Source, list[CodeLine]]], int]:
+    """Returns runs of neighbouring lines, each with its function, and how many lines with remarks are left out.
 
-    def line_of(source: Source) -> Source:
-        return firsts.setdefault((source.file, source.line), source)
+    Those left out are the ones that save least.
+    """
+    made = _remarks((x.source, x.rule, x.detail, x.saving) for x in rewrites)
+    refused = _remarks((x.source, x.rule, x.reason, 0.0) for x in declined)
+    # A line can hold several functions, such as a comprehension. The first stands for all.
+    sources = {(x.file, x.line): x for x in reversed([*(x.source for x in rewrites), *(x.source for x in declined)])}
+    ranked = sorted({**made, **refused}, key=lambda place: -sum(remark.saving for remark in made[place]))
+    shown: dict[str, dict[int, Source]] = defaultdict(dict)  # by file, the lines and the source that each belongs to
+    for source in map(sources.__getitem__, ranked[:_MOST_LINES]):
+        shown[source.file] = dict.fromkeys(_context(source), source) | shown[source.file]
 
-    for rewrite in rewrites:
-        _count(made[line_of(rewrite.source)], rewrite.rule, rewrite.detail, rewrite.saving)
-    for refusal in declined:
-        _count(refused[line_of(refusal.source)], refusal.rule, refusal.reason, 0.0)
-    ranked = sorted({**made, **refused}, key=lambda source: -sum(note.saving for note in made[source].values()))
+    def line(*place: Any) -> CodeLine:
+        change = formulas.at(sources[place]) if made[place] else None
+        return CodeLine(place[1], _highlighted(*place), made[place], refused[place], change)
 
-    files: dict[str, dict[int, CodeLine]] = defaultdict(dict)
-    owners: dict[tuple[str, int], Source] = {}
-    for source in ranked[:_MOST_LINES]:
-        lines = files[source.file]
-        for number in _context(source):
-            lines.setdefault(number, CodeLine(number, _highlighted(source.file, number)))
-            owners.setdefault((source.file, number), source)
-        line = lines[source.line]
-        line.rewrites = list(made[source].values())
-        line.declined = list(refused[source].values())
-        line.change = formulas.at(source) if made[source] else None
-    found = [Excerpt(owners[file, run[0].number], run) for file, lines in files.items() for run in _runs(lines)]
-    return found, len(ranked[_MOST_LINES:])
+    runs = [(file, run) for file, numbers in shown.items() for run in _runs(numbers)]
+    return [(shown[file][run[0]], [line(file, x) for x in run]) for file, run in runs], len(ranked[_MOST_LINES:])
 
 
-def _count(notes: dict[str, Remark], rule: str, detail: str, saving: float) -> None:
-    note = notes.setdefault(rule, Remark(rule))
-    note.count += 1
-    note.saving += saving
-    if detail:
-        note.details[detail] = None
+def _remarks(notes: Iterable[tuple[Source, str, str, float]]) -> dict[tuple[str, int], list[Remark]]:
+    """Returns a remark for each rule at each file and line. A note has a source, a rule, a detail and a saving."""
+    groups, remarks = defaultdict(list), defaultdict(list)
+    for source, rule, detail, saving in notes:
+        groups[source.file, source.line, rule].append((detail, saving))
+    for (file, line, rule), group in groups.items():
+        details, savings = zip(*group, strict=True)
+        remarks[file, line].append(Remark(rule, list(dict.fromkeys(filter(None, details))), len(group), sum(savings)))
+    return remarks
 
 
-def _runs(lines: dict[int, CodeLine]) -> Iterator[list[CodeLine]]:
-    for _, run in itertools.groupby(enumerate(sorted(lines)), lambda pair: pair[1] - pair[0]):
-        yield [lines[number] for _, number in run]
+def _runs(numbers: Iterable[int]) -> list[list[int]]:
+    """Returns the numbers in runs of consecutive ones."""
+    runs = itertools.groupby(enumerate(sorted(numbers)), lambda pair: pair[1] - pair[0])
+    return [[number for _, number in run] for _, run in runs]
 
 
 def _context(source: Source) -> range:
