@@ -17,7 +17,7 @@ from jaxshape.api.wrapper import Dispatcher
 from jaxshape.compat import ClosedJaxpr
 from jaxshape.compat.calls import keep_p, optimized_p
 from jaxshape.compat.devices import Machine
-from jaxshape.compat.traced import boundary, flat_arguments
+from jaxshape.compat.traced import boundary
 from jaxshape.rewrite.errors import MismatchError
 from jaxshape.rewrite.options import Options
 from jaxshape.tools.measure.call import Call
@@ -27,6 +27,8 @@ _NOISE_MARGIN = 8
 
 
 class Compared(Dispatcher):
+    """A function whose first call for each signature is compared with the original."""
+
     def __init__(self, jitted: Any, options: Options) -> None:
         super().__init__(jitted, options)
         self._passed: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -35,8 +37,8 @@ class Compared(Dispatcher):
         if not (compat.is_jit_disabled() or compat.is_tracing()):
             traced = self.jitted.trace(*args, **kwargs)
             if traced.jaxpr not in self._passed:
-                leaves = flat_arguments(self.jitted, args, kwargs)
-                _FirstCallCheck(traced.jaxpr, leaves, self._options, boundary(traced).machine(leaves)).run()
+                edge, inputs = boundary(traced, self.jitted, args, kwargs)
+                _FirstCallCheck(traced.jaxpr, inputs, self._options, edge.machine).run()
                 self._passed.add(traced.jaxpr)
 
 
@@ -57,7 +59,7 @@ class _FirstCallCheck:
         outcome = pipeline.rewrite(self._body, self.options, self._machine)
         if outcome.runnable is self._body:
             return
-        self._wanted = self._results(self._body)
+        self._wanted = self._runner(self._body)(self._inputs)
         if (problem := self._problem(outcome.runnable)) is None:
             return
         rewrites = outcome.context.rewrites
@@ -74,7 +76,7 @@ class _FirstCallCheck:
         return self._problem(pipeline.rewrite(self._body, options, self._machine).rewritten) is not None
 
     def _problem(self, body: ClosedJaxpr) -> str | None:
-        for index, (got, wanted) in enumerate(zip(self._results(body), self._wanted, strict=True)):
+        for index, (got, wanted) in enumerate(zip(self._runner(body)(self._inputs), self._wanted, strict=True)):
             difference = largest_difference(got, wanted)
             is_off = difference.error > _tolerance(wanted.dtype, self.options)
             if is_off and not self._is_rounding(index, got):
@@ -94,9 +96,6 @@ class _FirstCallCheck:
     def _nudged_results(self) -> list[list[Any]]:
         run = self._runner(self._body)
         return [run([_nudged(x, steps) for x in self._inputs]) for steps in (1, 2, 3)]
-
-    def _results(self, body: ClosedJaxpr) -> list[Any]:
-        return self._runner(body)(self._inputs)
 
     def _runner(self, body: ClosedJaxpr) -> Callable[[Sequence[Any]], list[Any]]:
         """Gives the outputs with `body` in place of the optimized call, and then the contents of the refs."""

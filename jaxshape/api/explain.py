@@ -3,14 +3,13 @@
 from collections.abc import Callable
 from typing import Any
 
-import jax
 from jax import jit
 
 from jaxshape import compat, pipeline
 from jaxshape.api.libraries import through_libraries
 from jaxshape.api.options import parse
 from jaxshape.api.unwrap import unwrap
-from jaxshape.compat.traced import arguments_by_owner, boundary
+from jaxshape.compat.traced import boundary
 from jaxshape.shapes.tracing import Polymorphic
 from jaxshape.system.collector import collecting_rarely
 from jaxshape.tools.report.plan import Plan
@@ -31,12 +30,9 @@ def explain(fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
 
     @collecting_rarely()
     def stage(*args: Any, **kwargs: Any) -> tuple[Staged, list[Any]]:
-        edge = boundary(jitted.trace(*args, **kwargs))
-        owned = [(at, x) for at, tree in arguments_by_owner(jitted, args, kwargs) for x in jax.tree.leaves(tree)]
-        owners = [*(None for _ in edge.captured), *(at for at, _ in owned)]
-        leaves = [x for _, x in owned]
-        outcome = pipeline.rewrite(edge.jaxpr, options, edge.machine(leaves), may_time=False)
-        return Staged(compat.function_name(plain), outcome, edge, owners, stage), leaves
+        edge, inputs = boundary(jitted.trace(*args, **kwargs), jitted, args, kwargs)
+        outcome = pipeline.rewrite(edge.jaxpr, options, edge.machine, may_time=False)
+        return Staged(compat.function_name(plain), outcome, edge, stage), inputs
 
     return Report(stage(*args, **kwargs)[0])
 

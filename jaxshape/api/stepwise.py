@@ -8,7 +8,7 @@ import jax
 from jaxshape import compat, pipeline
 from jaxshape.api.wrapper import Dispatcher, Prepared
 from jaxshape.compat.devices import Machine
-from jaxshape.compat.traced import Boundary, boundary, flat_arguments
+from jaxshape.compat.traced import Boundary, boundary
 from jaxshape.ir.builder import is_too_large
 from jaxshape.rewrite.options import Options
 from jaxshape.stepwise.kernels import Kernels
@@ -29,20 +29,18 @@ class Stepwise(Dispatcher):
         if compat.is_jit_disabled() or compat.is_tracing():
             return None
         traced = self.jitted.trace(*args, **kwargs)  # JAX caches it, by the types of the arguments
-        leaves, edge = flat_arguments(self.jitted, args, kwargs), boundary(traced)
+        edge, inputs = boundary(traced, self.jitted, args, kwargs)
         if is_too_large(edge.jaxpr):
             return None  # the jitted function reports that
-        placed = [x.sharding for x in leaves if isinstance(x, jax.Array) and x.committed]
-        if len({frozenset(sharding.device_set) for sharding in placed}) > 1 or not _agree(leaves, edge):
+        if _is_misplaced(inputs, edge):
             traced.lower()  # raises JAX's own error, before anything is donated
-        machine = edge.machine(leaves)
         known = self._executables.setdefault(edge.jaxpr, {})
-        if machine not in known:
-            graph = pipeline.rewrite(edge.jaxpr, self._options, machine).after
+        if edge.machine not in known:
+            graph = pipeline.rewrite(edge.jaxpr, self._options, edge.machine).after
             steps = split(graph, edge.names, edge.donated)
             self._kernels = self._kernels or Kernels(edge.compiler_options)
-            known[machine] = Executable(steps, place(steps.program), self._kernels)
-        run = lambda: jax.tree.unflatten(traced.out_tree, Execution(known[machine], edge, leaves).finish())
+            known[edge.machine] = Executable(steps, place(steps.program), self._kernels, edge)
+        run = lambda: jax.tree.unflatten(traced.out_tree, Execution(known[edge.machine], edge, inputs).finish())
         return Prepared(run, bool(edge.jaxpr.effects))
 
     def clear_cache(self) -> None:
@@ -51,11 +49,9 @@ class Stepwise(Dispatcher):
         self._kernels = None
 
 
-def _agree(leaves: list[Any], edge: Boundary) -> bool:
-    """Whether each argument that is committed to a place is where `in_shardings` wants it."""
-    pairs = zip([*edge.captured, *leaves], edge.in_shardings, strict=True)
-    return all(
-        x.sharding.is_equivalent_to(wanted, x.ndim)
-        for x, wanted in pairs
-        if wanted and isinstance(x, jax.Array) and x.committed
-    )
+def _is_misplaced(inputs: list[Any], edge: Boundary) -> bool:
+    """Whether the committed arguments are on different devices, or one is not where `in_shardings` wants it."""
+    given = zip(inputs, edge.in_shardings, strict=True)
+    pairs = [(x, wanted) for x, wanted in given if isinstance(x, jax.Array) and x.committed]
+    is_apart = len({frozenset(x.sharding.device_set) for x, _ in pairs}) > 1
+    return is_apart or any(wanted and not x.sharding.is_equivalent_to(wanted, x.ndim) for x, wanted in pairs)

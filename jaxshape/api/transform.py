@@ -1,7 +1,7 @@
 """Wraps a function in a call that is rewritten late: when it is lowered, after `vmap` and `grad` are done."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any, TypeVar, cast
 
@@ -39,8 +39,7 @@ def _guard(attempt: Callable[[], Any], original: Callable[[], Any], options: Opt
 
 
 optimized_p.guard = keep_p.guard = _guard
-optimized_p.def_body(_body)
-optimized_p.def_split(recut)
+optimized_p.body, optimized_p.adjust = _body, recut
 
 
 def transform(fun: Function | None = None, /, **options: Any) -> Any:
@@ -62,6 +61,7 @@ def keep(fun: Function) -> Function:
 
 
 def rewritten_late(fun: Function, options: Options) -> Function:
+    """Returns `fun` as one call, which is rewritten under these options when it is lowered."""
     return _as_call(fun, optimized_p, options=options)
 
 
@@ -102,47 +102,34 @@ def _staged(
     fun: Callable[..., Any], like: Any, args: Any, kwargs: Any, call: CallPrimitive, params: dict[str, Any]
 ) -> Callable[[], Any]:
     """Traces `fun`, and returns a function that binds the call. JAX's errors speak of the function `like`."""
-    arguments = [_Traced(argument) for argument in (*args, *kwargs.values())]
-    outputs: list[_Traced] = []
+    named = compat.positional_parameters(like)
+    labels = [*(named[place] if place < len(named) else f"args[{place}]" for place in range(len(args))), *kwargs]
+    parts = list(map(_taken_apart, (*args, *kwargs.values())))
+    names = [label + path for label, (paths, _, _) in zip(labels, parts, strict=True) for path in paths]
+    operands = [tracer for _, tracers, _ in parts for tracer in tracers]
+    rebuilders = []
 
     def flat(*tracers: Any) -> list[Any]:
         rest = iter(tracers)
-        values = [argument.filled(rest) for argument in arguments]
-        outputs.append(_Traced(fun(*values[: len(args)], **dict(zip(kwargs, values[len(args) :], strict=True)))))
-        return outputs[0].take()
+        values = [rebuild(rest) for _, _, rebuild in parts]
+        keywords = dict(zip(kwargs, values[len(args) :], strict=True))
+        _, results, rebuild = _taken_apart(fun(*values[: len(args)], **keywords))
+        rebuilders.append(rebuild)
+        return results
 
-    names = _leaf_names(arguments, [*_positional_names(like, len(args)), *kwargs])
-    operands = [tracer for argument in arguments for tracer in argument.take()]
     jaxpr, captured = compat.trace(flat, [jax.typeof(x) for x in operands], like=like, names=names)
-    return lambda: outputs[0].filled(iter(call.bind(*captured, *operands, call_jaxpr=jaxpr, **params)))
+    return lambda: rebuilders[0](iter(call.bind(*captured, *operands, call_jaxpr=jaxpr, **params)))
 
 
-class _Traced:
-    """A value with its tracers taken out. One that has none, such as a static argument, stays the same object."""
+def _taken_apart(value: Any) -> tuple[list[str], list[Any], Callable[[Iterator[Any]], Any]]:
+    """Returns the paths of the tracers in a pytree, the tracers, and a function that puts others in their places.
 
-    def __init__(self, value: Any) -> None:
-        found, tree = jax.tree.flatten_with_path(value)
-        self._tree: Any = tree
-        self._leaves = [leaf for _, leaf in found]
-        self.paths = {place: path for place, (path, leaf) in enumerate(found) if isinstance(leaf, compat.Tracer)}
-        self._value = None if self.paths else value
-
-    def take(self) -> list[Any]:
-        tracers = [self._leaves[place] for place in self.paths]
-        self._leaves = [None if place in self.paths else leaf for place, leaf in enumerate(self._leaves)]
-        return tracers
-
-    def filled(self, tracers: Any) -> Any:
-        if not self.paths:
-            return self._value
-        return self._tree.unflatten(next(tracers) if at in self.paths else x for at, x in enumerate(self._leaves))
-
-
-def _positional_names(fun: Callable[..., Any], count: int) -> list[str]:
-    named = compat.positional_parameters(fun)
-    return [named[place] if place < len(named) else f"args[{place}]" for place in range(count)]
-
-
-def _leaf_names(arguments: list[_Traced], names: list[str]) -> list[str]:
-    pairs = zip(names, arguments, strict=True)
-    return [name + jax.tree_util.keystr(path) for name, argument in pairs for path in argument.paths.values()]
+    A value without tracers, such as a static argument, is put together as the very same object.
+    """
+    found, tree = jax.tree_util.tree_flatten_with_path(value)
+    traced = [(path, leaf) for path, leaf in found if isinstance(leaf, compat.Tracer)]
+    if not traced:
+        return [], [], lambda _: value
+    leaves = [None if isinstance(leaf, compat.Tracer) else leaf for _, leaf in found]
+    rebuild = lambda tracers: jax.tree.unflatten(tree, [next(tracers) if x is None else x for x in leaves])
+    return [jax.tree_util.keystr(path) for path, _ in traced], [leaf for _, leaf in traced], rebuild

@@ -56,7 +56,7 @@ def isolated(job: Callable[[Announce], T], timeout: float) -> T:
         finally:
             process.kill()
             process.join()
-        raise Stopped("failed", reason, stage, _tail(output))
+        raise Stopped("failed", reason, stage, output.read_text(errors="replace"))
 
 
 def _context() -> Any:
@@ -95,9 +95,3 @@ def _describe_exit(code: int | None) -> str:
     if code is not None and code < 0:
         return f"the process was ended by signal {-code}: {signal.strsignal(-code)}"
     return f"the process exited with status {code}"
-
-
-def _tail(path: Path) -> str:
-    with path.open("rb") as file:
-        file.seek(max(path.stat().st_size - _DETAIL_LENGTH, 0))
-        return file.read().decode(errors="replace")

@@ -1,6 +1,5 @@
 """Chooses the cases of a run, and measures them one process at a time."""
 
-import contextlib
 import dataclasses
 import fnmatch
 import shutil
@@ -45,8 +44,9 @@ def choose(paths: Sequence[Path], patterns: Sequence[str], timeout: float) -> li
 
 def measure(tasks: Sequence[Task], run: Run, timeout: float) -> Iterator[Result]:
     for done, task in enumerate(tasks):
-        with _progress_bar(done, len(tasks), task.name):
-            result = _measure(task, run, run.versions, timeout)
+        _show_progress(f"[{'#' * (24 * done // len(tasks)):24}] {done}/{len(tasks)} {task.name}")
+        result = _measure(task, run, run.versions, timeout)
+        _show_progress("")
         yield result
 
 
@@ -75,15 +75,7 @@ def _add_memory(result: Result, path: Path, timeout: float) -> None:
         result.notes.append(f"the peak of {format_bytes(ours)} is over the limit of {format_bytes(limit)}")
 
 
-@contextlib.contextmanager
-def _progress_bar(done: int, total: int, label: str) -> Iterator[None]:
-    """Shows progress on a terminal while a case runs, on the line where its row will stand."""
-    if not sys.stderr.isatty():
-        yield
-        return
-    line = f"[{'#' * (24 * done // total):24}] {done}/{total} {label}"[: shutil.get_terminal_size().columns - 1]
-    print(line, end="", file=sys.stderr, flush=True)
-    try:
-        yield
-    finally:
-        print(f"\r{' ' * len(line)}\r", end="", file=sys.stderr, flush=True)
+def _show_progress(text: str) -> None:
+    """Writes over the current line, where the row of the running case will stand. It does so only on a terminal."""
+    if sys.stderr.isatty():
+        print(f"\r\x1b[K{text[: shutil.get_terminal_size().columns - 1]}", end="", file=sys.stderr, flush=True)

@@ -34,7 +34,11 @@ class Split(NamedTuple):
 class CallPrimitive(Primitive):
     """A primitive that calls a jaxpr, as in `call.bind(*operands, call_jaxpr=closed_jaxpr, **params)`.
 
-    Each step that may fail goes through `guard(attempt, original, **params)`, which returns the result of one of them.
+    Three attributes say how it behaves:
+
+    - `guard(attempt, original, **params)` runs each step that may fail, and returns the result of one of the two.
+    - `body(machine, call_jaxpr, **params)` returns the jaxpr that runs in place of the call.
+    - `adjust(split, constants, **params)` may move work between a forward and a backward pass.
     """
 
     multiple_results = True
@@ -43,22 +47,16 @@ class CallPrimitive(Primitive):
     def __init__(self, name: str) -> None:
         super().__init__(name)
         self.guard: Callable[..., Any] = lambda attempt, original, **params: attempt()
+        self.body: Callable[..., ClosedJaxpr] = lambda machine, call_jaxpr, **params: call_jaxpr
+        self.adjust: Callable[..., Split] = lambda split, **params: split
         _register_transformations(self)
-        self.def_body(lambda machine, call_jaxpr, **params: call_jaxpr)
-        self.def_split(lambda split, **params: split)
+        self.def_impl(functools.partial(_run, self))
+        register_lowering(self, functools.partial(_lower, self), cacheable=False)
+        private.primitive_linearizations[self] = functools.partial(_linearize, self)
 
     def __reduce__(self) -> str:
         """Pickles by its name in this module: JAX has no rules for a copy."""
         return f"{self.name}_p"
-
-    def def_body(self, body: Callable[..., ClosedJaxpr]) -> None:
-        """Sets `body(machine, call_jaxpr, **params)`, which returns the jaxpr that runs in place of the call."""
-        self.def_impl(functools.partial(_run, self, body))
-        register_lowering(self, functools.partial(_lower, self, body), cacheable=False)
-
-    def def_split(self, adjust: Callable[..., Split]) -> None:
-        """Sets `adjust(split, constants, **params)`, which may move work between a forward and a backward pass."""
-        private.primitive_linearizations[self] = functools.partial(_linearize, self, adjust)
 
     def bind_with_trace(self, trace: Any, args: Any, avals: Any, params: Any, /) -> Any:
         def dissolved() -> list[Any]:
@@ -86,10 +84,10 @@ def tied(value: Any, *arguments: Any) -> Any:
     return _tie_p.bind(value, *jax.tree.leaves(arguments))
 
 
-def _run(call: CallPrimitive, body: Callable[..., ClosedJaxpr], *operands: Any, **params: Any) -> list[Any]:
+def _run(call: CallPrimitive, *operands: Any, **params: Any) -> list[Any]:
     """Runs the call op by op: outside any `jit`, or when JAX looks for the operation that made a NaN."""
     original = params["call_jaxpr"]
-    chosen = lambda: original if compat.is_seeking_nan() else body(default_machine(), **params)
+    chosen = lambda: original if compat.is_seeking_nan() else call.body(default_machine(), **params)
     closed = call.guard(chosen, lambda: original, **params)
     as_written, rewritten = lambda: _evaluate(original, operands), lambda: _evaluate_rewritten(closed, operands)
     if closed is original:
@@ -111,11 +109,11 @@ def _evaluate(closed: ClosedJaxpr, operands: Sequence[Any]) -> list[Any]:
     return list(jax.core.eval_jaxpr(closed.jaxpr, closed.consts, *operands))
 
 
-def _lower(call: CallPrimitive, body: Callable[..., ClosedJaxpr], ctx: Any, *operands: Any, **params: Any) -> Any:
+def _lower(call: CallPrimitive, ctx: Any, *operands: Any, **params: Any) -> Any:
     original = params["call_jaxpr"]
 
     def rewritten() -> Any:
-        closed = body(machine_of(ctx, operands), **params)
+        closed = call.body(machine_of(ctx, operands), **params)
         return lower_in_place(ctx, closed, operands, is_rewritten=closed is not original)
 
     return call.guard(rewritten, lambda: mlir.lower_fun(core.jaxpr_as_fun(original))(ctx, *operands), **params)
@@ -134,13 +132,7 @@ def _register_transformations(call: CallPrimitive) -> None:
 
 
 def _linearize(
-    call: CallPrimitive,
-    adjust: Callable[..., Split],
-    is_vjp: bool,
-    present: Sequence[bool],
-    *primals: Any,
-    call_jaxpr: ClosedJaxpr,
-    **params: Any,
+    call: CallPrimitive, is_vjp: bool, present: Sequence[bool], *primals: Any, call_jaxpr: ClosedJaxpr, **params: Any
 ) -> Any:
     layout: Any
     forward, layout, present_out, sources, linear = private.linearize_jaxpr(call_jaxpr, present, is_vjp=is_vjp)
@@ -151,7 +143,7 @@ def _linearize(
     split = Split(forward, linear, len(plain) if _HAS_CALL_RULES else layout, sources)
     operands = [*call_jaxpr.consts, *primals]
     if is_vjp:
-        split = adjust(split, constants=call_jaxpr.consts, **params)
+        split = call.adjust(split, constants=call_jaxpr.consts, **params)
     outputs = call.bind(*primals, call_jaxpr=split.forward, **params)
     results, saved = outputs[: len(present_out)], iter(outputs[len(present_out) :])
     residuals = [next(saved) if source is None else operands[source] for source in split.sources]

@@ -16,8 +16,6 @@ from jaxshape.compat.sizes import evaluate_size, size_variables
 from jaxshape.compat.specialize import symbolic_sizes
 
 _Size: Any = SymbolicSize
-_DIVISIONS = ("__mod__", "__rmod__", "__divmod__", "__rdivmod__")
-_PLAIN = {name: vars(_Size).get(name) for name in ("__eq__", "__ne__", "__bool__", *_DIVISIONS)}
 
 _lock = threading.Lock()
 _watchers: list["Assumptions"] = []
@@ -37,16 +35,15 @@ class Assumptions:
     def watching(self) -> Iterator[None]:
         with _lock:
             _watchers.append(self)
-            _Size.__eq__, _Size.__ne__, _Size.__bool__ = _equal, _unequal, _is_true
-            for name in _DIVISIONS:
-                setattr(_Size, name, _noting_remainder(_PLAIN[name]))
+            _install(_WATCHING)
         try:
             yield
         finally:
             with _lock:
                 _watchers.remove(self)
                 if not _watchers:
-                    _restore()
+                    _remainders.clear()
+                    _install(_PLAIN)
 
     def broken(self, types: Any, values: Mapping[str, int]) -> str | None:
         """Why a trace for the symbolic `types` is wrong at these values, if it is."""
@@ -57,9 +54,8 @@ class Assumptions:
         return None
 
 
-def _restore() -> None:
-    _remainders.clear()
-    for name, method in _PLAIN.items():
+def _install(methods: Mapping[str, Any]) -> None:
+    for name, method in methods.items():
         if method is None:
             delattr(_Size, name)
         else:
@@ -76,16 +72,13 @@ def _noting_remainder(divide: Any) -> Callable[[Any, Any], Any]:
     return noting
 
 
-def _equal(size: Any, other: Any) -> bool:
-    return _compare(size, other)
-
-
-def _unequal(size: Any, other: Any) -> bool:
-    return not _compare(size, other)
-
-
-def _is_true(size: Any) -> bool:
-    return not _compare(size, 0)
+_WATCHING = {
+    "__eq__": lambda size, other: _compare(size, other),
+    "__ne__": lambda size, other: not _compare(size, other),
+    "__bool__": lambda size: not _compare(size, 0),
+    **{name: _noting_remainder(vars(_Size).get(name)) for name in ("__mod__", "__rmod__", "__divmod__", "__rdivmod__")},
+}
+_PLAIN: dict[str, Any] = {name: vars(_Size).get(name) for name in _WATCHING}
 
 
 def _compare(size: Any, other: Any) -> bool:

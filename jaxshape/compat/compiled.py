@@ -9,7 +9,7 @@ from typing import NamedTuple
 from jaxshape.compat import VERSION, ClosedJaxpr, is_array
 from jaxshape.compat.devices import Layout, default_machine, lower_alone
 from jaxshape.compat.distributed import is_on_a_shard
-from jaxshape.compat.hlo import Instruction, assigned_bytes, computations, instructions
+from jaxshape.compat.hlo import Instruction, assigned_bytes, computations
 from jaxshape.compat.workspace import TARGETS, Kernel, concurrent_bytes, kernel_bytes, thread_count
 
 _LIBRARY_CALL = re.compile(r"kind=kCustom, calls=%([\w.-]+)")
@@ -63,8 +63,7 @@ def cpu_peak(assigned: int, hlo: str) -> Peak:
     regions = set(_LIBRARY_CALL.findall(hlo))
     sizes = [0, 0]
     kernels: dict[str, int] = {}  # for each computation. Those that are called stand before their callers
-    for _, name, text in computations(hlo):
-        found = instructions(text)
+    for name, found in computations(hlo).items():
         packed = [_packed_bytes(x, found, name in regions) for x in found.values() if x.opcode in _PRODUCTS]
         sizes += [_inner_bytes(found) + max(packed, default=0)] if name in regions else packed
         kernels[name] = concurrent_bytes((key, x.operands, _own_bytes(x, found, kernels)) for key, x in found.items())
@@ -75,7 +74,7 @@ def cpu_peak(assigned: int, hlo: str) -> Peak:
 def _own_bytes(x: Instruction, found: Instructions, called: dict[str, int]) -> int:
     """What an instruction's kernel allocates, or else the computations that it calls."""
     if x.opcode not in ("sort", "fft", "custom-call"):
-        return max((called.get(name, 0) for name in re.findall(r"%([\w.-]+)", x.attributes)), default=0)
+        return max((called.get(name, 0) for name in x.callees), default=0)
     operands = [array for name in x.operands for array in found[name].arrays]
     name, rank = x.opcode, len(operands[0].shape) if operands else 0
     if target := _TARGET.search(x.attributes):

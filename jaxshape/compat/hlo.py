@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 _COMPUTATION = re.compile(r"^(ENTRY )?%(\S+) \(.*\{\n((?:  .*\n)*)\}", re.MULTILINE)
 _INSTRUCTION = re.compile(r"^  (ROOT )?%(\S+) = (\(.*?\)|\S+) ([\w-]+)\(([^)]*)\)(.*)", re.MULTILINE)
+_NAME = re.compile(r"%([\w.-]+)")
 _ARRAY = re.compile(r"([a-z]+)(\d*)\w*\[([\d,]*)\]")
 
 
@@ -26,6 +27,8 @@ class Array(NamedTuple):
 
 
 class Instruction(NamedTuple):
+    """One line of HLO."""
+
     is_root: bool
     arrays: list[Array]  # its result, or those in a tuple
     opcode: str
@@ -36,38 +39,32 @@ class Instruction(NamedTuple):
     def nbytes(self) -> int:
         return sum(x.nbytes for x in self.arrays)
 
+    @property
+    def callees(self) -> list[str]:
+        """The names in its attributes, among which are those of the computations that it calls."""
+        return _NAME.findall(self.attributes)
+
     def numbers(self, attribute: str) -> tuple[int, ...]:
         """The numbers in an attribute such as `dimensions={0,1}`, or none if it is absent."""
         found = re.search(rf" {attribute}=\{{([\d,]*)\}}", self.attributes)
         return _numbers(found[1]) if found else ()
 
 
-def computations(hlo: str) -> list[tuple[str, str, str]]:
-    """For each computation of a module: "ENTRY" or nothing, its name, and the text of its instructions."""
-    return _COMPUTATION.findall(hlo)
+def computations(hlo: str) -> dict[str, dict[str, Instruction]]:
+    """Returns the instructions of each computation of a module, by name. The main computation is named "ENTRY".
 
-
-def instructions(text: str) -> dict[str, Instruction]:
-    """The instructions of one computation by name, each after its operands."""
+    An instruction comes after its operands, and a computation before its callers.
+    """
     return {
-        name: Instruction(
-            bool(root),
-            [_array(bits, shape, kind in ("s", "u")) for kind, bits, shape in _ARRAY.findall(result)],
-            opcode,
-            re.findall(r"%([\w.-]+)", operands),
-            attributes,
-        )
-        for root, name, result, opcode, operands, attributes in _INSTRUCTION.findall(text)
+        entry.strip() or title: {name: _instruction(root, *rest) for root, name, *rest in _INSTRUCTION.findall(text)}
+        for entry, title, text in _COMPUTATION.findall(hlo)
     }
 
 
-def array_bytes(bits: str, shape: str) -> int:
-    """The size of an array such as `f32[3,4]`, from its "32" and its "3,4"."""
-    return _array(bits, shape, is_integer=False).nbytes
-
-
-def _array(bits: str, shape: str, is_integer: bool) -> Array:
-    return Array(_numbers(shape), max(int(bits or 8) // 8, 1), is_integer)
+def _instruction(root: str, result: str, opcode: str, operands: str, attributes: str) -> Instruction:
+    types = _ARRAY.findall(result)
+    arrays = [Array(_numbers(shape), max(int(bits or 8) // 8, 1), kind in ("s", "u")) for kind, bits, shape in types]
+    return Instruction(bool(root), arrays, opcode, _NAME.findall(operands), attributes)
 
 
 def _numbers(text: str) -> tuple[int, ...]:

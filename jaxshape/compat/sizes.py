@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -15,7 +15,8 @@ from jaxshape.compat import private
 # An operation as an object that holds its own types, as `searchsorted` and `ldexp` are since 0.12.
 HighLevelPrimitive: Any = getattr(hijax, "HiPrim", None) or vars(hijax)["VJPHiPrimitive"]
 _variables = private.SymbolicSize._get_vars
-_cache = private.cache(max_size=4096)
+# A decorator that caches by the arguments and by settings such as 64-bit mode, until `jax.clear_caches`.
+cached_as_traces_are: Any = private.cache(max_size=4096)
 
 
 def size_variables(size: Any) -> set[str]:
@@ -68,11 +69,6 @@ def holder_of_functions(eqn: Any) -> str | None:
     """The name of a high-level primitive with functions among its parameters, such as that of `custom_root`."""
     held = (x for x in eqn.params.values() if isinstance(x, HighLevelPrimitive))
     return next((type(x).__name__ for x in held if any(map(callable, x.params.values()))), None)
-
-
-def cached_as_traces_are(fun: Callable[..., Any]) -> Any:
-    """`fun`, cached by its arguments and by settings such as 64-bit mode, until `jax.clear_caches`."""
-    return _cache(fun)
 
 
 def is_staging() -> bool:

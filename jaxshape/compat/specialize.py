@@ -13,7 +13,7 @@ from typing import Any
 import jax
 from jax import export
 from jax.core import ShapedArray
-from jax.custom_derivatives import SymbolicZero
+from jax.custom_derivatives import SymbolicZero, zero_from_primal
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
 
 from jaxshape import compat
@@ -162,17 +162,13 @@ def _with_custom_vjp(eqn: JaxprEqn, values: Values, operands: Sequence[Any]) -> 
 
     def pull_back(moving: list[int], pullback_type: Any, pullback: Any, cotangents: Sequence[Any]) -> Any:
         types = pullback_type, [var.aval.to_tangent_aval() for var in eqn.outvars]
-        dense = [jax.custom_derivatives.zero_from_primal(c) if _is_zero(c) else c for c in cotangents]
+        dense = [zero_from_primal(c) if isinstance(c, SymbolicZero) else c for c in cotangents]
         results, _ = _trace_and_run(lambda f, c: f(c), types, values, (pullback, dense))
         by_position = dict(zip(moving, results, strict=True))
         return tuple(by_position.get(i) for i in range(len(operands)))
 
     call.defvjp(forward, lambda backward, cotangents: backward(cotangents), symbolic_zeros=True)
     return call(*operands)
-
-
-def _is_zero(cotangent: Any) -> bool:
-    return isinstance(cotangent, SymbolicZero)
 
 
 def _primal_of(eqn: JaxprEqn, values: Values) -> Callable[..., list[Any]]:

@@ -15,25 +15,37 @@ from jaxshape.compat.private import UnspecifiedValue
 class Boundary:
     """A traced function, with what `jax.jit` was told of its arguments and results.
 
-    The lists about inputs follow those of the jaxpr: first the `captured` refs, then the flat arguments.
+    The lists about inputs follow those of the jaxpr: first the refs that it closes over, then the flat arguments.
     """
 
     jaxpr: ClosedJaxpr
-    captured: list[Any]
+    owners: list[int | str | None]  # the position or keyword of the argument that each input is a leaf of
     names: list[str]
     donated: list[bool]
     in_shardings: list[Any]  # None where any will do
     out_shardings: list[Any]
     compiler_options: dict[str, Any]
+    machine: Machine  # that the call would be lowered for
 
-    def machine(self, arguments: Sequence[Any]) -> Machine:
-        """What a call with these flat arguments is lowered for."""
-        pairs = zip(self.in_shardings, [*self.captured, *arguments], strict=True)
-        ins, outs = [wanted or _placed(x) for wanted, x in pairs], self.out_shardings
-        devices = max((x.num_devices for x in (*ins, *outs) if x), default=1)
-        layout = Layout(tuple(map(placement_of, ins)), tuple(map(placement_of, outs)))
-        is_known = any((*layout.arguments, *layout.results))
-        return Machine(default_machine().platforms, devices, layout if is_known else None)
+
+def boundary(traced: Any, jitted: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Boundary, list[Any]]:
+    """Returns the boundary of `traced`, which is `jitted.trace(*args, **kwargs)`, and the value of each input."""
+    params, positions, keywords = traced._params, jitted._jit_info.static_argnums, jitted._jit_info.static_argnames
+    given: list[Any] = [(at, x) for at, x in enumerate(args) if at not in positions and at - len(args) not in positions]
+    given += [(name, kwargs[name]) for name in sorted(kwargs) if name not in keywords]
+    leaves = [(owner, x) for owner, tree in [(None, traced._consts), *given] for x in jax.tree.leaves(tree)]
+    owners, inputs = [owner for owner, _ in leaves], [x for _, x in leaves]
+    names = list(traced.jaxpr.jaxpr.debug_info.safe_arg_names(len(inputs)))
+    ins, outs = ([*map(_specified, params[side])] for side in ("in_shardings", "out_shardings"))
+    machine = _machine([wanted or _placed(x) for wanted, x in zip(ins, inputs, strict=True)], outs)
+    donated, options = list(params["donated_invars"]), dict(params["compiler_options_kvs"])
+    return Boundary(expanded(traced.jaxpr), owners, names, donated, ins, outs, options, machine), inputs
+
+
+def _machine(ins: list[Any], outs: list[Any]) -> Machine:
+    devices = max((x.num_devices for x in (*ins, *outs) if x), default=1)
+    layout = Layout(tuple(map(placement_of, ins)), tuple(map(placement_of, outs)))
+    return Machine(default_machine().platforms, devices, layout if any((*layout.arguments, *layout.results)) else None)
 
 
 def _placed(argument: Any) -> Any:
@@ -42,30 +54,8 @@ def _placed(argument: Any) -> Any:
     return argument.sharding if is_placed else None
 
 
-def boundary(traced: Any) -> Boundary:
-    params, jaxpr = traced._params, traced.jaxpr
-    names = jaxpr.jaxpr.debug_info.safe_arg_names(len(jaxpr.in_avals))
-    ins, outs = ([*map(_specified, params[side])] for side in ("in_shardings", "out_shardings"))
-    options = dict(params["compiler_options_kvs"])
-    return Boundary(
-        expanded(jaxpr), list(traced._consts), list(names), list(params["donated_invars"]), ins, outs, options
-    )
-
-
 def _specified(sharding: Any) -> Any:
     return None if isinstance(sharding, UnspecifiedValue) else sharding
-
-
-def flat_arguments(jitted: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
-    """The leaves that are not static, in the order of the inputs of `jitted.trace(*args, **kwargs).jaxpr`."""
-    return jax.tree.leaves([tree for _, tree in arguments_by_owner(jitted, args, kwargs)])
-
-
-def arguments_by_owner(jitted: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[tuple[int | str, Any]]:
-    """The arguments that are not static, each with its position or keyword, in the order that JAX flattens them."""
-    positions, names = jitted._jit_info.static_argnums, jitted._jit_info.static_argnames
-    dynamic = [(at, x) for at, x in enumerate(args) if at not in positions and at - len(args) not in positions]
-    return [*dynamic, *((name, kwargs[name]) for name in sorted(kwargs) if name not in names)]
 
 
 def argument_keywords(fun: Any) -> dict[str, Any]:

@@ -94,8 +94,7 @@ class BucketedProgram:
 
     @functools.cached_property
     def _forms(self) -> list[MaskedProgram]:
-        """The rewritten program and then the original, since a rewrite may bring in an operation that cannot be masked.
-        """
+        """The forms to try: the rewritten program, and the original in case a rewrite's result cannot be masked."""
         try:
             plain = compat.expanded(self.jaxpr)
         except Exception:  # an operation needs its sizes. It has no rule for padded arrays, and the warning names it

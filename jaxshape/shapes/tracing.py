@@ -82,8 +82,9 @@ class Polymorphic:
         return clear
 
     def _trace(self, signature: Signature) -> Trace | Exception:
-        """Returns the symbolic trace, or whatever was raised: JAX has no single exception for a size that must be
-        known.
+        """Returns the symbolic trace, or the exception that tracing raised.
+
+        Any exception counts, since JAX has no single one for a size that must be known.
         """
 
         def flat(*leaves: Any) -> Any:

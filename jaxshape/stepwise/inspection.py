@@ -1,5 +1,6 @@
 """Steps through a run, and reads off the machine what each step did."""
 
+import functools
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -34,6 +35,7 @@ class StepRecord:
 
 
 def records(run: Execution) -> Iterator[StepRecord]:
+    """Runs the steps one at a time, and yields a record after each."""
     sizes = {name: _size(value) for name, value in run.values.items()}
     live = 0
     for place, action in enumerate(run.executable.placement):
@@ -47,22 +49,15 @@ def records(run: Execution) -> Iterator[StepRecord]:
         live += sum(sizes[name] for name in step.results)
         live -= sum(sizes[name] for name in (*step.operands, *step.results) if name not in run.values)
         overwritten = tuple(name for name in step.operands if addresses[name] & written)
-        reader = _Reader(results)
-        del results
-        yield StepRecord(
-            step.operation, step.source, step.results, seconds, live, action.live_bytes, overwritten, reader
-        )
-        reader.results = None
+        read = functools.partial(_copies, results, count=len(results))
+        yield StepRecord(step.operation, step.source, step.results, seconds, live, action.live_bytes, overwritten, read)
+        results.clear()
 
 
-@dataclass
-class _Reader:
-    results: list[Any] | None
-
-    def __call__(self) -> list[Any]:
-        if self.results is None:
-            raise ValueError("The run has moved on, and may have overwritten these results. Read them in the loop.")
-        return [_copy(result) for result in self.results]
+def _copies(results: list[Any], count: int) -> list[Any]:
+    if len(results) < count:
+        raise ValueError("The run has moved on, and may have overwritten these results. Read them in the loop.")
+    return list(map(_copy, results))
 
 
 def _copy(value: Any) -> Any:

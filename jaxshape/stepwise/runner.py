@@ -1,6 +1,5 @@
 """Runs a plan, one XLA computation at a time: an alias is a donation, and a dead value is dropped at once."""
 
-import contextlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,7 +9,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxshape import compat
 from jaxshape.compat.arrays import buffers, release
-from jaxshape.compat.jaxprs import bodies, has_wide_types
+from jaxshape.compat.jaxprs import with_types_of
 from jaxshape.compat.traced import Boundary
 from jaxshape.rewrite.errors import Refusal
 from jaxshape.stepwise.kernels import Kernel, Kernels
@@ -22,14 +21,11 @@ from jaxshape.stepwise.validator import validate
 class Executable:
     """A validated plan, with a kernel for each action. Each kernel compiles when it first runs."""
 
-    def __init__(self, steps: Steps, placement: Placement, kernels: Kernels) -> None:
+    def __init__(self, steps: Steps, placement: Placement, kernels: Kernels, boundary: Boundary) -> None:
         validate(steps.program, placement)
         self.steps, self.placement = steps, placement
         self.kernels = [self._kernel(action, kernels) for action in placement]
-        wide = {"float64", "int64", "uint64", "complex128"}
-        inner = (body for _, node in steps.cuts for body in bodies(node.operation[1]))
-        self._is_wide = any(x.dtype in wide for x in steps.program.values.values()) or any(map(has_wide_types, inner))
-        with self.types(), jax.transfer_guard("allow"):
+        with with_types_of(boundary.jaxpr), jax.transfer_guard("allow"):
             typed = {name: compat.typed_constant(x.value, x.aval) for name, x in steps.constants.items()}
             self.constants = {name: _on_device(value) for name, value in typed.items()}
 
@@ -38,18 +34,15 @@ class Executable:
         reuse = tuple((step.results.index(x.result), step.operands.index(x.operand)) for x in action.aliases)
         return kernels.of(self.steps.graph(action.step), reuse)
 
-    def types(self) -> contextlib.AbstractContextManager[Any]:
-        """A context with 64-bit types on, if the function turned them on for a part of itself."""
-        return jax.enable_x64(True) if self._is_wide else contextlib.nullcontext()
 
 
 class Execution:
     """One call in progress. `values` holds exactly the arrays that are alive."""
 
-    def __init__(self, executable: Executable, boundary: Boundary, arguments: Sequence[Any]) -> None:
+    def __init__(self, executable: Executable, boundary: Boundary, inputs: Sequence[Any]) -> None:
         self.executable, self._boundary = executable, boundary
         self._program, names = executable.steps.program, executable.steps.inputs
-        given = dict(zip(names, [*boundary.captured, *arguments], strict=True))
+        given = dict(zip(names, inputs, strict=True))
         self._donated = {name: x for name, x in given.items() if self._program.values[name].role == "donated"}
         _check_arguments(given | executable.constants, self._donated)
         placed = zip(given.items(), boundary.in_shardings, strict=True)
@@ -64,30 +57,26 @@ class Execution:
         """Runs the action at this place, and returns its results."""
         action = self.executable.placement[place]
         step, values = self._program.steps[action.step], self.values
-        with self.executable.types():
+        with with_types_of(self._boundary.jaxpr):
             results = self.executable.kernels[place](self._anchor, *map(values.__getitem__, step.operands))
         if self._waits:
-            for result in results:
-                if isinstance(result, jax.Array):
-                    result.block_until_ready()
+            jax.block_until_ready([result for result in results if isinstance(result, jax.Array)])
         if step.has_effects:
             jax.effects_barrier()
         values.update(zip(step.results, results, strict=True))
         for name in (*(alias.operand for alias in action.aliases), *action.frees):
             del values[name]
-            if name in self._donated:
-                _consume(self._donated.pop(name))
+            if isinstance(donated := self._donated.pop(name, None), jax.Array) and not donated.is_deleted():
+                release(donated)  # no result took it over, and a view of it stays usable
         return list(results)
 
-    def outputs(self) -> list[Any]:
-        pairs = zip(self._program.outputs, self._boundary.out_shardings, strict=True)
-        with self.executable.types():
-            return [jax.device_put(self.values[name], where) if where else self.values[name] for name, where in pairs]
-
     def finish(self) -> list[Any]:
+        """Runs every action, and returns the outputs."""
         for place in range(len(self.executable.placement)):
             self.advance(place)
-        return self.outputs()
+        pairs = zip(self._program.outputs, self._boundary.out_shardings, strict=True)
+        with with_types_of(self._boundary.jaxpr):
+            return [jax.device_put(self.values[name], where) if where else self.values[name] for name, where in pairs]
 
 
 def _check_arguments(given: dict[str, Any], donated: dict[str, Any]) -> None:
@@ -117,20 +106,12 @@ def _on_device(value: Any, sharding: Any = None, is_donated: bool = False) -> An
     return jax.device_put(value.copy() if is_lent else value, sharding)
 
 
-def _consume(argument: Any) -> None:
-    """Gives up a donated array that no result took over. A view of it stays usable."""
-    if isinstance(argument, jax.Array) and not argument.is_deleted():
-        release(argument)
-
-
 def _anchor(shardings: Sequence[Any]) -> Any:
-    if not shardings:
-        return None
-    first = shardings[0]
-    where: Any
-    if isinstance(first, NamedSharding):
-        where = NamedSharding(first.mesh, PartitionSpec())
-    else:
-        where = next(iter(first.device_set)) if first.num_devices == 1 else None
+    """Returns a scalar on the devices of the first sharding, or None. `Kernels` tells what it is for."""
+    where = next(iter(shardings), None)
+    if isinstance(where, NamedSharding):
+        where = NamedSharding(where.mesh, PartitionSpec())
+    elif where:
+        where = next(iter(where.device_set)) if where.num_devices == 1 else None
     with jax.transfer_guard("allow"):
         return where and jax.device_put(np.int8(0), where)

@@ -4,14 +4,14 @@ import itertools
 import math
 import operator
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
-from jaxshape.stepwise.remap import check_arrays, remap
+from jaxshape.stepwise.remap import Entry, check_arrays, remap
 
 
 def split_shards(
@@ -24,14 +24,9 @@ def split_shards(
     """
     check_arrays([x])
     mesh, axis = _mesh_axis(x, axis_name)
-    spans = list(itertools.pairwise(_cuts(sections, axis_name, mesh.devices.shape[axis])))
+    spans = itertools.pairwise(_cuts(sections, axis_name, mesh.devices.shape[axis]))
     outputs = [_laid_on(mesh.devices.take(range(*span), axis), x) for span in spans]
-    mapping = [
-        (0, whole, index, part)
-        for index, span in enumerate(spans)
-        for whole, part in _slab(mesh.devices.shape, axis, *span)
-    ]
-    return remap([x], outputs, mapping, "donate" if donate else "reuse")
+    return remap([x], outputs, _by_device([x], outputs), "donate" if donate else "reuse")
 
 
 def merge_shards(xs: Sequence[jax.Array], axis_name: str) -> jax.Array:
@@ -43,18 +38,23 @@ def merge_shards(xs: Sequence[jax.Array], axis_name: str) -> jax.Array:
     for index, x in enumerate(xs):
         if (found := _arrangement(x, axis_name)) != (expected := _arrangement(xs[0], axis_name)):
             raise ValueError(f"cannot merge: input {index} has {found}, but input 0 has {expected}")
-    axis = axes[0]
-    devices = np.concatenate([mesh.devices for mesh in meshes], axis)
+    devices = np.concatenate([mesh.devices for mesh in meshes], axes[0])
     [(device, count)] = Counter(devices.flat).most_common(1)
     if count > 1:
         raise ValueError(f"cannot merge: {count} inputs have a shard on device {device}")
-    cuts = itertools.accumulate((mesh.devices.shape[axis] for mesh in meshes), initial=0)
-    mapping = [
-        (index, part, 0, whole)
-        for index, span in enumerate(itertools.pairwise(cuts))
-        for whole, part in _slab(devices.shape, axis, *span)
-    ]
-    return remap(xs, [_laid_on(devices, xs[0])], mapping, "donate")[0]
+    outputs = [_laid_on(devices, xs[0])]
+    return remap(xs, outputs, _by_device(xs, outputs), "donate")[0]
+
+
+def _by_device(inputs: Sequence[Any], outputs: Sequence[Any]) -> list[Entry]:
+    """Returns the mapping in which each output shard takes the input shard on its device."""
+
+    def shards(arrays: Sequence[Any]) -> dict[Any, tuple[int, range]]:
+        meshes = enumerate(x.sharding.mesh for x in arrays)
+        return {at: (index, range(i, i + 1)) for index, mesh in meshes for i, at in enumerate(mesh.devices.flat)}
+
+    sources = shards(inputs)
+    return [(*sources[device], *target) for device, target in shards(outputs).items()]
 
 
 def _mesh_axis(x: jax.Array, axis_name: str) -> tuple[Mesh, int]:
@@ -78,15 +78,6 @@ def _cuts(sections: int | Sequence[int], axis_name: str, size: int) -> list[int]
     if any(start >= stop for start, stop in itertools.pairwise(cuts)):
         raise ValueError(f"cuts in axis {axis_name!r} must rise, between 1 and {size - 1}: got {cuts[1:-1]}")
     return cuts
-
-
-def _slab(shape: tuple[int, ...], axis: int, start: int, stop: int) -> Iterator[tuple[range, range]]:
-    """The runs of shards from `start` to `stop` along a mesh axis: in the whole mesh, and in the slab."""
-    inner = math.prod(shape[axis + 1 :])
-    length = (stop - start) * inner
-    for outer in range(math.prod(shape[:axis])):
-        first = (outer * shape[axis] + start) * inner
-        yield range(first, first + length), range(outer * length, (outer + 1) * length)
 
 
 def _axes_of_dimensions(x: Any) -> list[tuple[str, ...]]:

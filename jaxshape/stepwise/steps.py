@@ -121,7 +121,7 @@ class _Cutter:
 @functools.lru_cache(maxsize=1024)  # a long program has few types
 def _value(aval: Aval, role: Role) -> StoredValue:
     dtype = str(getattr(aval, "dtype", ""))
-    return StoredValue(aval.str_short(short_dtypes=True), dtype, elements_of(aval), bytes_of(aval), role)
+    return StoredValue(compat.type_name(aval), dtype, elements_of(aval), bytes_of(aval), role)
 
 
 def _is_laid_out_alike(result: Aval, operand: Aval) -> bool:

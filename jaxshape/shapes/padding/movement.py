@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxshape.analysis.sizes import Shape, Size, known_equal
+from jaxshape.ir.indexing import Window, indexing
 from jaxshape.shapes.padding.interpreter import Padding, Site, padded, positions, select_along, take_along
 
 
@@ -17,14 +18,6 @@ def device_put(site: Site) -> Any:
     if any(device is not None for device in site["devices"]):
         site.refuse("places a padded array")
     return site.bind()
-
-
-@padded("rev")
-def reverse(site: Site) -> Any:
-    (x,), varying = site.operands, site.varying(site["dimensions"])
-    for axis in varying:
-        x = take_along(axis, x, site.padding.extent(site.shape()[axis]) - 1 - positions(x.shape[axis]))
-    return lax.rev(x, [axis for axis in site["dimensions"] if axis not in varying])
 
 
 @padded("tile")
@@ -52,30 +45,23 @@ def concatenate(site: Site) -> Any:
     return take_along(axis, joined, sources)
 
 
-@padded("slice")
-def static_slice(site: Site) -> Any:
-    strides = site["strides"] or [1] * len(site.shape())
-    return _slice(site.padding, site.operands[0], site["start_indices"], site.result_shape(), strides)
+@padded("slice", "split", "rev")
+def strided(site: Site) -> Any:
+    """Reads position `stride * i + offset` of the operand along each axis, by the index table and the true sizes."""
+    results, padding = [site.operands[0]] * len(site.node.avals), site.padding
+    for index in indexing(site.node).indices:
+        for place, axis in enumerate(index.results):
+            if axis is not None and (window := next(iter(index.windows), None)):
+                count = padding.capacity(site.result_shape(place)[axis])
+                results[place] = _strided(padding, results[place], axis, window, count)
+    return results
 
 
-@padded("split")
-def split(site: Site) -> Any:
-    rank, offsets = len(site.shape()), itertools.accumulate(site["sizes"][:-1], initial=0)
-    corners = [[offset if axis == site["axis"] else 0 for axis in range(rank)] for offset in offsets]
-    return [
-        _slice(site.padding, site.operands[0], corner, site.result_shape(i), [1] * rank)
-        for i, corner in enumerate(corners)
-    ]
-
-
-def _slice(padding: Padding, x: Array, starts: Shape, shape: Shape, strides: Shape) -> Array:
-    for axis, (start, count, stride) in enumerate(zip(starts, padding.capacity(shape), strides, strict=True)):
-        first, step = padding.extent(start), padding.extent(stride)
-        if padding.varies(start) or padding.varies(stride) or count == 0:
-            x = take_along(axis, x, first + step * positions(count))
-        elif (first, step, count) != (0, 1, x.shape[axis]):
-            x = lax.slice_in_dim(x, first, first + step * (count - 1) + 1, step, axis)
-    return x
+def _strided(padding: Padding, x: Array, axis: int, window: Window, count: int) -> Array:
+    first, step = padding.extent(window.offset), padding.extent(window.stride)
+    if padding.varies(window.offset) or padding.varies(window.stride) or count == 0:
+        return take_along(axis, x, first + step * positions(count))
+    return lax.rev(x, [axis]) if step < 0 else lax.slice_in_dim(x, first, first + step * (count - 1) + 1, step, axis)
 
 
 @padded("pad")

@@ -60,15 +60,15 @@ class Plan(Displayed):
 
     def steps(self, *args: Any, **kwargs: Any) -> Iterator[StepRecord]:
         """Runs the plan on these arguments, and tells of each step once it has run. Donates none of them."""
-        staged, leaves = self._staged.restage(*args, **kwargs)
+        staged, inputs = self._staged.restage(*args, **kwargs)
         steps = staged.steps
         validator.validate(steps.program, self._placement, figures=False)
         if steps.program.values != self._program.values:
             raise ValueError("A plan belongs to its shapes, and these arguments have others. Make a plan for them.")
-        executable = Executable(steps, self._placement, self._kernels)
+        executable = Executable(steps, self._placement, self._kernels, staged.boundary)
 
         def start() -> Execution:
-            pairs = zip(leaves, staged.boundary.donated[len(staged.boundary.captured) :], strict=True)
+            pairs = zip(inputs, staged.boundary.donated, strict=True)
             copies = [x.copy() if is_donated and isinstance(x, jax.Array) else x for x, is_donated in pairs]
             return Execution(executable, staged.boundary, copies)
 

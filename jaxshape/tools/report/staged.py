@@ -1,7 +1,7 @@
 """A function that is traced and rewritten for one set of shapes."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +9,7 @@ from jaxshape.compat.specialize import headline
 from jaxshape.compat.traced import Boundary
 from jaxshape.ir.builder import is_too_large
 from jaxshape.rewrite.outcome import Outcome
-from jaxshape.stepwise.donation import Donation, Owner, worth_donating
+from jaxshape.stepwise.donation import Donation, worth_donating
 from jaxshape.stepwise.planner import peak_bytes, place
 from jaxshape.stepwise.program import Placement
 from jaxshape.stepwise.steps import Steps, split
@@ -26,8 +26,7 @@ class Staged:
     name: str
     outcome: Outcome
     boundary: Boundary
-    owners: Sequence[Owner | None]  # of each input
-    restage: Callable[..., tuple["Staged", list[Any]]]  # the same for other arguments, with their leaves
+    restage: Callable[..., tuple["Staged", list[Any]]]  # the same for other arguments, with the inputs' values
 
     @functools.cached_property
     def steps(self) -> Steps:
@@ -43,7 +42,7 @@ class Staged:
 
     @functools.cached_property
     def donation(self) -> Donation:
-        return worth_donating(self.steps.program, self.owners, peak_bytes(self.placement))
+        return worth_donating(self.steps.program, self.boundary.owners, peak_bytes(self.placement))
 
     @functools.cached_property
     def on_one_device(self) -> str:
