@@ -38,14 +38,18 @@ def compare(fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Comparison
     before = Call(jit(untraced(plain), **jit_options(options)), args, kwargs, donates(options))
     after = Call(optimize(untraced(plain), **options), args, kwargs, donates(options))
 
-    error, first_calls = _first_calls(before, after)
+    with as_written():
+        want, first_before = before.outcome()
+    got, first_after = after.outcome()
+    error = largest_difference(got, want).error
+    del got, want
     seconds = time_in_turns({0: before.seconds, 1: after.seconds}, _TIMING_SECONDS)
     with as_written():
         peak_before = _peak_bytes(before)
     return Comparison(
         name=getattr(plain, "__name__", type(plain).__name__),
-        before=Measurement(seconds[0], first_calls[0], peak_before),
-        after=Measurement(seconds[1], first_calls[1], _peak_bytes(after)),
+        before=Measurement(seconds[0], first_before, peak_before),
+        after=Measurement(seconds[1], first_after, _peak_bytes(after)),
         max_error=error,
         _measure_families=functools.partial(_family_gains, after),
     )
@@ -77,14 +81,6 @@ def _require_values(arguments: Any) -> None:
             raise TypeError("compare runs the function, so it needs arrays. For shapes alone, use explain")
         if isinstance(leaf, jax.core.Tracer):
             raise TypeError("compare runs the function, so call it outside jit, grad and vmap")
-
-
-def _first_calls(before: Call, after: Call) -> tuple[float, tuple[float, float]]:
-    """The largest error, and the time that each takes to its first result."""
-    with as_written():
-        want, before_seconds = before.outcome()
-    got, after_seconds = after.outcome()
-    return largest_difference(got, want).error, (before_seconds, after_seconds)
 
 
 def _peak_bytes(call: Call) -> int | None:

@@ -42,7 +42,7 @@ def in_place_of_jit(decorator: Callable[..., Any]) -> Iterator[None]:
 class Inner(Wrapper):
     """The optimized function of plain arrays inside a library's jit.
 
-    `explain` and `compare` reach it through `lower`.
+    `explain` and `compare` call the library's `lower`, which takes the models apart and then calls this one.
     """
 
     def __reduce__(self) -> Any:

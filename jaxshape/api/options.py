@@ -24,7 +24,7 @@ def is_switched_off() -> bool:
 
 
 def parse(keywords: Mapping[str, Any], others: Collection[str] = JIT_KEYWORDS) -> tuple[Options, dict[str, Any]]:
-    """Our options, and the keywords that belong to `others`."""
+    """Returns the checked options of jaxshape, and the remaining keywords. Those must be named in `others`."""
     for name in keywords:
         if name not in OWN_KEYWORDS and name not in others:
             raise TypeError(f"There is no option {name!r}.{suggestion(name, [*OWN_KEYWORDS, *others])}")

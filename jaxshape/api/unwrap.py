@@ -1,4 +1,4 @@
-"""What an optimized function was made from, for the tools that take one."""
+"""Gets the plain function and the options back from an optimized function, for `explain` and `compare`."""
 
 import inspect
 from collections.abc import Callable
@@ -21,7 +21,7 @@ def remember(wrapper: Any, fun: Callable[..., Any], keywords: dict[str, Any]) ->
 def unwrap(fun: Callable[..., Any]) -> tuple[Callable[..., Any], dict[str, Any]]:
     """The plain function and the keywords of an optimized function.
 
-    One from `jax.jit` stays whole, and brings its static and donated arguments. Any other has no keywords.
+    A function from `jax.jit` is returned as it is, with its static and donated arguments. Any other has no keywords.
     """
     if inspect.ismethod(fun):
         plain, keywords = unwrap(fun.__func__)

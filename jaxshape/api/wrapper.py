@@ -12,7 +12,7 @@ from jaxshape.rewrite.options import Options
 
 
 class Wrapper:
-    """Offers what the jitted function inside it does: `lower`, `trace`, `eval_shape`, binding as a method."""
+    """Wraps a jitted function, and keeps its interface: `lower`, `trace`, `eval_shape`, binding as a method."""
 
     decorator: Callable[..., Any]  # which makes this wrapper again, from `__wrapped__`
 

@@ -22,7 +22,7 @@ _DETAIL_LENGTH = 4000
 
 
 class Stopped(Exception):
-    """The job gave no answer."""
+    """The job failed, crashed, timed out or skipped itself, and so gave no answer."""
 
     def __init__(self, status: Literal["failed", "skipped"], reason: str, stage: str, details: str) -> None:
         super().__init__(reason if status == "skipped" else f"{reason} (while {stage})")

@@ -319,7 +319,7 @@ def canonical(value: Any) -> Any:
 
 
 def call_flat(fun: Any, operands: Sequence[Any]) -> Sequence[Any]:
-    """Calls a function as JAX hands it to an interpreter."""
+    """Calls one of the wrapped functions that JAX passes to an interpreter, such as the body of a `custom_jvp`."""
     return fun.call_wrapped(*operands)
 
 

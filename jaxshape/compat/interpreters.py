@@ -1,7 +1,7 @@
-"""Teaches our calls to the interpreters of jaxprs that look each primitive up in a table.
+"""Registers our call primitives with other interpreters of jaxprs, such as `sparsify` and Pallas.
 
 Each then treats a call as it does a `jit`: it goes through the body as written. These modules are slow to import,
-and a function may be traced before they are, so each is taught when it arrives.
+and a function may be traced before they are, so each gets its rule when it is imported.
 """
 
 import functools

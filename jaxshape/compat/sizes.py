@@ -1,4 +1,4 @@
-"""The private parts of JAX that symbolic sizes need, and tracing once for many of them."""
+"""Evaluates and inspects symbolic sizes, through private parts of JAX."""
 
 import functools
 import operator

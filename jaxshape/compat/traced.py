@@ -1,4 +1,4 @@
-"""What `jax.jit` would do around a traced function, for a runner that has to do it itself."""
+"""Reads the names, donations and shardings of a call off `jax.jit`, to run or explain the call without it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -1,5 +1,4 @@
-"""Inlines calls and moves work into loops, so that a large value and its readers are in one graph and can be chunked.
-"""
+"""Brings a large value and its readers into one graph, by inlining calls and by moving work into loops."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -16,8 +15,9 @@ from jaxshape.rewrite.editor import Editor
 
 
 def open_calls(graph: Graph, context: Context) -> Graph:
-    """Inlines `checkpoint` and `custom_linear_solve`, which matter only to derivatives, so that their work can be
-    chunked.
+    """Returns the graph with `checkpoint` and `custom_linear_solve` inlined, so that their work can be chunked.
+
+    Those calls matter only to derivatives, which have been taken by now.
     """
     while any(map(_is_for_derivatives, graph.nodes)):
         editor = Editor(graph, context)
@@ -71,9 +71,7 @@ def _invariants(node: Node) -> range:
 
 
 def _with_work(node: Node, work: list[Node]) -> tuple[list[Node], dict[str, Any]]:
-    """Returns the new operands and parameters of a loop or a branch whose bodies compute the nodes in `work`
-    themselves.
-    """
+    """Returns operands and parameters with which a loop or a branch computes the nodes of `work` in its bodies."""
     if node.primitive.name == "scan":
         consts, carry, xs = scan_layout(node.params).split_inputs(node.inputs)
         consts, body = _absorb(node.jaxpr, consts, work)

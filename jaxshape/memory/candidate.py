@@ -23,6 +23,8 @@ class Note(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Candidate:
+    """A graph, with its estimated peak and time, and notes on the changes that led to it."""
+
     graph: Graph
     owned: Collection[Node]  # see `footprint`
     model: CostModel

@@ -9,7 +9,7 @@ from jaxshape.analysis.cached import analysis
 from jaxshape.analysis.nbytes import nbytes
 from jaxshape.backends.cost import FUSED, REPEATED
 from jaxshape.compat.jaxprs import bodies
-from jaxshape.compat.loops import carried_operands, scan_layout
+from jaxshape.compat.loops import carried_operands
 from jaxshape.ir.builder import body_graph
 from jaxshape.ir.graph import Graph, Node, constant_p, result_p
 from jaxshape.ir.indexing import indexing
@@ -109,16 +109,14 @@ def _overwritten(node: Node, dying: list[Node]) -> int:
 
 
 def body_inputs(node: Node, body: Graph) -> tuple[list[Node], int]:
-    """Returns the inputs that a body may overwrite, and the bytes of its peak that are already counted as the node's
-    results.
+    """Returns the inputs that a body may overwrite, and the bytes of its peak that need not be counted again.
+
+    Those bytes are already counted as the results of the loop or branch.
     """
-    primitive, params = node.operation
-    if primitive.name == "scan":
-        carry = scan_layout(params).split_inputs(body.inputs)[1]
-    elif primitive.name == "while":
-        carry = list(body.inputs[len(body.inputs) - len(node.avals) :])
-    else:
+    if node.operation[0].name not in ("scan", "while"):
         return [], min(nbytes(node), sum(map(nbytes, body.outputs)))
+    # A body takes the last operands of its loop, so the carry is found among its inputs by counting from the end.
+    carry = [body.inputs[place] for place in carried_operands(*node.operation, range(-len(node.inputs), 0))]
     return carry, sum(map(nbytes, carry))
 
 

@@ -135,34 +135,26 @@ def _require_static(graph: Graph) -> None:
 
 
 def _record(start: Candidate, before: int, result: Candidate, after: int, context: Context) -> None:
-    model = context.model
-    again = model.total(node for note in result.notes for node in note.repeated).flops
-    share = again / max(model.of_graph(start.graph).flops, 1)
-    peak_node = start.footprint.peak_node
+    """Adds the change of the peak, and each step that led to it, to the rewrites that `explain` shows."""
+    model, peak_node = context.model, start.footprint.peak_node
+    old, new = model.of_graph(start.graph), model.of_graph(result.graph)
+    steps = [Rewrite(x.rule, "memory", x.origin, Cost(), model.total(x.repeated), x.detail) for x in result.notes]
+    share = sum(step.after.flops for step in steps) / max(old.flops, 1)
     detail = f"peak {format_bytes(before)} -> {format_bytes(after)}, {share:.0%} more operations for recomputation"
-    costs = model.of_graph(start.graph), model.of_graph(result.graph)
-    context.rewrites.append(
-        Rewrite("memory_limit", "memory", peak_node.origin if peak_node else Origin.unknown(), *costs, detail)
-    )
-    for note in result.notes:
-        context.rewrites.append(
-            Rewrite(note.rule, "memory", note.origin, Cost(), model.total(note.repeated), note.detail)
-        )
+    origin = peak_node.origin if peak_node else Origin.unknown()
+    context.rewrites += [Rewrite("memory_limit", "memory", origin, old, new, detail), *steps]
 
 
 def _nothing_fits(limit: int, peak: int, smallest: Graph, workspace: int) -> str:
     kernels = f" and the workspace of library kernels up to {format_bytes(workspace)}" if workspace else ""
     results = sum(map(nbytes, smallest.outputs))
-    values = (
-        f"  {format_bytes(nbytes(x)):>10}  {x.aval.str_short(short_dtypes=True)} at {x.origin.source}"
+    values = "".join(
+        f"  {format_bytes(nbytes(x)):>10}  {compat.type_name(x.aval)} at {x.origin.source}\n"
         for x in alive_at_peak(smallest)[:5]
     )
-    return "\n".join(
-        [
-            f"memory_limit={limit} ({format_bytes(limit)}) cannot be met. The smallest peak that chunking and "
-            f"recomputation reach is {peak} bytes ({format_bytes(peak)}), of which the results take "
-            f"{format_bytes(results)}{kernels}. The largest values at that peak:",
-            *values,
-            "Raise the limit to that peak, or make these values smaller.",
-        ]
+    return (
+        f"memory_limit={limit} ({format_bytes(limit)}) cannot be met. The smallest peak that chunking and "
+        f"recomputation reach is {peak} bytes ({format_bytes(peak)}), of which the results take "
+        f"{format_bytes(results)}{kernels}. The largest values at that peak:\n{values}"
+        "Raise the limit to that peak, or make these values smaller."
     )

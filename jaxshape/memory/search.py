@@ -4,6 +4,7 @@ import functools
 from collections.abc import Iterator
 from typing import Any
 
+from jaxshape.compat import type_name
 from jaxshape.ir.builder import body_graph
 from jaxshape.ir.export import to_body
 from jaxshape.ir.graph import Node
@@ -50,10 +51,7 @@ def _chunked(start: Candidate, budget: int, context: Context) -> Iterator[Candid
     yield start
     for large in thresholds(start.graph, min(start.peak // _SMALLEST, max(budget, start.peak // _SMALLEST**2) // 16)):
         graph, moved = sink_invariants(start.graph, large, context)
-        notes = [
-            Note("recompute", x.origin, f"{x.aval.str_short(short_dtypes=True)}, in the body that reads it", (x,))
-            for x in moved
-        ]
+        notes = [Note("recompute", x.origin, f"{type_name(x.aval)}, in the body that reads it", (x,)) for x in moved]
         if chunked := chunk(graph, start.owned, large, budget, context):
             yield start.then(chunked.graph, *notes, *chunked.notes)
         elif moved:
@@ -61,6 +59,7 @@ def _chunked(start: Candidate, budget: int, context: Context) -> Iterator[Candid
 
 
 def _recomputed(candidate: Candidate, budget: int, context: Context) -> Candidate:
+    """Returns the candidate after rounds of recomputation, which end once it fits or stops improving."""
     for _ in range(_RECOMPUTATIONS):
         best = best_of((candidate, *recomputed(candidate, context)), budget)
         if best is candidate or best.peak <= budget:

@@ -33,8 +33,9 @@ _MEMORY_BOUND = FUSED | REDUCTIONS | named("dot_general gather scatter-add")
     skips=(lambda x, y: jnp.cos(x @ y.T) @ y, "f32[512, 2]", "f32[512, 2]"),
 )
 def tile_for_cache(graph: Graph, context: Context) -> Graph | None:
-    """Computes and uses a large intermediate value one tile at a time, so that it stays in cache and needs no new
-    pages.
+    """Computes and uses a large intermediate value one tile at a time.
+
+    The tile stays in the cache, and no fresh memory has to be mapped for it.
     """
     # A loop's buffers are mapped once for all its trips, and a part of a sharded axis would have to move.
     if context.options.memory_limit is not None or context.enclosing or context.machine.devices > 1:

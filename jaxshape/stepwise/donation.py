@@ -15,6 +15,8 @@ _NOTICEABLE = 0.02  # as a share of the results, or of the peak
 
 
 class Donation(NamedTuple):
+    """The arguments that are worth donating, their bytes, and the peak if they are."""
+
     arguments: tuple[Owner, ...]
     nbytes: int
     peak_bytes: int  # with them donated
@@ -27,9 +29,9 @@ class Donation(NamedTuple):
 
 
 def worth_donating(program: Program, owners: Sequence[Owner | None], peak: int) -> Donation:
-    """The arguments that the program updates, such as weights, and the others if freeing them early lowers the peak.
+    """Returns the arguments to donate: those that the program updates, and others if that lowers the peak.
 
-    `owners` tells of the inputs, which are the program's first values. `peak` is that of the program as it is.
+    `owners` names the argument of each input. The inputs are the program's first values. `peak` is the present one.
     """
     values, leaves = program.values, dict[Owner, list[str]]()
     for (name, value), owner in zip(values.items(), owners, strict=False):
@@ -57,7 +59,7 @@ def worth_donating(program: Program, owners: Sequence[Owner | None], peak: int) 
 
 
 def _with_matching_results(program: Program, leaves: dict[Owner, list[str]]) -> list[Owner]:
-    """The arguments that have a result of its type for each leaf. Of any other, `jax.jit` would warn."""
+    """Returns the arguments in which each leaf has a result of its type. `jax.jit` warns if another is donated."""
     values = program.values
     free = Counter(values[name].type for name in program.outputs)
     free -= Counter(value.type for value in values.values() if value.role == "donated")

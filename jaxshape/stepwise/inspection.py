@@ -1,4 +1,4 @@
-"""Steps through a run, and reads off the machine what each step did."""
+"""Runs a plan one step at a time, and measures the time and the buffers of each step."""
 
 import functools
 import time

@@ -9,7 +9,7 @@ from jaxshape.stepwise.program import Action, Alias, Placement, Program, Step
 
 
 def place(program: Program) -> Placement:
-    """A buffer for each value.
+    """Returns an order of the steps, with the buffers that each step reuses and frees.
 
     The steps run as written, or with those that free memory moved up, whichever has the lower peak.
     """

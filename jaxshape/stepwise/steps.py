@@ -23,7 +23,7 @@ from jaxshape.stepwise.program import Program, Role, Step, StoredValue
 
 @dataclass(frozen=True)
 class Steps:
-    """A program, with what it takes to run it."""
+    """A `Program` for the planner, with the nodes of the graph that the runner needs for each step."""
 
     program: Program
     inputs: tuple[str, ...]
@@ -53,6 +53,8 @@ def split(graph: Graph, names: Sequence[str] = (), donated: Sequence[bool] = ())
 
 
 class _Cutter:
+    """Collects the steps and the named values of a program, one node at a time."""
+
     def __init__(self, graph: Graph) -> None:
         self.views = _views(graph)
         self.bases: dict[Node, Node] = {}  # for each view, the value behind it
@@ -106,7 +108,7 @@ class _Cutter:
         return result
 
     def _in_place(self, node: Node, bases: list[Node]) -> Iterator[tuple[int, Node]]:
-        """Each result with the operands in whose buffer XLA can compute it, the best first."""
+        """Yields pairs of a result's position and an operand in whose buffer XLA can compute it, the best first."""
         primitive, params = node.operation
         if primitive in ELEMENTWISE or _is_view(node):
             pairs = [(0, base) for base in sorted(bases, key=lambda base: base.dtype != node.dtype)]
@@ -136,7 +138,7 @@ def _is_view(node: Node) -> bool:
 
 
 def _views(graph: Graph) -> set[Node]:
-    """The nodes that need no buffer. Repeated elements need none only if XLA fuses them into every reader."""
+    """Returns the nodes that need no buffer. A broadcast is one only if XLA fuses it into every reader."""
     views: set[Node] = set()
     fused: set[Node] = set()
     outputs = set(graph.outputs)

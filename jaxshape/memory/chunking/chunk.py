@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 
 from jaxshape.analysis.nbytes import nbytes
+from jaxshape.compat import type_name
 from jaxshape.ir.graph import Graph, Node
 from jaxshape.memory.candidate import Candidate, Note, best_of
 from jaxshape.memory.chunking.emit import emit
@@ -16,7 +17,9 @@ _MAX_THRESHOLDS = 8
 
 
 def thresholds(graph: Graph, smallest: int) -> list[int]:
-    """Returns the sizes in bytes to try as the threshold for a large value: one for each power of two, largest first.
+    """Returns the sizes in bytes to try as the threshold for a large value.
+
+    There is one for each power of two, and the largest comes first.
     """
     sizes = {nbytes(node) for node in graph.nodes if not node.has_results}
     classes = {size.bit_length(): size for size in sorted(sizes, reverse=True) if size >= max(smallest, 2)}
@@ -66,8 +69,6 @@ def _notes(sizings: Sequence[Sizing], rows: dict[ChunkLoop, int]) -> Iterator[No
         loop, nodes = sizing.loop, [node for node, _ in sizing.loop.steps]
         cut = [*loop.parts, *(pair for pair in loop.reads() if pair[1] is not None)]
         value, axis = max(cut, key=lambda pair: nbytes(pair[0]))
-        detail = (
-            f"axis {axis} of {value.aval.str_short(short_dtypes=True)}, {rows[loop]} of {loop.extent} rows at a time"
-        )
+        detail = f"axis {axis} of {type_name(value.aval)}, {rows[loop]} of {loop.extent} rows at a time"
         yield Note("chunk", value.origin, detail, tuple(node for node in nodes if node in seen))
         seen.update(nodes)

@@ -134,7 +134,7 @@ class _Runner:
     def _scan(
         self, step: ChunkStep, states: dict[ChunkStep, folds.State], operands: list[Array], trip: Any, count: int
     ) -> dict[int, Array]:
-        """Runs `count` steps of a scan, and gives those of its stacked results that this loop has a use for."""
+        """Runs `count` steps of a scan. Returns the stacked results that this loop needs, by their position."""
         node = step.node
         layout, body = scan_layout(node.params), body_graph(node.jaxpr)
         consts, _, xs = layout.split_inputs(operands)

@@ -1,4 +1,4 @@
-"""Finds the loops that spare a graph from ever storing its large values.
+"""Finds loops that compute the large values of a graph in parts, so that those are never stored whole.
 
 A large value is *virtual*: it exists only a part at a time, inside each loop that needs it. An operation that
 turns virtual values into a stored one is a *sink*. A loop starts from the first sink that is still to run, pulls
@@ -58,7 +58,7 @@ class ChunkLoop:
     shared: set[Node] = field(default_factory=set)  # operations that another loop runs too, and must round alike
 
     def reads(self) -> Iterable[ValueAxis]:
-        """The stored values that it reads, each with the axis along which it cuts them."""
+        """Returns the stored values that the loop reads, each with the axis along which it takes parts of them."""
         return dict.fromkeys(cut for step in self.steps for cut in step.reads if cut not in self.parts)
 
     @property
@@ -114,6 +114,8 @@ def schedule(
 
 
 class _Scheduler:
+    """Goes through a graph in order, and puts each operation into `items`: by itself, or in a loop over parts."""
+
     def __init__(
         self,
         graph: Graph,
@@ -290,7 +292,7 @@ class _Scheduler:
                     break
 
     def _pruned(self, loop: ChunkLoop) -> ChunkLoop:
-        """Returns the loop without the steps that lead to no stored value."""
+        """Returns the loop with only those steps that some stored value needs."""
         needed: set[ChunkStep] = set()
         again: set[Node] = set()
         order = sorted(loop.steps, key=lambda step: self.position[step.node])

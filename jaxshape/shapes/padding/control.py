@@ -43,7 +43,7 @@ def cond(site: Site) -> Any:
 
 @padded("while")
 def while_loop(site: Site) -> Any:
-    """Under `vmap` each example has its own condition, and those in the padding must not keep the loop going."""
+    """Runs the loop with the conditions of padded examples set to False. Under `vmap`, each example has its own."""
     test_consts, body_consts, start = compat_loops.split_while_inputs(site.eqn.params, site.operands)
     batch = site["cond_jaxpr"].out_avals[0].shape
 

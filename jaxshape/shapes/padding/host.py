@@ -49,7 +49,7 @@ def _through_host(x: Any, change: Callable[[np.ndarray], np.ndarray]) -> Any:
 
 
 def _sharding_for(sharding: Any, shape: tuple[int, ...]) -> Any:
-    """XLA may split a result along an axis whose capacity divides evenly, while its true size does not."""
+    """Returns the sharding, or a replicated one if the trimmed shape does not divide evenly among the devices."""
     try:
         sharding.shard_shape(shape)
     except ValueError:

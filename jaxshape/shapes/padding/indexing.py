@@ -46,7 +46,7 @@ def gather(site: Site) -> Any:
 
 @padded(*(primitive.name for primitive in SCATTERS))
 def scatter(site: Site) -> Any:
-    """An update from the padding gets an index out of bounds, which drops it."""
+    """Scatters only the true updates. One from the padding gets an index out of bounds, which drops it."""
     (x, indices, updates), (axes, window, *_) = site.operands, lookup(site.node)
     if x.size == 0 or updates.size == 0:
         return x
@@ -83,8 +83,7 @@ def _clamped(site: Site, starts: Sequence[Any], window: Shape) -> list[Array]:
 
 
 def _clamped_vectors(site: Site, indices: Array, axes: Sequence[int], window: Shape) -> tuple[Array, Array]:
-    """Returns an array of starts along `axes`, clamped to the true operand, and whether each coordinate was in bounds.
-    """
+    """Returns the starts along `axes` clamped to the true operand, and whether each was in bounds already."""
     indices = _signed(indices)
     last = jnp.array([_last_start(site, axis, window) for axis in axes], indices.dtype)
     clamped = lax.clamp(jnp.zeros_like(indices), indices, jnp.broadcast_to(last, indices.shape))

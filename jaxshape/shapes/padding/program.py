@@ -17,6 +17,8 @@ from jaxshape.shapes.padding.interpreter import Padding, UnmaskableError
 
 
 class MaskedProgram:
+    """A program with symbolic sizes that runs on padded arrays, with masks that hide the padding."""
+
     def __init__(self, jaxpr: ClosedJaxpr) -> None:
         self._jaxpr = jaxpr
         self._obstacle: str | None = None  # an operation that was refused, and will be again
@@ -40,7 +42,7 @@ class MaskedProgram:
                 raise UnmaskableError(f"a reshape from {source} to {target} does not fit every size in the bucket")
 
     def run(self, capacities: Mapping[str, int], *args: Any) -> list[Any]:
-        """On padded arrays, which are followed by the true value of each padded variable."""
+        """Returns the padded results. `args` are the padded arrays, and then a dictionary of the true sizes."""
         *arrays, extents = args
         padding = Padding(capacities, extents)
         with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"), with_types_of(self._jaxpr):

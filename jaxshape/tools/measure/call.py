@@ -12,8 +12,6 @@ from jax import jit
 
 JIT_KEYWORDS = tuple(inspect.signature(jit).parameters)[1:]
 
-Arguments = tuple[tuple[Any, ...], dict[str, Any]]
-
 
 @dataclass(frozen=True)
 class Call:
@@ -24,7 +22,7 @@ class Call:
     kwargs: dict[str, Any] = field(default_factory=dict)
     donates: bool = False
 
-    def arguments(self) -> Arguments:
+    def arguments(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """The arguments for one call, ready on their devices."""
         if not self._needs_copies:
             return self.args, self.kwargs

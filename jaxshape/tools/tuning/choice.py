@@ -13,7 +13,7 @@ _CLOSE_UNCALIBRATED = 16
 
 @dataclass(frozen=True)
 class Choice:
-    """Any choice gives a correct program: it only picks among rewrites that the options allow."""
+    """The rules to leave out and the cost model's decisions to reverse. Any choice gives a correct program."""
 
     as_written: bool = False
     without: frozenset[str] = frozenset()  # rules

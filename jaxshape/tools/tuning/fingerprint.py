@@ -17,7 +17,7 @@ def digest(*parts: Any) -> str:
 
 
 def fingerprint(jaxpr: Any) -> str:
-    """Of the operations and types. Source lines and the contents of constant arrays do not count."""
+    """Returns a hash of the operations and types. Source lines and the contents of constant arrays do not count."""
     graph = body_graph(jaxpr)
     place = {node: place for place, node in enumerate((*graph.inputs, *graph.nodes))}
     steps = [(_operation(node), str(node.aval), *map(place.get, node.inputs)) for node in place]

@@ -45,7 +45,7 @@ class Tuner:
         return self._stored.load() or Choice()
 
     def settle(self, build: Callable[[Choice], Outcome]) -> Choice:
-        """Processes under `jax.distributed` must run one program, so the first to decide does so for all."""
+        """Returns the stored choice, or times the candidates. Under `jax.distributed` one process decides for all."""
         if (shared := compat_distributed.lookup(self._program)) is None:
             own = self._stored.load() or self._measure(build)
             shared = compat_distributed.propose(self._program, as_text(own, {}))
