@@ -125,7 +125,7 @@ def _recorded(results: Iterable[Result], run: Run, path: str | None) -> Iterator
 def _print_run(run: Run, results: Iterable[Result], names: Sequence[str]) -> None:
     """Prints a table for each metric. The first grows as the cases finish."""
     print(textwrap.fill("; ".join(map(": ".join, run.environment.items())), 110), end="\n\n", flush=True)
-    for metric in map(METRICS.get, run.metrics or ["none"]):
+    for metric in [METRICS.get(name) for name in run.metrics] or [None]:
         for line in table.as_text(table.rows(metric, run.versions, results), names):
             print(line, flush=True)
         print()

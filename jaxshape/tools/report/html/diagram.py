@@ -63,7 +63,7 @@ def _edges(groups: Sequence[Sequence[Line]]) -> list[tuple[int, int]]:
     """
     holder = {name: index for index, group in enumerate(groups) for line in group for name in line.results}
     reads = [{holder.get(x, index) for line in group for x in line.operands} for index, group in enumerate(groups)]
-    reads = [sources - {index} for index, sources in enumerate(reads)]
+    reads = [{source for source in sources if source < index} for index, sources in enumerate(reads)]
     if sum(map(len, reads)) > 1.5 * len(groups) and any(len(group) > 1 for group in groups):
         earlier: list[set[int]] = []  # all that each box depends on
         for sources in reads:

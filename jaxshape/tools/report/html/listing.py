@@ -161,7 +161,7 @@ def _add(listing: Listing, graph: Graph, feeds: dict[Node, str], inside: tuple[s
             deeper = (*inside, node.operation[0].name)
             opened = bodies(node.operation[1]) if deeper[-1] in _OPENED else ()
             inner = [name for body in opened for name in _add_body(listing, body_graph(body), operands, deeper)]
-            label = f"v{len(listing.operations) + 1}"
+            label = f"v{len(listing.inputs) + len(listing.operations)}"
             results[node] = tuple(f"{label}.{i}" for i in range(len(node.avals))) if node.has_results else (label,)
             names[node] = feeds[node] = label
             arguments = tuple(names[operand] for operand in node.inputs)
