@@ -11,7 +11,7 @@ from support import assert_close, draw, fired, lowered
 
 import jaxshape
 from jaxshape import compat
-from jaxshape.rules.reroll.tradeoff import Tradeoff
+from jaxshape.rules.reroll import tradeoff
 
 X, W, IMAGE, BATCH = draw("f32[128, 128]", "f32[128, 128]", "f32[192, 192]", "f32[256, 512]")
 LAYERS = [np.asarray(w) / 8 for w in draw(*["f32[32, 32]"] * 12)]
@@ -59,7 +59,7 @@ def test_the_constants_that_count_as_hoisted_are_those_that_jit_hoists():
 
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_a_hoisted_array_is_not_embedded(name, monkeypatch):
-    monkeypatch.setattr(Tradeoff, "objections", lambda self: {})
+    monkeypatch.setattr(tradeoff, "objection", lambda *_: None)
     fun, x, rule, allowance = PROGRAMS[name]
     ours, theirs = jaxshape.optimize(fun, strict=True), jax.jit(fun)
     assert rule in fired(fun, x)

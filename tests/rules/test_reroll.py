@@ -22,7 +22,7 @@ ONLY_REROLL = {"disable": sorted({rule.family for rule in builtin_rules()} - {"r
 @pytest.fixture
 def at_any_cost(monkeypatch):
     """Rolls every loop that can be rolled, so that the programs may be small."""
-    monkeypatch.setattr(tradeoff.Tradeoff, "objections", lambda self: {})
+    monkeypatch.setattr(tradeoff, "objection", lambda *_: None)
     monkeypatch.setattr(search, "MIN_REDUNDANT", 8)
 
 

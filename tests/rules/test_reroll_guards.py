@@ -13,7 +13,7 @@ from jaxshape.rules.reroll.rule import roll_python_loop
 _ALONE = {"disable": sorted({rule.family for rule in builtin_rules()} - {"reroll"} | {"join_rows_at_once"})}
 
 
-def _layers(width, rows=1, count=64, layer=lambda x, w: x + jax.nn.relu(x @ w - 1) / 2, **options):
+def _layers(width, rows=1, count=64, layer=lambda x, w: jax.nn.relu(jnp.cumsum(x @ w - 1, 1)) / 2, **options):
     def program(ws, x):
         for w in ws:
             x = layer(x, w)
@@ -24,7 +24,7 @@ def _layers(width, rows=1, count=64, layer=lambda x, w: x + jax.nn.relu(x @ w - 
 
 
 def _shifted_layers(w, x):
-    for i in range(32):
+    for i in range(64):
         x = jnp.tanh(x @ w + i)
     return x
 
@@ -64,14 +64,16 @@ def _chain(ms, v):
 
 test_roll_python_loop = near_misses(
     "roll_python_loop",
-    the_program_is_short=Case(jnp.sin, "f32[3]", spares="jaxshape.rules.reroll.rule.as_traced"),
+    the_program_is_short=Case(jnp.sin, "f32[3]", spares="jaxshape.rules.reroll.search.as_traced"),
     xla_partitions_it=Case(_recurrence, "f32[4, 4]", "f32[24, 4]", devices=2, declines="partition", **_ALONE),
-    large_weights_do_little_work=_layers(1024, count=32, declines="in each call"),
-    stacking_slows_a_small_program=_layers(96, count=32, declines="slow the program"),
-    memory_is_limited=_layers(64, 256, count=32, memory_limit=2 << 20, platforms=["tpu"], declines="stacked copies"),
-    xla_compiles_equal_layers_once=_layers(8, 64, 32, lambda x, w: jnp.tanh(x @ w + 1), declines="no faster"),
+    large_weights_do_little_work=_layers(1024, declines="in each call"),
+    stacking_slows_a_small_program=_layers(96, declines="in each call"),
+    memory_is_limited=_layers(32, 256, 200, memory_limit=4 << 20, declines="stacked copies"),
+    xla_compiles_equal_layers_once=_layers(8, 64, 64, lambda x, w: jnp.tanh(x @ w + 1), declines="no faster"),
+    residual_layers_too=_layers(8, 64, 64, lambda x, w: x + jax.nn.relu(x @ w - 1) / 2, declines="no faster"),
+    little_compiling_would_be_saved=Case(_recurrence, "f32[4, 4]", "f32[24, 4]", declines="no faster", **_ALONE),
     xla_compiles_each_constant=Case(_shifted_layers, "f32[8, 8]", "f32[64, 8]", fires=1, **_ALONE),
-    xla_compiles_each_sort=_layers(8, 64, 32, lambda x, w: jnp.sort(x @ w + 1), fires=1),
+    xla_compiles_each_sort=_layers(8, 64, 64, lambda x, w: jnp.sort(x @ w + 1), fires=1),
     a_stencil_fuses_into_one_pass=Case(_blur, "f32[1048, 4096]", "f32[49]", declines="unrolled", **_ALONE),
     a_loop_would_copy_the_grid=_stepping(_diffuse, "f32[400, 500]", declines="in each call"),
     a_loop_would_copy_the_grid_to_write_its_interior=_stepping(
@@ -92,7 +94,7 @@ class _Rolled(Case):
 
     def outcome(self, rule):
         with (
-            mock.patch.object(tradeoff.Tradeoff, "objections", lambda _: {}),
+            mock.patch.object(tradeoff, "objection", lambda *_: None),
             mock.patch.object(search, "MIN_REDUNDANT", 5),
         ):
             return super().outcome(rule)

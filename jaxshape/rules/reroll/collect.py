@@ -29,39 +29,29 @@ def join_rows_at_once(join: Value) -> Any:
     """Neighbouring rows of one array, joined in order or in reverse, are one slice of it."""
     parts, is_stack = join.inputs, join.primitive.name == "stack"
     axis = join.axis if is_stack else join.dimension
-    runs = _runs(parts)
+    step, runs = min(((step, _runs(parts, step)) for step in (1, -1)), key=lambda found: len(found[1]))
     if not any(len(run) >= _MIN_ROWS for run in runs):
         return None
     blocks = []
     for run in runs:
-        shape = run[0].shape
-        if len(run) < _MIN_ROWS:
+        shape, found = run[0].shape, row_of(run[::step][0].node)
+        if not found or len(run) < _MIN_ROWS:
             blocks += [lax.expand_dims(x, [axis]) if is_stack else x for x in run]
             continue
-        (array, first), (_, last) = _row_of(run[0]), _row_of(run[-1])
-        rows = lax.slice_in_dim(array, min(first, last), max(first, last) + 1)
-        block = jnp.moveaxis((rows if first < last else lax.rev(rows, [0])).reshape(len(run), *shape), 0, axis)
-        blocks.append(block if is_stack else block.reshape(*shape[:axis], len(run) * shape[axis], *shape[axis + 1 :]))
+        rows = lax.slice_in_dim(join.view(found[0]), found[1], found[1] + len(run))
+        block = jnp.moveaxis(rows[::step].reshape(len(run), *shape), 0, axis)
+        blocks.append(block if is_stack else lax.collapse(block, axis, axis + 2))
     return lax.concatenate(blocks, axis)
 
 
-def _runs(parts: Sequence[Value]) -> list[list[Value]]:
-    runs, direction = [[parts[0]]], 0
-    for (before, (array, row)), (part, (other, next_row)) in itertools.pairwise((x, _row_of(x)) for x in parts):
-        step = next_row - row if other is array and part.shape == before.shape else 0
-        if abs(step) == 1 and direction in (0, step):
-            runs[-1].append(part)
-            direction = step
-        else:
-            runs.append([part])
-            direction = 0
-    return runs
+def _runs(parts: Sequence[Value], step: int) -> list[list[Value]]:
+    """Groups the parts into runs of rows of one array, each `step` after the one before. Any other part is alone."""
 
+    def start(place: int) -> Any:
+        found = row_of(parts[place].node)
+        return (found[0], found[1] - step * place, parts[place].shape) if found else place
 
-def _row_of(x: Value) -> tuple[Any, int]:
-    """Returns the array of which `x` is a row, and which row. Returns None and 0 if it is no row."""
-    array, row = row_of(x.node) or (None, 0)
-    return array and x.view(array), row
+    return [[parts[place] for place in run] for _, run in itertools.groupby(range(len(parts)), start)]
 
 
 def _running_sums(xs: Any) -> Any:

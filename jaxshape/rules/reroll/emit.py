@@ -18,7 +18,7 @@ from jaxshape.rules.reroll.labels import is_shifting, offsets
 from jaxshape.rules.reroll.patterns import Fill, Slices
 from jaxshape.rules.reroll.plan import Constants, LoopPlan, LoopPlanner, StackRows
 from jaxshape.rules.reroll.readers import Reader, index_reader, row_reader, table_reader, window_reader
-from jaxshape.rules.reroll.trips import Column, Equations, operands
+from jaxshape.rules.reroll.trips import Column, Equations, columns_behind, operands
 
 _BATCHED = ELEMENTWISE | VIEWS | named("concatenate stack iota")
 _SUMS = REDUCTIONS | named("dot_general")
@@ -147,15 +147,8 @@ def origin_of(plan: LoopPlan) -> Any:
 
 def _in_order(plan: LoopPlan) -> list[Column]:
     """Returns the columns that the body reads or computes, in source order, so that inner loops can still be found."""
-    order: dict[Column, None] = {}
-    pending = [x for x in reversed((*plan.loop.columns, *plan.fed)) if x in plan.computed or x in plan.fed]
-    while pending:
-        needs = operands(pending[-1]) if pending[-1] in plan.computed else []
-        if missing := [x for x in needs if x not in order and (x in plan.computed or x in plan.fed)]:
-            pending += reversed(missing)
-        else:
-            order[pending.pop()] = None
-    return list(order)
+    found = columns_behind((*plan.loop.columns, *plan.fed), lambda x: operands(x) if x in plan.computed else [])
+    return [column for column in found if column in plan.computed or column in plan.fed]
 
 
 def _compute(column: Column, inputs: Sequence[Any], starts: Sequence[Any] | None) -> Any:

@@ -10,11 +10,13 @@ from jaxshape.ir.graph import Node, result_p
 from jaxshape.ir.properties import ELEMENTWISE, REDUCTIONS, UPDATES, named
 from jaxshape.rules.reroll.labels import is_shifting
 from jaxshape.rules.reroll.plan import CHEAP, LoopPlan, StackRows
-from jaxshape.rules.reroll.trips import Column, operands
+from jaxshape.rules.reroll.trips import Column, columns_behind, operands
 
 _IN_REGISTERS = ELEMENTWISE | named("broadcast_in_dim reshape squeeze") | {result_p}  # no element changes its place
 _DUPLICATED = CHEAP | named("concatenate pad split stack unstack") | {result_p}  # into each kernel that reads them
-_SHAREABLE = ELEMENTWISE | REDUCTIONS | _DUPLICATED | named("dot_general conv_general_dilated iota")
+_PRODUCTS = named("dot_general conv_general_dilated")
+_SHAREABLE = ELEMENTWISE | REDUCTIONS | _DUPLICATED | _PRODUCTS | {lax.iota_p}
+_SIMPLE_LAYER = 16  # operations around a product. So few compile quickly even if XLA repeats some in later trips
 
 
 def shares_kernels(plan: LoopPlan) -> bool:
@@ -22,7 +24,8 @@ def shares_kernels(plan: LoopPlan) -> bool:
     has_constants = any(map(is_shifting, plan.computed)) or not all(isinstance(x, StackRows) for x in plan.fed.values())
     if has_constants or not _has_only(plan, _SHAREABLE):
         return False
-    return _has_only(plan, _IN_REGISTERS) or not any(_is_recomputed(plan, carry) for carry in plan.carried)
+    is_layer = len(plan.computed) <= _SIMPLE_LAYER and any(x[0].primitive in _PRODUCTS for x in plan.computed)
+    return is_layer or _has_only(plan, _IN_REGISTERS) or not any(_is_recomputed(plan, x) for x in plan.carried)
 
 
 def extra_passes(plan: LoopPlan) -> list[Column]:
@@ -59,13 +62,8 @@ def _is_recomputed(plan: LoopPlan, carry: Column) -> bool:
 
 def _kernel(plan: LoopPlan, carry: Column, is_fused: Callable[[Node], bool]) -> set[Column]:
     """Returns the next value of a carry, and all that it reads through fused operations."""
-    found, pending = set(), [plan.carried[carry].following]
-    while pending:
-        if (column := pending.pop()) not in found:
-            found.add(column)
-            if column in plan.computed and is_fused(column[0]):
-                pending += operands(column)
-    return found
+    sources = lambda column: operands(column) if column in plan.computed and is_fused(column[0]) else []
+    return set(columns_behind([plan.carried[carry].following], sources))
 
 
 def _is_fused(node: Node) -> bool:

@@ -61,6 +61,7 @@ class LoopPlanner:
         self, graph: Graph, program: Equations, loops: Sequence[UnrolledLoop], labels: Labels, model: CostModel
     ):
         self._program, self._labels, self._bytes_of = program, labels, model.bytes_of
+        self._users = graph.users
         self.plans = [LoopPlan(loop) for loop in loops]
         self.owner = {node: plan for plan in self.plans for node in plan.loop.made_in}
         self.needed = set(graph.outputs)
@@ -72,6 +73,10 @@ class LoopPlanner:
                 self._plan(ending[place])
             if program.first_place[node] == place and node not in self.owner and self._is_needed(node):
                 self.needed.update((node, *node.inputs))
+
+    def readers(self, node: Node) -> list[Node]:
+        """Returns the operations outside the loops that read a value."""
+        return [user for user in self._users[node] if user in self.needed]
 
     def _is_needed(self, operation: Node) -> bool:
         results = self._program.results.get(operation, ())

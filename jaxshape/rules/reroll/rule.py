@@ -9,11 +9,10 @@ from jaxshape.ir.graph import Graph
 from jaxshape.rewrite.context import Context
 from jaxshape.rewrite.rule import graph_rule
 from jaxshape.rules.products.chains import gains_as_one_product
+from jaxshape.rules.reroll import search, tradeoff
 from jaxshape.rules.reroll.emit import Emitter, origin_of
 from jaxshape.rules.reroll.labels import Labels
 from jaxshape.rules.reroll.plan import LoopPlanner
-from jaxshape.rules.reroll.search import as_traced, find_loops, is_too_short
-from jaxshape.rules.reroll.tradeoff import Tradeoff
 from jaxshape.system.units import format_seconds
 
 _ROUNDS = 8  # leaving one loop unrolled changes what those cost that share values with it
@@ -32,17 +31,17 @@ def _recurrence(trips: int) -> tuple[Any, ...]:
 @graph_rule(family="reroll", numerics="exact", fires=_recurrence(40), skips=_recurrence(4))
 def roll_python_loop(graph: Graph, context: Context) -> Graph | None:
     """A Python loop that tracing unrolled becomes a scan, so that XLA compiles its body once."""
-    if is_too_short(graph):
+    if len(graph.nodes) < search.MIN_REDUNDANT:
         return None
-    whole, program = as_traced(graph)
+    whole, program = search.as_traced(graph)
     labels, model = Labels(), context.model
-    loops = find_loops(program, labels, model.bytes_of)
+    loops = search.find_loops(program, labels, model.bytes_of)
     for _ in range(_ROUNDS):
         if not loops:
             break
         planner = LoopPlanner(whole, program, loops, labels, model)
-        tradeoff = Tradeoff(graph, whole, planner, context)
-        if objections := tradeoff.objections():
+        estimates = {plan: tradeoff.balance(plan, model, planner.readers) for plan in planner.plans}
+        if objections := {plan: why for plan, x in estimates.items() if (why := tradeoff.objection(x, context))}:
             for plan, reason in objections.items():
                 context.decline(origin_of(plan), f"{plan.loop.trips} trips stay unrolled: {reason}")
             loops = [plan.loop for plan in planner.plans if plan not in objections]
@@ -50,7 +49,7 @@ def roll_python_loop(graph: Graph, context: Context) -> Graph | None:
         if gains_as_one_product(graph, context):
             context.decline(origin_of(planner.plans[0]), "the trips stay unrolled: they are one product to reorder")
             return None
-        for plan, estimate in tradeoff.estimates.items():
+        for plan, estimate in estimates.items():
             detail = f"{plan.loop.trips} trips, which saves an estimated {format_seconds(estimate.saved)} of compiling"
             context.record(origin_of(plan), Cost(), Cost(seconds=estimate.lost), detail)
         return Emitter(whole, context).emit(program, planner)

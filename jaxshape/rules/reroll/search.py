@@ -20,10 +20,6 @@ MIN_REDUNDANT = 40  # operations
 _EFFORT = 16  # times the length of the program: the operations to lay out before giving up on irregular repeats
 
 
-def is_too_short(graph: Graph) -> bool:
-    return len(graph.nodes) < MIN_REDUNDANT
-
-
 def as_traced(graph: Graph) -> tuple[Graph, Equations]:
     """Returns the graph with its dead nodes, and its operations as traced. Without these, the trips would differ."""
     live = set(graph.nodes)

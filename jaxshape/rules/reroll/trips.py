@@ -6,11 +6,11 @@ or one shifted down by a few trips (a carry), or lie outside the loop.
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from jaxshape import compat
-from jaxshape.ir.graph import Node
+from jaxshape.ir.graph import Node, ancestors
 
 Column = tuple[Node, ...]
 
@@ -31,6 +31,11 @@ class Irregular(Exception):
 
 def operands(column: Column) -> list[Column]:
     return list(zip(*[node.inputs for node in column], strict=True))
+
+
+def columns_behind(roots: Iterable[Column], sources: Callable[[Column], Sequence[Column]]) -> list[Column]:
+    """Returns `roots` and all columns that are reached from them through `sources`, those first."""
+    return ancestors(roots, lambda _: False, sources)  # type: ignore[arg-type, return-value]
 
 
 def is_invariant(column: Column) -> bool:
