@@ -21,7 +21,7 @@ _ORDER: dict[Stage, str] = {
     "first": "absorb_inner_optimize choose_platform_branch add_written_entry join_rows_at_once",
     # Must see the program as it was written, or makes it smaller for all that follows.
     "early": """
-        expand_squared_distances column_sums_from_row_sums search_without_bisection name_pool update_rows_for_rotation
+        expand_squared_distances search_without_bisection name_pool update_rows_for_rotation
         solve_by_structure determinant_by_structure drop_settled_select
         mask_factors select_after_product drop_unused_branches hoist_from_branches drop_unused_carries
         drop_unchanged_carries inline_single_step settle_counters count_trips hoist_invariant_work sink_patterns
@@ -39,7 +39,7 @@ _ORDER: dict[Stage, str] = {
         merge_slices slice_at_known_place crop_for_pad
         select_used_ranks invert_permutation
         convolve_by_axes triangle_product_as_running_sum
-        apply_factors_in_loop sum_before_linear_map reorder_contractions
+        sum_before_linear_map reorder_contractions
         mask_finished_examples select_written_entry write_marked_row write_single_window read_single_window
         carry_live_rows stack_written_rows add_written_entry multiply_before_scatter
         solve_for_inverse factor_once solve_batch_at_once invert_once solve_by_structure cholesky_of_diagonal
@@ -52,7 +52,7 @@ _ORDER: dict[Stage, str] = {
     """,
     # Forms for one backend, which would hide structure from "main".
     "lowering": """
-        split_short_axis integer_product_in_fast_type complex_product_as_real reduce_wide_rows reduce_many_points
+        split_short_axis integer_product_in_fast_type complex_product_as_real reduce_wide_rows
         combine_few_rows run_along_rows scatter_as_gather scatter_whole_rows store_stencil_steps
         top_k_by_keys keep_top_k_partial argmax_by_two_reductions sort_short_axis sort_by_counting
         sort_floats_as_integers sort_packed_keys
@@ -61,7 +61,7 @@ _ORDER: dict[Stage, str] = {
         read_before_writing
         invert_by_structure unroll_lu unroll_cholesky unroll_solve unroll_product
         invert_for_wide_solve substitute_from_right
-        drop_settled_select unroll_convolutions
+        drop_settled_select
         share_kernel_between_rows
     """,
     # Depends on the final graph, or would be undone by an earlier rule.

@@ -51,32 +51,6 @@ def test_pairs_of_points_are_never_built(name):
     assert largest_value(report(PAIRS[name], x).after) == 150 * 150
 
 
-@pytest.mark.parametrize(
-    ("entry", "is_mirrored"),
-    [
-        (lambda d, s: jnp.where(jnp.eye(128, dtype=bool), 0, (d - jnp.round(d)) / (d**2 + s**2)), True),
-        (lambda d, s: jnp.cos(d) * s + abs(d), True),
-        (lambda d, s: d + s, False),
-        (lambda d, s: jnp.where(d > 0, d, 0), False),
-        (lambda d, s: jnp.where(s > 0, d, 1), False),
-        (lambda d, s: jnp.floor(d), False),
-    ],
-)
-def test_column_sums_come_from_row_sums_only_by_symmetry(entry, is_mirrored):
-    fun, args = lambda x: entry(x[:, None] - x, x[:, None] * x).sum(0), draw("f32[128]")
-    assert ("column_sums_from_row_sums" in fired(fun, *args)) == is_mirrored
-    assert_close(jaxshape.optimize(fun, strict=True)(*args), fun(*args))
-
-
-def test_column_sums_of_angles_on_a_grid_keep_the_sign_of_zero():
-    def fun(x, y):
-        dx, dy = x[:, None] - x, y[:, None] - y
-        return jnp.arctan2(2 * dx * dy, dx**2 - dy**2).sum(0)
-
-    grid = jnp.divmod(jnp.arange(128.0), 8)
-    assert_close(jaxshape.optimize(fun, strict=True)(*grid), fun(*grid))
-
-
 def test_expanded_distances_are_never_negative():
     fun = lambda x: jnp.linalg.norm(x[:, :, None] - x[:, None], axis=-1)
     check("expand_squared_distances", fun, *draw("f32[2, 200, 32]"), tolerance=1e-3, numerics="fast")
@@ -86,16 +60,6 @@ def test_expanded_distances_are_never_negative():
 def test_wide_rows(reduce, axes):
     (x,) = draw("f32[3, 19, 2, 8200]")
     assert_close(jaxshape.optimize(lambda x: reduce(x, axes), strict=True)(x), reduce(x, axes), 1e-5)
-
-
-@pytest.mark.parametrize("shape", [(32768, 2), (7, 3201, 3)])
-@pytest.mark.parametrize("name", ["sum", "max", "min"])
-def test_many_points(name, shape):
-    x = np.random.default_rng(0).standard_normal(shape, np.float32)
-    x[-1, ..., 0], x[-1, ..., 1] = np.nan, 9
-    fun = lambda x: getattr(x, name)(tuple(range(x.ndim - 1)))
-    assert "reduce_many_points" in fired(fun, x)
-    assert_close(jaxshape.optimize(fun, strict=True)(x), fun(x.astype(np.float64)).astype(np.float32), 1e-5)
 
 
 @pytest.mark.parametrize(("length", "reverse"), [(64, True), (128, False), (333, True)])

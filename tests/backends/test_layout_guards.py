@@ -24,11 +24,10 @@ def _max_over_no_axis(x):
 test_split_short_axis = near_misses(
     "split_short_axis",
     xla_unrolls_a_product=Case(lambda x: x.prod(1), "f32[8192, 3]"),
-    a_softmax_has_two_short_axes=Case(jax.nn.softmax, "f32[4096, 6, 6]"),
     the_columns_of_a_stack_are_scaled_first=Case(lambda x: (x / x.sum(1, keepdims=True)).sum(2), "f32[256, 64, 6]"),
-    the_columns_are_centred_first=Case(lambda x: (y := x - x.mean(0)) / y.sum(1, keepdims=True), "f32[8192, 6]"),
-    a_slow_function_would_run_twice=Case(lambda x: (y := jnp.sin(x) + 1) / y.sum(1)[:, None], "f32[8192, 3]"),
-    a_slow_function_has_one_reader=Case(lambda x: jnp.sin(x).sum(1), "f32[8192, 3]", fires=1),
+    the_array_has_another_reader=Case(lambda x: (jax.nn.softmax(x) * x[:, :1]).sum(0), "f32[100000, 5]"),
+    the_components_are_stored_apart=Case(lambda a, b: (a.T * b.T).sum(-1), *["f32[3, 90, 90]"] * 2),
+    the_array_has_one_reader=Case(lambda x: jnp.sin(x).sum(1), "f32[8192, 3]", fires=1),
     the_size_is_unknown=Case(lambda x: x.sum(1), "f32[n, 3]"),
     other_devices_may_hold_parts=Case(lambda x: x.sum(1), "f32[16384, 3]", devices=2, idle=True),
     there_is_one_component=Case(lambda x: x.max(1), "f32[16384, 1]"),
@@ -61,48 +60,6 @@ test_expand_squared_distances = near_misses(
 )
 
 
-def _column_sums(matrix, *types):
-    return Case(lambda *xs: matrix(*xs).sum(0), *types)
-
-
-def _by_two_coordinates(entry):
-    return _column_sums(lambda x, y: entry(_gaps(x), _gaps(y)), POINTS, POINTS)
-
-
-def _counts(*axes):
-    return [lax.broadcasted_iota("float32", (128, 128, 128), axis) for axis in axes]
-
-
-test_column_sums_from_row_sums = near_misses(
-    "column_sums_from_row_sums",
-    it_sums_rows_already=Case(lambda x: _gaps(x).sum(1), POINTS),
-    it_sums_a_vector=_column_sums(lambda x: x, "f32[16384]"),
-    it_is_one_row=_column_sums(lambda x: jnp.sin(x), "f32[1, 1, 16384]"),
-    it_is_small=_column_sums(lambda x: jnp.tanh(_gaps(x)), "f32[16]"),
-    rows_are_slower_with_a_third_axis=_column_sums(lambda x: jnp.tanh(_gaps(x)), "f32[128, 32]"),
-    it_is_not_square=_column_sums(lambda x: jnp.sin(jnp.broadcast_to(x, (128, 256))), "f32[]"),
-    the_points_differ=_column_sums(lambda x, y: jnp.tanh(x[:, None] - y), POINTS, POINTS),
-    a_branch_cut_breaks_the_symmetry=_column_sums(lambda z: jnp.sqrt(z[:, None] * z), "c64[128]"),
-    integers_wrap=_column_sums(lambda x: jnp.sign(_gaps(x)), "i32[128]"),
-    the_diagonal_divides_by_zero=_column_sums(lambda x: 1 / _gaps(x), POINTS),
-    nothing_is_known_of_an_argument=_column_sums(jnp.sin, SQUARE),
-    a_running_sum_is_not_elementwise=_column_sums(lambda x: jnp.cumsum(jnp.abs(_gaps(x)), 1), POINTS),
-    one_operand_has_no_parity=_column_sums(lambda x, a: jnp.abs(_gaps(x)) * a, POINTS, SQUARE),
-    the_choice_is_not_odd=_column_sums(lambda x: jnp.where(jnp.abs(_gaps(x)) > 1, _gaps(x), 1), POINTS),
-    it_counts_along_a_third_axis=_column_sums(lambda: jnp.cos(lax.sub(*_counts(0, 2))).sum(2)),
-    a_scalar_lists_no_points=_column_sums(lambda a, s: a * jnp.full_like(a, s), SQUARE, "f32[]"),
-    an_angle_depends_on_the_sign_of_zero=_by_two_coordinates(lambda dx, dy: jnp.arctan2(dx * dy, dx**2 - dy**2)),
-    a_quotient_depends_on_the_sign_of_zero=_by_two_coordinates(lambda dx, dy: jnp.tanh(1 / (dx * dy))),
-    a_reciprocal_depends_on_the_sign_of_zero=_by_two_coordinates(lambda dx, dy: jnp.tanh((dx * dy) ** -1)),
-    a_zero_of_the_identity_may_meet_nan=_column_sums(lambda x: jnp.eye(128) * x, POINTS),
-    the_other_two_axes_are_mirrored=_column_sums(lambda x, v: x[:, None, None] * _gaps(v), "f32[8192]", "f32[4]"),
-    a_triangle_is_no_mirror=_column_sums(lambda x: jnp.tril(jnp.abs(_gaps(x))), POINTS),
-    a_sum_of_squares_has_one_zero=Case(lambda x: ((d := _gaps(x)) / (d * d + 1)).sum(0), POINTS, fires=1),
-    the_points_themselves_have_one_zero=Case(
-        lambda x: jnp.tanh(1 / ((x := jnp.tanh(_gaps(x)).sum(1))[:, None] * x)).sum(0), POINTS, fires=1
-    ),
-)
-
 test_integer_product_in_fast_type = near_misses(
     "integer_product_in_fast_type",
     the_left_is_a_float=Case(_dot("int32"), "f32[64, 64]", "i8[64, 64]"),
@@ -120,7 +77,6 @@ test_complex_product_as_real = near_misses(
 )
 
 WIDE = "f32[40, 20000]"
-NO_PRODUCT = {"dot_general": 0}
 
 test_reduce_wide_rows = near_misses(
     "reduce_wide_rows",
@@ -128,25 +84,10 @@ test_reduce_wide_rows = near_misses(
     nothing_is_reduced=Case(_max_over_no_axis, WIDE),
     the_axes_are_apart=Case(lambda x: x.sum((0, 2)), "f32[4, 4, 4, 20000]"),
     it_was_measured_for_float32=Case(lambda x: x.sum(0), "i32[40, 20000]"),
-    a_maximum_is_no_product=Case(lambda x: x.max(0), WIDE, has=NO_PRODUCT),
-    a_batch_is_no_single_product=Case(lambda x: x.sum(1), "f32[2, 40, 20000]", has=NO_PRODUCT),
-    a_product_adds_too_many_terms_in_a_row=Case(lambda x: x.sum(0), "f32[300, 20000]", has=NO_PRODUCT),
     the_rows_are_narrow=Case(lambda x: x.sum(0), "f32[40, 2000]"),
     there_is_one_row=Case(lambda x: x.max(0), "f32[1, 20000]"),
     a_slow_function_would_run_twice=Case(lambda x: (y := jnp.sin(x)) / y.sum(0), WIDE),
     a_newer_xla_is_as_fast=Case(lambda x: x.max(0), WIDE, calibration=(0, 12)),
-)
-
-test_reduce_many_points = near_misses(
-    "reduce_many_points",
-    the_points_are_read_again=Case(lambda x: (y := jnp.sin(x), y.sum(0)), "f32[30000, 3]"),
-    too_many_would_be_stored=Case(lambda x: jnp.sin(x).sum(0), "f32[1000000, 3]"),
-    pairs_of_points_are_never_stored=Case(lambda x: jnp.sin(x[:, None] - x).sum((0, 1)), "f32[300, 3]"),
-    the_points_are_a_view=Case(lambda x: x[::-1].max(0), "f32[30000, 3]"),
-    it_was_measured_for_float32=Case(lambda x: x.sum(0), "i32[30000, 3]"),
-    the_short_axis_comes_first=Case(lambda x: x.sum(1), "f32[3, 30000]"),
-    there_is_one_coordinate=Case(lambda x: x.max(0), "f32[90000, 1]"),
-    the_points_are_few=Case(lambda x: x.sum(0), "f32[3000, 3]"),
 )
 
 test_combine_few_rows = near_misses(

@@ -153,7 +153,7 @@ def test_pool_gradient_goes_to_the_first_extreme(combine, identity, geometry):
     np.testing.assert_array_equal(np.isnan(ours(x)), lax.reduce_window(1.0 * (x != x), 0.0, lax.add, *geometry) > 0)
 
 
-@pytest.mark.parametrize("geometry", POOLS)
+@pytest.mark.parametrize("geometry", [POOLS[1], ((1, 4, 4), (1, 4, 4), "VALID")])
 def test_average_pooling_and_its_gradient(geometry):
     pool = lambda x: lax.reduce_window(x, 0.0, lax.add, *geometry)
     check("pool_sums_by_shifts", with_gradients(pool), *draw("f32[8, 63, 64]"))

@@ -80,11 +80,9 @@ test_pool_extremes_by_shifts = near_misses(
 
 test_pool_sums_by_shifts = near_misses(
     "pool_sums_by_shifts",
-    it_is_complex=Case(lambda x: _pool(x, combine=lax.add), "c64[128, 128]"),
-    xla_spreads_so_many_channels_as_fast=Case(
-        jax.grad(lambda x: lax.reduce_window(x, 0.0, lax.add, (2, 2, 1), (2, 2, 1), "VALID").sum()), "f32[64, 64, 16]"
-    ),
-    a_narrow_float_is_summed_wider=Case(lambda x: _pool(x, combine=lax.add), "bf16[128, 128]"),
+    it_is_complex=Case(lambda x: _pool(x, (3, 3), combine=lax.add), "c64[128, 128]"),
+    the_window_is_tiny=Case(lambda x: _pool(x, combine=lax.add), "f32[128, 128]"),
+    a_narrow_float_is_summed_wider=Case(lambda x: _pool(x, (3, 3), combine=lax.add), "bf16[128, 128]"),
 )
 
 
@@ -191,9 +189,6 @@ test_convolve_by_axes = near_misses(
     a_profile_is_too_long_to_unroll=_blur(lambda g: jnp.outer(g, g), g="f32[65]"),
     there_is_no_padding_to_skip=_blur(
         lambda g: jnp.outer(g, g), "f64[1, 1, 96, 96]", "f64[7]", padding="VALID", fires=1
-    ),
-    integers_have_no_infinite_weight=_blur(
-        lambda _: jnp.ones((3,) * 4, "int32"), "i32[1, 1, 8, 8, 8, 8]", strides=(1,) * 4, fires=1
     ),
     it_mixes_channels=Case(lambda x: lax.conv(x, jnp.ones((1, 2, 7, 7)), (1, 1), "SAME"), "f32[1, 2, 96, 96]"),
 )

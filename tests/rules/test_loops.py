@@ -228,6 +228,21 @@ def test_a_readout_into_a_buffer_is_batched(place):
     assert_same_results(program, *args)
 
 
+@pytest.mark.parametrize("place", [lambda i: i - 1, lambda i: -1 - i, lambda i: i * 5 % 12, lambda i: i // 2])
+def test_packed_carries_read_each_other_and_are_read_singly(place):
+    def program(x, us):
+        def step(states, u):
+            rates = [jnp.tanh(s * u) for s in states]
+            coupling = sum(rates[:3])
+            return [s / 2 + rates[place(i)] * coupling for i, s in enumerate(states)], (rates, coupling)
+
+        return lax.scan(step, list(x), us)
+
+    args = draw("f32[12]", "f32[4]")
+    assert "pack_carries" in fired(program, *args)
+    assert_same_results(program, *args)
+
+
 def test_columns_of_a_square_matrix_are_not_packed_as_its_rows():
     step = lambda states, _: ([s + jnp.tanh(s) for s in states], None)
     assert_same_results(lambda x: lax.scan(step, [x[:, i] for i in range(8)], length=2)[0], *draw("f32[8, 8]"))
@@ -306,39 +321,33 @@ def test_a_callback_is_not_hoisted_from_a_branch():
     assert _in_loops(result.after)["pure_callback"] == 1
 
 
-def test_both_passes_of_a_short_convolutional_scan_are_unrolled():
+def test_the_gradient_of_a_convolutional_scan_is_in_the_fast_layout():
     convolve = lambda x, w: lax.conv_general_dilated(x, w, (1, 1), "SAME", dimension_numbers=("NHWC", "HWIO", "NHWC"))
     loss = lambda ws, x: lax.scan(lambda x, w: (jnp.tanh(convolve(x, w) / 12), None), x, ws)[0].sum()
     args = draw("f32[2, 3, 3, 16, 16]", "f32[1, 16, 16, 16]")
-    assert not {"scan", "dynamic_update_slice"} & set(primitives(report(jax.grad(loss), *args).after))
+    assert "put_channels_last" in fired(jax.grad(loss), *args)
     assert_same_results(jax.grad(loss), *args)
 
 
 def _in_a_single_step(impure):
     once = jax.jit(lambda: lax.scan(lambda _, __: (impure(), None), jnp.float32(0), length=1)[0])
-    return lambda x, ws: jnp.stack([once() for _ in ws])
+    return lambda: jnp.stack([once() for _ in range(3)])
 
 
 def _in_a_known_branch(impure):
     once = jax.jit(lambda: lax.cond(True, impure, lambda: jnp.float32(0)))
-    return lambda x, ws: jnp.stack([once() for _ in ws])
+    return lambda: jnp.stack([once() for _ in range(3)])
 
 
-def _beside_a_convolution(impure):
-    convolve = lambda x, w: lax.conv_general_dilated(x, w, (1, 1), "SAME", dimension_numbers=("NCHW", "HWIO", "NCHW"))
-    return lambda x, ws: lax.scan(lambda x, w: (convolve(x, w), impure()), x, ws)[::-1]
-
-
-@pytest.mark.parametrize("program", [_in_a_single_step, _in_a_known_branch, _beside_a_convolution])
+@pytest.mark.parametrize("program", [_in_a_single_step, _in_a_known_branch])
 @pytest.mark.parametrize("has_effect", [False, True])
 def test_each_copy_of_a_body_has_its_own_impure_values(program, has_effect):
     counter = itertools.count()
     count = lambda: io_callback(lambda: np.float32(next(counter)), jax.ShapeDtypeStruct((), "float32"), ordered=True)
     fun = program(count if has_effect else lambda: lax.rng_uniform(np.float32(0), np.float32(1), ()))
-    args = draw("f32[1, 16, 16, 16]", "f32[3, 3, 3, 16, 16]")
-    after = report(fun, *args).after
+    after = report(fun).after
     assert "scan" not in primitives(after)
-    assert len(set(jax.jit(jax.extend.core.jaxpr_as_fun(after))(*args)[0].tolist())) == 3
+    assert len(set(jax.jit(jax.extend.core.jaxpr_as_fun(after))()[0].tolist())) == 3
 
 
 def test_a_draw_that_leaves_a_loop_keeps_its_settings():

@@ -108,6 +108,10 @@ def _times(matrix):
 
 test_sink_patterns = near_misses(
     "sink_patterns",
+    a_low_rank_matrix_is_small=Case(_times(lambda u: u @ u.T), "f32[128, 2]", "f32[128]"),
+    its_factors_are_large=Case(_times(lambda u: u @ u.T), "f32[256, 128]", "f32[256]"),
+    an_entrywise_product_raises_the_rank=Case(_times(lambda u: (u @ u.T) ** 2), "f32[256, 8]", "f32[256]"),
+    a_whole_matrix_is_added=Case(_times(lambda a: a + a[:, :4] @ a[:4]), "f32[256, 256]", "f32[256]"),
     it_is_costly_to_make=Case(_times(lambda d: jnp.exp(jnp.diag(d))), "f32[3]", "f32[3]"),
     it_has_no_mask=Case(_times(lambda d: jnp.outer(d, d)), "f32[3]", "f32[3]"),
     it_masks_a_whole_matrix=Case(_times(lambda a: a * jnp.tri(3)), "f32[3, 3]", "f32[3]"),
@@ -116,6 +120,9 @@ test_sink_patterns = near_misses(
 
 test_hoist_stored_patterns = near_misses(
     "hoist_stored_patterns",
+    the_factors_were_not_applied=Case(
+        _times(lambda u: u @ u.T), "f32[256, 4]", "f32[256]", fires=1, disable="reorder_contractions"
+    ),
     memory_is_limited=Case(_times(lambda d: jnp.tri(len(d))), "f32[40]", "f32[40]", memory_limit="1GiB"),
 )
 
@@ -214,10 +221,6 @@ test_stack_factors_of_residuals = near_misses(
 )
 
 
-def _branching(p, x):
-    return lax.cond(p, lambda: (jnp.sin(x), x + 1), lambda: (jnp.cos(x), -x))
-
-
 def _by_platform(x):
     return lax.platform_dependent(x, tpu=lambda x: (jnp.sin(x), x + 1), default=lambda x: (jnp.cos(x), -x))[0]
 
@@ -225,7 +228,6 @@ def _by_platform(x):
 test_drop_unused_branches = near_misses(
     "drop_unused_branches",
     the_branches_are_for_platforms=Case(_by_platform, "f32[3]", platforms=["cpu", "tpu"]),
-    all_results_are_used=Case(_branching, "bool[]", "f32[3]"),
 )
 
 test_drop_settled_select = near_misses(
@@ -274,14 +276,6 @@ def _convolving(steps, width=16, **options):
     return Case(_last(_convolve), *types, **options)
 
 
-test_unroll_convolutions = near_misses(
-    "unroll_convolutions",
-    the_length_is_unknown=_convolving("n"),
-    the_loop_is_long=_convolving(7),
-    the_library_is_no_faster=_convolving(2, width=2),
-    memory_is_limited=_convolving(2, memory_limit="1GiB"),
-)
-
 test_put_channels_last = near_misses(
     "put_channels_last",
     xla_arranges_it_outside_loops=Case(_convolve, "f32[1, 16, 16, 16]", "f32[3, 3, 16, 16]"),
@@ -305,8 +299,14 @@ _STACKED = {"fires": 1, "has": {"stack": 1}}
 
 test_pack_carries = near_misses(
     "pack_carries",
-    there_are_few_carries=_plain_scan("packing.formulas"),
+    there_are_few_carries=_plain_scan("packing._Packing"),
     each_example_has_a_test=Case(jax.vmap(_relax_until), "f32[3, 8]", "f32[3]"),
+    most_of_a_step_is_other_work=Case(
+        lambda x, us: _last(lambda states, u: [s + jnp.sin(s).cumsum() for s in states])(list(x), us),
+        "f32[8, 3]",
+        "f32[5]",
+        declines="would remain",
+    ),
     the_carries_may_be_large=_packing(list, "f32[8, n]"),
     columns_are_not_rows=_packing(lambda x: [x[:, i] for i in range(8)], "f32[8, 8]", **_STACKED),
     one_is_no_row=_packing(lambda x: [*x[:7], -x[7]], "f32[8, 3]", **_STACKED),

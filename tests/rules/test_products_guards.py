@@ -236,24 +236,6 @@ test_rolling_beside_products = near_misses(
 )
 
 
-def _looped(matrix, *types, state=V, length=8, **options):
-    def loop(x, *xs):
-        built = matrix(*xs)
-        return lax.scan(lambda x, _: (jnp.tanh(built @ x), None), x, length=length)[0]
-
-    return Case(loop, state, *types, **options)
-
-
-test_apply_factors_in_loop = near_misses(
-    "apply_factors_in_loop",
-    the_matrix_is_an_argument=_looped(lambda a: a, M, spares="jaxshape.rules.products.in_loops.Builder"),
-    the_terms_may_cancel=_looped(lambda u, v: 2 * (u[:, None] - v), V, V),
-    it_is_cheaper_to_build_once=_looped(lambda a, u, w: a + u @ w, M, TALL, WIDE, length=1000),
-    reordering_is_disabled=_looped(jnp.matmul, TALL, WIDE, disable="reorder_contractions"),
-    a_small_identity_is_known_for_one=_looped(lambda b: jnp.kron(jnp.eye(32), b), "f32[4, 4]", has={"iota": 0}),
-)
-
-
 def _mapped(operation, *types, **options):
     """A vector that would pass through the masked product if the operation were linear along the summed axis."""
     function = lambda a, b, m, v, *xs: operation(jnp.where(m[:, None] > 0, a @ b, 0), *xs) @ v

@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxshape.backends.kernels.windows import Combine, isolated
+from jaxshape.backends.kernels.windows import Combine
 
 _FAN_IN = 8
 BLOCK = 64  # the most terms that are added in a row, which keeps the error near that of a tree
@@ -58,24 +58,6 @@ def fold_rows(x: Array, combine: Combine) -> Array:
         folded = functools.reduce(combine, (x[i * rows : (i + 1) * rows] for i in range(_FAN_IN)))
         x = jnp.concatenate([folded, x[-left_over:]]) if left_over else folded
     return functools.reduce(combine, (x[i] for i in range(len(x))))
-
-
-def fold_short_rows(x: Array, combine: Combine) -> Array:
-    """Reduces the first axis of a matrix whose rows are too short to vectorize. `BLOCK` rows are first read as one."""
-    whole = len(x) - len(x) % BLOCK
-    folded = fold_rows(x[:whole].reshape(whole // BLOCK, -1), combine).reshape(BLOCK, -1)
-    return isolated(fold_rows(jnp.concatenate([folded, x[whole:]]), combine))
-
-
-def sum_rows(x: Array) -> Array:
-    """Returns the sum of a matrix's rows.
-
-    A product with ones sums at most `BLOCK` of them, since it adds its terms one by one.
-    """
-    terms = largest_divisor(len(x), BLOCK)
-    if terms > 1:
-        x = jnp.matmul(jnp.ones(terms, x.dtype), x.reshape(terms, -1), precision="highest").reshape(-1, x.shape[1])
-    return fold_rows(x, lax.add)
 
 
 def largest_divisor(count: int, most: int) -> int:

@@ -1,4 +1,4 @@
-"""Drops the unused work of a `cond`, and moves work that repeats in a loop out of its branches."""
+"""Inlines the branch of a `cond` whose index is known, and moves work that repeats in a loop out of its branches."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -23,17 +23,14 @@ def _is_editable(cond: Node) -> bool:
     return not cond.effects and not branch_platforms(cond.params) and all(is_plain(x.aval) for x in cond.inputs)
 
 
-def _branch(graph: Graph, inputs: Sequence[Node], outputs: Sequence[Node]) -> Any:
-    """Returns the jaxpr of a part of a branch. An input may be a node inside the branch, or one that it never reads."""
+def _with_inputs(branch: Graph, inputs: Sequence[Node]) -> Any:
+    """Returns the jaxpr of a branch that takes these inputs. A node of its own among them is no longer computed."""
     builder = Builder()
     given = [builder.input(node.aval) for node in inputs]
-    made = interpret(Graph.of(inputs, graph.nodes, outputs).nodes, dict(zip(inputs, given, strict=True)), builder.add)
-    part = builder.graph(given, [made[node] for node in outputs])
-    return remember_body(to_jaxpr(part, "branch"), part)
-
-
-def _pair(p: Any, x: Any) -> Any:
-    return lax.cond(p, lambda: (jnp.sin(x), x @ x), lambda: (jnp.cos(x), -x))
+    nodes = Graph.of(inputs, branch.nodes, branch.outputs).nodes
+    made = interpret(nodes, dict(zip(inputs, given, strict=True)), builder.add)
+    graph = builder.graph(given, [made[node] for node in branch.outputs])
+    return remember_body(to_jaxpr(graph, "branch"), graph)
 
 
 @rule(
@@ -41,28 +38,16 @@ def _pair(p: Any, x: Any) -> Any:
     family="loops",
     numerics="exact",
     gain="none",
-    fires=(lambda p, x: _pair(p, x)[0], "bool[]", "f32[3, 3]"),
-    skips=(_pair, "bool[]", "f32[3, 3]"),
+    fires=(lambda x: lax.cond(True, jnp.sin, jnp.cos, x), "f32[3]"),
+    skips=(lambda p, x: lax.cond(p, jnp.sin, jnp.cos, x), "bool[]", "f32[3]"),
 )
 def drop_unused_branches(cond: Operation) -> Any:
-    """A branch computes only the results that are used. Where the index is known, only one branch is left."""
-    if not _is_editable(cond.node):
-        return None
+    """Where the index of a `cond` is known, only that branch is left."""
     index, *operands = cond.inputs
-    graphs, used = [body_graph(branch) for branch in cond.branches], cond.used
-    if (choice := uniform_value(index)) is not None and 0 <= choice < len(graphs):
-        graph = graphs[int(choice)]
+    if _is_editable(cond.node) and (choice := uniform_value(index)) is not None and 0 <= choice < len(cond.branches):
+        graph = body_graph(cond.branches[int(choice)])
         values = interpret(graph.nodes, dict(zip(graph.inputs, operands, strict=True)), cond.redo)
         return [values[node] for node in graph.outputs]
-    if all(used):
-        return None
-    parts = [
-        Graph.of(x.inputs, x.nodes, [y for y, is_used in zip(x.outputs, used, strict=True) if is_used]) for x in graphs
-    ]
-    read = [i for i in range(len(operands)) if any(part.uses[part.inputs[i]] for part in parts)]
-    branches = tuple(_branch(part, [part.inputs[i] for i in read], part.outputs) for part in parts)
-    results = iter(lax.cond_p.bind(index, *(operands[i] for i in read), branches=branches))
-    return [next(results) if is_used else None for is_used in used]
 
 
 def _invariant_part(loop: Loop, graph: Graph, operands: Sequence[Node]) -> list[Node]:
@@ -114,7 +99,7 @@ def hoist_from_branches(loop: Loop) -> Any:
             given = {x: loop.consts[y] for x, y in zip(graph.inputs, cond.inputs[1:], strict=True) if y in loop.consts}
             values = loop.evaluate(nodes, given)
             hoisted |= {node: loop.constant(values[node]) for node in part}
-        branches = tuple(_branch(graph, [*graph.inputs, *hoisted], graph.outputs) for graph in graphs)
+        branches = tuple(_with_inputs(graph, [*graph.inputs, *hoisted]) for graph in graphs)
         results = lax.cond_p.bind(*map(loop.view, cond.inputs), *hoisted.values(), branches=branches)
         for user in loop.users[cond]:
             loop.replace(user, results[user.index])

@@ -69,15 +69,7 @@ def drop_unchanged_carries(loop: Loop) -> Any:
 def inline_single_step(loop: Loop) -> Any:
     """A scan of one step is its body."""
     if loop.length == 1:
-        return unrolled(loop)
-
-
-def unrolled(loop: Loop) -> list[Any]:
-    """Returns the results of a scan, computed by a copy of its body for each step."""
-    carried, steps = dict(loop.init), {}
-    for step in range(loop.length)[:: -1 if loop.reverse else 1]:
-        slices = {x: lax.index_in_dim(value, step, keepdims=False) for x, value in loop.xs.items()}
-        steps[step] = loop.evaluate(loop.nodes, loop.consts | carried | slices)
-        carried = {carry: steps[step][loop.next[carry]] for carry in loop.carries}
-    stacked = {y: jnp.stack([steps[step][y] for step in sorted(steps)]) for y in loop.used_ys}
-    return loop.results(carried, stacked)
+        slices = {x: lax.squeeze(value, [0]) for x, value in loop.xs.items()}
+        values = loop.evaluate(loop.nodes, loop.consts | loop.init | slices)
+        final = {carry: values[loop.next[carry]] for carry in loop.carries}
+        return loop.results(final, {y: jnp.expand_dims(values[y], 0) for y in loop.used_ys})

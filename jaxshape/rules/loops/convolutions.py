@@ -15,12 +15,9 @@ from jaxshape.ir.graph import Node
 from jaxshape.ir.index_table import convolution_axes
 from jaxshape.rewrite.rule import rule
 from jaxshape.rewrite.values import Value
-from jaxshape.rules.loops.carries import unrolled
-from jaxshape.rules.loops.loop import LOOPS, Loop, on_loop
+from jaxshape.rules.loops.loop import LOOPS
 
 MIN_PRODUCTS = 2**19  # below this, the plain loops are done before the library is up to speed
-MAX_UNROLLED_STEPS = 6
-MAX_UNROLLED_OPERATIONS = 400
 
 
 def _library_layout(rank: int) -> lax.ConvDimensionNumbers:
@@ -35,35 +32,9 @@ def _suits_library(conv: Node, model: CostModel) -> bool:
     return is_supported and model.count(conv.shape) * model.count(kernel) / features >= MIN_PRODUCTS
 
 
-def _has_slow_layout(conv: Node) -> bool:
-    return conv.dimension_numbers != _library_layout(conv.ndim)
-
-
 def _layers(image: str) -> Any:
     convolve = lambda x, w: lax.conv_general_dilated(x, w, (1, 1), "SAME", dimension_numbers=(image, "HWIO", image))
     return jax.jit(lambda x, ws: lax.scan(lambda x, w: (convolve(x, w) / 12, None), x, ws)[0])
-
-
-@rule(
-    lax.scan_p,
-    family="loops",
-    platforms=["cpu"],
-    fires=(_layers("NCHW"), "f32[1, 16, 16, 16]", "f32[2, 3, 3, 16, 16]"),
-    skips=(_layers("NHWC"), "f32[1, 16, 16, 16]", "f32[2, 3, 3, 16, 16]"),
-)
-@on_loop
-def unroll_convolutions(loop: Loop) -> Any:
-    """A short scan of convolutions in a slow layout is unrolled, so that XLA can choose their layouts together.
-
-    A short scan that stacks the results of convolutions is unrolled too, which saves a copy at each step.
-    """
-    convolutions = [node for node in loop.nodes if node.primitive is lax.conv_general_dilated_p]
-    gains = any(map(_has_slow_layout, convolutions)) or not loop.descendants(convolutions).isdisjoint(loop.used_ys)
-    if not gains or not loop.is_counted or loop.context.options.memory_limit:
-        return None
-    is_short = loop.length <= MAX_UNROLLED_STEPS and loop.length * len(loop.nodes) <= MAX_UNROLLED_OPERATIONS
-    if is_short and all(_suits_library(conv, loop.context.model) for conv in convolutions):
-        return unrolled(loop)
 
 
 @rule(

@@ -1,5 +1,6 @@
 """Finds the integers that grow by a fixed amount at each step of a loop, and uses their known range."""
 
+import operator
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -13,8 +14,11 @@ from jaxshape.ir.properties import named
 from jaxshape.rewrite.rule import rule
 from jaxshape.rules.loops.loop import Loop, on_loop
 
-_KEEPING_VALUES = named("broadcast_in_dim convert_element_type reshape squeeze")
-_COMPARISONS = {lax.lt_p: np.less, lax.le_p: np.less_equal, lax.gt_p: np.greater, lax.ge_p: np.greater_equal}
+_COMPARISONS = {lax.lt_p: operator.lt, lax.le_p: operator.le, lax.gt_p: operator.gt, lax.ge_p: operator.ge}
+_ARITHMETIC: dict[Any, Any] = {
+    **{lax.add_p: operator.add, lax.sub_p: operator.sub, lax.mul_p: operator.mul, lax.neg_p: operator.neg},
+    **dict.fromkeys(named("broadcast_in_dim convert_element_type reshape squeeze"), operator.pos),
+}
 
 
 class Affine(NamedTuple):
@@ -42,25 +46,10 @@ def _known_integer(node: Any) -> int | None:
     return int(value) if value is not None and value.dtype.kind in "iu" else None
 
 
-def _fitting(affine: Affine | None, length: int, dtype: Any) -> Affine | None:
+def _fitting(affine: Affine, length: int, dtype: Any) -> Affine | None:
     """Returns `affine` if all its values fit the type, and otherwise None."""
     limits = np.iinfo(dtype)
-    return affine if affine and all(limits.min <= end <= limits.max for end in affine.ends(length)) else None
-
-
-def _arithmetic(node: Node, operands: list[Any]) -> Affine | None:
-    if None in operands:
-        return None
-    match node.primitive.name, operands:
-        case "add", [a, b]:
-            return Affine(a.first + b.first, a.slope + b.slope)
-        case "sub", [a, b]:
-            return Affine(a.first - b.first, a.slope - b.slope)
-        case "mul", [a, b] if not (a.slope and b.slope):
-            return Affine(a.first * b.first, a.first * b.slope + a.slope * b.first)
-        case "neg", [a]:
-            return Affine(-a.first, -a.slope)
-    return None
+    return affine if all(limits.min <= end <= limits.max for end in affine.ends(length)) else None
 
 
 def _increment(loop: Loop, carry: Node) -> int | None:
@@ -96,20 +85,19 @@ def affine_integers(loop: Loop) -> dict[Node, Affine]:
 
 
 def _affine_of(node: Node, found: dict[Node, Affine], length: int) -> Affine | None:
+    """Returns the result of an operation on affine integers, from its values at the first and the last position."""
     operands: list[Any] = [found.get(operand) for operand in node.inputs]
-    if node.primitive in _COMPARISONS and None not in operands:
-        first, last = (
-            _COMPARISONS[node.primitive](a, b) for a, b in zip(*(x.ends(length) for x in operands), strict=True)
-        )
-        return Affine(int(first), 0) if first == last else None
-    if not _is_integer(node):
-        return None
     if (number := _known_integer(node)) is not None:
         return Affine(number, 0)
     if node.primitive is lax.select_n_p and operands[0] and node.inputs[0].dtype == bool and len(operands) == 3:
         return operands[1 + operands[0].first]
-    affine = operands[0] if node.primitive in _KEEPING_VALUES else _arithmetic(node, operands)
-    return _fitting(affine, length, node.dtype)
+    operation = (_ARITHMETIC if _is_integer(node) else _COMPARISONS).get(node.primitive)
+    if not operation or None in operands or (node.primitive is lax.mul_p and all(x.slope for x in operands)):
+        return None
+    first, last = map(operation, *(x.ends(length) for x in operands))
+    if node.primitive in _COMPARISONS:
+        return Affine(int(first), 0) if first == last else None
+    return _fitting(Affine(first, (last - first) // (length - 1)), length, node.dtype)
 
 
 @rule(

@@ -1,9 +1,11 @@
 """Keeps the gates of a GRU or LSTM cell vectorized, on CPU.
 
 The gates are slices of one array, and each goes through a slow function such as `tanh`. XLA would fuse the read of this
-step's input into them, and then not vectorize the kernel.
+step's input into them, and then not vectorize the kernel. `batch_before_loop` leaves such a read, and would lose
+time without this rule.
 """
 
+from collections import Counter
 from typing import Any
 
 import jax
@@ -12,7 +14,6 @@ from jax import lax
 
 from jaxshape.backends.cost import SLOW
 from jaxshape.backends.kernels.windows import stored
-from jaxshape.ir.export import bind
 from jaxshape.ir.graph import Node, ancestors, result_p
 from jaxshape.ir.properties import ELEMENTWISE, is_plain_reshape
 from jaxshape.rewrite.rule import rule
@@ -44,17 +45,13 @@ def store_gates(loop: Loop) -> Any:
         return None
     slow = [node for node in loop.nodes if node.primitive in SLOW]
     is_start = lambda node: not (node.primitive in ELEMENTWISE or node.primitive is result_p or _slices_last_axis(node))
-    cuts = set(filter(_slices_last_axis, ancestors(slow, is_start)))
-    wholes = _with_stacked_input(loop)
-    has_parts = lambda x: sum(len(user.avals) for user in loop.users[x] if user in cuts) > 1
-    chosen = [x for x in wholes if x.size >= _MIN_ELEMENTS and has_parts(x)]
-    if not chosen:
-        return None
-    for cut in (user for x in chosen for user in loop.users[x] if user in cuts):
-        parts = bind(cut, [stored(loop.view(cut.inputs[0]))])
-        for part in loop.users[cut] if cut.has_results else [cut]:
-            loop.replace(part, parts[part.index] if cut.has_results else parts)
-    return loop.rebuilt()
+    stacked = _with_stacked_input(loop)
+    cuts = [x for x in ancestors(slow, is_start) if _slices_last_axis(x) and x.inputs[0] in stacked]
+    parts = Counter(x.inputs[0] for x in cuts for _ in x.avals)
+    cuts = [x for x in cuts if x.inputs[0].size >= _MIN_ELEMENTS and parts[x.inputs[0]] > 1]
+    for cut in cuts:
+        loop.replace(cut, loop.operation.redo(cut, [stored(loop.view(cut.inputs[0]))]).node)
+    return loop.rebuilt() if cuts else None
 
 
 def _slices_last_axis(node: Node) -> bool:

@@ -9,14 +9,20 @@ from jax import lax
 
 from jaxshape.analysis.cached import analysis
 from jaxshape.analysis.constants import uniform_value
+from jaxshape.analysis.sizes import known_at_most
 from jaxshape.analysis.speculation import obstacle
+from jaxshape.analysis.structure import recipe, viewed
 from jaxshape.ir.graph import Node, ancestors, constant_p
-from jaxshape.ir.properties import VIEWS, named
+from jaxshape.ir.properties import VIEWS, is_broadcast, named
 from jaxshape.rewrite.rule import rule
 from jaxshape.rules.loops.loop import LOOPS, Loop, on_loop
 
 _MASKING = named("add and convert_element_type eq ge gt le lt mul ne neg not or select_n sub")
 _NEED_STORED_OPERANDS = named("dot_general conv_general_dilated solve triangular_solve custom_linear_solve")
+_KEEP_RANK_LOW = named("add dot_general neg sub transpose")
+_SCALING = named("mul div")
+_MIN_FACTORED = 2**16  # entries of a matrix. To read fewer costs less than to apply its factors and check the result
+_COMPRESSION = 8  # how many times smaller than a matrix all its factors must be
 
 
 @analysis
@@ -34,6 +40,21 @@ def _is_pattern(node: Node) -> bool:
 def _is_structured(node: Node) -> bool:
     """Whether it is a broadcast, a uniform array or a mask. Stored, it would look like any dense array."""
     return node.primitive is lax.broadcast_in_dim_p or uniform_value(node) is not None or _is_pattern(node)
+
+
+def _product_operands(loop: Loop) -> list[Node]:
+    """Returns the arrays that the loop's products and solves read, perhaps through a transpose."""
+    return [viewed(x)[0] for node in loop.nodes if node.primitive in _NEED_STORED_OPERANDS for x in node.inputs]
+
+
+def _from_factors(matrix: Node) -> list[Node]:
+    """Returns the operations that make a large matrix from much smaller factors, as in `eye - u @ u.T`. Else none."""
+    if not known_at_most(_MIN_FACTORED, matrix.size):
+        return []
+    is_scaling = lambda x: x.primitive in _SCALING and any(is_broadcast(y) or y.shape != x.shape for y in x.inputs)
+    nodes = recipe(matrix, lambda node: node.primitive in _KEEP_RANK_LOW or is_scaling(node))
+    factors = {x for node in nodes for x in node.inputs}.difference(nodes)
+    return nodes if known_at_most(_COMPRESSION * sum(x.size for x in factors), matrix.size) else []
 
 
 def is_worth_hoisting(node: Node) -> bool:
@@ -77,7 +98,8 @@ _POWER_ARGUMENTS = "f32[3, 3]", "f32[3]", "i32[]"
 @on_loop
 def hoist_invariant_work(loop: Loop) -> Any:
     """Work that is the same at every step runs once, before the loop. If the loop may not run, it must be safe."""
-    return _hoist(loop, is_worth_hoisting)
+    factored = {node for x in _product_operands(loop) if x not in loop.varying for node in _from_factors(x)}
+    return _hoist(loop, lambda node: is_worth_hoisting(node) and node not in factored)
 
 
 def _scaled_by(matrix: Callable[[Any], Any]) -> Callable[..., Any]:
@@ -98,10 +120,13 @@ def _scaled_by(matrix: Callable[[Any], Any]) -> Callable[..., Any]:
 )
 @on_loop
 def sink_patterns(loop: Loop) -> Any:
-    """Literals, broadcasts and masks such as `eye` are made inside the loop, where its rules can see through them."""
-    sunk = {const: value.node for const, value in loop.consts.items() if _is_structured(value.node)}
-    nodes = ancestors(sunk.values(), lambda node: not _is_structured(node))
-    leaves = dict.fromkeys(operand for node in nodes for operand in node.inputs if not _is_structured(operand))
+    """Broadcasts, masks and low-rank matrices are made inside the loop, where its rules can see through them."""
+    operands = _product_operands(loop)
+    factored = {node for x in operands if x in loop.consts for node in _from_factors(loop.consts[x].node)}
+    is_sunk = lambda node: _is_structured(node) or node in factored
+    sunk = {const: value.node for const, value in loop.consts.items() if is_sunk(value.node)}
+    nodes = ancestors(sunk.values(), lambda node: not is_sunk(node))
+    leaves = dict.fromkeys(operand for node in nodes for operand in node.inputs if not is_sunk(operand))
     inside = loop.evaluate(nodes, {x: loop.constant(loop.view(x)) for x in leaves})
     for const, node in sunk.items():
         loop.replace(const, inside[node])
@@ -118,10 +143,10 @@ def sink_patterns(loop: Loop) -> Any:
 )
 @on_loop
 def hoist_stored_patterns(loop: Loop) -> Any:
-    """A mask that a product needs in memory, and that no rule has removed, is stored once before the loop.
+    """A mask or matrix that a product needs in memory, and that no rule has removed, is stored before the loop.
 
     This undoes `sink_patterns`. XLA does the same on CPU, but other backends may not.
     """
     if loop.context.options.memory_limit is None:
-        is_stored = lambda node: any(user.primitive in _NEED_STORED_OPERANDS for user in loop.users[node])
-        return _hoist(loop, lambda node: _is_pattern(node) and is_stored(node))
+        operands = set(_product_operands(loop))
+        return _hoist(loop, lambda node: node in operands and (_is_pattern(node) or is_worth_hoisting(node)))

@@ -165,21 +165,14 @@ class Loop:
         return [*map(final.get, self.carries), *map(stacked.get, self.ys)]
 
     def needed(self, roots: Iterable[Node], through_carries: bool = True) -> list[Node]:
-        """Returns all that `roots` depend on, operands first. With `through_carries`, in earlier steps too."""
-        order: dict[Node, None] = {}
-        roots = list(roots)
-        for root in roots:  # grows as carries are met
-            pending = [root]
-            while pending:
-                node = pending[-1]
-                operands = [self._replaced[node]] if node in self._replaced else node.inputs
-                if waiting := [x for x in operands if x not in order]:
-                    pending += reversed(waiting)
-                elif pending.pop() not in order:
-                    order[node] = None
-                    if through_carries and node in self.init and node not in self._replaced:
-                        roots.append(self.next[node])
-        return list(order)
+        """Returns all that `roots` depend on. Without `through_carries`, only in this step, and operands first."""
+
+        def operands(node: Node) -> Sequence[Node]:
+            if node in self._replaced:
+                return [self._replaced[node]]
+            return [self.next[node]] if through_carries and node in self.init else node.inputs
+
+        return ancestors(roots, lambda _: False, operands)
 
     def run(self, carries: Sequence[Node], ys: Sequence[Node], with_effects: bool = True) -> tuple[Values, Values]:
         """Builds a loop that computes only these carries and outputs. Returns their last and their stacked values."""

@@ -2,80 +2,97 @@
 
 import functools
 from collections import defaultdict
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxshape.analysis.cuts import row_of
 from jaxshape.ir.export import bind
-from jaxshape.ir.graph import Node
+from jaxshape.ir.graph import Node, ancestors
 from jaxshape.ir.properties import ELEMENTWISE
 from jaxshape.rewrite.rule import rule
-from jaxshape.rules.loops.grouping import Group, Grouping, as_rows, formulas, is_operation, is_shared, operands
 from jaxshape.rules.loops.loop import LOOPS, Loop, on_loop
 
 MIN_MEMBERS = 8
 MAX_ELEMENTS = 256
+_MAX_DEPTH = 100  # operations in a row, which keeps the recursion within Python's limit
+
+Group = tuple[Node, ...]  # values of one type, which can be the rows of one array
 
 
-def _alike_carries(loop: Loop, formula: dict[Node, int]) -> list[Group]:
-    """Returns the groups of small carries that one formula updates. Those that build on others come first."""
-    groups = defaultdict(list)
-    for carry in loop.carries:
-        if carry.size <= MAX_ELEMENTS and loop.next[carry].primitive in ELEMENTWISE:
-            groups[formula[loop.next[carry]]].append(carry)
-    return [tuple(groups[key]) for key in sorted(groups, reverse=True) if len(groups[key]) >= MIN_MEMBERS]
+class _Packing:
+    """Computes groups of a loop's values as arrays. `rows` maps each such value to its array and its row."""
+
+    def __init__(self, loop: Loop) -> None:
+        self.loop = loop
+        self.rows: dict[Node, tuple[Node, int]] = {}
+        self.read_singly: list[Node] = []  # the values from which an array is stacked or broadcast at each step
+        self._arrays: dict[Group, Any] = {}
+
+    def alike(self, values: Mapping[Node, Node]) -> list[Group]:
+        """Returns large groups of the keys whose values one elementwise formula computes, from whichever inputs."""
+        numbers: dict[Hashable, int] = {}
+        formula: dict[Node, int] = {}
+        for node in (*self.loop.consts, *self.loop.init, *self.loop.xs, *self.loop.nodes):
+            if node in self.rows:
+                key: Hashable = self.rows[node][0]
+            elif node.primitive in ELEMENTWISE:
+                key = (node.signature, *(formula[x] for x in node.inputs))
+            else:
+                key = node if node.has_results else (node.shape, node.dtype)
+            formula[node] = numbers.setdefault(key, len(numbers))
+        groups = defaultdict(list)
+        for member, value in values.items():
+            if value.size <= MAX_ELEMENTS and (value.primitive in ELEMENTWISE or value in self.rows):
+                groups[formula[value]].append(member)
+        return [tuple(group) for group in groups.values() if len(group) >= MIN_MEMBERS]
+
+    def place(self, group: Group, array: Any) -> Any:
+        """Notes that `array` holds the members of a group as its rows, and returns it."""
+        self.rows |= {node: (array.node, row) for row, node in enumerate(group) if node not in self.rows}
+        self._arrays[group] = array
+        return array
+
+    def array(self, group: Group, depth: int = 0) -> Any:
+        """Returns the members of a group as one array. Each operation is done once for all of them."""
+        if group in self._arrays:
+            return self._arrays[group]
+        loop, is_new = self.loop, len(set(group)) > 1 and not self._in_one_array(group)
+        has_room = depth < _MAX_DEPTH and len(self._arrays) * len(group) < 3 * len(loop.nodes)  # so that it ends soon
+        if is_new and has_room and group[0].primitive in ELEMENTWISE and len(set(map(_kind, group))) == 1:
+            operands = [self.array(x, depth + 1) for x in zip(*(node.inputs for node in group), strict=True)]
+            shape = (len(group), *group[0].shape)
+            return self.place(group, bind(group[0], [lax.broadcast_in_dim(x, shape, range(x.ndim)) for x in operands]))
+        if is_new and loop.xs.keys() >= set(group):
+            return self.place(group, loop.scanned(jnp.stack([loop.xs[x] for x in group], 1)))
+        if is_new and loop.consts.keys() >= set(group):
+            return self.place(group, loop.constant(self.stacked([loop.consts[x].node for x in group])))
+        if not (self.rows.keys() >= set(group) and self._in_one_array(group)):
+            self.read_singly += group
+        return self.stacked(group)
+
+    def stacked(self, group: Sequence[Node]) -> Any:
+        """Returns `jnp.stack(group)`, by a broadcast or by slices where that gives the same."""
+        if not (found := self._in_one_array(group)):
+            is_shared = len(set(group)) == 1
+            values = list(map(self.loop.view, group))
+            return lax.broadcast(values[0], [len(group)]) if is_shared else jnp.stack(values)
+        array, rows = self.loop.view(found[0][0]), np.array([row for _, row in found])
+        runs = np.split(rows, np.flatnonzero(np.diff(rows) != 1) + 1)  # neighbours on a ring form two
+        return jnp.concatenate([array[run[0] : run[-1] + 1] for run in runs]) if len(runs) <= 3 else array[rows]
+
+    def _in_one_array(self, group: Sequence[Node]) -> list[tuple[Node, int]] | None:
+        """Returns the array and the row of each member, if all are rows of the same array."""
+        found = [row for node in group if (row := self.rows.get(node) or row_of(node))]
+        is_whole = len(found) == len(group) and len({array for array, _ in found}) == 1
+        return found if is_whole and found[0][0].shape[1:] == group[0].shape else None
 
 
-def _rows(array: Any, rows: list[int]) -> Any:
-    """Returns `array[rows]`. It uses slices if the rows form a few runs, as the neighbours on a ring do."""
-    runs = np.split(rows, np.flatnonzero(np.diff(rows) != 1) + 1)
-    return jnp.concatenate([array[run[0] : run[-1] + 1] for run in runs]) if len(runs) <= 3 else array[np.array(rows)]
-
-
-def _stacked(loop: Loop, values: list[Any], axis: int = 0) -> Any:
-    if axis == 0 and (found := as_rows(tuple(value.node for value in values))):
-        return _rows(loop.view(found[0]), found[1])
-    if axis == 0 and all(value is values[0] for value in values):
-        return lax.broadcast(values[0], [len(values)])
-    return jnp.stack(values, axis)
-
-
-def _vector(grouping: Grouping, group: Group, vectors: dict[Group, Any]) -> Any:
-    loop = grouping.loop
-    if is_operation(group):
-        shape, inputs = (len(group), *group[0].shape), [vectors[x] for x in operands(group)]
-        return bind(group[0], [lax.broadcast_in_dim(x, shape, range(x.ndim)) for x in inputs])
-    if not is_shared(group):
-        if grouping.role(group) is loop.xs:
-            return loop.scanned(_stacked(loop, [loop.xs[x] for x in group], axis=1))
-        if grouping.role(group) is loop.consts:
-            return loop.constant(_stacked(loop, [loop.consts[x] for x in group]))
-        if carries := grouping.carried_in(group):
-            return _rows(vectors[carries], [carries.index(carry) for carry in group])
-    return _stacked(loop, [loop.view(node) for node in group])
-
-
-def _packed(grouping: Grouping) -> list[Any]:
-    loop = grouping.loop
-    vectors = {group: loop.carried(_stacked(loop, [loop.init[carry] for carry in group])) for group in grouping.carries}
-    for group in grouping.groups:
-        if group not in vectors:
-            vectors[group] = _vector(grouping, group, vectors)
-    for group in grouping.carries:
-        loop.advance(vectors[group], vectors[tuple(loop.next[carry] for carry in group)])
-    places = {x: (group, at) for group in (*grouping.operations, *grouping.carries) for at, x in enumerate(group)}
-    parts = functools.cache(lambda group: jnp.unstack(vectors[group]))
-    for node, (group, member) in places.items():
-        loop.replace(node, parts(group)[member])
-
-    home = lambda node: vectors[places[node][0]].node if node in places else node
-    final, stacked = loop.run([*map(home, loop.used_carries)], [*map(home, loop.used_ys)])
-    for values, nodes, axis in ((final, loop.used_carries, 0), (stacked, loop.used_ys, 1)):
-        for group in dict.fromkeys(places[x][0] for x in nodes if x in places):
-            values.update(zip(group, jnp.unstack(values[vectors[group].node], axis=axis), strict=True))
-    return loop.results(final, stacked)
+def _kind(node: Node) -> Hashable:
+    return node.signature, *((x.shape, x.dtype) for x in node.inputs)
 
 
 def _oscillators(count: int) -> Any:
@@ -95,10 +112,27 @@ def pack_carries(loop: Loop) -> Any:
     """Small carries that are updated alike are stacked, and one operation on the stack does the work of many."""
     if len(loop.carries) < MIN_MEMBERS or loop.is_batched or not loop.has_static_shapes:
         return None
-    objection, formula = None, formulas(loop)
-    for group in _alike_carries(loop, formula):
-        grouping = Grouping(loop, tuple(group[member] for member in Grouping(loop, group, formula).order()), formula)
-        if grouping.is_regular:
-            return _packed(grouping)
-        objection = f"{len(group)} carries are updated alike, but not from operands that lie side by side"
-    return objection
+    packing = _Packing(loop)
+    if not (groups := packing.alike(loop.next)):
+        return None
+    carries = [packing.place(x, loop.carried(packing.stacked([loop.init[y].node for y in x]))) for x in groups]
+    for carry, group in zip(carries, groups, strict=True):
+        loop.advance(carry, packing.array(tuple(loop.next[x] for x in group)))
+    for group in packing.alike({y: y for y in loop.used_ys}):
+        packing.array(group)
+
+    # Other readers take rows of the arrays, but for those from which an array is made.
+    kept = set(ancestors(packing.read_singly, loop.is_input))
+    rows = {node: row for node, row in packing.rows.items() if node in loop.init or node not in kept}
+    unstacked = functools.cache(lambda array: jnp.unstack(loop.view(array)))
+    for node, (array, row) in rows.items():
+        loop.replace(node, unstacked(array)[row])
+    results = [[rows[x][0] if x in rows else x for x in nodes] for nodes in (loop.used_carries, loop.used_ys)]
+    work = [x for x in loop.needed([*results[0], *results[1], *loop.effects]) if x.primitive in ELEMENTWISE]
+    if 2 * len(work) > sum(node.primitive in ELEMENTWISE for node in loop.nodes):
+        return f"{sum(map(len, groups))} carries are updated alike, but most of a step would remain as it is"
+    final, stacked = loop.run(*results)
+    for values, nodes, axis in ((final, loop.used_carries, 0), (stacked, loop.used_ys, 1)):
+        parts = {x: jnp.unstack(values[x], axis=axis) for x in dict(rows.values()) if x in values}
+        values |= {x: parts[rows[x][0]][rows[x][1]] for x in nodes if x in rows}
+    return loop.results(final, stacked)

@@ -1,7 +1,6 @@
 """Splits a short last axis, such as the coordinates of points, because XLA vectorizes only along the last axis."""
 
 import functools
-from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -18,29 +17,9 @@ from jaxshape.ir.properties import ELEMENTWISE, named
 from jaxshape.rewrite.values import Value
 
 _REDUCTIONS = named("reduce_sum reduce_prod reduce_max reduce_min reduce_and reduce_or")
-# Slow# Slow functions that XLA is willing to compute again in each loop that reads them.
-_COSTLY = named("sin cos tan asin acos atan atan2 sinh cosh asinh acosh atanh log1p expm1 pow cbrt lgamma erf_inv")
+_IN_LIBRARY = named("reduce_sum reduce_max reduce_min")  # XLA's own loops for the others are as fast as ours
 _EXPANSION = 8  # how much larger than its sources a value must be, to be computed again in parts
-_MIN_ROWS = 32  # of each matrix in a stack
 _MAX_DEPTH = 32  # of the operations taken apart for one reduction, which keeps the work linear
-
-
-@analysis
-def is_costly(node: Node) -> bool:
-    """Whether the elementwise work that makes the value holds a slow function."""
-    operands = (x for x in node.inputs if x.shape == node.shape)
-    return node.primitive in _COSTLY or (node.primitive in ELEMENTWISE and any(map(is_costly, operands)))
-
-
-@analysis
-def _is_normalized(node: Node) -> bool:
-    """Whether the elementwise work behind a value reads a reduction along another axis than the last, as in Sinkhorn's
-    iteration.
-    """
-    if node.primitive in _REDUCTIONS:
-        return node.inputs[0].ndim - 1 not in node.axes
-    is_fused = node.primitive in ELEMENTWISE or node.primitive is lax.broadcast_in_dim_p
-    return is_fused and any(map(_is_normalized, _varying_operands(node)))
 
 
 def _keeps_last_axis(node: Node) -> bool:
@@ -109,27 +88,27 @@ def _components(x: Value) -> list[Array]:
     return [component(i) for i in range(x.shape[-1])]
 
 
-def is_worth_splitting(x: Value, axes: Sequence[int], limits: Limits) -> bool:
-    if not axes or x.shape[-1] == 1 or (is_float(x.dtype) and x.dtype.itemsize < 4):
+@analysis
+def _is_read_in_order(node: Node) -> bool:
+    """Whether elementwise work makes the value from stored arrays, with no transpose and no reduction on the way."""
+    if node.primitive in ELEMENTWISE or node.primitive is lax.broadcast_in_dim_p:
+        return all(map(_is_read_in_order, _varying_operands(node)))
+    return node.primitive is not lax.transpose_p and node.primitive not in _REDUCTIONS
+
+
+def _is_worth_splitting(reduction: Value, x: Value, limits: Limits) -> bool:
+    """Whether it reduces pairs of points, or the short rows of an array that nothing else reads.
+
+    Other readers of a stored array would lose the kernel that XLA makes of them together with the reduction.
+    """
+    if not reduction.axes or x.shape[-1] == 1 or (is_float(x.dtype) and x.dtype.itemsize < 4):
         return False
-    if tuple(axes) == (x.ndim - 1,):
-        longest = limits["short_float_axis" if is_float(x.dtype) else "short_axis"]
-        return x.shape[-1] <= longest and x.size >= limits["short_axis_min_size"]
-    return x.shape[-1] <= limits["short_axis"] and x.size >= limits["pairs_min_size"] and _is_expanded(x.node)
-
-
-def _why_slower(reduction: Value, x: Value) -> str | None:
-    """Returns the reason why splitting a stored array would be slower, or None."""
-    is_shared, is_stack = x.uses > 1, x.ndim > 2
-    if reduction.primitive in (lax.reduce_prod_p, lax.reduce_and_p, lax.reduce_or_p):
-        return "XLA's own loop is as fast"
-    if is_shared and is_costly(x.node):
-        return "its other readers would compute the array again"
-    if is_shared and is_stack and 1 < x.shape[-2] < _MIN_ROWS:
-        return "its other readers would loop over two short axes"
-    if (is_shared or is_stack) and x.primitive in ELEMENTWISE and _is_normalized(x.node):
-        return "after a reduction along another axis, XLA's own kernel is faster"
-    return None
+    if tuple(reduction.axes) != (x.ndim - 1,):
+        return x.shape[-1] <= limits["short_axis"] and x.size >= limits["pairs_min_size"] and _is_expanded(x.node)
+    longest = limits["short_float_axis" if is_float(x.dtype) else "short_axis"]
+    if x.shape[-1] > longest or x.size < limits["short_axis_min_size"]:
+        return False
+    return _is_expanded(x.node) or (reduction.primitive in _IN_LIBRARY and x.uses == 1 and _is_read_in_order(x.node))
 
 
 def _distances(x: Array) -> Array:
@@ -146,10 +125,8 @@ def _distances(x: Array) -> Array:
 def split_short_axis(reduction: Value, limits: Limits) -> Any:
     """Replaces a reduction of an array with a short last axis by work on one array for each component."""
     (x,) = reduction.inputs
-    if not is_worth_splitting(x, reduction.axes, limits):
+    if not _is_worth_splitting(reduction, x, limits):
         return None
-    if not _is_expanded(x.node) and (reason := _why_slower(reduction, x)):
-        return reason
     others = tuple(axis for axis in reduction.axes if axis != x.ndim - 1)
     reduce = lambda part: compat.bind(reduction.primitive, [part], {**reduction.params, "axes": others})
     if len(others) == len(reduction.axes):

@@ -8,20 +8,28 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxshape.analysis.cached import analysis
 from jaxshape.backends.cost import FUSED, SLOW
-from jaxshape.backends.cpu.layout.axes import is_costly
 from jaxshape.backends.cpu.lowering import Limits, cpu_lowering
 from jaxshape.backends.kernels import reductions
 from jaxshape.backends.kernels.keys import has_keys, is_float
 from jaxshape.backends.kernels.reductions import combiner, neutral
 from jaxshape.backends.kernels.windows import isolated
-from jaxshape.ir.properties import ELEMENTWISE, VIEWS, named
+from jaxshape.ir.graph import Node
+from jaxshape.ir.properties import ELEMENTWISE, named
 from jaxshape.rewrite.values import Value
 
 _IN_LIBRARY = lax.reduce_sum_p, lax.reduce_max_p, lax.reduce_min_p  # for float32. The rest fuse as they are
-_MAX_STORED = 2**20  # elements; XLA's loop needs no buffer, which wins past the caches
 _MIN_VECTOR_WIDTH = 64  # of rows that take more work than the reduction
-_MAX_PRODUCT_TERMS = 4 * reductions.BLOCK
+# Slow functions that XLA is willing to compute again in each loop that reads them.
+_COSTLY = named("sin cos tan asin acos atan atan2 sinh cosh asinh acosh atanh log1p expm1 pow cbrt lgamma erf_inv")
+
+
+@analysis
+def _is_costly(node: Node) -> bool:
+    """Whether the elementwise work that makes the value holds a slow function."""
+    operands = (x for x in node.inputs if x.shape == node.shape)
+    return node.primitive in _COSTLY or (node.primitive in ELEMENTWISE and any(map(_is_costly, operands)))
 
 
 def _is_spread_again(reduction: Value) -> bool:
@@ -43,33 +51,10 @@ def reduce_wide_rows(reduction: Value, limits: Limits) -> Any:
         return None
     before, after = x.shape[: axes[0]], x.shape[axes[-1] + 1 :]
     width, count = math.prod(after), math.prod(x.shape[axis] for axis in axes)
-    is_stored_sum = reduction.primitive is lax.reduce_sum_p and x.primitive not in ELEMENTWISE
-    if is_stored_sum and not before and 1 < count <= _MAX_PRODUCT_TERMS and width > limits["product_sum_width"]:
-        return reductions.sum_rows(x.reshape(count, width)).reshape(after)
-    if count > 1 and width > limits["slow_reduction_width"] and not (x.uses > 1 and is_costly(x.node)):
+    if count > 1 and width > limits["slow_reduction_width"] and not (x.uses > 1 and _is_costly(x.node)):
         rows = jnp.moveaxis(x.reshape(*before, count, *after), len(before), 0)
         folded = reductions.fold_rows(rows, combiner(reduction.primitive.name))
         return isolated(folded) if _is_spread_again(reduction) else folded  # or XLA computes it again for each row
-
-
-@cpu_lowering(
-    _IN_LIBRARY,
-    family="layout",
-    numerics="real",
-    fires=(lambda x: x.sum(0), "f32[30000, 3]"),
-    skips=(lambda x: x.sum(0), "f32[30000, 8]"),
-)
-def reduce_many_points(reduction: Value, limits: Limits) -> Any:
-    """Reduces many short rows, as for a centroid, 64 rows at a time. XLA would take one coordinate at a time."""
-    (x,) = reduction.inputs
-    if x.primitive in VIEWS or x.dtype != np.float32 or tuple(reduction.axes) != tuple(range(x.ndim - 1)):
-        return None
-    is_fused = x.primitive in ELEMENTWISE  # XLA's loop is slower then, and pairs of points are too many to store
-    if is_fused and (x.ndim > 2 or x.uses > 1 or x.size > _MAX_STORED):
-        return None
-    if 1 < reduction.size <= limits["folded_point_width"] + is_fused and x.size >= limits["pairs_min_size"]:
-        points = (isolated(x) if is_fused else x).reshape(-1, reduction.size)
-        return reductions.fold_short_rows(points, combiner(reduction.primitive.name))
 
 
 @cpu_lowering(
@@ -84,7 +69,7 @@ def combine_few_rows(reduction: Value, limits: Limits) -> Any:
     (x,), axes = reduction.inputs, [axis for axis in reduction.axes if reduction.inputs[0].shape[axis] > 1]
     if not axes or x.dtype != np.float32 or x.primitive not in (*ELEMENTWISE, lax.reshape_p):
         return None
-    if is_costly(x.node) or (x.primitive in ELEMENTWISE and x.uses > 1):  # it would be computed twice, or stored anyway
+    if _is_costly(x.node) or (x.primitive in ELEMENTWISE and x.uses > 1):  # computed twice, or stored anyway
         return None
     count, width = x.size // reduction.size, math.prod(x.shape[max(axes) + 1 :])
     if width < _MIN_VECTOR_WIDTH and (x.primitive in SLOW or _is_spread_again(reduction)):

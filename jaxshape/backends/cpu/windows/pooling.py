@@ -19,7 +19,7 @@ from jaxshape.ir.builder import body_graph
 from jaxshape.ir.properties import named
 from jaxshape.rewrite.values import Operation, Value
 
-_WELL_SPREAD_CHANNELS = range(16, 64)  # with so many, XLA's own gradient of a 2x2 pool is as fast
+_MIN_SUMMED_TAPS = 9  # XLA sums fewer about as fast, and faster beside the convolutions of a network
 _POOLS = {lax.max_p: lax.reduce_window_max_p, lax.min_p: lax.reduce_window_min_p, lax.add_p: lax.reduce_window_sum_p}
 
 
@@ -112,12 +112,10 @@ def pool_extremes_by_shifts(pool: Value, limits: Limits) -> Any:
 )
 def pool_sums_by_shifts(pool: Value, limits: Limits) -> Any:
     """Computes sum pooling one axis at a time, from shifted slices. Nothing is subtracted, so nothing cancels."""
-    if not _pools_well(pool, limits):
+    if math.prod(pool.window_dimensions) < _MIN_SUMMED_TAPS or not _pools_well(pool, limits):
         return None
     x, geometry = pool.inputs[0], _windows(pool)
     is_spread = x.primitive is lax.pad_p and uniform_value(x.inputs[1]) == 0
-    if is_spread and math.prod(pool.window_dimensions) <= 4 and pool.shape[-1] in _WELL_SPREAD_CHANNELS:
-        return None
     if is_spread and all(w == Slide(w.size) for w in geometry):  # the gradient of a strided pool
         config = zip(geometry, x.padding_config, strict=True)
         geometry = [Slide(w.size, padding=(low, high), base_dilation=gap + 1) for w, (low, high, gap) in config]

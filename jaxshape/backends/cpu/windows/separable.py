@@ -44,11 +44,11 @@ def convolve_by_axes(conv: Value, limits: Limits) -> Any:
     sizes = Sizes(conv)
     is_depthwise = sizes.depth == 1 and sizes.features == conv.feature_group_count
     is_dense = max(*conv.window_strides, *conv.lhs_dilation, conv.batch_group_count, 1) == 1
-    if not (is_plain(conv) and is_depthwise and is_dense) or skips_padding(conv):
+    if not (is_plain(conv) and is_float(conv.dtype) and is_depthwise and is_dense) or skips_padding(conv):
         return None
     if conv.size < limits["window_min_size"] or not limits["separable_min_taps"] <= sizes.taps <= sizes.positions:
         return None
-    if found := _by_construction(conv) or _by_value(conv):
+    if found := _by_value(conv) or _by_construction(conv):
         scale, profiles = found
         steps = [pool_steps(w) if profiles[at] is None else w.size for at, w in enumerate(windows_of(conv))]
         if 2 * sum(steps) <= sizes.taps and max(steps) <= limits["unrolled_terms"]:
@@ -58,49 +58,16 @@ def convolve_by_axes(conv: Value, limits: Limits) -> Any:
 def _by_construction(conv: Value) -> Profiles | None:
     """Returns the profiles of a kernel that the program builds as an outer product, or None."""
     kernel, spatial = conv.inputs[1], convolution_axes(conv)[1].spatial
-    if kernel.dtype != conv.dtype:  # the product of its factors may have wrapped around
+    found = factors(PlacedFactor.whole(kernel.node))
+    if kernel.dtype != conv.dtype or any(len(x.axes.intersection(spatial)) > 1 for x in found):
         return None
-    groups: dict[int | None, list[PlacedFactor]] = {axis: [] for axis in (None, *spatial)}
-    for factor in factors(PlacedFactor.whole(kernel.node)):
-        axis, *others = factor.axes.intersection(spatial) or [None]
-        if others:
-            return None
-        groups[axis].append(factor)
-    products: list[Any] = [
-        product_of(group, kernel, kernel.ndim, widened(conv.dtype)) if group else None for group in groups.values()
-    ]
-    scale, *profiles = products
-    order = sorted(range(len(spatial)), key=lambda at: _offset_share(profiles[at], spatial[at]))
-    if profiles[order[0]] is None or not is_float(conv.dtype):
-        return scale, dict(enumerate(profiles))
-    for at in (at for at in order[1:] if profiles[at] is not None):
-        unit = _power_of_two(jnp.abs(profiles[at]).max(spatial[at], keepdims=True))
-        profiles[at], scale = profiles[at] / unit, unit if scale is None else scale * unit
-    profiles[order[0]] = profiles[order[0]] if scale is None else profiles[order[0]] * scale
-    return None, {at: profiles[at] for at in order}
-
-
-def _offset_share(profile: Any, axis: int) -> float:
-    """Returns the share of a constant input that a profile lets through: 0 for a difference, 1 for an average.
-
-    Passes run in this order, so that a difference is taken before its terms are rounded.
-    """
-    if profile is None:
-        return 2.0
-    table = profile if isinstance(profile, np.ndarray) else known_array(profile.node)
-    if table is None or not np.isfinite(table).all() or not table.any():
-        return 0.5
-    return float(abs(table.sum(axis, np.float64)).sum() / abs(table).sum(dtype=np.float64))
-
-
-def _power_of_two(x: Array) -> Array:
-    """Returns the greatest power of two up to `x`, by which one divides without rounding.
-
-    It is 1 if `x` is zero or not finite.
-    """
-    bits = np.dtype(f"uint{8 * x.dtype.itemsize}")
-    power = lax.bitcast_convert_type(lax.bitcast_convert_type(x, bits) & np.array(np.inf, x.dtype).view(bits), x.dtype)
-    return jnp.where(jnp.isfinite(power) & (power > 0), power, 1)
+    product = lambda some: product_of(some, kernel, kernel.ndim, widened(conv.dtype))
+    profiles = {0: product(x for x in found if x.axes.isdisjoint(spatial[1:]))}
+    for at, axis in enumerate(spatial[1:], 1):  # powers of two move to the first profile, which rounds nothing
+        profile = product(x for x in found if axis in x.axes)
+        exponent = jnp.frexp(jnp.abs(profile).max(axis, keepdims=True))[1]
+        profiles[0], profiles[at] = jnp.ldexp(profiles[0], exponent), jnp.ldexp(profile, -exponent)
+    return None, profiles
 
 
 def _by_value(conv: Value) -> Profiles | None:
@@ -123,10 +90,10 @@ def _by_value(conv: Value) -> Profiles | None:
     if (error > 64 * _EPSILON * abs(table)).any() or (error.sum(spatial) > _EPSILON * abs(table).sum(spatial)).any():
         return None
     source = kernel if reads_hoisted(kernel.node) else table
-    scale = source[through(None)]
-    varying = [x if (x != 1).any() else None for x in profiles]
-    first, *others = sorted(range(len(spatial)), key=lambda at: _offset_share(varying[at], spatial[at]))
-    if varying[first] is None:
-        return scale, dict.fromkeys(range(len(spatial)))
-    ratios = {at: None if varying[at] is None else source[through(spatial[at])] / scale for at in others}
+    if all((x == 1).all() for x in profiles):
+        return source[through(None)], dict.fromkeys(range(len(spatial)))
+    # The profile that lets least of a constant input through goes first, so that a difference precedes any rounding.
+    shares = [abs(x.sum(axis)).sum() / abs(x).sum() for x, axis in zip(profiles, spatial, strict=True)]
+    first, *others = sorted(range(len(spatial)), key=shares.__getitem__)
+    ratios = {at: source[through(spatial[at])] / source[through(None)] for at in others}
     return None, {first: source[through(spatial[first])], **ratios}
