@@ -153,15 +153,16 @@ test_scatter_whole_rows = near_misses(
 )
 
 
-def _diffuse(u):
+def _diffuse(u, shifts=(1, -1)):
     for _ in range(6):
-        u = (jnp.roll(u, 1) + jnp.roll(u, -1)) / 2
+        u = (u + sum(jnp.roll(u, shift) for shift in shifts)) / 3
     return u
 
 
 test_store_stencil_steps = near_misses(
     "store_stencil_steps",
     nothing_is_joined=Case(jnp.sin, POINTS, spares="jaxshape.backends.cpu.layout.stencils._fused_steps"),
+    each_step_reads_one_neighbour=Case(lambda u: _diffuse(u, [1]), "f32[4096]"),
     it_is_small=Case(_diffuse, "f32[64]"),
 )
 

@@ -46,10 +46,13 @@ def store_stencil_steps(graph: Graph, context: Context) -> Graph | None:
 
 
 def _fused_steps(graph: Graph) -> list[Node]:
-    """Returns the values that are made from shifted copies and are shifted again, in chains that are long enough."""
+    """Returns the values that are made from rolled copies and are rolled again, in chains that are long enough.
+
+    A roll is two slices. A value with only one roll is no step: to compute it twice may cost less than to store it.
+    """
     joins: dict[Node, set[bool]] = {}  # for the concatenations since the last step, whether XLA stores them
     lengths: dict[Node, int] = {}  # how many steps XLA would fuse into each value
-    is_step = lambda x: x.primitive in ELEMENTWISE and sum(y.primitive is lax.slice_p for y in graph.users[x]) > 1
+    is_step = lambda x: x.primitive in ELEMENTWISE and sum(y.primitive is lax.slice_p for y in graph.users[x]) > 2
     for node in (node for node in graph.nodes if node.primitive in _FUSED):
         joins[node] = set().union(*(joins.get(x, ()) for x in node.inputs))
         lengths[node] = max(lengths.get(x, 0) for x in node.inputs)
