@@ -77,10 +77,10 @@ def by_taps(
 
 
 def by_axes(lhs: Array, rhs: Array, conv: Convolution, scale: Any, profiles: Mapping[int, Any]) -> Array:
-    """Returns a depthwise convolution whose kernel is `scale` times the outer product of `profiles`, in one pass for
-    each.
+    """Returns a depthwise convolution with a separable kernel, in one pass for each spatial axis.
 
-    `profiles` has a vector for each spatial axis, in the order of the passes. None stands for ones.
+    The kernel is `scale` times the outer product of `profiles`, which has a vector for each axis, in the order of the
+    passes. None stands for ones.
     """
     _, kernel_spec, spec = conv.numbers
     x, numbers = _relayout(lhs, conv.numbers.lhs_spec, spec), conv.numbers._replace(lhs_spec=spec)
@@ -99,8 +99,7 @@ def by_axes(lhs: Array, rhs: Array, conv: Convolution, scale: Any, profiles: Map
 
 
 def by_positions(lhs: Array, rhs: Array, conv: Convolution) -> Array:
-    """Returns a convolution with a small result, such as a kernel's gradient, as one sum of products for each position.
-    """
+    """Returns a convolution with a small result, such as a kernel's gradient, one position of the result at a time."""
     lhs_batch, lhs_feature, *lhs_spatial = conv.numbers.lhs_spec
     rhs_out, rhs_in, *rhs_spatial = conv.numbers.rhs_spec
     x = lax.transpose(lhs, (lhs_feature, *lhs_spatial, lhs_batch))

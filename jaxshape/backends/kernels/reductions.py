@@ -72,6 +72,7 @@ def add_compensated(total: Array, term: Array) -> tuple[Array, Array]:
 
 
 def running(x: Array, combine: Combine, identity: ArrayLike, reverse: bool) -> Array:
+    """Returns the running reduction down the first axis, by a scan that carries one row."""
     step = lambda so_far, row: (combine(so_far, row),) * 2
     return lax.scan(step, jnp.full_like(x[0], identity), x, reverse=reverse)[1]
 

@@ -69,8 +69,7 @@ def isolated(x: Array) -> Array:
 
 
 def taps(padded: Array, windows: Sequence[Slide]) -> Iterator[tuple[tuple[int, ...], Array]]:
-    """Yields each offset within the window, in row-major order, with the slice that holds its entry for every window.
-    """
+    """Yields each offset within the window, in row-major order, with the slice of all windows' entries there."""
     lengths = [(w.positions(n) - 1) * w.stride + 1 for w, n in zip(windows, padded.shape, strict=True)]
     for offset in itertools.product(*(range(w.size) for w in windows)):
         start = [i * w.dilation for i, w in zip(offset, windows, strict=True)]

@@ -152,7 +152,7 @@ def _joined_products(loop: Loop) -> Iterator[tuple[Node, int]]:
 )
 @on_loop
 def split_joined_product(loop: Loop) -> Any:
-    """[x, h] W = x W1 + h W2, of which the first term can leave the loop."""
+    """A product with a concatenation is split, [x, h] W = x W1 + h W2, so that the first term can leave the loop."""
     products = list(_joined_products(loop)) if loop.is_counted else []
     if not products:
         return None

@@ -121,17 +121,17 @@ def pack_carries(loop: Loop) -> Any:
     for group in packing.alike({y: y for y in loop.used_ys}):
         packing.array(group)
 
-    # Other readers take rows of the arrays, but for those from which an array is made.
+    # Other readers take rows of the arrays, unless an array is itself made from the value that they read.
     kept = set(ancestors(packing.read_singly, loop.is_input))
     rows = {node: row for node, row in packing.rows.items() if node in loop.init or node not in kept}
     unstacked = functools.cache(lambda array: jnp.unstack(loop.view(array)))
     for node, (array, row) in rows.items():
         loop.replace(node, unstacked(array)[row])
-    results = [[rows[x][0] if x in rows else x for x in nodes] for nodes in (loop.used_carries, loop.used_ys)]
-    work = [x for x in loop.needed([*results[0], *results[1], *loop.effects]) if x.primitive in ELEMENTWISE]
+    lasts, ys = ([rows[x][0] if x in rows else x for x in nodes] for nodes in (loop.used_carries, loop.used_ys))
+    work = [x for x in loop.needed([*lasts, *ys, *loop.effects]) if x.primitive in ELEMENTWISE]
     if 2 * len(work) > sum(node.primitive in ELEMENTWISE for node in loop.nodes):
         return f"{sum(map(len, groups))} carries are updated alike, but most of a step would remain as it is"
-    final, stacked = loop.run(*results)
+    final, stacked = loop.run(lasts, ys)
     for values, nodes, axis in ((final, loop.used_carries, 0), (stacked, loop.used_ys, 1)):
         parts = {x: jnp.unstack(values[x], axis=axis) for x in dict(rows.values()) if x in values}
         values |= {x: parts[rows[x][0]][rows[x][1]] for x in nodes if x in rows}

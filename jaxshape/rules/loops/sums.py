@@ -35,6 +35,7 @@ def _may_be_reordered(total: Node) -> bool:
 
 
 def running_sums(loop: Loop) -> list[RunningSum]:
+    """Returns the carries that are only added to, and whose terms may be summed in another order."""
     sums = []
     for carry in filter(_may_be_reordered, loop.used_carries):
         node, terms, additions = carry, [], []

@@ -34,7 +34,7 @@ def operands(column: Column) -> list[Column]:
 
 
 def columns_behind(roots: Iterable[Column], sources: Callable[[Column], Sequence[Column]]) -> list[Column]:
-    """Returns `roots` and all columns that are reached from them through `sources`, those first."""
+    """Returns `roots` and all columns that they are made from, operands first. `sources` gives those of one column."""
     return ancestors(roots, lambda _: False, sources)  # type: ignore[arg-type, return-value]
 
 

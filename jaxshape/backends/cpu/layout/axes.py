@@ -37,8 +37,9 @@ def _varying_operands(node: Node) -> list[Node]:
 
 @analysis
 def _sources(node: Node) -> tuple[int, int]:
-    """Returns the size of the largest stored array that the node's last axis comes from, and how many operations back
-    it is.
+    """Returns the size of the largest stored array from which the node gets its last axis, and its distance.
+
+    The distance is the number of operations between the two.
     """
     if not compat.is_array(node.aval):
         return 0, 0

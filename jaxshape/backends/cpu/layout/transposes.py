@@ -24,8 +24,9 @@ _MIN_COLUMNS = 16  # XLA sums down fewer at half the speed
     skips=(lambda a, b: a.T @ b, "f32[80, 64]", "f32[80, 64]"),
 )
 def multiply_vector_untransposed(product: Value) -> Any:
-    """Computes Aᵀv by summing over the first axis of A. XLA would first write out Aᵀ, and in a loop do so at every
-    step.
+    """Computes Aᵀv by summing over the first axis of A.
+
+    XLA would first write out Aᵀ, and in a loop do so at every step.
     """
     inner, batch = product.dimension_numbers
     if len(inner[0]) != 1 or not all(is_static(x.shape) for x in product.inputs):

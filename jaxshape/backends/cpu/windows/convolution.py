@@ -134,8 +134,7 @@ def convolve_by_shifts(conv: Value, limits: Limits) -> Any:
     skips=(_kernel_gradient, "f32[3, 3, 8, 8]", "f32[2, 16, 16, 8]"),
 )
 def kernel_gradient_by_sums(conv: Value, limits: Limits) -> Any:
-    """Computes the gradient of a grouped convolution's kernel as one sum of products for each position in the kernel.
-    """
+    """Computes the gradient of a grouped convolution's kernel as one sum of products for each of its positions."""
     sizes = Sizes(conv)
     is_gradient = conv.batch_group_count > 1 and sizes.positions <= limits["kernel_gradient_positions"]
     if not is_gradient or not is_plain(conv) or conv.inputs[1].size < limits["window_min_size"]:

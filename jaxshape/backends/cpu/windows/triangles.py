@@ -44,10 +44,10 @@ def _triangle(matrix: PlacedFactor, mask: Mask, summed: int) -> TriangularMask |
     skips=(lambda x: jnp.tril(x @ x.T) @ x, "f32[512, 4]"),
 )
 def triangle_product_as_running_sum(total: Value, limits: Limits) -> Any:
-    """Replaces `tril(ones) @ x` by `cumsum(x)`, for either side, either triangle and any diagonal, and also as a masked
-    sum.
+    """Replaces `tril(ones) @ x` by `cumsum(x)`.
 
-    The triangle's rows and columns may have weights. Those are multiplied in a new order, so their range is checked.
+    The triangle may be on either side, upper or lower, from any diagonal, or the mask of a sum. Its rows and columns
+    may have weights. Those are multiplied in a new order, so their range is checked.
     """
     if not has_keys(total.dtype) or total.dtype == np.bool_ or not all(_fits(x, total) for x in total.inputs):
         return None
