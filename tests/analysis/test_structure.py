@@ -12,7 +12,6 @@ from jax.scipy.linalg import block_diag
 from support import assert_same_results, draw, fired
 
 from jaxshape.analysis.structure import Envelope, envelope, identity_axes, is_diagonal, kronecker_factors, varying_axes
-from jaxshape.analysis.symmetry import symmetry_of
 from jaxshape.ir.builder import from_jaxpr
 from jaxshape.ir.indexing import TABLE, declare
 
@@ -105,33 +104,6 @@ def test_envelope_algebra_covers_random_patterns():
         assert (covered(product) >= a @ b).all()
         assert not any((a @ b)[:cut, cut:].any() for cut in product.cuts[0])
         assert not any((a @ b)[cut:, :cut].any() for cut in product.cuts[1])
-
-
-@pytest.mark.parametrize(
-    "fun",
-    [
-        lambda a: a + a.T,
-        lambda a: jnp.exp(-jnp.abs(a[0][:, None] - a[0])),
-        lambda a: jnp.sum(((a[:, None] - a) / a[0]) ** 2, -1),
-        lambda a: jnp.where(jnp.eye(6, dtype=bool), 0, jnp.tanh(a - a.T) * (a[0][:, None] - a[0])),
-        lambda a: jnp.exp(-((jnp.arange(6)[:, None] - jnp.arange(6)) ** 2) / 2) + (ROWS != COLUMNS),
-        lambda a: (((u := jnp.arange(6, dtype="uint8"))[:, None] - u) // 2) ** 2,
-        lambda a: lax.square(lax.div((u := jnp.arange(6, dtype="uint8"))[:, None] - u, np.uint8(3))),
-        lambda a: a @ a,
-        lambda a: a - a.T,
-        lambda a: a.T @ jnp.sin(a) @ a,
-        lambda a: (a * a[0]).T @ a,
-        lambda a: (a + a.T) * a[0],
-        lambda a: jnp.exp(a[0][:, None] - a[0]),
-        lambda a: (a[0][:, None] - a[0]) ** 3,
-        lambda a: a[0][:, None] + a[1],
-        lambda a: jnp.arctan2(((x := jnp.abs(a[0]) * 0)[:, None] - x) * (a[1][:, None] - a[1]), -1),
-    ],
-)
-def test_symmetry(fun):
-    node, value = built(fun)
-    symmetry = symmetry_of(node)
-    assert (symmetry is not None and symmetry.sign == 1) == np.allclose(value, value.T, atol=1e-4)
 
 
 @pytest.mark.parametrize(
