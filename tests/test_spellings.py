@@ -232,12 +232,10 @@ TRANSFORMATIONS = {
 }
 # Known misses, as (formula, number of the spelling, transformation). One that is closed fails, and must leave.
 MISSES = {
-    ("function of a diagonal", 3, "grad"),
     ("determinant of a diagonal", 4, "grad"),
     *(("tridiagonal system", at, "grad") for at in range(3)),
     ("triangular determinant", 0, "grad"),
     ("triangular determinant", 1, "grad"),
-    ("jacobian times a vector", 0, "grad"),
 }
 
 

@@ -1,15 +1,20 @@
 """The indices along which an operation can run in parts. `parts.py` runs it on one part."""
 
 import math
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any, TypeAlias
 
-from jaxshape.analysis.axes_in_bodies import AxisPath, axis_paths
+from jaxshape.analysis.bodies import CONTROL_FLOW, body_layout
 from jaxshape.analysis.cached import analysis
 from jaxshape.analysis.sizes import is_static
 from jaxshape.compat import Aval, is_array
 from jaxshape.compat.loops import scan_layout
-from jaxshape.ir.graph import Node
-from jaxshape.ir.indexing import Axes, Index, indexing
+from jaxshape.ir.graph import Node, constant_p
+from jaxshape.ir.indexing import Index, indexing
 from jaxshape.ir.properties import has_only_threefry_keys
+
+ValueAxis: TypeAlias = tuple[Node, int | None]  # a value and the axis of its part; None for all of it
 
 _GENERATING = ("random_bits", "random_split", "random_fold_in")
 
@@ -19,7 +24,7 @@ def divisible_indices(node: Node) -> list[Index]:
     """Returns the parallel and reduced indices that are longer than 1. The operation must be pure, with known sizes."""
     if not _is_divisible(node):
         return []
-    indices = [*indexing(node).indices, *_scan_index(node), *indices_of_bodies(node)]
+    indices = [*indexing(node).indices, *_scan_index(node), *_indices_of_bodies(node)]
     return [index for index in indices if not index.windows and extent(node, index) > 1]
 
 
@@ -61,17 +66,64 @@ def _scan_index(node: Node) -> list[Index]:
     return [Index((None,) * (consts + carry) + (0,) * xs, (None,) * carry + (0,) * ys, "scan")] if xs or ys else []
 
 
-def sources_of(value: Node, axis: int, rows: int) -> Axes | None:
-    """Returns the axis of each operand that `axis` comes from, or None unless each of its `rows` is computed alone."""
+def sources_of(value: Node, axis: int | None, rows: int = 1) -> list[ValueAxis] | None:
+    """Returns the parts of the operands that a part of a value needs. None unless each of `rows` is computed alone."""
+    if axis is None or value.primitive is constant_p:
+        return [(operand, None) for operand in value.inputs]
     index = index_along(value, axis)
     is_direct = index and not index.reduction and extent(value.producer, index) % max(rows, 1) == 0
-    return index.operands if index and is_direct else None
+    return list(zip(value.producer.inputs, index.operands, strict=True)) if index and is_direct else None
 
 
-@analysis
-def indices_of_bodies(node: Node) -> dict[Index, AxisPath]:
-    """Returns the parallel indices of a loop or a branch, each with the way that it takes through the bodies."""
-    if node.primitive.name not in ("scan", "while", "cond") or not _is_divisible(node):
-        return {}
-    axes = lambda found, values: tuple(found.get(place) for place in range(len(values)))
-    return {Index(axes(x.operands, node.inputs), axes(x.results, node.avals)): x for x in axis_paths(node, sources_of)}
+def _indices_of_bodies(node: Node) -> Iterator[Index]:
+    """Yields the axes along which a loop or a branch treats each row by itself, as it does the batch of a `vmap`.
+
+    Each axis of the largest result is followed back through the bodies. The other results then take an axis that fits.
+    """
+    if node.primitive.name not in CONTROL_FLOW or not node.avals:
+        return
+    count, tests = len(node.inputs), [body.graph.outputs[0] for body in body_layout(node).bodies if not body.outputs]
+    if any(test.ndim for test in tests):
+        return  # a `while` with a test for each example selects its carries by it, which no body shows
+    links, results = _links(node), sorted(enumerate(node.avals, count), key=lambda result: -result[1].size)
+    for axis, rows in enumerate(results[0][1].shape):
+        known = _followed(links, {}, [(results[0][0], axis), *((test, None) for test in tests)], rows)
+        for place, aval in results:
+            if known and place not in known:
+                choices = [*(at for at, size in enumerate(aval.shape) if size == rows), None]
+                known = next(filter(None, (_followed(links, known, [(place, at)], rows) for at in choices)), None)
+        if known:
+            axes = tuple(map(known.get, range(count + len(results))))
+            yield Index(axes[:count], axes[count:])
+
+
+def _links(node: Node) -> dict[int | Node, list[tuple[int | Node, int]]]:
+    """Returns what each place and each input of a body takes its value from, and by how much its axes move there."""
+    layout, links = body_layout(node), defaultdict[Any, Any](list)
+    for graph, inputs, outputs in layout.bodies:
+        for value, place in zip(graph.inputs, inputs, strict=True):
+            links[value].append((place, place in layout.stacked))
+        for value, place in zip(graph.outputs, outputs, strict=False):
+            links[place].append((value, -(place in layout.stacked)))
+    for result, operand in enumerate(layout.carried, len(node.inputs)):
+        links[result].append((operand, 0))
+        links[operand].append((result, 0))
+    return links
+
+
+def _followed(links: Any, known: dict[Any, Any], pending: list[Any], rows: int) -> dict[Any, Any] | None:
+    """Returns `known` with the axis of each place that the pending parts need. None if a place would need two axes."""
+    known = dict(known)
+    for value, axis in pending:  # grows
+        key = value if type(value) is int else (value, axis)  # inside a body, a value may be cut in several ways
+        if known.get(key, axis) != axis or axis == -1:
+            return None
+        if key not in known:
+            known[key] = axis
+            if type(value) is int or value in links:
+                pending += [(source, None if axis is None else axis + shift) for source, shift in links[value]]
+            elif (sources := sources_of(value, axis, rows)) is None:
+                return None
+            else:
+                pending += sources
+    return known

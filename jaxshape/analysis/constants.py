@@ -7,6 +7,7 @@ from jax import lax
 
 from jaxshape import compat
 from jaxshape.analysis.cached import analysis
+from jaxshape.analysis.folding import known_value
 from jaxshape.ir.graph import Node, constant_p
 from jaxshape.ir.properties import VIEWS
 
@@ -22,7 +23,8 @@ def uniform_value(node: Node) -> Any:
         return uniform_value(node.inputs[0])
     if node.primitive is lax.convert_element_type_p and (value := uniform_value(node.inputs[0])) is not None:
         return _converted(value, node.dtype)
-    return None
+    known = known_value(node) if node.dtype.kind in "biu" else None
+    return known.flat[0] if known is not None and known.size and np.all(known == known.flat[0]) else None
 
 
 def is_hoisted(node: Node) -> bool:

@@ -1,7 +1,6 @@
 """Runs an operation on a part of one of its divisible indices (see `axes.py`)."""
 
 import math
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -14,18 +13,17 @@ from jax import Array, lax
 from jax.extend.random import threefry2x32_p
 
 from jaxshape import compat
-from jaxshape.analysis.axes import index_along, indices_of_bodies, result_place
-from jaxshape.analysis.axes_in_bodies import ValueAxis, body_layout, inside
+from jaxshape.analysis.axes import ValueAxis, index_along, result_place, sources_of
+from jaxshape.analysis.bodies import CONTROL_FLOW, body_layout
 from jaxshape.analysis.sizes import is_static
 from jaxshape.compat.loops import run_scan, split_while_inputs
 from jaxshape.ir import export
-from jaxshape.ir.graph import Graph, Node
+from jaxshape.ir.graph import Graph, Node, ancestors
 from jaxshape.ir.index_table import lookup
 from jaxshape.ir.indexing import TABLE, Index, indexing
 from jaxshape.ir.properties import named
 
 SLICES = named("slice dynamic_slice split")
-_CONTROL_FLOW = ("scan", "while", "cond")
 
 
 @dataclass(frozen=True)
@@ -88,7 +86,7 @@ def on_part(node: Node, index: Index, operands: Sequence[Any], part: Part) -> li
     Where the index reduces, the results are those of this part alone, for the caller to join.
     """
     name, axis = node.primitive.name, index.results[0]
-    if name in _CONTROL_FLOW:
+    if name in CONTROL_FLOW:
         return _through_bodies(node, index, operands, part)
     if axis is None:
         return bind(node, operands)
@@ -172,20 +170,19 @@ def _scatter_into_rows(node: Node, operands: Sequence[Any], axis: int, part: Par
 
 def needs_range(node: Node) -> bool:
     """Whether `on_part` takes only consecutive rows of this operation."""
-    return node.primitive.name.startswith("scatter") or node.primitive.name in _CONTROL_FLOW
+    return node.primitive.name.startswith("scatter") or node.primitive.name in CONTROL_FLOW
 
 
 def _through_bodies(node: Node, index: Index, operands: Sequence[Any], part: Part) -> list[Array]:
     """Runs a loop or a branch on a part, by running each operation of its bodies on that part."""
-    layout, path = body_layout(node), indices_of_bodies(node)[index]
+    layout, axes = body_layout(node), (*index.operands, *index.results)
+    inside = [axis and axis - (place in layout.stacked) for place, axis in enumerate(axes)]
 
     def run(body: int, *arguments: Any) -> list[Array]:
-        graph, places, is_test = layout.bodies[body]
-        entering = (inside(index.operands[place], place in layout.stacked_operands) for place in places)
-        values = dict(zip(zip(graph.inputs, entering, strict=True), arguments, strict=True))
-        _run_needed(graph, path.needed[body], values, part)
-        leaving = (inside(axis, place in layout.stacked_results) for place, axis in enumerate(index.results))
-        return [values[key] for key in zip(graph.outputs, [None] if is_test else leaving, strict=True)]
+        graph, inputs, outputs = layout.bodies[body]
+        given = {(x, inside[place]): value for x, place, value in zip(graph.inputs, inputs, arguments, strict=True)}
+        wanted = zip(graph.outputs, [inside[place] for place in outputs] or [None], strict=False)
+        return _run_parts(graph, given, list(wanted), part)
 
     if node.primitive.name == "cond":
         return lax.switch(operands[0], [partial(run, body) for body in range(len(layout.bodies))], *operands[1:])
@@ -195,11 +192,11 @@ def _through_bodies(node: Node, index: Index, operands: Sequence[Any], part: Par
     return run_scan(node.params, partial(run, 0), operands)
 
 
-def _run_needed(graph: Graph, needed: set[ValueAxis], values: dict[ValueAxis, Any], part: Part) -> None:
-    axes: dict[Node, list[int | None]] = defaultdict(list)
-    for value, axis in sorted(needed, key=lambda key: -1 if key[1] is None else key[1]):
-        axes[value].append(axis)
-    for value, axis in ((node, at) for node in graph.nodes for at in axes[node]):
+def _run_parts(graph: Graph, values: dict[ValueAxis, Any], wanted: Sequence[Any], part: Part) -> list[Array]:
+    """Returns the wanted parts of a graph's values. `values` holds those of its inputs, and is filled up."""
+    order = {node: place for place, node in enumerate(graph.nodes)}
+    needed: list[Any] = ancestors(wanted, values.__contains__, cast(Any, lambda key: sources_of(*key)))
+    for value, axis in sorted(needed, key=lambda key: order[key[0]]):
         if axis is None:
             values[value, None] = export.bind(value, [values[operand, None] for operand in value.inputs])
         elif index := index_along(value, axis):
@@ -207,6 +204,7 @@ def _run_needed(graph: Graph, needed: set[ValueAxis], values: dict[ValueAxis, An
             values[value, axis] = on_part(value.producer, index, operands, part)[result_place(value)]
         else:  # a constant
             values[value, axis] = part.take(jnp.asarray(export.bind(value, [])), axis)
+    return [values[key] for key in wanted]
 
 
 def _random_bits(node: Node, keys: Array, axis: int, part: Part) -> Array:

@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxshape import compat
 from jaxshape.analysis.cached import analysis
-from jaxshape.ir.graph import Node, result_p
+from jaxshape.ir.graph import Node
 from jaxshape.ir.properties import VIEWS
 
 
@@ -62,10 +62,6 @@ def _operands(node: Node) -> list[Range]:
 
 def _first(node: Node) -> Range | None:
     return value_range(node.inputs[0])
-
-
-def _any_operand(node: Node) -> Range | None:
-    return _hull(*map(value_range, node.inputs))
 
 
 def _at_corners(operation: Callable[..., int]) -> Callable[[Node], Range]:
@@ -130,20 +126,6 @@ def _sum(node: Node) -> Range | None:
     return None if node.dtype == np.bool_ else _hull(x, Range(terms * x.low, terms * x.high))
 
 
-def _gather(node: Node) -> Range | None:
-    return None if node.mode.name == "FILL_OR_DROP" else _first(node)
-
-
-def _result(node: Node) -> Range | None:
-    operation = node.producer
-    if operation.primitive.name == "sort":
-        return value_range(operation.inputs[node.index])
-    if operation.primitive.name == "top_k":
-        length = operation.inputs[0].shape[operation.axis]
-        return Range(0, length - 1) if node.index and type(length) is int else None
-    return _first(operation) if operation.primitive.name in ("split", "unstack") else None
-
-
 def _constant(node: Node) -> Range:
     value = np.asarray(node.value).astype(node.dtype)
     return Range(int(value.min()), int(value.max()))
@@ -151,12 +133,9 @@ def _constant(node: Node) -> Range:
 
 _BOUNDS: dict[str, Callable[[Node], Range | None]] = {
     "constant": _constant,
-    result_p.name: _result,
     "iota": lambda node: Range(0, node.shape[node.dimension] - 1),
     **dict.fromkeys(("argmax", "argmin"), lambda node: Range(0, node.inputs[0].shape[node.axes[0]] - 1)),
     **dict.fromkeys(("convert_element_type", "dynamic_slice", "reduce_max", "reduce_min"), _first),
-    **dict.fromkeys(("concatenate", "stack", "pad"), _any_operand),
-    "gather": _gather,
     "select_n": _selection,
     "add": _at_corners(operator.add),
     "sub": _at_corners(operator.sub),

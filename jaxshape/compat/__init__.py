@@ -271,7 +271,7 @@ _IMPURE = {"rng_uniform", "optimization_barrier", "create_token", "after_all", "
 @functools.cache
 def pure_primitives() -> frozenset[Primitive]:
     """JAX's own primitives whose results depend on their operands alone, if their bodies' do."""
-    found = {private.pvary_p}
+    found = {private.pvary_p, private.reshard_p}
     for name in _PURE_MODULES.split():
         with contextlib.suppress(ModuleNotFoundError):  # modules move between versions
             members = vars(importlib.import_module(f"jax._src.{name}")).values()

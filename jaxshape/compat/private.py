@@ -25,6 +25,7 @@ from jax._src.export.shape_poly import _DimExpr as SymbolicSize
 from jax._src.interpreters.ad import linearize_jaxpr, primitive_linearizations
 from jax._src.interpreters.partial_eval import convert_constvars_jaxpr, lower_jaxpr2, make_jaxpr_effects
 from jax._src.mesh import get_concrete_mesh
+from jax._src.pjit import reshard_p
 from jax._src.sharding_impls import UnspecifiedValue
 from jax._src.source_info_util import is_user_filename, raw_frame_to_frame, user_frame
 from jax._src.util import cache

@@ -8,7 +8,6 @@ from weakref import WeakKeyDictionary
 import jax
 import numpy as np
 from jax import lax
-from jax.sharding import AxisType
 
 from jaxshape import compat
 from jaxshape.compat import Aval, Primitive
@@ -138,8 +137,6 @@ class Builder:
         is_ordinary = not compat.is_annotated(origin.context) and properties.has_ordinary_params(primitive, params)
         if is_final and is_ordinary and primitive.name in _IDENTITIES and aval == inputs[0].aval:
             return [inputs[0]]
-        if is_final and primitive.name == "reshard" and _is_free_reshard(inputs[0].aval, aval):
-            return [inputs[0]]
         may_inline = is_ordinary and not self._keeps_calls and (is_final or primitive.name == "jit")
         has_importer = may_inline and primitive.name in IMPORTERS and not effects
         if has_importer and (results := self._imported(primitive, inputs, params, aval, origin)):
@@ -209,9 +206,3 @@ def remember_body(jaxpr: Any, graph: Graph) -> Any:
     """Caches `graph` as the `body_graph` of its export, which it returns. A new import would lose the calls' names."""
     _body_graphs[jaxpr] = graph
     return jaxpr
-
-
-def _is_free_reshard(before: Aval, after: Aval) -> bool:
-    """Whether it only puts a scalar on a mesh of automatic axes, as JAX does to the seed of a gradient."""
-    is_automatic = all(kind is AxisType.Auto for kind in after.sharding.mesh.axis_types)
-    return not after.shape and before.sharding.mesh.empty and is_automatic

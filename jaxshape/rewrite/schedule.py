@@ -29,12 +29,12 @@ _ORDER: dict[Stage, str] = {
     """,
     # Algebra, and motion out of loops.
     "main": """
-        merge_broadcasts compute_before_broadcast work_once_on_copies reduce_before_broadcast
+        merge_broadcasts compute_before_broadcast work_once_on_copies
         multiply_for_sum_of_copies move_before_broadcast
-        fold_constants fold_empty_arrays
+        drop_neutral_operand
         factor_matrix_product
-        flatten_joins broadcast_for_join_of_copies cancel_split_and_join
-        slice_for_split cancel_join_of_slices
+        flatten_joins broadcast_for_join_of_copies
+        slice_for_split
         merge_reshapes merge_transposes drop_sum_of_one
         merge_slices slice_at_known_place crop_for_pad
         select_used_ranks invert_permutation
@@ -66,7 +66,7 @@ _ORDER: dict[Stage, str] = {
     """,
     # Depends on the final graph, or would be undone by an earlier rule.
     "last": """
-        fold_counted_constants multiply_vector_untransposed multiply_thin_untransposed
+        multiply_vector_untransposed multiply_thin_untransposed
         merge_dynamic_slices keep_write_out_of_read put_channels_last store_gates hoist_stored_patterns chunk_fallback
         tile_for_cache
     """,

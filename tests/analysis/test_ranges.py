@@ -9,6 +9,7 @@ import pytest
 from jax import lax
 
 from jaxshape.analysis.evaluation import known_array
+from jaxshape.analysis.folding import known_value
 from jaxshape.analysis.ranges import value_range
 from jaxshape.ir.builder import from_jaxpr
 
@@ -28,7 +29,7 @@ def output(fun, x=EVERY_INT8):
         (lambda x: x & 15, (0, 15)),
         (lambda x: jnp.clip(x, -2, 5), (-2, 5)),
         (lambda x: jnp.where(x > 0, 1, -1), (-1, 1)),
-        (lambda x: jnp.argsort(x)[::2], (0, 255)),
+        (lambda x: jnp.argmax(x)[None], (0, 255)),
         (lambda x: jnp.cumsum(x > 0), (0, 256)),
         (lambda x: x.astype("uint8"), (0, 255)),
         (lambda x: jnp.abs(x), (-128, 127)),
@@ -50,8 +51,9 @@ def test_ranges_hold_for_every_pair_of_values():
         assert low <= values.min() and values.max() <= high, (operation, a, b)
 
 
-def test_a_gather_that_fills_may_give_anything():
-    assert value_range(output(lambda x: jnp.arange(4).at[x].get(mode="fill"))).low == -(2**31)
+def test_a_known_index_wraps_around_and_comes_from_no_float():
+    assert known_value(output(lambda x: jnp.array([100, 1], "int8")[::-1] * 3)).tolist() == [3, 44]
+    assert known_value(output(lambda x: (jnp.arange(3.0) / 3 * 3).astype(int))) is None
 
 
 def test_only_what_depends_on_no_argument_is_known():

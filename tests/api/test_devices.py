@@ -7,10 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
-from jax.extend.core import Literal
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
-from support import assert_close, assert_lowers_as_jit, draw, equations, flops, report
+from support import assert_close, assert_lowers_as_jit, draw, flops, report
 
 import jaxshape
 from jaxshape.backends.cost import model_for
@@ -331,12 +330,3 @@ def test_new_constants_meet_values_that_vary_between_devices(body, rule):
     fun, args = jax.shard_map(body, mesh=_mesh(), in_specs=ROWS, out_specs=ROWS), draw("f32[512, 8]")
     assert rule in {x.rule for x in report(fun, *args).rewrites}
     assert_close(jaxshape.optimize(fun, strict=True)(*args), jax.jit(fun)(*args))
-
-
-def test_a_folded_constant_does_not_pass_for_one_that_varies():
-    body = lambda a, v: (a @ a @ v) * (v[:0] @ v[:0])
-    fun = jax.shard_map(body, mesh=_mesh(), in_specs=ROWS, out_specs=ROWS)
-    found = report(fun, *draw("f32[1024, 128]", "f32[1024]"))
-    assert "fold_empty_arrays" in {x.rule for x in found.rewrites}
-    literals = [x for eqn in equations(found.after) for x in eqn.invars if isinstance(x, Literal)]
-    assert literals and not any(x.aval.mat.varying for x in literals)

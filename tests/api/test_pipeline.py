@@ -178,12 +178,17 @@ def test_shardings(axis_type):
 
 @pytest.mark.parametrize("call", ["shard_map", "checkpoint"])
 def test_a_new_constant_in_a_body_that_cannot_hold_constants(call):
-    body = lambda y: jnp.sinh(y * (jnp.arange(len(y)) + 1) / 8) ** 2  # the range is folded into a table
+    @jaxshape.rule(lax.iota_p, gain="none")
+    def table_for_range(x):
+        """A range is a constant."""
+        return np.arange(x.size, dtype=x.dtype)
+
+    body = lambda y: jnp.sinh(y * (jnp.arange(len(y)) + 1) / 8) ** 2
     mesh = jax.make_mesh((4,), ("x",), axis_types=(AxisType.Auto,))
     mapped = jax.shard_map(body, mesh=mesh, in_specs=P("x"), out_specs=P("x"))
     fun = mapped if call == "shard_map" else jax.grad(lambda x: jax.checkpoint(body)(x).sum())
-    assert "fold_counted_constants" in fired(fun, X)
-    assert_close(exported(fun)(X), jax.jit(fun)(X))
+    assert "table_for_range" in fired(fun, X, rules=[table_for_range])
+    assert_close(jaxshape.optimize(fun, strict=True, rules=[table_for_range, sinh_by_exp])(X), jax.jit(fun)(X))
 
 
 def test_transform_inside_shard_map():

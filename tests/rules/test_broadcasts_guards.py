@@ -23,8 +23,8 @@ test_compute_before_broadcast = near_misses(
     there_are_no_copies=Case(lambda x: jnp.exp(x[None]), "f32[3]"),
 )
 
-test_reduce_before_broadcast = near_misses(
-    "reduce_before_broadcast",
+test_work_once_on_copies = near_misses(
+    "work_once_on_copies",
     there_are_no_copies=Case(lambda x: x[None].max(1), "f32[3]"),
     there_may_be_no_copy=Case(lambda x, y: lax.reduce_or(_copies(x, y.shape[0] - 1), (0,)), "bool[3]", "f32[n]"),
     copies_cancel_in_pairs=Case(lambda x: lax.reduce_xor(_copies(x, 4), (0,)), "i32[3]"),

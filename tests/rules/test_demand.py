@@ -58,6 +58,20 @@ def test_the_last_query_attends_to_every_key():
     assert_same_results(fun, X, W)
 
 
+@pytest.mark.parametrize(
+    "through",
+    [
+        lambda y, w: lax.scan(lambda h, row: (jnp.sin(h @ w + row), h), y, w[:3])[1].sum(0),
+        lambda y, w: lax.while_loop(lambda c: c[0] < w[0, 0] + 2, lambda c: (c[0] + 1, jnp.sin(c[1] @ w)), (0, y))[1],
+        lambda y, w: lax.cond(w[0, 0] > 0, lambda: y @ w, lambda: jnp.sin(y)),
+    ],
+)
+def test_rows_pass_through_loops_and_branches(through):
+    fun = lambda x, w: through(jnp.tanh(x @ w), w)[-2:]
+    assert max(product_rows(fun, X, W)) == 2
+    assert_same_results(fun, X, W)
+
+
 def test_a_narrowed_draw_keeps_its_values():
     fun = lambda key: jax.random.bits(key, (512, 256)).max(1)[100:103]
     assert "narrow_to_used_rows" in fired(fun, jax.random.key(3))

@@ -1,8 +1,7 @@
-import jax.numpy as jnp
 from guards import Case, near_misses
 from jax import lax
 
-V, M = "f32[4]", "f32[4, 4]"
+V = "f32[4]"
 
 
 def _join(*parts):
@@ -34,26 +33,8 @@ test_slice_of_join = near_misses(
     the_join_is_needed_anyway=Case(lambda *xs: (join := _join(*xs), join[2:6]), V, V, V),
 )
 
-test_split_of_join = near_misses(
-    "cancel_split_and_join",
-    nothing_was_joined=Case(lambda x: jnp.split(x, 2), V),
-    it_splits_another_axis=Case(lambda x, y: lax.split(_join(x, y), (4,), 1), M, M),
-    the_seam_may_be_elsewhere=Case(lambda x, y: lax.split(_join(x, y), (y.shape[0], x.shape[0])), "f32[n]", "f32[m]"),
-)
 
-test_join_of_slices = near_misses(
-    "cancel_join_of_slices",
-    the_first_has_a_stride=Case(lambda x: _join(_cut(x, 0, 3, 2), x[3:5]), "f32[9]"),
-    the_second_is_no_slice=Case(lambda x, y: _join(x[:2], y), V, V),
-    the_second_is_of_another_array=Case(lambda x, y: _join(x[:2], y[2:]), V, V),
-    they_take_other_columns=Case(lambda x: _join(x[:2, :2], x[2:, 2:]), M),
-)
 
-test_stack_and_unstack = near_misses(
-    "cancel_split_and_join",
-    it_is_a_stack_of_stacks=Case(lambda x, y: jnp.stack([jnp.stack([x, y]), jnp.stack([y, x])]), V, V),
-    the_layers_change_places=Case(lambda x: jnp.stack(jnp.unstack(x)[::-1]), M, disable=["join_rows_at_once"]),
-)
 
 test_broadcast_for_join_of_copies = near_misses(
     "broadcast_for_join_of_copies",

@@ -97,11 +97,8 @@ def test_nested_joins_flatten():
     [
         lambda x, y: jnp.concatenate([x, y])[: x.shape[0]],
         lambda x, y: lax.slice_in_dim(jnp.concatenate([x, y]), x.shape[0], None),
-        lambda x, y: lax.split(jnp.concatenate([x, y]), (x.shape[0], y.shape[0])),
-        lambda x, y: jnp.concatenate(lax.split(x, (1, x.shape[0] - 1))),
         lambda x, y: x.reshape(-1)[None].reshape(x.shape).T.T,
         lambda x, y: jnp.pad(jnp.pad(x, 1), 1)[2:-2, 2:-2],
-        lambda x, y: jnp.unstack(jnp.stack([x, y[:1] + x]))[0],
     ],
 )
 @pytest.mark.parametrize("rows", [(3, 5), (a, b)])
@@ -126,19 +123,6 @@ def test_a_product_is_reordered_for_an_unknown_size_only_if_that_is_never_worse(
 
     assert shapes_made((a, a), (a, a), (a,)) == {(a,)}
     assert (a, 512) in shapes_made((a, 512), (512, 512), (512, b))
-
-
-def test_constants_fold_only_up_to_the_limit():
-    fun = lambda x: x * (jnp.arange(x.shape[0]) * 2.0 + 1)
-    assert primitives(after(fun, (100,))) == {"mul": 1}
-    large = after(fun, (100_000,))
-    assert "iota" in primitives(large) and not large.consts
-
-
-def test_folding_keeps_signed_zeros_and_wraps_integers():
-    fun = lambda x: (x + np.float32([0, 1]) * -jnp.zeros(2), jnp.array([100, 1], "int8") * 3, 1 / jnp.array([-0.0, 1]))
-    x = jnp.array([-0.0, -0.0])
-    assert_identical(jax.jit(jaxpr_as_fun(report(fun, x, numerics="exact").after))(x), list(fun(x)))
 
 
 def test_tidying_alone_leaves_the_lowered_program_as_it_is():

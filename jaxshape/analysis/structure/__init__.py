@@ -15,12 +15,11 @@ of the `Term` that `structure` and `definition` return.
 """
 
 from jaxshape.analysis.structure.definitions import definition, is_definable, structure
-from jaxshape.analysis.structure.envelopes import Envelope
+from jaxshape.analysis.structure.envelopes import Envelope, envelope, is_diagonal
 from jaxshape.analysis.structure.masks import Mask, identity_axes, mask_of, one_hots
 from jaxshape.analysis.structure.outer_products import PlacedFactor, factors, product_of
 from jaxshape.analysis.structure.products import Einsum, as_einsum, kronecker_factors, matrix_factors
 from jaxshape.analysis.structure.recipes import is_expansion, recipe
-from jaxshape.analysis.structure.zeros import envelope, is_diagonal
 from jaxshape.analysis.views import carried_axes, is_numeric, squared_operand, varying_axes, viewed
 
 __all__ = [

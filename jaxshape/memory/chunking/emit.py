@@ -10,8 +10,7 @@ from jax import Array, lax
 from jax.interpreters.ad import zeros_like_aval
 
 from jaxshape import compat
-from jaxshape.analysis.axes import result_place
-from jaxshape.analysis.axes_in_bodies import ValueAxis
+from jaxshape.analysis.axes import ValueAxis, result_place
 from jaxshape.analysis.parts import Part, on_part
 from jaxshape.compat.loops import carried_operands, run_scan, scan_layout
 from jaxshape.ir.builder import body_graph

@@ -13,8 +13,7 @@ from dataclasses import dataclass, field
 from math import gcd
 from typing import NamedTuple
 
-from jaxshape.analysis.axes import divisible_indices, extent, result_place
-from jaxshape.analysis.axes_in_bodies import ValueAxis
+from jaxshape.analysis.axes import ValueAxis, divisible_indices, extent, result_place
 from jaxshape.analysis.nbytes import nbytes
 from jaxshape.analysis.parts import offset_indices
 from jaxshape.analysis.split_axes import cuts_split_axis

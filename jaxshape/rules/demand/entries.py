@@ -39,13 +39,17 @@ _WORTHWHILE = 0.05  # of the graph's time
 def compute_used_entries(graph: Graph, context: Context) -> Graph | None:
     """f(x, y)[i, j] = f(x[i, j], y[i, j]), as far back as the work is entry by entry and has no other reader."""
     roots = {x: _GatheredEntries() for x in graph.nodes if x.primitive is lax.gather_p and _picks_few_entries(x)}
-    return meet_demands(graph, context, [roots], _describe, least_share=_WORTHWHILE)
+    least = _WORTHWHILE * context.model.of_graph(graph).seconds if roots else 0
 
+    def describe(region: Region) -> str | None:
+        """A product that only this work reads counts too, since the contraction planner can then narrow it."""
+        operands = dict.fromkeys(x for node in region.work for x in node.inputs if x.primitive is lax.dot_general_p)
+        products = [x for x in operands if all(user in region.steps for user in graph.users[x])]
+        computes = any(node.primitive in ELEMENTWISE or node.primitive in REDUCTIONS for node in region.work)
+        if computes and context.model.total([*region.steps, *products]).seconds > least:
+            return f"compute {sum(x.size for x in region.roots)} of {next(iter(region.roots)).inputs[0].size} entries"
 
-def _describe(region: Region) -> str | None:
-    if not any(node.primitive in ELEMENTWISE or node.primitive in REDUCTIONS for node in region.work):
-        return None
-    return f"compute {sum(x.size for x in region.roots)} of {next(iter(region.roots)).inputs[0].size} entries"
+    return meet_demands(graph, context, [roots], describe)
 
 
 def _picked_axes(gather: Node) -> list[int]:
@@ -132,7 +136,7 @@ def _positions(gather: Value) -> tuple[dict[int, Any], Any]:
         if run := run_of(indices.node, column, table.shape[axis]):
             start, stride, along = run
             steps = jnp.zeros(indices.shape[:-1], np.int32) if along is None else counted(along)
-            positions[axis] = steps if (start, stride) == (0, 1) else start + stride * steps  # one form of a diagonal
+            positions[axis] = start + stride * steps
         else:
             listed = indices[..., column]
             positions[axis] = jnp.clip(listed, 0, table.shape[axis] - 1).astype(np.int32)

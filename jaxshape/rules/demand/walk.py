@@ -126,7 +126,6 @@ def meet_demands(
     describe: Callable[[Region], str | None],
     *,
     build: Callable[[Region, Editor], Mapping[Node, Any]] = Region.evaluate,
-    least_share: float = 0,
     is_checked: bool = False,
 ) -> Graph | None:
     """Returns the graph with each region rewritten in which that saves time, or None if there is none.
@@ -135,17 +134,15 @@ def meet_demands(
       attempts: groups of possible roots. Each group is followed in one walk, unless an earlier one took its roots.
       describe: says what rewriting a region does, for the report. It returns None if the region is not worth a try.
       build: traces the new values of a region's roots.
-      least_share: the fraction of the graph's time that a region must save. By default, any noticeable time will do.
       is_checked: whether the new order of sums must be tested at run time.
     """
     model, sketch = context.model, Editor(Graph((), (), ()), context)
     places = functools.cache(lambda: {node: place for place, node in enumerate(graph.nodes)})
-    least = functools.cache(lambda: least_share * model.of_graph(graph).seconds if least_share else NOTICEABLE)
     replacements: dict[Node, Node] = {}
     taken: set[Node] = set()
     for region in (x for roots in attempts if roots and taken.isdisjoint(roots) for x in _walk(graph, places(), roots)):
         old, origin = list(region.steps), next(iter(region.roots)).origin
-        if not (detail := describe(region)) or (before := model.total(old)).seconds <= least():
+        if not (detail := describe(region)) or (before := model.total(old)).seconds <= NOTICEABLE:
             continue
         if any(_rounds_twice(graph, node, steps) for node, steps in region.steps.items()):
             context.decline(origin, "values that meet again would be rounded in two ways")
@@ -154,7 +151,7 @@ def meet_demands(
             results = {root: sketch.typed(x, root.aval) for root, x in build(region, sketch).items()}
         new = ancestors(results.values(), lambda node: node in graph.uses)
         after, stored = model.total(new), (list(results), list(results.values()))
-        if before.seconds - after.seconds > least() and model.prefers(old, new, stored, is_checked):
+        if before.seconds - after.seconds > NOTICEABLE and model.prefers(old, new, stored, is_checked):
             context.record(origin, before, after, f"{len(region.work)} operations {detail}", is_checked)
             replacements.update(results)
             context.reordered.update(x.origin.source for x in new if x.primitive is lax.dot_general_p)

@@ -23,9 +23,9 @@ def _keeps_examples_apart(loop: Loop, axis: int, count: int) -> bool:
     for value, along in needs:  # grows
         if value not in loop.varying or (value in loop.init and along == axis):
             continue
-        if (sources := sources_of(value, along, count)) is None:
+        if along is None or (sources := sources_of(value, along, count)) is None:
             return False
-        fresh = set(zip(value.producer.inputs, sources, strict=True)) - seen
+        fresh = set(sources) - seen
         seen |= fresh
         needs += fresh
     return True

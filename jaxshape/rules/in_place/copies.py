@@ -21,43 +21,24 @@ def written_carries(loop: Loop) -> dict[Node, list[Node]]:
 
 def is_copied(loop: Loop, carry: Node, writes: Sequence[Node]) -> bool:
     """Whether XLA copies a carry at each step, because the write does not wait for every read of the old value."""
-    is_ordered = loop.context.model.platform == "cpu" and crossovers_for("cpu")["orders_reads_first"]
-    conflicts = _is_read_after if is_ordered else _is_read_beside
-    return any(conflicts(loop, old, new) for old, new in zip([carry, *writes], writes, strict=False))
+    is_ordered = loop.context.model.platform == "cpu" and bool(crossovers_for("cpu")["orders_reads_first"])
+    return any(_is_read_late(loop, old, new, is_ordered) for old, new in zip([carry, *writes], writes, strict=False))
 
 
-def _is_read_beside(loop: Loop, old: Node, new: Node) -> bool:
+def _is_read_late(loop: Loop, old: Node, new: Node, is_ordered: bool) -> bool:
     """Whether the old buffer may be read after the write `new`, because the write does not depend on that read.
 
-    XLA repeats a cheap read inside each of its users, so these count as reads too.
+    XLA repeats a cheap read inside each of its users, so these count as reads too. Since jax 0.12.2 (`is_ordered`) it
+    runs reads first, unless one is fused into a kernel that depends on the write, or into a write to another buffer.
     """
-    awaited = set(ancestors([new], loop.is_input))
-    reading, tested = {old}, set(loop.testing)  # a test is over before the step starts
-    for node in loop.nodes:
-        if node is not new and node not in tested and not reading.isdisjoint(node.inputs):
-            if node not in awaited:
-                return True
-            if node.primitive in _REPEATED:
-                reading.add(node)
-    return not reading.isdisjoint(loop.returned)
-
-
-def _is_read_after(loop: Loop, old: Node, new: Node) -> bool:
-    """Whether the old buffer may be read after the write `new`, on jax 0.12.2 and later.
-
-    XLA there runs reads first, unless one is fused into a kernel that depends on the write, or into a write to another
-    buffer.
-    """
-    awaited = set(ancestors([new], loop.is_input))
-    reading, later, tested = {old}, {new}, set(loop.testing)
-    for node in loop.nodes:
-        if node is new or node in tested:
-            continue
+    awaited, tested = set(ancestors([new], loop.is_input)), set(loop.testing)  # a test is over before the step starts
+    reading, later = {old}, {new}
+    for node in (node for node in loop.nodes if node is not new and node not in tested):
         if not later.isdisjoint(node.inputs):
             later.add(node)
         if not reading.isdisjoint(node.inputs):
-            if node in later or (node.primitive in UPDATES and node not in awaited):
+            if node not in awaited and (not is_ordered or node in later or node.primitive in UPDATES):
                 return True
             if node.primitive in (_REPEATED if node in awaited else FUSED | {lax.gather_p}):
                 reading.add(node)
-    return any(node in reading and node.shape == old.shape for node in loop.returned)
+    return any(node in reading and (not is_ordered or node.shape == old.shape) for node in loop.returned)

@@ -1,10 +1,10 @@
 """Skips the work on those parts of an array that are known to be zero.
 
-These rules only slice the operands to their support, and pad the result with zeros. The rules in `rules/demand` then
-carry the slices back, so that the forward pass of a gradient also computes only the rows that matter.
+These rules only slice or gather the operands at their support, and put the result among zeros. The rules in
+`rules/demand` then carry that back, so that the forward pass of a gradient also computes only what matters.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -19,20 +19,20 @@ from jaxshape.analysis.structure.support import ALL_ZERO, DynamicRange, Support,
 from jaxshape.ir.graph import Node, ancestors
 from jaxshape.ir.index_table import convolution_axes
 from jaxshape.ir.indexing import indexing
-from jaxshape.ir.properties import ELEMENTWISE, named
+from jaxshape.ir.properties import ELEMENTWISE, named, other_axes
 from jaxshape.rewrite.rule import rule
 from jaxshape.rewrite.values import Value
-from jaxshape.rules.in_place.writes import read, write
+from jaxshape.rules.in_place.writes import SPARSE, read, write
 
 _MAX_SHARE = 0.25  # of an array. The slices are copies, which eat up the gain on a larger part
-MIN_ENTRIES = 4096
+_MIN_ENTRIES = 4096
 _SCALINGS = named("mul div select_n")
 
 
 def _sparse_block(x: Any) -> Support:
     """Returns the support of a large array if that is one small block, and otherwise nothing."""
     block = {axis: at for axis, at in support(x).items() if isinstance(at, range) or not at.rows}
-    is_sparse = block and support(x) is not ALL_ZERO and x.size >= MIN_ENTRIES and share_of(x, block) <= _MAX_SHARE
+    is_sparse = block and support(x) is not ALL_ZERO and x.size >= _MIN_ENTRIES and share_of(x, block) <= _MAX_SHARE
     return block if is_sparse else {}
 
 
@@ -68,7 +68,7 @@ def _among_zeros(part: Any, block: Support, like: Value) -> Any:
     return part if part.shape == like.shape else write(jnp.zeros_like(like), part, _starts(like, block, like.ndim))
 
 
-def gradient_of(pick: Any) -> Any:
+def _gradient_of(pick: Any) -> Any:
     return jax.grad(lambda w, x: jnp.sin(pick(jnp.tanh(x @ w))).sum())
 
 
@@ -78,8 +78,8 @@ def gradient_of(pick: Any) -> Any:
     lax.reduce_sum_p,
     family="in_place",
     gain="estimated",
-    fires=(gradient_of(lambda y: y[-2:]), "f32[64, 64]", "f32[256, 64]"),
-    skips=(gradient_of(lambda y: y[2:]), "f32[64, 64]", "f32[256, 64]"),
+    fires=(_gradient_of(lambda y: y[-2:]), "f32[64, 64]", "f32[256, 64]"),
+    skips=(_gradient_of(lambda y: y[2:]), "f32[64, 64]", "f32[256, 64]"),
 )
 def skip_zero_blocks(x: Value) -> Any:
     """A product, convolution or sum of an array that is zero outside a small block reads that block alone."""
@@ -126,14 +126,10 @@ def _interval(array: Node, block: Support, axis: int) -> range:
     return range(at[0], at[-1] + 1) if isinstance(at := block.get(axis), range) else range(array.shape[axis])
 
 
-def sparse_steps(x: Node) -> list[Node]:
-    """Returns the elementwise operations with a known support that lead to `x`, operands first."""
-    return ancestors([x], lambda node: node.primitive not in ELEMENTWISE or not support(node))
-
-
-def computed_factors(x: Node) -> list[Node]:
+def _computed_factors(x: Node) -> list[Node]:
     """Returns the dense results of other operations with which a sparse array was combined elementwise."""
-    factors = (y for node in sparse_steps(x) if node.primitive in _SCALINGS for y in node.inputs)
+    steps = ancestors([x], lambda node: node.primitive not in ELEMENTWISE or not support(node))
+    factors = (y for node in steps if node.primitive in _SCALINGS for y in node.inputs)
     rows = (row for at in support(x).values() if isinstance(at, DynamicRange) for _, row in at.rows)
     axes = {*support(x), *rows}
     return [y for y in factors if not support(y) and y.inputs and y.size == x.size and varying_axes(y) >= axes]
@@ -155,5 +151,63 @@ def pad_after_scaling(x: Value) -> Any:
     if not block or not all(isinstance(at, range) for at in block.values()):
         return None
     is_read_whole = lambda user: not (user.has_results or support(user) or user.primitive.name.endswith("slice"))
-    if (len(x.users) < x.uses or any(map(is_read_whole, x.users))) and computed_factors(x.node):
+    if (len(x.users) < x.uses or any(map(is_read_whole, x.users))) and _computed_factors(x.node):
         return _among_zeros(take_block(x, block)[0], block, x)
+
+
+def _marked_axes(x: Value) -> Iterator[tuple[int, DynamicRange]]:
+    """Yields the long axes along which each row of an array has one entry that may be non-zero, and its place."""
+    for axis, marked in sorted(support(x).items(), reverse=True):
+        if isinstance(marked, DynamicRange) and marked.rows and x.shape[axis] >= SPARSE:
+            yield axis, marked
+
+
+def _gathered(x: Any, axis: int, marked: DynamicRange) -> tuple[Any, Any, Any]:
+    """Returns the marked entries of `x`, which lack `axis`, and their indices and dimension numbers."""
+    (own, rows), starts = zip(*sorted(marked.rows), strict=True), x.view(marked.start)
+    starts = lax.slice(starts, [0] * starts.ndim, [size if at in own else 1 for at, size in enumerate(starts.shape)])
+    places = lax.squeeze(starts, other_axes(starts.ndim, own)).transpose(np.argsort(rows))[..., None]
+    windows = tuple(at for at, kept in enumerate(other_axes(x.ndim, [axis])) if kept not in rows)
+    numbers = windows, (axis,), (axis,), tuple(sorted(rows)), tuple(range(len(rows)))
+    sizes = [1 if at in (axis, *rows) else size for at, size in enumerate(x.shape)]
+    places = places.astype(np.int32) if places.dtype == np.uint32 else places
+    entries = lax.gather(x, places, lax.GatherDimensionNumbers(*numbers), sizes, mode="fill", fill_value=0)
+    return entries, places, lax.ScatterDimensionNumbers(*numbers)
+
+
+@rule(
+    lax.reduce_sum_p,
+    family="points",
+    gain="none",
+    fires=(lambda x: jnp.trace(jnp.exp(x)), "f32[64, 64]"),
+    skips=(jnp.trace, "f32[64, 64]"),
+)
+def pick_diagonal_for_trace(total: Value) -> Any:
+    """sum(f(x) one_hot(i)) = sum(f(x)[i]). JAX writes a trace with such a mask, which computes all of f(x)."""
+    (masked,) = total.inputs
+    # A gradient reads f(x) too, but only through gathers.
+    is_gathered = lambda x: any(y.primitive is lax.gather_p for y in x.users_within(ELEMENTWISE | {lax.gather_p}))
+    for axis, marked in _marked_axes(masked):
+        factors = [total.view(x) for x in _computed_factors(masked.node) if x.primitive in ELEMENTWISE]
+        if axis in total.axes and masked.uses == 1 and any(x.uses == 1 or is_gathered(x) for x in factors):
+            return lax.reduce_sum(lax.expand_dims(_gathered(masked, axis, marked)[0], [axis]), total.axes)
+
+
+_marked_gradient = lambda w, x, i: _gradient_of(lambda y: (y * jax.nn.one_hot(i, y.shape[1])).sum(1))(w, x)
+
+
+@rule(
+    lax.dot_general_p,
+    family="in_place",
+    gain="none",
+    fires=(_marked_gradient, "f32[64, 64]", "f32[256, 64]", "i32[256]"),
+    skips=(_marked_gradient, "f32[64, 4]", "f32[256, 64]", "i32[256]"),
+)
+def scatter_marked_entries(x: Value) -> Any:
+    """A factor such as one_hot(i) f(y) becomes a scatter of one entry for each row, so f(y) is needed only there."""
+    for side, factor in enumerate(operands := x.inputs):
+        for axis, marked in _marked_axes(factor):
+            if factor.size >= _MIN_ENTRIES and _computed_factors(factor.node):
+                entries, places, numbers = _gathered(factor, axis, marked)
+                operands[side] = lax.scatter_add(jnp.zeros_like(factor), places, entries, numbers, mode="drop")
+                return bind(x.node, operands)[0]

@@ -5,7 +5,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
 from jaxshape.analysis.nbytes import nbytes
@@ -14,7 +13,7 @@ from jaxshape.analysis.sizes import is_static
 from jaxshape.analysis.structure.support import DynamicRange, share_of, support
 from jaxshape.ir.graph import input_p
 from jaxshape.ir.indexing import indexing
-from jaxshape.ir.properties import ELEMENTWISE, other_axes
+from jaxshape.ir.properties import ELEMENTWISE
 from jaxshape.rewrite.rule import rule
 from jaxshape.rewrite.values import Value
 from jaxshape.rules.in_place import writes
@@ -24,6 +23,7 @@ from jaxshape.rules.in_place.sparse_products import MAX_DEPTH
 from jaxshape.rules.in_place.writes import is_worth_indexing, is_write_into_zeros, read, stepping, write
 from jaxshape.rules.loops.loop import is_in_loop
 
+_OVERLAP = "steps that overlap in part would be added one by one, and each be rounded"
 _MIN_TABLE_BYTES = 2**20  # outside a loop
 # What it costs to merge the updates of each place, in entries of a table that a pass gets through in that time.
 _MERGE_START = 4096
@@ -110,12 +110,16 @@ def add_written_entry(x: Value) -> Any:
     signed = step if x.primitive is lax.add_p else lambda entries: -step(entries)
     if all(term.primitive is not lax.scatter_add_p for term in terms):
         return _add_windows(total, terms, signed)
+    scatters = [term if term.primitive is lax.scatter_add_p else _as_scatter(term) for term in terms]
     is_apart = len(terms) == 1 and has_distinct_places(terms[0])
     if is_apart or x.dtype.kind in "iu" or (x.primitive is lax.add_p and _is_sum_of_scatters(sparse)):
-        return _add_in_turn(total, terms, signed)
-    scatters = [term if term.primitive is lax.scatter_add_p else _as_scatter(term) for term in terms]
+        for scatter in scatters:
+            _, indices, updates = scatter.inputs
+            alone = signed([updates if other is scatter else jnp.zeros_like(updates) for other in scatters])
+            (total,) = bind(scatter.node, [total, indices, alone])
+        return total
     if not can_merge(scatters):
-        return "steps that overlap in part would be added one by one, and each be rounded"
+        return _OVERLAP
     entries = sum(scatter.inputs[2].size + _MERGE_COST * scatter.inputs[1].size for scatter in scatters)
     if _MERGE_START + _MERGE_COST * len(terms) * entries <= x.size:
         for scatter, (indices, updates) in zip(scatters, merged(scatters, signed), strict=True):
@@ -132,45 +136,22 @@ def _as_scatter(term: Any) -> Any:
     return lax.scatter_add(jnp.zeros_like(term), indices, entries, numbers, mode="clip")
 
 
-def _add_in_turn(total: Any, terms: Sequence[Any], step: Any) -> Any:
-    """Adds one term after the other. `step` gives the weighted sum from the entries of all terms."""
-    alone = lambda term, entries: step([entries if other is term else jnp.zeros_like(entries) for other in terms])
-    for term in terms:
-        if term.primitive is lax.scatter_add_p:
-            (total,) = bind(term.node, [total, term.inputs[1], alone(term, term.inputs[2])])
-        else:
-            total = _add_windows(total, [term], lambda entries, term=term: alone(term, *entries))
-    return total
-
-
 def _add_windows(total: Any, terms: Sequence[Any], step: Any) -> Any:
     """Adds terms that are zero outside one window each.
 
     An entry gets its whole step from the first window that holds it, so one_hot(i) - one_hot(i) cancels exactly.
     """
-    windows = list(map(_window, terms))
-    for at, (entries, starts) in enumerate(windows):
-        seen = [_seen_from(*window, starts, entries.shape, total.shape) for window in windows]
-        update = step([x if is_inside is True else jnp.where(is_inside, x, 0) for x, is_inside in seen])
-        for _, is_done in seen[:at]:
+    blocks, corners = zip(*map(_window, terms), strict=True)
+    shape, *others = {block.shape for block in blocks}
+    if others or (len(terms) > 1 and any(1 < size < room for size, room in zip(shape, total.shape, strict=True))):
+        return _OVERLAP
+    for at, starts in enumerate(corners):
+        hits = [writes.is_same_place(starts, other, shape, total.shape) for other in corners]
+        update = step([x if hit is True else jnp.where(hit, x, 0) for x, hit in zip(blocks, hits, strict=True)])
+        for is_done in hits[:at]:
             update = jnp.where(is_done, 0, update)
-        total = write(total, read(total, starts, update.shape) + update, starts)
+        total = write(total, read(total, starts, shape) + update, starts)
     return total
-
-
-def _seen_from(
-    entries: Any, starts: Sequence[Any], corner: Sequence[Any], shape: Sequence[int], whole: Sequence[int]
-) -> tuple[Any, Any]:
-    """Returns the entries of a window at the places of another (at `corner`), and a mask of where they overlap."""
-    is_inside: Any = True
-    for axis, (own, size, length) in enumerate(zip(entries.shape, shape, whole, strict=True)):
-        if own == size and (size == length or starts[axis] is corner[axis]):
-            continue
-        start, other = (jnp.clip(x[axis], 0, length - n).astype(np.int32) for x, n in ((starts, own), (corner, size)))
-        places = other - start + lax.iota(np.int32, size)
-        is_inside &= lax.expand_dims((places >= 0) & (places < own), other_axes(len(shape), [axis]))
-        entries = jnp.take(entries, places, axis, mode="clip") if own > 1 else entries
-    return jnp.broadcast_to(entries, shape), is_inside
 
 
 def _window(term: Any) -> tuple[Any, list[Any]]:

@@ -1,4 +1,4 @@
-"""Scales the updates of a write into zeros, in place of the whole array that the write gives."""
+"""Scales the updates of a scatter into zeros, in place of the whole array that the scatter gives."""
 
 from typing import Any
 
@@ -15,8 +15,7 @@ from jaxshape.ir.properties import ELEMENTWISE, VIEWS, named
 from jaxshape.rewrite.rule import rule
 from jaxshape.rewrite.values import Value
 from jaxshape.rules.in_place.merging import can_merge, has_distinct_places, merged
-from jaxshape.rules.in_place.writes import SPARSE, is_write_into_zeros, read_like, scatter_dropping, update_of, write
-from jaxshape.rules.loops.loop import is_in_loop
+from jaxshape.rules.in_place.writes import SPARSE, is_write_into_zeros, read_like, scatter_dropping
 
 MAX_DEPTH = 8  # operations between a sparse array and its reader
 
@@ -38,32 +37,28 @@ def multiply_before_scatter(x: Value) -> Any:
     The updates of one place are summed first, as written: they may cancel, or be added to a large value next.
     """
     region = _scaled_write(x.node)
-    if not region or x.dtype.itemsize < 4 or not (region[0].primitive is lax.scatter_add_p or is_in_loop(x)):
+    if not region or x.dtype.itemsize < 4:
         return None
     written, reads = x.view(region[0]), [operand for node in region for operand in node.inputs]
-    updates = update_of(written)
-    factors = [y for node in region[1:] for y in node.inputs if y not in region]
+    zeros, indices, updates = written.inputs
     if SPARSE * updates.size > x.size or any(x.view(node).uses != reads.count(node) for node in region[:-1]):
         return None
-    is_scatter, indices = written.primitive is lax.scatter_add_p, None
-    if is_scatter and x.dtype.kind not in "iu" and not has_distinct_places(written):
+    if must_merge := x.dtype.kind not in "iu" and not has_distinct_places(written):
         if not can_merge([written]):
             return None
         ((indices, updates),) = merged([written], lambda sums: sums[0])
+    factors = [y for node in region[1:] for y in node.inputs if y not in region]
     values = {y: read_like(written, x.view(y)) if y.ndim else x.view(y) for y in factors} | {written.node: updates}
     for node in region[1:]:
         (values[node],) = bind(node, [values[y] for y in node.inputs])
-    if not is_scatter:
-        return write(written.inputs[0], values[x.node], written.inputs[2:])
-    if indices is None:
-        return bind(written.node, [*written.inputs[:2], values[x.node]])[0]
-    return scatter_dropping(written, written.inputs[0], indices, values[x.node], is_unique=True)
+    operands = zeros, indices, values[x.node]
+    return scatter_dropping(written, *operands, is_unique=True) if must_merge else bind(written.node, operands)[0]
 
 
 @analysis
 def _scaled_write(node: Node) -> tuple[Node, ...]:
-    """Returns a write into zeros and the linear operations that lead from it to this node, or nothing."""
-    if is_write_into_zeros(node):
+    """Returns a scatter into zeros and the linear operations that lead from it to this node, or nothing."""
+    if node.primitive is lax.scatter_add_p and is_write_into_zeros(node):
         return (node,)
     if node.primitive not in multiply_before_scatter.primitives:
         return ()

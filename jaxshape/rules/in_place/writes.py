@@ -11,6 +11,7 @@ from jax import lax
 
 from jaxshape.analysis.constants import uniform_value
 from jaxshape.analysis.nbytes import nbytes
+from jaxshape.analysis.parts import nearest_start
 from jaxshape.analysis.sizes import is_static
 from jaxshape.ir.graph import Node
 from jaxshape.ir.index_table import lookup
@@ -93,20 +94,19 @@ def corners(scatter: Any) -> tuple[dict[int, Any], Any]:
     return starts | counted, is_inside
 
 
-def read_like(change: Any, x: Any) -> Any:
-    """Returns the entries of `x` at the places that a write changes. For an update that is dropped, any entry."""
-    x = jnp.broadcast_to(x, change.shape)
-    if change.primitive is lax.dynamic_update_slice_p:
-        return read(x, change.inputs[2:], change.inputs[1].shape)
-    return lax.gather(x, change.inputs[1], gather_numbers(change), lookup(change).window, mode="clip")
-
-
-def gather_numbers(scatter: Any) -> lax.GatherDimensionNumbers:
-    """Returns the dimension numbers of the gather that reads what a scatter writes."""
+def read_like(scatter: Any, x: Any) -> Any:
+    """Returns the entries of `x` at the places that a scatter changes. For an update that is dropped, any entry."""
     found = lookup(scatter)
     dropped = tuple(axis for axis in range(scatter.ndim) if axis not in found.spans and axis not in found.batch)
     batch = tuple(found.batch), tuple(found.batch.values())
-    return lax.GatherDimensionNumbers(tuple(found.spans.values()), dropped, found.indexed, *batch)
+    numbers = lax.GatherDimensionNumbers(tuple(found.spans.values()), dropped, found.indexed, *batch)
+    return lax.gather(jnp.broadcast_to(x, scatter.shape), scatter.inputs[1], numbers, found.window, mode="clip")
+
+
+def is_same_place(ours: Sequence[Any], theirs: Sequence[Any], sizes: Sequence[int], whole: Sequence[int]) -> Any:
+    """Tests at run time whether two windows of these sizes start at the same place of a buffer, once clamped."""
+    axes = ((a, b, room - size) for a, b, size, room in zip(ours, theirs, sizes, whole, strict=True) if size < room)
+    return all_of([nearest_start(a, last) == nearest_start(b, last) for a, b, last in axes if a is not b])
 
 
 class Access(NamedTuple):

@@ -194,7 +194,7 @@ class Planner:
         """Yields plans that index each factor and then multiply, or that multiply and then index."""
         steps, (*positions, target) = self._steps(term), selector.indices
         others = [x for x in term.factors if x is not selector]
-        if not any(target in x.indices for x in others):
+        if not any(target in x.indices for x in others) and selector.source.may_miss:
             yield from self._scattered(term, selector)
             return
 

@@ -128,7 +128,8 @@ class _Reordering:
                 summing = [root for root in summing if root not in pickers]
             readers, is_needed = summing, is_needed or len(summing) < len(readers)
         cost = self._planner.cost
-        if not is_private and (not readers or self._is_hopeless(term, readers, is_needed)):
+        is_scaling = not is_needed and self._regions.scales_product(term)  # it gains only once that is merged too
+        if not is_private and (not readers or (not is_scaling and self._is_hopeless(term, readers, is_needed))):
             return []
         trials = {root: self._regions.opened(self._roots[root], node, term) for root in readers}
         if is_private and (only := trials[readers[0]]):
@@ -138,7 +139,7 @@ class _Reordering:
         chosen = [root for root, pair in costs.items() if self._model.is_clear_gain(*pair)]
         if readers and not is_needed and len(costs) == len(readers):
             shared = sum((pair[root in chosen] for root, pair in costs.items()), cost(term))
-            if sum(after.seconds for _, after in costs.values()) < shared.seconds:
+            if is_scaling or sum(after.seconds for _, after in costs.values()) < shared.seconds:
                 chosen = list(readers)
         for root in chosen:
             self._roots[root] = trials[root] or term

@@ -1,7 +1,6 @@
 """Moves broadcasts after the work that reads them, so that the work is done on one copy."""
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -13,8 +12,6 @@ from jaxshape.ir.properties import ELEMENTWISE, REDUCTIONS, is_broadcast, named
 from jaxshape.rewrite.rule import rule
 from jaxshape.rewrite.values import Value
 from jaxshape.rules.tidy import tidying_rule
-
-_IDEMPOTENT = (lax.reduce_max_p, lax.reduce_min_p, lax.reduce_and_p, lax.reduce_or_p)
 
 
 def _is_copying(x: Any) -> bool:
@@ -75,7 +72,7 @@ def compute_before_broadcast(x: Value) -> Any:
 
 
 @rule(
-    named("dot_general conv_general_dilated fft cumsum cumprod cummax cummin cumlogsumexp"),
+    REDUCTIONS | named("dot_general conv_general_dilated fft cumsum cumprod cummax cummin cumlogsumexp"),
     family="broadcasts",
     numerics="real",
     gain="estimated",
@@ -85,7 +82,7 @@ def compute_before_broadcast(x: Value) -> Any:
 def work_once_on_copies(x: Value) -> Any:
     """Along a parallel index on which every operand is copies, computes one row and broadcasts it.
 
-    For example, equal rows of a left factor give equal rows of the product.
+    For example, equal rows of a left factor give equal rows of the product. The maximum of copies is any one.
     """
     operands = x.inputs
     if not any(map(_is_copying, operands)) or not all(known_nonempty(y.shape) for y in operands):
@@ -93,7 +90,8 @@ def work_once_on_copies(x: Value) -> Any:
     shapes = [list(y.shape) for y in operands]
     for index in indexing(x).indices:
         cut = [(at, axis) for at, axis in enumerate(index.operands) if axis is not None]
-        if index.is_parallel and not any(axis in _varying_axes(operands[at]) for at, axis in cut):
+        is_one_enough = index.is_parallel or index.reduction in ("max", "min", "and", "or")
+        if is_one_enough and not any(axis in _varying_axes(operands[at]) for at, axis in cut):
             for at, axis in cut:
                 shapes[at][axis] = 1
     small = [
@@ -102,37 +100,6 @@ def work_once_on_copies(x: Value) -> Any:
     ]
     if any(new is not old for new, old in zip(small, operands, strict=True)):
         return jnp.broadcast_to(x.primitive.bind(*small, **x.params), x.shape)
-
-
-def _reduced_once(x: Value) -> tuple[Any, list[int]]:
-    """Returns the reduction `x` of one copy of its operand, and the axes of `x` along which that varies."""
-    varying, places, source = _varying_axes(x.inputs[0]), indexing(x).places(), _one_copy(x.inputs[0])
-    axes = tuple(varying.index(axis) for axis in x.axes if axis in varying)
-    reduced = x.primitive.bind(source, **{**x.params, "axes": axes}) if axes else source
-    return reduced, [places[axis] for axis in varying if axis in places]
-
-
-def _reduced_copies(x: Value) -> Sequence[Any]:
-    """Returns the sizes of the reduced axes along which the operand of `x` is copies."""
-    (operand,) = x.inputs
-    return [operand.shape[axis] for axis in x.axes if axis not in _varying_axes(operand)]
-
-
-@rule(
-    REDUCTIONS,
-    family="broadcasts",
-    numerics="exact",
-    fires=(lambda x: jnp.broadcast_to(x, (5, 3)).max(), "f32[3]"),
-    skips=(lambda x: jnp.broadcast_to(x, (5, 3)).prod(0), "f32[3]"),
-)
-def reduce_before_broadcast(x: Value) -> Any:
-    """Reduces one copy in place of all. The maximum of copies is any one of them, if there is at least one."""
-    if not _is_copying(x.inputs[0]):
-        return None
-    copies = _reduced_copies(x)
-    if not copies or (x.primitive in _IDEMPOTENT and known_nonempty(copies)):
-        reduced, axes = _reduced_once(x)
-        return lax.broadcast_in_dim(reduced, x.shape, axes)
 
 
 @rule(
@@ -144,12 +111,15 @@ def reduce_before_broadcast(x: Value) -> Any:
 )
 def multiply_for_sum_of_copies(x: Value) -> Any:
     """Replaces a sum of n copies by a product with n. Not if n may be 0, since an empty sum of NaNs is 0."""
-    if not _is_copying(x.inputs[0]) or not known_nonempty(copies := _reduced_copies(x)):
+    (operand,), varying = x.inputs, _varying_axes(x.inputs[0])
+    copies = [operand.shape[axis] for axis in x.axes if axis not in varying]
+    if not _is_copying(operand) or not known_nonempty(copies):
         return None
     if jnp.issubdtype(x.dtype, jnp.complexfloating) or x.dtype.itemsize < 4:
         return None  # the count may not fit a narrow type, and a complex product mixes infinities into NaN
-    reduced, axes = _reduced_once(x)
-    return lax.broadcast_in_dim(reduced * size_as(x.dtype, math.prod(copies)), x.shape, axes)
+    total = lax.reduce_sum(_one_copy(operand), [at for at, axis in enumerate(varying) if axis in x.axes])
+    places = [to for axis, to in indexing(x).places().items() if axis in varying]
+    return lax.broadcast_in_dim(total * size_as(x.dtype, math.prod(copies)), x.shape, places)
 
 
 @tidying_rule(

@@ -29,10 +29,6 @@ class Span(NamedTuple):
         return self.start + (self.length - 1) * self.stride + 1
 
 
-def spans_of(x: Value) -> list[Span]:
-    return list(map(Span, x.start_indices, x.shape, x.strides or (1,) * x.ndim))
-
-
 def sliced(x: Any, spans: Sequence[Span]) -> Any:
     """Returns the slice of `x` with these spans, or `x` if they cover it. Only a span of stride 1 may be empty."""
     if same_shape(x.shape, [span.length for span in spans]):
@@ -68,15 +64,14 @@ def merge_slices(x: Value) -> Any:
     if same_shape(made.shape, x.shape):
         return made
     if made.primitive in (lax.slice_p, lax.pad_p, lax.concatenate_p):
+        taken = list(map(Span, x.start_indices, x.shape, x.strides or (1,) * x.ndim))
         for at, operand in enumerate(made.inputs[:1] if made.primitive is lax.pad_p else made.inputs):
-            if (spans := _spans_in(made, at, spans_of(x))) is not None:
+            if (spans := _spans_in(made, at, taken)) is not None:
                 return sliced(operand, spans)
 
 
 def _window_at(x: Value, corner: Sequence[Any], sizes: Sequence[Size]) -> Any:
-    """Returns the slice at a known corner, clamped as `dynamic_slice` clamps it, or None if a symbolic size decides
-    that.
-    """
+    """Returns the slice at a known corner, clamped as by `dynamic_slice`. None if that depends on a symbolic size."""
     spans = []
     for start, size, room in zip(corner, sizes, x.shape, strict=True):
         start = max(int(start), 0)
