@@ -82,11 +82,6 @@ def _definite_solve_times(order, width):
     return Case(lambda a, b, v: jax.scipy.linalg.solve(a, b, assume_a="pos") @ v, args)
 
 
-@_sweep((8,), (256,))
-def _inverse_and_determinant_gradient(order):
-    return Case(lambda a: (inv(a), jax.grad(lambda a: slogdet(a)[1])(a)), (positive_definite(order),))
-
-
 @_sweep((4,), (32,), (512,))
 def _diagonal_covariance(order):
     def plain(scale, x):
@@ -117,9 +112,9 @@ def _blocks(first, second):
 
 
 @_sweep((48,), (128,), (400,))
-def _block_inverse_and_root(order):
+def _block_inverse(order):
     blocks = positive_definite(order), positive_definite(order, seed=1)
-    return Case(lambda a, b: (inv(block_diag(a, b)), cholesky(block_diag(a, b))), blocks)
+    return Case(lambda a, b: inv(block_diag(a, b)), blocks)
 
 
 @_sweep((24, 72, 1), (48, 48, 96), (200, 200, 1), (200, 200, 800))

@@ -40,8 +40,6 @@ def _sweep(name, plain, points, **options):
 _sweep("sort", jnp.sort, "f256 f512 f64x8 f4096x2 f4096x12 f4096x13 f200x3 f32x16 h4096 i4096x12 b4096x8")
 _sweep("sort_with_nan", lambda x: jnp.sort(x.at[..., 0].set(-np.nan)), "f512 f1024x16")
 _sweep("sort_columns", lambda x: jnp.sort(x, 0), "f12x4096 f512x64")
-_sweep("sort_four_values", lambda x: jnp.sort(x & 3), "i2048 i65536")
-_sweep("sort_few_values", lambda x: jnp.sort(x & 15), "i8192 i65536")
 _sweep("argsort", jnp.argsort, "f512 f64x8 f4096x12 f4096x13 i512 i4096x16 i65536 b65536")
 _sweep("argsort_of_sorted", lambda x: jnp.argsort(jnp.cumsum(x & 1)), "i65536")
 _sweep("lexsort", jnp.lexsort, "f2x512 f2x16384 i2x16384")

@@ -232,10 +232,7 @@ TRANSFORMATIONS = {
 }
 # Known misses, as (formula, number of the spelling, transformation). One that is closed fails, and must leave.
 MISSES = {
-    ("determinant of a diagonal", 4, "grad"),
-    *(("tridiagonal system", at, "grad") for at in range(3)),
     ("triangular determinant", 0, "grad"),
-    ("triangular determinant", 1, "grad"),
 }
 
 

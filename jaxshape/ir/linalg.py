@@ -112,10 +112,12 @@ ad.primitive_jvps[solve_p] = _solve_jvp
 ad.primitive_transposes[solve_p] = _transpose_solve
 
 
-def diagonal(matrix: Array, offset: int = 0) -> Array:
-    """Returns each row's entry on one diagonal, or the row's nearest entry where the diagonal leaves the matrix."""
-    rows = lax.iota("int32", matrix.shape[-1])
-    return matrix.at[..., rows, rows + offset if offset else rows].get(mode="clip", wrap_negative_indices=False)
+def diagonal(matrix: Array, offset: int = 0, along_rows: bool = True) -> Array:
+    """Returns each row's or column's entry on one diagonal, or its nearest entry where that leaves the matrix."""
+    each = lax.iota("int32", matrix.shape[-1])
+    other = each + (offset if along_rows else -offset) if offset else each
+    rows, columns = (each, other) if along_rows else (other, each)
+    return matrix.at[..., rows, columns].get(mode="clip", wrap_negative_indices=False)
 
 
 def signs(x: Array) -> Array:

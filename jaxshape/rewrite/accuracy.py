@@ -42,8 +42,8 @@ def tests_of(region: Sequence[Node], checks: Collection[Check], sizes: Magnitude
         yield from tests.of_sums()
     if any(check.of_updates for check in checks):
         yield from tests.of_updates()
-    if power := max(check.finite_power for check in checks):
-        yield from (sizes.is_finite(last, power) for last in inexact[-1:])
+    if (power := max(check.finite_power for check in checks)) and any(x.primitive in _SOLVES for x in region):
+        yield sizes.is_finite(inexact[-1], power)
 
 
 def magnifies_entries(graph: Graph) -> bool:

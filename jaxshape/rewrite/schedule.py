@@ -42,8 +42,8 @@ _ORDER: dict[Stage, str] = {
         sum_before_linear_map reorder_contractions
         mask_finished_examples select_written_entry write_marked_row write_single_window read_single_window
         carry_live_rows stack_written_rows add_written_entry multiply_before_scatter
-        solve_for_inverse factor_once solve_batch_at_once invert_once solve_by_structure cholesky_of_diagonal
-        cholesky_of_blocks determinant_by_structure solve_for_thin_factor
+        solve_for_inverse factor_once solve_batch_at_once solve_by_structure cholesky_of_diagonal
+        determinant_by_structure solve_for_thin_factor read_diagonal_for_sums
         drop_settled_select batch_before_loop split_joined_product batch_after_loop drop_unused_branches
         drop_unused_carries drop_unchanged_carries inline_single_step settle_counters hoist_invariant_work sink_patterns
         stack_factors_of_residuals contract_after_loop
@@ -54,7 +54,7 @@ _ORDER: dict[Stage, str] = {
     "lowering": """
         split_short_axis integer_product_in_fast_type complex_product_as_real reduce_wide_rows
         combine_few_rows run_along_rows scatter_as_gather scatter_whole_rows store_stencil_steps
-        top_k_by_keys keep_top_k_partial argmax_by_two_reductions sort_short_axis sort_by_counting
+        top_k_by_keys keep_top_k_partial argmax_by_two_reductions sort_short_axis
         sort_floats_as_integers sort_packed_keys
         convolve_by_fft convolve_by_shifts kernel_gradient_by_sums pool_extremes_by_shifts pool_sums_by_shifts
         pool_gradient_by_gathering

@@ -42,7 +42,7 @@ def checked(
     Args:
       of_range: test that no new intermediate product or sum overflows or underflows.
       of_sums: test that the terms of each new addition or subtraction do not cancel.
-      finite_power: test that the result is finite, even if it is raised to this power. 0 tests nothing.
+      finite_power: test that the result of a new solve is finite, even if raised to this power. 0 tests nothing.
       provided: a boolean scalar that must be true as well. Only this is tested under `numerics="fast"`.
     """
     if provided is not None:

@@ -63,11 +63,6 @@ def test_several_keys():
     check("sort_short_axis", lambda x: lax.sort(tuple(x), dimension=0, num_keys=2), (3, 5, 128))
 
 
-@pytest.mark.parametrize(("fun", "dtype"), [(jnp.sort, "bool"), (lambda x: jnp.sort(jnp.clip(x, -1, 2), 1), "int32")])
-def test_counting_sort(fun, dtype):
-    check("sort_by_counting", fun, (2, 4096), dtype)
-
-
 def test_ranks_by_two_argsorts():
     check("invert_permutation", lambda x: jnp.argsort(jnp.argsort(x, 0), 0), (200, 3))
 
@@ -135,7 +130,7 @@ def test_no_sort_is_left_for_the_nearest_neighbours():
         (lambda x: lax.top_k(x, 5), (2, 2, 300), "bfloat16"),
         (lambda x: lax.top_k(x, 200, axis=0), (300, 2), "float32"),
         (lambda x: lax.top_k(x, 2), (128, 8), "float32"),
-        (lambda x: lax.top_k(x, 1), (128, 256), "float32"),
+        (lambda x: lax.top_k(x, 1), (128, 256), "int32"),
     ],
 )
 def test_top_k(fun, shape, dtype):

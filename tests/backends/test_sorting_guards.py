@@ -94,7 +94,8 @@ test_top_k_by_keys = near_misses(
     it_is_small=_top(4, "i32[64]"),
     rows_of_one_are_sorted=_top(1, "f32[1024, 1]"),
     the_rows_are_too_long_to_rank=_top(2, "f32[64, 64]"),
-    the_rows_are_too_few_to_rank=_top(2, "f32[50, 12]"),
+    the_rows_are_too_few_to_rank=_top(2, "i32[50, 12]"),
+    ranking_them_takes_long_to_compile=_top(2, "f32[4096, 12]"),
 )
 
 test_keep_top_k_partial = near_misses(
@@ -136,16 +137,6 @@ test_invert_permutation = near_misses(
     the_indices_are_copies_of_one=Case(
         lambda x: _ranks(x, lax.broadcast_in_dim(lax.iota("int32", 1), (1024,), (0,))), LONG
     ),
-)
-
-test_sort_by_counting = near_misses(
-    "sort_by_counting",
-    counting_gives_no_index=Case(lambda x: jnp.argsort(x & 3), "i32[4096]"),
-    floats_have_no_range=Case(jnp.sort, "f32[4096]"),
-    rows_of_one_are_sorted=Case(lambda x: jnp.sort(x & 0), "i32[4096, 1]"),
-    there_are_many_values=Case(lambda x: jnp.sort(x & 31), "i32[65536]"),
-    the_runs_are_short=Case(lambda x: jnp.sort(x & 3), "i32[1024]"),
-    four_bits_have_no_keys=Case(lax.sort, "i4[16384]"),
 )
 
 test_sort_floats_as_integers = near_misses(

@@ -96,17 +96,6 @@ def test_solves_are_narrow(fun):
     assert widest_solve(rewritten(fun, regular(N), normal(N), normal(N, 4))) <= 4
 
 
-@cases(
-    {
-        "two inverses": lambda a, m: (inv(a) - 2 * inv(a @ a).T) @ m,
-        "sliced": lambda a, m: (a - 3 * inv(a))[:4],
-        "other terms": lambda a, m: m.T @ (-(jnp.sin(a) - inv(a)).T + a),
-    }
-)
-def test_a_fast_product_is_distributed_over_inverses(fun):
-    assert widest_solve(rewritten(fun, regular(N), normal(N, 4), numerics="fast")) == 4
-
-
 def test_a_term_that_cancels_an_inverse_keeps_its_digits():
     katz = lambda links, v: (inv(jnp.eye(N) - links) - jnp.eye(N)) @ v
     rewritten(katz, np.triu(normal(N, N), 1) / 2**20, normal(N), tolerance=1e-5)
@@ -149,12 +138,6 @@ def test_custom_solver_is_left_alone():
         return jax.lax.custom_linear_solve(lambda x: a @ x, jnp.eye(N), twice) @ v
 
     assert widest_solve(rewritten(fun, regular(N), normal(N))) == N
-
-
-def test_gradients_share_one_inverse():
-    fun = jax.value_and_grad(lambda a: jnp.trace(inv(a)) + 3 * slogdet(a)[1])
-    assert "invert_once" in fired(fun, regular(N))
-    assert factored(rewritten(fun, regular(N))) == [(N, N)]
 
 
 def tridiagonal(a):
@@ -248,14 +231,6 @@ def test_diagonal_cholesky_and_determinant(entries):
     assert not {"lu", "cholesky"} & set(primitives(after))
 
 
-@pytest.mark.parametrize("entry", [9, -9, np.nan])
-def test_cholesky_of_blocks(entry):
-    a, b = definite(2, 128), definite(2, 160)
-    b[1, 0, 0] = entry
-    after = rewritten(jax.vmap(lambda a, b: cholesky(block_diag(a, b))), a, b)
-    assert [x.shape[-1] for x in operands(after, "cholesky", 0)] == [128, 160]
-
-
 @pytest.mark.parametrize("repeat", [lambda a: jnp.broadcast_to(a, (5, 6, 12, 12)), lambda a: jnp.tile(a, (5, 6, 1, 1))])
 def test_shared_factor_is_not_broadcast(repeat):
     def fun(a, x):
@@ -280,15 +255,29 @@ def test_tiny_matrices_are_unrolled(fun, order):
     assert not {"lu", "cholesky", "triangular_solve"} & set(primitives(after))
 
 
-@pytest.mark.parametrize("is_left", [True, False])
-def test_a_shared_triangular_inverse_spreads_no_nan(is_left):
-    def fun(a, d):
-        by = lambda b, flips: jax.lax.linalg.triangular_solve(a, b, left_side=is_left, lower=True, transpose_a=flips)
-        return by(jnp.diag(d), False), by(jnp.diag(d), True)
+@pytest.mark.parametrize("flags", list(itertools.product([False, True], repeat=3)))
+def test_a_masked_triangular_inverse_is_a_quotient(flags):
+    lower, flips, is_unit = flags
 
-    args = jnp.ones((4, 4)) + jnp.eye(4), jnp.array([1, 2, np.nan, 3])
-    assert "invert_once" in fired(fun, *args)
-    assert_close(jaxshape.optimize(fun, strict=True)(*args), fun(*args))
+    def fun(a, d):
+        options = {"lower": lower, "transpose_a": flips, "conjugate_a": flips, "unit_diagonal": is_unit}
+        x = jax.lax.linalg.triangular_solve(a / 8 + jnp.eye(6), jnp.diag(d), left_side=is_unit != lower, **options)
+        return jnp.tril(x.T) if lower != flips else jnp.triu(x.T)
+
+    assert "triangular_solve" not in primitives(rewritten(fun, *draw("c64[6, 6]", "c64[6]")))
+
+
+@pytest.mark.parametrize("axis", [-1, -2])
+@pytest.mark.parametrize("offset", [-2, 0, 1])
+def test_the_sums_of_one_diagonal_are_its_entries(offset, axis):
+    fun = lambda a, b: (jnp.where(jnp.eye(64, k=offset, dtype=bool), jnp.exp(a), 0).sum(axis), jnp.diag(b[0]) @ b)
+    assert "reduce_sum" not in primitives(rewritten(fun, normal(2, 64, 64), normal(128, 128)))
+
+
+@pytest.mark.parametrize("how", [lambda m, v: solve(m, v), lambda m, v: v @ inv(m)])
+def test_gradient_of_a_tridiagonal_solve_builds_no_matrix(how):
+    fun = jax.grad(lambda a, v: jnp.sin(how(tridiagonal(a) + 9 * jnp.eye(1024), v)).sum(), (0, 1))
+    assert largest_value(rewritten(fun, normal(3, 1024), normal(1024))) <= 3 * 1024
 
 
 @pytest.mark.parametrize("dtype", ["f32", "i32", "c64"])
@@ -330,12 +319,11 @@ def test_tiny_solves_are_finite_where_those_of_jax_are(order):
     assert not {"lu", "triangular_solve"} & set(primitives(rewritten(fun, a, b)))
 
 
-@pytest.mark.parametrize("build", [jnp.diag, lambda d: block_diag(jnp.diag(d[:128]) + 0.01, jnp.diag(d[128:]))])
-def test_a_structured_cholesky_fails_where_jax_does(build):
-    fun, entries = jax.vmap(lambda d: cholesky(build(d))), np.ones((20, 256), np.float32)
+def test_a_structured_cholesky_fails_where_jax_does():
+    fun, entries = jax.vmap(lambda d: cholesky(jnp.diag(d))), np.ones((20, 256), np.float32)
     for row, (place, bad) in zip(entries, itertools.product([0, 9, 128, 255], BAD), strict=True):
         row[place] = bad
-    assert fired(fun, entries) & {"cholesky_of_diagonal", "cholesky_of_blocks"}
+    assert "cholesky_of_diagonal" in fired(fun, entries)
     got, want = (np.isnan(wrap(fun)(entries)) for wrap in (jaxshape.optimize, jax.jit))
     assert not (got & ~want).any()  # a NaN behind a structural zero may vanish
     assert (got[:, 0, 0] == want[:, 0, 0]).all() and (got.any((1, 2)) == want.any((1, 2))).all()
@@ -410,11 +398,10 @@ def test_reading_that_mixes_the_solved_axis_keeps_the_inverse(fun):
     assert "solve_for_inverse" not in fired(fun, regular(N), np.arange(2))
 
 
-@pytest.mark.parametrize("build", [jnp.diag, lambda d: block_diag(jnp.diag(d[:128]) + 0.01, jnp.diag(d[128:]))])
-def test_the_rows_before_a_nan_are_those_of_jax_whatever_follows_it(build):
-    fun, entries = lambda d: cholesky(build(d)), np.ones(256, np.float32)
+def test_the_rows_before_a_nan_are_those_of_jax_whatever_follows_it():
+    fun, entries = lambda d: cholesky(jnp.diag(d)), np.ones(256, np.float32)
     entries[[9, 200]] = np.nan, -1
-    assert fired(fun, entries) & {"cholesky_of_diagonal", "cholesky_of_blocks"}
+    assert "cholesky_of_diagonal" in fired(fun, entries)
     assert_close(jaxshape.optimize(fun, strict=True)(entries)[:9], fun(entries)[:9])
 
 

@@ -29,10 +29,6 @@ def _in_a_loop(a, v):
     return lax.scan(lambda v, _: (inv(a) @ v, None), v, length=100)[0]
 
 
-def _fast(function, dtype="f32"):
-    return Case(function, f"{dtype}[64, 64]", f"{dtype}[64]", numerics="fast", disable=["narrowing", "contractions"])
-
-
 LARGE = "f32[512, 512]"
 
 test_solve_for_inverse = near_misses(
@@ -41,6 +37,7 @@ test_solve_for_inverse = near_misses(
     nothing_multiplies_the_inverse=Case(
         lambda a: jnp.sin(inv(a)), A, check=lambda outcome: not outcome.context.declined
     ),
+    the_inverse_is_small=Case(lambda a, v: inv(a) @ v, "f32[20, 20]", "f32[20]", declines="too small"),
     the_solution_is_one_vector=Case(lambda a, v: solve(a, v)[:2], A, V),
     the_inverse_is_returned_too=Case(lambda a, v: (x := inv(a), x @ v), A, V, declines="needed elsewhere"),
     it_multiplies_itself=Case(lambda a: _contract(x := inv(a), x, ((0, 1), (0, 1))), A),
@@ -49,7 +46,7 @@ test_solve_for_inverse = near_misses(
     ),
     it_is_the_same_in_each_trip=Case(_in_a_loop, A, V, disable=["loops", "contractions"], declines="each trip"),
     a_branch_is_no_loop=Case(lambda p, a, v: lax.cond(p, lambda: inv(a) @ v, lambda: v), "bool[]", A, V, fires=1),
-    there_may_be_many_vectors=Case(lambda a, b: inv(a) @ b, A, "f32[64, n]", declines="unknown"),
+    there_may_be_many_vectors=Case(lambda a, b: inv(a) @ b, A, "f32[64, n]", declines="no dearer"),
     the_product_is_in_a_wider_type=Case(
         lambda a, v: lax.dot(inv(a), v, preferred_element_type="float64"), A, V, x64=True
     ),
@@ -80,9 +77,6 @@ test_solve_for_inverse = near_misses(
         lambda a, b: (solve(a, b) * b).sum(1), A, WIDE, disable=["contractions"]
     ),
     a_term_may_cancel_the_inverse=Case(lambda a, v: (inv(a) - a) @ v, A, V),
-    a_number_is_added=_fast(lambda a, v: (inv(a) + 1) @ v),
-    a_complex_sum_may_be_conjugated=_fast(lambda a, v: (inv(a).conj() + a) @ v, "c64"),
-    the_inverse_is_both_terms=_fast(lambda a, v: ((x := inv(a)) + x) @ v),
     the_inverse_is_a_divisor=Case(lambda a, s, v: (s / inv(a)) @ v, A, "f32[]", V),
 )
 
@@ -95,27 +89,6 @@ test_solve_batch_at_once = near_misses(
     "solve_batch_at_once",
     the_solver_is_unknown=Case(lambda a, b: _iterated(_copies(a), b), A, "f32[6, 64, 2]"),
 )
-
-test_invert_once = near_misses(
-    "invert_once",
-    nothing_is_solved=Case(jnp.sin, V, spares="jaxshape.rules.linalg.shared.read_solve"),
-    the_right_hand_side_is_not_square=Case(lambda a: (inv(a), solve(a, jnp.eye(64, 8))), A),
-    the_diagonal_runs_across_the_stack=Case(
-        lambda a, d: (inv(a), jax.vmap(jax.vmap(solve), (None, 0))(a, jnp.broadcast_to(jnp.diag(d), (4, 4, 4)))),
-        "f32[4, 4, 4]",
-        "f32[4]",
-    ),
-    each_matrix_has_one_vector=Case(lambda a, d: (inv(a), jax.vmap(solve)(a, jnp.diag(d))), "f32[4, 4, 4]", "f32[4]"),
-    the_diagonal_runs_across_two_batches=Case(
-        lambda a, d: (
-            inv(a),
-            jax.vmap(jax.vmap(solve, (None, 1), 1), (None, 0))(a, jnp.broadcast_to(jnp.diag(d), (4, 4, 4))),
-        ),
-        "f32[4, 4]",
-        "f32[4]",
-    ),
-)
-
 
 def _band(d, n=128):
     return jnp.diag(d) + jnp.eye(n, k=1) + jnp.eye(n, k=-1)
@@ -177,7 +150,7 @@ def _stack(order, count=256, columns=None, dtype="f32"):
 test_unroll_lu = near_misses(
     "unroll_lu",
     xla_partitions_it=Case(lax.linalg.lu, _stack(3), devices=2),
-    a_newer_xla_runs_it_slowly=Case(lax.linalg.lu, _stack(6, 16384), calibration=(0, 12)),
+    its_code_takes_long_to_compile=Case(lax.linalg.lu, _stack(5, 16384)),
     the_matrices_are_not_square=Case(lax.linalg.lu, _stack(3, columns=2)),
     pivots_of_complex_numbers_differ=Case(lax.linalg.lu, _stack(3, dtype="c64")),
 )
@@ -207,6 +180,9 @@ test_unroll_product = near_misses(
     a_newer_xla_has_a_kernel=Case(jnp.matmul, *[_stack(3)] * 2, calibration=(0, 12), declines="fast kernel"),
     a_newer_xla_is_fast_at_order_8=Case(jnp.matmul, *[_stack(8)] * 2, calibration=(0, 12), declines="fast kernel"),
     a_computed_operand_is_stored=Case(lambda a: jnp.sin(a) @ a, _stack(6), has={"dynamic_update_slice": 2}),
+    computed_points_are_stored=Case(
+        lambda x, w: jnp.sin(x) @ w, "f32[4096, 3]", "f32[3, 3]", has={"dynamic_update_slice": 5}
+    ),
     it_is_read_too_seldom_to_store=Case(lambda a: jnp.sin(a) @ a, _stack(4), has={"dynamic_update_slice": 0}),
 )
 
@@ -219,6 +195,21 @@ test_solve_for_thin_factor = near_misses(
     ),
     the_product_may_be_the_narrower=Case(lambda a, u, v: solve(a, u @ v), A, "f32[64, 2]", "f32[2, n]"),
     the_gain_is_small=Case(lambda a, u, v: solve(a, u @ v), A, "f32[64, 63]", "f32[63, 64]"),
+)
+
+test_read_diagonal_for_sums = near_misses(
+    "read_diagonal_for_sums",
+    two_diagonals_are_left=Case(lambda a: jnp.tril(jnp.triu(a, 1), 2).sum(1), A),
+    the_matrix_is_small=Case(lambda a: jnp.tril(jnp.triu(a)).sum(1), "f32[8, 8]"),
+    the_matrix_is_not_square=Case(lambda a: jnp.tril(jnp.triu(a)).sum(1), WIDE),
+    the_stack_is_summed=Case(lambda a: jnp.tril(jnp.triu(a)).sum(0), "f32[3, 64, 64]"),
+)
+
+test_divide_for_masked_solve = near_misses(
+    "divide_for_masked_solve",
+    the_right_hand_side_is_dense=Case(lambda a, b: solve_triangular(a, b) * jnp.eye(64), A, A),
+    it_is_not_square=Case(lambda a: solve_triangular(a, jnp.eye(64, 8)) * jnp.eye(64, 8), A),
+    the_solution_is_returned_too=Case(lambda a: (x := solve_triangular(a, jnp.eye(64)), jnp.tril(x)), A),
 )
 
 test_invert_for_wide_solve = near_misses(

@@ -88,6 +88,11 @@ class Envelope:
         below, above = each - self.starts, self.stops - 1 - each
         return int(below[is_used].max(initial=0)), int(above[is_used].max(initial=0))
 
+    def is_on_diagonal(self, offset: int) -> bool:
+        """Whether only this one diagonal may hold an entry."""
+        places = np.arange(len(self.starts)) + offset
+        return bool(np.all((self.starts >= self.stops) | ((self.starts == places) & (self.stops == places + 1))))
+
     @property
     def cuts(self) -> tuple[np.ndarray, np.ndarray]:
         """The `k` for which a square matrix `m` has `m[:k, k:] == 0`, and those for which it has `m[k:, :k] == 0`."""
@@ -115,6 +120,9 @@ def envelope(node: Node) -> Envelope | None:
         return None  # the divisor may be zero in the same places
     if primitive is lax.linalg.cholesky_p and is_diagonal(node.inputs[0]):
         return envelope(node.inputs[0])
+    if primitive is lax.linalg.triangular_solve_p and rows == columns and is_diagonal(node.inputs[1]):
+        lowest = -rows if node.lower != node.transpose_a else 0
+        return Envelope.band(lowest, lowest + rows, rows, columns)
     if primitive is result_p and node.producer.primitive is lax.linalg.qr_p and node.index == 1:
         return Envelope.band(0, columns, rows, columns)
     if primitive in SCATTERS and (operand := envelope(node.inputs[0])):

@@ -64,14 +64,6 @@ def sort_floats(x: Array) -> Array:
     )
 
 
-def counting_sort(x: Array, low: int, high: int) -> Array:
-    """Sorts integers from `low` to `high` by counting how often each value occurs."""
-    places = lax.broadcasted_iota(np.int32, x.shape, x.ndim - 1)
-    ends = (jnp.sum(x <= value, -1, np.int32, keepdims=True) for value in np.arange(low, high, dtype=x.dtype))
-    steps = sum(((end <= places).astype(np.int32) for end in ends), jnp.zeros_like(places))
-    return steps.astype(x.dtype) + np.array(low, x.dtype)
-
-
 def invert(order: Array) -> Array:
     """`argsort` of a permutation."""
     rows = order.reshape(-1, order.shape[-1]).astype(np.uint32)

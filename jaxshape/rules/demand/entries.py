@@ -22,7 +22,7 @@ from jaxshape.ir.properties import ELEMENTWISE, REDUCTIONS
 from jaxshape.rewrite.context import Context
 from jaxshape.rewrite.rule import graph_rule
 from jaxshape.rewrite.values import Value
-from jaxshape.rules.demand.walk import Deferred, Demand, Needs, Region, Resolve, meet_demands
+from jaxshape.rules.demand.walk import Deferred, Demand, Needs, Region, Resolve, is_outer_product, meet_demands
 
 _SPARSE = 8  # times fewer entries, since each costs a gather from every operand
 _MIN_ENTRIES = 4096
@@ -73,9 +73,10 @@ class Entries(Demand):
     limit = 8
 
     def through(self, value: Node) -> "Needs | None":
-        """Products are left to the contraction planner. An array with one picked axis is small, and stays whole."""
+        """Sums of products are left to the contraction planner. An array with one picked axis stays whole."""
         indices = [(index, source) for axis, source in self.axes if (index := index_along(value, axis))]
-        if not 2 <= len(indices) == len(self.axes) or not (value.primitive in FUSED or value.primitive in REDUCTIONS):
+        is_local = value.primitive in FUSED or value.primitive in REDUCTIONS or is_outer_product(value)
+        if not (is_local and 2 <= len(indices) == len(self.axes)):
             return None
         needs = []
         for place in range(len(value.inputs)):

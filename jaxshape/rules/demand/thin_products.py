@@ -17,7 +17,7 @@ from jaxshape.analysis.cached import analysis
 from jaxshape.analysis.constants import uniform_value
 from jaxshape.analysis.parts import Part, on_part
 from jaxshape.analysis.sizes import is_static
-from jaxshape.ir.graph import Graph, Node
+from jaxshape.ir.graph import Check, Graph, Node
 from jaxshape.ir.indexing import indexing
 from jaxshape.ir.properties import ELEMENTWISE, named
 from jaxshape.rewrite.context import Context
@@ -57,7 +57,7 @@ def sum_before_linear_map(graph: Graph, context: Context) -> Graph | None:
         return f"work on {product.columns} combinations of {product.length} rows" if is_promising else None
 
     attempts = ({node: product} for node in reversed(graph.nodes) for product in _thin_products(node))
-    return meet_demands(graph, context, attempts, describe, build=_build, is_checked=not context.options.allows("fast"))
+    return meet_demands(graph, context, attempts, describe, build=_build)
 
 
 @dataclass(frozen=True)
@@ -68,6 +68,7 @@ class ThinProduct(Demand):
     side: int
     axes: tuple[int, ...]  # of the matrix: those along which the weights differ, and last that of its rows
     keeps_rows: bool = False  # whether it sums within each row, and not over the rows
+    check = Check(of_sums=True)
 
     @property
     def length(self) -> int:

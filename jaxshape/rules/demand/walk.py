@@ -19,6 +19,7 @@ from jaxshape.analysis.axes import result_place
 from jaxshape.analysis.meeting import differ_and_meet, meet_unsummed
 from jaxshape.backends.cost import FUSED, NOTICEABLE
 from jaxshape.ir.graph import Check, Graph, Node, ancestors
+from jaxshape.ir.indexing import indexing
 from jaxshape.ir.properties import named
 from jaxshape.rewrite.context import Context
 from jaxshape.rewrite.editor import Editor
@@ -42,6 +43,7 @@ class Demand:
 
     limit = 1  # of different demands on one value, since each repeats its operation
     share: Any = 0  # the fraction of the value that it asks for, or 0 if that is always small
+    check: Check | None = None  # of a root: what must be tested at run time if it is met
     form: Any = None  # demands of equal form run kernels of the same shapes, which round alike
 
     def through(self, value: Node) -> "Needs | None":
@@ -126,7 +128,6 @@ def meet_demands(
     describe: Callable[[Region], str | None],
     *,
     build: Callable[[Region, Editor], Mapping[Node, Any]] = Region.evaluate,
-    is_checked: bool = False,
 ) -> Graph | None:
     """Returns the graph with each region rewritten in which that saves time, or None if there is none.
 
@@ -134,11 +135,11 @@ def meet_demands(
       attempts: groups of possible roots. Each group is followed in one walk, unless an earlier one took its roots.
       describe: says what rewriting a region does, for the report. It returns None if the region is not worth a try.
       build: traces the new values of a region's roots.
-      is_checked: whether the new order of sums must be tested at run time.
     """
     model, sketch = context.model, Editor(Graph((), (), ()), context)
     places = functools.cache(lambda: {node: place for place, node in enumerate(graph.nodes)})
     replacements: dict[Node, Node] = {}
+    checks: dict[Node, Check] = {}
     taken: set[Node] = set()
     for region in (x for roots in attempts if roots and taken.isdisjoint(roots) for x in _walk(graph, places(), roots)):
         old, origin = list(region.steps), next(iter(region.roots)).origin
@@ -150,13 +151,14 @@ def meet_demands(
         with sketch.tracing(origin):
             results = {root: sketch.typed(x, root.aval) for root, x in build(region, sketch).items()}
         new = ancestors(results.values(), lambda node: node in graph.uses)
+        own = {root: x.check for root, x in region.roots.items() if x.check and not context.options.allows("fast")}
         after, stored = model.total(new), (list(results), list(results.values()))
-        if before.seconds - after.seconds > NOTICEABLE and model.prefers(old, new, stored, is_checked):
-            context.record(origin, before, after, f"{len(region.work)} operations {detail}", is_checked)
+        if before.seconds - after.seconds > NOTICEABLE and model.prefers(old, new, stored, bool(own)):
+            context.record(origin, before, after, f"{len(region.work)} operations {detail}", bool(own))
             replacements.update(results)
+            checks.update(own)
             context.reordered.update(x.origin.source for x in new if x.primitive is lax.dot_general_p)
             taken.update(old)
-    checks = {root: Check(of_sums=True) for root in replacements if is_checked}
     return Editor(graph, context).spliced(replacements, checks) if replacements else None
 
 
@@ -210,12 +212,17 @@ def _steps(values: Sequence[Node], wanted: Mapping[Node, Mapping[Demand, set[Nod
     return steps
 
 
+def is_outer_product(node: Node) -> bool:
+    return node.primitive is lax.dot_general_p and not indexing(node).reduced()
+
+
 def _rounds_twice(graph: Graph, node: Node, steps: Sequence[PartialStep]) -> bool:
     """Whether two steps may round one entry differently, and a later operation sees both.
 
     A kernel orders its sums by the shapes that it is given. A comparison of the two results could then fail.
     """
-    if node.primitive in _SAME_AT_ANY_SHAPE or not any(jnp.issubdtype(x.dtype, jnp.inexact) for x in node.avals):
+    is_elementwise = node.primitive in _SAME_AT_ANY_SHAPE or is_outer_product(node)
+    if is_elementwise or not any(jnp.issubdtype(x.dtype, jnp.inexact) for x in node.avals):
         return False
     for a, b in itertools.combinations(steps, 2):
         if a.value is b.value and a.demand.is_apart_from(b.demand):

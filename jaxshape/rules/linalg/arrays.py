@@ -7,7 +7,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxshape import compat
-from jaxshape.analysis.sizes import Shape
+from jaxshape.analysis.sizes import Shape, is_static
+
+_SMALL = 2**20  # entries
 
 
 def spread(x: Array, places: Mapping[int, int], shape: Shape) -> Array:
@@ -22,6 +24,11 @@ def scaled_side(node: Any) -> int | None:
     """Returns the operand that the node multiplies by a scalar, or None if it does something else."""
     sides = {lax.mul_p: (0, 1), lax.div_p: (0,), lax.neg_p: (0,)}.get(node.primitive, ())
     return next((side for side in sides if not any(x.ndim for at, x in enumerate(node.inputs) if at != side)), None)
+
+
+def is_small(matrix: Any) -> bool:
+    """Whether a fallback may hold this matrix in its dense form, though the fast form does without it."""
+    return is_static(matrix.shape) and matrix.size <= _SMALL
 
 
 def diagonal_matrix(entries: Array) -> Array:

@@ -5,20 +5,18 @@ from typing import Any
 
 import jax.numpy as jnp
 from jax import lax
-from jax.scipy.linalg import block_diag
 
 from jaxshape.analysis.solves import SOLVES, Solve, factored_matrix, read_solve
-from jaxshape.analysis.structure import envelope, is_diagonal
+from jaxshape.analysis.structure import is_diagonal
 from jaxshape.ir.linalg import diagonal, slogdet_p, solve_p
 from jaxshape.rewrite.rule import rule
 from jaxshape.rewrite.values import Operation, Value, checked
-from jaxshape.rules.linalg.arrays import block_diagonal, diagonal_matrix, fails_on_nan, not_a_number
+from jaxshape.rules.linalg.arrays import diagonal_matrix, fails_on_nan, not_a_number
 from jaxshape.rules.linalg.systems import (
     Blocks,
     Dense,
     Diagonal,
     Tridiagonal,
-    best_cut,
     has_product,
     needs_check,
     system_of,
@@ -28,7 +26,6 @@ _INVERTED_LATE = (Tridiagonal, Blocks)  # products do not see through their inve
 _TOWARDS_PRODUCT = (lax.select_n_p, lax.transpose_p, lax.dot_general_p)  # `jnp.linalg.cholesky` ends in a `tril`
 _DIAGONAL_ROOTS_FROM = 32 * 32  # entries. For fewer, one call of LAPACK is as fast
 _HEADROOM = 4  # a power of the solution that must be finite. LU's may be far smaller, and the program may square it
-_BLOCK_ROOTS_FROM = 256  # the order from which Cholesky's work outweighs moving the blocks
 
 
 @rule(
@@ -110,24 +107,3 @@ def cholesky_of_diagonal(root: Value) -> Any:
         if any(user.primitive is lax.dot_general_p for user in root.users_within(_TOWARDS_PRODUCT)):
             return diagonal_matrix(jnp.where(has_failed, not_a_number(root.dtype), roots))  # the product is all NaN too
         return jnp.where(has_failed[..., None], not_a_number(root.dtype), diagonal_matrix(roots))
-
-
-@rule(
-    lax.linalg.cholesky_p,
-    family="linalg",
-    fires=(lambda a: jnp.linalg.cholesky(block_diag(a / 8 + 9 * jnp.eye(128), jnp.eye(128))), "f32[128, 128]"),
-    skips=(lambda a: jnp.linalg.cholesky(block_diag(a + 9 * jnp.eye(8), jnp.eye(8))), "f32[8, 8]"),
-)
-def cholesky_of_blocks(root: Value) -> Any:
-    """Each block of a block diagonal matrix is factored alone. If any of them fails, all is NaN."""
-    (matrix,), zeros = root.inputs, envelope(root.inputs[0])
-    cut = zeros and root.shape[-1] >= _BLOCK_ROOTS_FROM and best_cut(zeros | zeros.T)
-    if cut:
-        blocks = matrix[..., :cut, :cut], matrix[..., cut:, cut:]
-        first, second = map(lax.linalg.cholesky_p.bind, blocks)
-        if fails_on_nan(root.context.model.platform):
-            has_failed = jnp.isnan(first[..., :1, :1]) | jnp.isnan(second[..., :1, :1])
-        else:  # a NaN that was given spoils only what follows it
-            fails = lambda block, root: jnp.isnan(root[..., :1, :1]) & ~jnp.isnan(block[..., :1, :1])
-            has_failed = fails(blocks[0], first) | (fails(blocks[1], second) & ~jnp.isnan(first[..., -1:, -1:]))
-        return jnp.where(has_failed, not_a_number(root.dtype), block_diagonal(first, second))

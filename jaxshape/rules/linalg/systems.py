@@ -24,8 +24,7 @@ from jaxshape.analysis.structure import (
 from jaxshape.analysis.views import is_matrix_transpose
 from jaxshape.ir.linalg import Triangle, diagonal, negate_exchanged, permute_rows, signs, solve_factored, substitute
 from jaxshape.rewrite.values import Value
-from jaxshape.rules.linalg.arrays import block_diagonal, diagonal_matrix, scaled_side, spread
-from jaxshape.rules.linalg.costs import is_small
+from jaxshape.rules.linalg.arrays import block_diagonal, diagonal_matrix, is_small, scaled_side, spread
 from jaxshape.rules.linalg.scales import evenly_scaled, exponent, extremes, shifted
 
 # The orders from which each algorithm beats one LU factorization.
@@ -90,10 +89,9 @@ class Tridiagonal(Dense):
     """A matrix with three diagonals, for LAPACK's tridiagonal solver. That pivots as LU does."""
 
     def solve(self, b: Any, is_transposed: bool) -> Array:
-        matrix, rows = self.matrix.mT if is_transposed else self.matrix, jnp.arange(self.matrix.shape[-1])
-        below = jnp.where(rows > 0, diagonal(matrix, -1), 0)
-        above = jnp.where(rows < len(rows) - 1, diagonal(matrix, 1), 0)
-        bands = [below, diagonal(matrix), above]
+        rows, sign = jnp.arange(self.matrix.shape[-1]), -1 if is_transposed else 1
+        below, middle, above = (diagonal(self.matrix, sign * at, along_rows=not is_transposed) for at in (-1, 0, 1))
+        bands = [jnp.where(rows > 0, below, 0), middle, jnp.where(rows < len(rows) - 1, above, 0)]
         if is_transposed:  # scale the rows: they are columns to the LU as written, whose pivots ignore their sizes
             by = -exponent(functools.reduce(jnp.maximum, map(jnp.abs, bands)))
             bands, b = [shifted(x, by) for x in bands], shifted(b, by[..., None])
@@ -115,8 +113,8 @@ class Triangular:
 
 class Diagonal(Triangular):
     def solve(self, b: Any, is_transposed: bool) -> Array:
-        if _is_identity(b):
-            return diagonal_matrix(1 / diagonal(self.matrix))
+        if b.shape[-2] == b.shape[-1] and is_diagonal(b.node):
+            return diagonal_matrix((1 if _is_identity(b) else diagonal(b)) / diagonal(self.matrix))
         return b / diagonal(self.matrix)[..., None]
 
 
@@ -226,9 +224,9 @@ def needs_check(system: System, matrix: Value, is_transposed: bool = False) -> b
             parts = system.first, system.second
             return system.below is not None or any(needs_check(x, matrix, is_transposed) for x in parts)
         case Kronecker():
-            return is_small(matrix.shape, matrix.context.model)
+            return is_small(matrix)
         case Tridiagonal():
-            return is_transposed and is_small(matrix.shape, matrix.context.model)
+            return is_transposed and is_small(matrix)
     return type(system) is MatrixProduct
 
 
@@ -318,7 +316,7 @@ def _triangular_product(matrix: Value) -> MatrixProduct | None:
     operands = matrix_factors(core.node)
     if not operands or not all(_is_triangular_like(x, matrix) for x, _ in operands):
         return None
-    systems = []
+    systems: list[System] = []
     for x, flips in operands[::-1] if is_flipped else operands:
         factor = functools.reduce(_scaled_as, [] if systems else scalings, core.view(x))
         systems.append(_triangular(factor, envelope(x), flips != is_flipped))

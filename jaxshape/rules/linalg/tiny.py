@@ -26,8 +26,8 @@ from jaxshape.rules.linalg import unrolled
 from jaxshape.rules.linalg.arrays import spread
 
 # For each order, the fewest matrices for which the gain is worth the time to compile the unrolled code.
-_LU = {1: 256, 2: 256, 3: 256, 4: 512, 5: 4096, 6: 16384}
-_CHOLESKY = {1: 256, 2: 256, 3: 256, 4: 256, 5: 1024, 6: 8192}
+_LU = {1: 256, 2: 256, 3: 256, 4: 512}
+_CHOLESKY = {1: 256, 2: 256, 3: 256, 4: 256, 5: 1024}
 _SUBSTITUTION = {1: 256, 2: 256, 3: 256, 4: 256, 5: 512, 6: 512, 7: 1024, 8: 1024}
 _WIDEST = {1: 8, 2: 8, 3: 8, 4: 8, 5: 2, 6: 1, 7: 1, 8: 1}  # right-hand sides
 _PRODUCTS_FROM = 256
@@ -54,8 +54,7 @@ def unroll_lu(operation: Operation) -> Any:
     """Writes many tiny LU factorizations as elementwise code, with the same partial pivoting."""
     (matrix,) = operation.inputs
     *batch, rows, columns = matrix.shape
-    pays = rows == columns and _pays(_LU, batch, rows, matrix.dtype, operation.context)
-    if pays and rows <= crossovers_for("cpu")["unrolled_lu_order"]:
+    if rows == columns and _pays(_LU, batch, rows, matrix.dtype, operation.context):
         return unrolled.lu(matrix)
 
 
@@ -124,10 +123,10 @@ def unroll_product(product: Value) -> Any:
     longest = limits["real_stack_terms"] if min(rows, columns) > 1 else _VECTOR_TERMS
     if is_native or (is_stack and product.dtype.kind == "f" and terms > longest):
         return "this version of XLA has a fast kernel for products of this size"
-    if is_stack:
-        is_costly = lambda x, reads: reads > _CHEAP_READS and viewed(x.node)[0].primitive in ELEMENTWISE
-        operands = [isolated(x) if is_costly(x, n) else x for x, n in zip(operands, (columns, rows), strict=True)]
-    else:
+    cheap = _CHEAP_READS if is_stack else 1
+    is_costly = lambda x, reads: reads > cheap and viewed(x.node)[0].primitive in ELEMENTWISE
+    operands = [isolated(x) if is_costly(x, n) else x for x, n in zip(operands, (columns, rows), strict=True)]
+    if not is_stack:
         operands[1] = stored(operands[1])  # or the loop gathers its entries one by one
 
     def factor(side: int, index: tuple[int, ...]) -> Any:

@@ -13,9 +13,9 @@ from jaxshape.backends.crossovers import crossovers_for
 from jaxshape.ir.linalg import solve_factored, substitute_transposed
 from jaxshape.rewrite.rule import rule
 from jaxshape.rewrite.values import Value
-from jaxshape.rules.linalg.costs import product_cost, solve_cost
 
 _WIDE = 32  # right-hand sides
+_SHORT = 128  # the order up to which even one substitution is much slower than a product
 _WIDE_WORK = 2**17  # multiplications
 
 
@@ -28,13 +28,11 @@ _WIDE_WORK = 2**17  # multiplications
 )
 def invert_for_wide_solve(solution: Value) -> Any:
     """solve(A, B) = inv(A) B, which is faster for a wide B, but leaves a larger residual."""
-    solve, model = read_solve(solution), solution.context.model
-    if known_at_most(8 * solve.order, solve.width):
+    solve = read_solve(solution)
+    if known_at_most(8 * solve.order, solve.width) and (not solve.triangle or known_at_most(solve.order, _SHORT)):
         rank, order = len(solve.batch_axes), solve.order
         eye = jnp.broadcast_to(jnp.eye(order, dtype=solve.rhs.dtype), (*solve.batch_shape, order, order))
-        inverse = solve.on(eye, [rank, *range(rank)])
-        if model.is_clear_gain(solve_cost(model, solve), solve_cost(model, inverse) + product_cost(model, solve)):
-            return solve.by(lambda b: jnp.matmul(inverse.emit(), b, precision="highest"))
+        return solve.by(lambda b: jnp.matmul(solve.on(eye, [rank, *range(rank)]).emit(), b, precision="highest"))
 
 
 @rule(

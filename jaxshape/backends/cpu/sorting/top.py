@@ -11,6 +11,8 @@ from jaxshape.backends.kernels import networks, selection, sorting
 from jaxshape.backends.kernels.keys import has_keys, order_key, total_order_key
 from jaxshape.rewrite.values import Operation, Value
 
+_RANKED_FLOATS = 8  # entries. All pairs of more take too long to compile, beside XLA's own kernel for float32
+
 
 @cpu_lowering(
     lax.top_k_p,
@@ -30,14 +32,13 @@ def top_k_by_keys(top: Operation, limits: Limits) -> Any:
     if not has_keys(x.dtype) or x.dtype.itemsize > 4 or x.size < limits["sort_min_size"] or x.shape[-1] == 1:
         return None
     length, key = x.shape[-1], total_order_key(x)
-    if length <= limits["ranking_length"] and x.size >= length * limits["network_min_rows"]:
+    longest = min(limits["ranking_length"], _RANKED_FLOATS if x.dtype == np.float32 else length)
+    if length <= longest and x.size >= length * limits["network_min_rows"]:
         places = lax.broadcasted_iota(np.int32, x.shape, x.ndim - 1)
         results = networks.by_ranking([~key], [x, places], x.ndim - 1, range(top.k))
         return [jnp.moveaxis(result, -1, top.axis) for result in results]
     if top.k > length * limits["top_k_share"] and length >= limits["top_k_sort_min_length"]:
         order = sorting.sorting_permutation(sorting.digits(~key))[..., : top.k]
-    elif top.k == 1 and x.size >= limits["argmax_min_size"]:
-        order = selection.first_largest(key)
     elif x.dtype != np.float32 and top.k <= length * limits["partial_sort_share"]:
         order = selection.largest_first(key, top.k)
     else:

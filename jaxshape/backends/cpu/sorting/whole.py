@@ -90,24 +90,6 @@ def invert_permutation(sort: Operation, limits: Limits) -> Any:
     lax.sort_p,
     family="sorting",
     numerics="exact",
-    fires=(lambda x: jnp.sort(x & 3), "i32[4096]"),
-    skips=(jnp.sort, "i32[4096]"),
-)
-def sort_by_counting(sort: Operation, limits: Limits) -> Any:
-    """Integers that can take only a few values are sorted by counting each value."""
-    x, *others = sort.inputs
-    if others or (bounds := value_range(x)) is None or not _is_worth_it(sort, limits):
-        return None
-    values = bounds.high - bounds.low + 1
-    if values <= limits["counting_sort_values"] and x.shape[sort.dimension] >= limits["counting_sort_run"] * values:
-        rows = jnp.moveaxis(x.astype(jnp.int8) if x.dtype == bool else x, sort.dimension, -1)
-        return [jnp.moveaxis(sorting.counting_sort(rows, *bounds), -1, sort.dimension).astype(x.dtype)]
-
-
-@cpu_lowering(
-    lax.sort_p,
-    family="sorting",
-    numerics="exact",
     fires=(jnp.sort, "f32[1024]"),
     skips=(jnp.sort, "f32[16]"),
 )
