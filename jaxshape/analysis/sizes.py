@@ -79,11 +79,6 @@ def same_count(a: Shape, b: Shape) -> bool:
     return known_equal(math.prod(a), math.prod(b))
 
 
-def known_empty(shape: Shape) -> bool:
-    """Whether an array of this shape never has an element."""
-    return any(map(known_zero, shape))
-
-
 def known_nonempty(shape: Shape) -> bool:
     """Whether an array of this shape always has an element."""
     return all(map(known_positive, shape))
@@ -95,5 +90,5 @@ def size_as(dtype: Any, size: Size) -> Any:
 
 
 def _comparable(a: Size, b: Size) -> bool:
-    """Variables of different scopes are unrelated, even under one name, and JAX refuses to mix them."""
+    """Whether JAX can compare two sizes. Variables of different scopes are unrelated, even under one name."""
     return is_static(a) or is_static(b) or a.scope is b.scope

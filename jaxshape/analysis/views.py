@@ -23,13 +23,11 @@ def long_axes(node: Node) -> list[int]:
     return [axis for axis, size in enumerate(node.shape) if size != 1]
 
 
-def carried_axes(node: Node) -> dict[int, int] | None:
-    """The result's axis for each long axis of the operand of a broadcast or a transpose. None for other nodes."""
-    return None if node.primitive in (lax.reshape_p, lax.squeeze_p) else kept_axes(node)
-
-
 def kept_axes(node: Node) -> dict[int, int] | None:
-    """Like `carried_axes`, but also for a reshape that only adds or drops axes of size 1."""
+    """Returns where each long axis of the operand ends up, or None unless the node is a view that keeps them whole.
+
+    Such views are broadcasts, transposes, and reshapes that only add or drop axes of size 1.
+    """
     if node.primitive not in (lax.broadcast_in_dim_p, lax.transpose_p, lax.reshape_p, lax.squeeze_p):
         return None
     places, axes = indexing(node).places(), long_axes(node.inputs[0])
@@ -37,9 +35,9 @@ def kept_axes(node: Node) -> dict[int, int] | None:
 
 
 def viewed(node: Node) -> tuple[Node, dict[int, int]]:
-    """The array behind any broadcasts and transposes, and the axis of `node` on which each of its long axes ends up."""
+    """The array behind any views that keep axes, and the axis of `node` on which each of its long axes ends up."""
     places = {axis: axis for axis in long_axes(node)}
-    while (carried := carried_axes(node)) is not None:
+    while (carried := kept_axes(node)) is not None:
         node, places = node.inputs[0], {axis: places[place] for axis, place in carried.items()}
     return node, places
 

@@ -26,14 +26,14 @@ def _all(node: Node) -> Groups:
 
 
 def _in_place(node: Node, axes: Iterable[int], arrays: int | None = None) -> Iterator[Index]:
-    """Axes that keep their position in every result, and in the first `arrays` operands."""
+    """Yields indices for axes that have the same position in every result and in the first `arrays` operands."""
     count = len(node.inputs) if arrays is None else arrays
     for axis in axes:
         yield Index((axis,) * count + (None,) * (len(node.inputs) - count), (axis,) * len(node.avals))
 
 
 def _through_windows(node: Node, windows: Iterable[Window | None]) -> Iterator[Index]:
-    """The first operand has a window for each axis. None leaves that axis without an index."""
+    """Yields indices that read the first operand through one window for each axis. None gives an axis no index."""
     rest = (None,) * (len(node.inputs) - 1)
     for axis, window in enumerate(windows):
         if window is not None:
@@ -68,7 +68,7 @@ def _leading(node: Node) -> Iterator[Index]:
 
 
 def _random_bits(node: Node) -> Iterator[Index]:
-    """Partitionable Threefry hashes the position of each element, so any part of a draw can be made alone."""
+    """Yields the axes of the keys, and with partitionable Threefry those of the draw: any part can be made alone."""
     (keys,) = node.inputs
     yield from _in_place(node, range(keys.ndim))
     with node.origin.context.manager:  # a function may choose the setting for one draw
@@ -112,7 +112,7 @@ def _transpose(node: Node) -> Iterator[Index]:
 
 
 def _reshape(node: Node) -> Iterator[Index]:
-    """Two axes correspond if the axes in front of each index equally many elements."""
+    """Yields an index for each pair of an operand's and a result's axis with equally many elements in front of them."""
     shape = node.inputs[0].shape
     order = node.dimensions if node.primitive is lax.reshape_p and node.dimensions else range(len(shape))
     sources = {math.prod(shape[a] for a in order[:at]): axis for at, axis in enumerate(order) if shape[axis] != 1}
@@ -203,7 +203,7 @@ class Lookup(NamedTuple):
 
 
 def lookup(node: Any) -> Lookup:
-    """That of a gather or a scatter."""
+    """Returns the dimension numbers of a gather or a scatter, in one form for both."""
     (windows, dropped, indexed, table_batch, indices_batch), table = node.dimension_numbers, node.inputs[0]
     values = node if node.primitive is lax.gather_p else node.inputs[2]
     spans = dict(zip(other_axes(table.ndim, dropped, table_batch), windows, strict=True))
@@ -219,7 +219,7 @@ def _whole_spans(node: Node, found: Lookup) -> Iterator[tuple[int, int]]:
 
 
 def _chosen_rows(node: Node, found: Lookup) -> list[int]:
-    """The axes from which single places are chosen, in a type in which the start of a part can be subtracted."""
+    """Returns the table's axes from which single rows are picked. None count if the indices are unsigned or narrow."""
     is_signed = node.inputs[1].dtype.kind == "i" and node.inputs[1].dtype.itemsize >= 4
     return sorted(axis for axis in found.indexed if is_signed and axis not in found.spans)
 
@@ -298,7 +298,7 @@ def _dot(node: Node) -> Iterator[Index]:
 
 
 class ConvolutionAxes(NamedTuple):
-    """Those of an image or a result. For a kernel, `batch` is that of the results' features."""
+    """The axes of a convolution's image, kernel or result. A kernel's `batch` is the axis of output features."""
 
     batch: int
     feature: int
@@ -306,7 +306,7 @@ class ConvolutionAxes(NamedTuple):
 
 
 def convolution_axes(node: Any) -> list[ConvolutionAxes]:
-    """Those of the image, the kernel and the result."""
+    """Returns the axes of the image, of the kernel and of the result of a convolution."""
     return [ConvolutionAxes(spec[0], spec[1], spec[2:]) for spec in node.dimension_numbers]
 
 

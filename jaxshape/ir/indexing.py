@@ -105,7 +105,7 @@ TABLE: dict[Primitive, Entry] = {}
 
 
 def indexing(value: Any) -> Indexing:
-    """That of a node, or of a rule's view of one. It has no indices if the primitive is not in the table."""
+    """Returns the indices of a node, or of a rule's view of one. A primitive that is not in the table has none."""
     node = value if type(value) is Node else value.node
     if indexing not in node.facts:
         if (entry := TABLE.get(node.primitive)) is None:

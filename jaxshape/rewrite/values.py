@@ -103,12 +103,6 @@ class View:
         """The view of one of this value's ancestors, such as an analysis returns."""
         return self._trace.view(node)
 
-    def constant(self, value: Any) -> Any:
-        """A NumPy array as a constant with the dtype of this value, and weakly typed if it is."""
-        array, like = compat.canonical(value), self.node.aval
-        aval = jax.typeof(array).update(dtype=like.dtype, weak_type=like.weak_type)  # it varies over no device
-        return self.view(self._trace.editor.builder.constant(array, aval))
-
     def redo(self, node: Node, operands: Sequence[Any]) -> Any:
         """Repeats the operation of a node from another graph, on operands of the same types.
 

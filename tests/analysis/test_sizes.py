@@ -29,8 +29,8 @@ def test_equality_has_three_answers(left, right, equal, unequal):
 def test_a_size_that_may_be_zero_is_neither_empty_nor_positive():
     assert sizes.known_positive(a) and sizes.known_zero(a - a)
     assert not sizes.known_positive(a - 1) and not sizes.known_zero(a - 1)
-    assert not sizes.known_empty((a - 1, 3)) and not sizes.known_nonempty((a - 1, 3))
-    assert sizes.known_empty((a, 0)) and sizes.known_nonempty((a, 3))
+    assert not sizes.known_nonempty((a - 1, 3))
+    assert sizes.known_nonempty((a, 3))
 
 
 def test_constraints_count_as_proof():

@@ -20,10 +20,10 @@ from jaxshape.analysis.structure.masks import Mask, identity_axes, mask_of, one_
 from jaxshape.analysis.structure.outer_products import PlacedFactor, factors, product_of
 from jaxshape.analysis.structure.products import Einsum, as_einsum, kronecker_factors, matrix_factors
 from jaxshape.analysis.structure.recipes import is_expansion, recipe
-from jaxshape.analysis.views import carried_axes, is_numeric, squared_operand, varying_axes, viewed
+from jaxshape.analysis.views import is_numeric, squared_operand, varying_axes, viewed
 
 __all__ = [
-    "Einsum", "Envelope", "Mask", "PlacedFactor", "as_einsum", "carried_axes", "definition", "envelope", "factors",
-    "identity_axes", "is_definable", "is_diagonal", "is_expansion", "is_numeric", "kronecker_factors", "mask_of",
-    "matrix_factors", "one_hots", "product_of", "recipe", "squared_operand", "structure", "varying_axes", "viewed",
+    "Einsum", "Envelope", "Mask", "PlacedFactor", "as_einsum", "definition", "envelope", "factors", "identity_axes",
+    "is_definable", "is_diagonal", "is_expansion", "is_numeric", "kronecker_factors", "mask_of", "matrix_factors",
+    "one_hots", "product_of", "recipe", "squared_operand", "structure", "varying_axes", "viewed",
 ]  # fmt: skip

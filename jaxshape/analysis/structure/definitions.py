@@ -127,7 +127,7 @@ def _square(node: Node, draft: Draft) -> Term | None:
 
 
 def _quotient(node: Node, draft: Draft) -> Term | None:
-    """A division is a product with a reciprocal, if the divisor is broadcast or is a product of such divisors.
+    """The term of a division, as a product with reciprocals. None unless each factor of the divisor is broadcast.
 
     XLA makes the same change for a broadcast divisor.
     """
@@ -156,7 +156,7 @@ def _dot(node: Node, draft: Draft) -> Term | None:
 
 
 def _pointwise_convolution(node: Node, draft: Draft) -> Term | None:
-    """A convolution whose kernel has one pixel is a matrix product along the channels."""
+    """The term of a convolution whose kernel has one pixel: a matrix product along the channels. None for others."""
     steps = [(x.stride, x.size) for index in indexing(node).indices for x in index.windows if x]
     is_pointwise = steps == [(1, 1)] * (node.ndim - 2) and not any(map(any, node.padding))
     is_dense = node.feature_group_count == node.batch_group_count == 1

@@ -13,7 +13,7 @@ from jaxshape.analysis.cached import analysis
 from jaxshape.analysis.constants import uniform_value
 from jaxshape.analysis.progressions import progression
 from jaxshape.analysis.sizes import known_equal
-from jaxshape.analysis.views import carried_axes, is_numeric, varying_axes
+from jaxshape.analysis.views import is_numeric, kept_axes, varying_axes
 from jaxshape.ir.graph import Node, constant_p
 
 # The signs of `left - right` at which each comparison holds.
@@ -55,7 +55,7 @@ def mask_of(node: Node) -> Mask | None:
         return mask_of(node.inputs[0]) if is_numeric(node) and node.dtype.type(0) == 0 else None  # one type has no zero
     if node.primitive is lax.select_n_p and (mask := mask_of(node.inputs[0])):
         return {(0, 1): mask, (1, 0): mask.opposite()}.get(tuple(map(uniform_value, node.inputs[1:])))
-    if (carried := carried_axes(node)) is not None and (mask := mask_of(node.inputs[0])):
+    if (carried := kept_axes(node)) is not None and (mask := mask_of(node.inputs[0])):
         return replace(mask, slopes={carried[axis]: slope for axis, slope in mask.slopes.items()})
     if node.primitive is constant_p and is_numeric(node) and node.ndim == 2 and min(node.shape) > 1:
         return _stored(np.asarray(node.value))

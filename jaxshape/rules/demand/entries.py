@@ -42,7 +42,10 @@ def compute_used_entries(graph: Graph, context: Context) -> Graph | None:
     least = _WORTHWHILE * context.model.of_graph(graph).seconds if roots else 0
 
     def describe(region: Region) -> str | None:
-        """A product that only this work reads counts too, since the contraction planner can then narrow it."""
+        """Returns the report's text for a region, or None if it takes too small a share of the graph's time.
+
+        A product that only the region reads counts too, since the contraction planner can then narrow it.
+        """
         operands = dict.fromkeys(x for node in region.work for x in node.inputs if x.primitive is lax.dot_general_p)
         products = [x for x in operands if all(user in region.steps for user in graph.users[x])]
         computes = any(node.primitive in ELEMENTWISE or node.primitive in REDUCTIONS for node in region.work)
@@ -73,7 +76,10 @@ class Entries(Demand):
     limit = 8
 
     def through(self, value: Node) -> "Needs | None":
-        """Sums of products are left to the contraction planner. An array with one picked axis stays whole."""
+        """Returns the entries needed of each operand, or None unless it is fused, a reduction or an outer product.
+
+        Sums of products are left to the contraction planner. An array with one picked axis stays whole.
+        """
         indices = [(index, source) for axis, source in self.axes if (index := index_along(value, axis))]
         is_local = value.primitive in FUSED or value.primitive in REDUCTIONS or is_outer_product(value)
         if not (is_local and 2 <= len(indices) == len(self.axes)):

@@ -40,7 +40,10 @@ def narrow_to_used_rows(graph: Graph, context: Context) -> Graph | None:
 
 
 def _describe(region: Region) -> str | None:
-    """XLA narrows what it fuses. Two gathers swap only if the later one keeps less, or they would swap forever."""
+    """Returns the report's text for a region, or None if it holds only fused work, which XLA narrows by itself.
+
+    A gather counts as work only if the reader keeps fewer entries than it does. Otherwise the two would swap forever.
+    """
     for node in region.work:
         _, demand, needs, *_ = region.steps[node][0]
         is_idle_swap = node.primitive is lax.gather_p and needs[0] and demand.share * node.inputs[0].size >= node.size
@@ -194,7 +197,7 @@ class Rows(Demand):
 
     @staticmethod
     def merged(value: Node, demands: Iterable[Any]) -> dict[Any, dict[Any, Any]]:
-        """Known ranges that touch are computed as one, so that each of their rows is computed once."""
+        """Returns the demands with static ranges that touch joined into one, so that no row is computed twice."""
         ranges = {x: x._in_elements(value) for x in demands if x.is_range and isinstance(x.start, int)}
         runs: list[tuple[int, int, int, list[Rows]]] = []
         for demand, x in sorted(ranges.items(), key=lambda item: (item[1].axis, item[1].start)):

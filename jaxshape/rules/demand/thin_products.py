@@ -121,7 +121,7 @@ class WeightedRows(Demand):
         return Part(self.product.length, 1 if self.product.keeps_rows else self.product.columns, 0)
 
     def through(self, value: Node) -> "Needs | None":
-        """The operation must be linear in all operands that change from row to row."""
+        """Returns the demand on each operand, or None unless the operation is linear in those that vary by row."""
         groups = indexing(value).linear
         if self.broadcast_to or not groups or (self.product.keeps_rows and value.primitive not in _DROP_NOTHING):
             return None

@@ -71,7 +71,7 @@ def _scaled_write(node: Node) -> tuple[Node, ...]:
 
 
 def _may_divide_by_counts(node: Node) -> bool:
-    """Whether it may be the mean of each segment. That of an empty segment is 0 / 0, and must stay NaN."""
+    """Whether the node may divide sums by counts, as a mean of segments does. An empty segment must stay NaN."""
     factors = [_unviewed(x) for x in node.inputs if not _scaled_write(x)]
     divisors = [x.inputs[1] for x in (node, *factors) if x.primitive is lax.div_p and x.inputs[1].ndim]
     return not all(x.shape == node.shape and _is_of_pairs(x) for x in divisors)

@@ -30,7 +30,7 @@ def _squared(node: Value) -> tuple[Value, list[int], list[int]] | None:
 
 
 def _unbroadcast(x: Value) -> tuple[Array, list[int]]:
-    """Returns the array behind any broadcasts and transposes of `x`, and the axis of `x` for each of its axes."""
+    """Returns the array behind any views of `x` that keep its axes, and the axis of `x` for each of its axes."""
     source, places = viewed(x.node)
     axes = sorted(places)
     return x.view(source).reshape([source.shape[axis] for axis in axes]), [places[axis] for axis in axes]
