@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 
 from jaxshape import compat
+from jaxshape.backends.cost import compile_seconds
 from jaxshape.backends.partitioning import objection
 from jaxshape.compat import ClosedJaxpr
 from jaxshape.compat.devices import Machine
@@ -22,6 +23,10 @@ from jaxshape.rewrite.schedule import rules_of
 from jaxshape.system.collector import collecting_rarely
 from jaxshape.tools.tuning.choice import Choice
 from jaxshape.tools.tuning.tuner import Tuner
+
+# The first result may take twice as long as under `jax.jit`, and 0.5 s more. Loading the rules takes some of that,
+# and so does the rewrite that overdraws it.
+_SPARE_SECONDS = 0.15
 
 
 @dataclass(frozen=True)
@@ -107,6 +112,7 @@ def _objection_on_devices(outcome: Outcome) -> str | None:
 def run_stages(jaxpr: ClosedJaxpr, graph: Graph, context: Context, stages: tuple[Stage, ...]) -> Graph:
     """`graph`, which was imported from `jaxpr`, after the rules of these stages."""
     with compat.standard_tracing(x64=has_wide_types(jaxpr)):
+        context.spare_seconds = _SPARE_SECONDS + compile_seconds(graph.nodes)
         context.magnifies_entries = magnifies_entries(graph)
         for stage in stages:
             context.stage = stage

@@ -44,9 +44,9 @@ class Version:
     arguments: tuple
 
     @classmethod
-    def of(cls, decorator, jaxpr, arguments):
+    def of(cls, decorator, jaxpr, arguments, **options):
         start = time.perf_counter()
-        lowered = decorator(replayed(jaxpr), keep_unused=True).lower(*arguments)
+        lowered = decorator(replayed(jaxpr), keep_unused=True, **options).lower(*arguments)
         return cls(lowered, time.perf_counter() - start, arguments)
 
     @functools.cached_property
@@ -81,7 +81,7 @@ def hunt(seed):
     if largest_value(jaxpr) > _MAX_ELEMENTS:
         return None
     arguments = tuple(map(jax.device_put, prey.arguments))
-    optimized = lambda **options: Version.of(functools.partial(jaxshape.optimize, strict=True, **options), jaxpr, arguments)
+    optimized = functools.partial(Version.of, jaxshape.optimize, jaxpr, arguments, strict=True)
     outcomes.clear()
     ours = optimized()
     context = outcomes[-1].context if outcomes else None

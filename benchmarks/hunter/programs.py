@@ -89,7 +89,8 @@ def _resized(arguments, rng):
     near = lambda n: n + int(rng.choice([0, 0, 1, 2])) * (n > 1)
     has_long_axis = max(old, default=0) > _SHORT
     sizes = {n: near(n) if n <= _SHORT and (has_long_axis or n == 1) else grown(n) for n in old}
-    sizes = {n: 2 ** round(math.log2(size)) if size > _SHORT and rng.random() < 0.5 else size for n, size in sizes.items()}
+    rounded = lambda size: 2 ** round(math.log2(size)) if size > _SHORT and rng.random() < 0.5 else size
+    sizes = {n: rounded(size) for n, size in sizes.items()}
     shapes = [[sizes[n] for n in x.shape] for x in arguments]
     if max(map(math.prod, shapes), default=0) > _MAX_ELEMENTS:
         return _resized(arguments, rng)

@@ -2,11 +2,12 @@
 
 import functools
 import math
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+from jax import lax
 
 from jaxshape import compat
 from jaxshape.backends.rates import SHIPPED, own_file, read_rates, version_of
@@ -16,13 +17,15 @@ from jaxshape.ir.builder import body_graph
 from jaxshape.ir.graph import Graph, Node, constant_p, input_p, opaque_p, result_p
 from jaxshape.ir.index_table import convolution_axes
 from jaxshape.ir.indexing import indexing
-from jaxshape.ir.properties import ELEMENTWISE, REDUCTIONS, SCATTERS, VIEWS, has_ordinary_params, named
+from jaxshape.ir.properties import BODIES, ELEMENTWISE, REDUCTIONS, SCATTERS, VIEWS, has_ordinary_params, named
 
 CLEAR_GAIN = 0.15  # the share of the time that a rewrite must save, to be above the model's own error
 NOTICEABLE = 2e-6  # seconds. A smaller saving is lost in what XLA does by itself
 _LARGE = 4096  # stands for an unknown size
 _UNKNOWN_TRIPS = 16
 CHECK_KERNELS = 8
+_CHECK_SECONDS = 6e-6  # for the conditional, and for tests that leave the cache
+_LOWERING, _GENERATING_FUSED, _GENERATING_KERNEL = 5e-4, 5e-3, 2e-2  # seconds of compilation, for one operation
 
 _MOVES = VIEWS | named("iota concatenate pad dynamic_slice split stack unstack bitcast_convert_type")
 FUSED = ELEMENTWISE | _MOVES
@@ -100,7 +103,8 @@ class CostModel:
 
     def check(self, results: Iterable[Node]) -> Cost:
         """Returns the cost of testing these results of a checked rewrite: a few tiny kernels, and reading each once."""
-        return sum((self.kernel(0, self.bytes_of(node), kernels=CHECK_KERNELS) for node in results), Cost())
+        reads = (self.kernel(0, self.bytes_of(node), kernels=CHECK_KERNELS) for node in results)
+        return sum((read + Cost(seconds=_CHECK_SECONDS) for read in reads), Cost())
 
     def of(self, node: Node) -> Cost:
         """Returns the cost of one node.
@@ -129,28 +133,20 @@ class CostModel:
         launches = min(before.kernels, after.kernels) * self.rates["kernel_seconds"]  # the same on both sides
         return before.seconds - after.seconds > CLEAR_GAIN * max(before.seconds - launches, 0)
 
-    def prefers(
-        self,
-        old: Collection[Node],
-        new: Collection[Node],
-        stored: Sequence[Sequence[Node]] = ((), ()),
-        is_checked: bool = False,
-    ) -> bool:
-        """Whether `new` is clearly cheaper than `old`, and does no more work whatever the unknown sizes are."""
-        check = self.check(stored[1]) if is_checked else Cost()
-        if not self.is_clear_gain(self.total(old, stored[0]), self.total(new, stored[1]) + check):
-            return False
-        return all(_is_no_worse(model, old, new) for model in self._corners([*old, *new]))
 
-    def _corners(self, nodes: Iterable[Node]) -> list["CostModel"]:
-        """Returns copies of the model in which one symbolic size is 1, or all but one are, or all are."""
-        avals = (aval for node in nodes for x in (node, *node.inputs) for aval in x.avals if compat.is_array(aval))
-        sizes = {size for aval in avals for size in aval.shape if type(size) is not int}
-        names = sorted(set().union(*map(size_variables, sizes)))
-        choices = {
-            small for name in names for small in (frozenset([name]), frozenset(names) - {name}, frozenset(names))
-        }
-        return [replace(self, sizes=dict.fromkeys(small, 1)) for small in choices if small]
+def compile_seconds(nodes: Iterable[Node]) -> float:
+    """Returns an estimate of the time to lower and compile these nodes. Operations of one kind and type share code."""
+    nodes = [node for node in nodes if node.inputs]
+    inner = (body_graph(body).nodes for node in nodes if node.primitive.name in BODIES for body in bodies(node.params))
+    kinds = {(node.primitive, node.aval, node.inputs[0].aval): _generating(node) for node in nodes}
+    return sum(kinds.values()) + _LOWERING * len(nodes) + sum(map(compile_seconds, inner))
+
+
+def _generating(node: Node) -> float:
+    """Returns the seconds to generate an operation's code. A product of two matrices calls a library."""
+    if node.primitive is lax.dot_general_p and all(math.prod(shape) != 1 for shape in product_shapes(node)[1:]):
+        return 0
+    return 0 if node.primitive in VIEWS else _GENERATING_FUSED if is_fused(node) else _GENERATING_KERNEL
 
 
 def is_fused(node: Node) -> bool:
@@ -161,11 +157,6 @@ def is_fused(node: Node) -> bool:
 @functools.cache
 def _is_inexact(dtype: Any) -> bool:
     return bool(jnp.issubdtype(dtype, jnp.inexact))
-
-
-def _is_no_worse(model: CostModel, old: Iterable[Node], new: Iterable[Node]) -> bool:
-    before, after = (sum(_cost(model, node).flops for node in nodes) for nodes in (old, new))
-    return after <= before + _LARGE  # a few operations on scalars do not count
 
 
 @functools.cache

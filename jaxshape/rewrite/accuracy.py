@@ -17,7 +17,7 @@ from jaxshape.ir.checked import provided_p
 from jaxshape.ir.graph import Check, Graph, Node, input_p
 from jaxshape.ir.linalg import solve_p
 from jaxshape.ir.properties import BODIES, VIEWS, named
-from jaxshape.rewrite.magnitudes import PRODUCTS, Magnitudes, behind_views, is_inexact
+from jaxshape.rewrite.magnitudes import PRODUCTS, Magnitudes, Weighting, behind_views, is_inexact
 
 _SUMS = named("add sub")
 _CONTRACTIONS = named("dot_general conv_general_dilated")
@@ -88,20 +88,21 @@ class _Tests:
                 feeding.update(_operands(node))
             if node in feeding and node.primitive in _SCALINGS:
                 yield sizes.is_normal(node)
+        if weightings := [x for node in scalings for x in self._weightings(node)]:
+            yield sizes.outweighs_underflow(*weightings)
         for node in scalings:
-            yield from self._survives_weights(node)
             yield from self._survives_differences(node)
             if node.primitive in _SOLVES and node.inputs[-1] in self._summed:  # as in least squares
                 yield sizes.damps_errors(node)
 
-    def _survives_weights(self, product: Node) -> Iterator[Any]:
-        """Tests that entries which underflowed to zero stay negligible when weights multiply them."""
+    def _weightings(self, product: Node) -> Iterator[Weighting]:
+        """Yields the operands of a product that may have underflowed, each with the weights that scale it."""
         count = self._sizes.count
         for place, scaled in enumerate(product.inputs if product.primitive in _WEIGHTINGS else ()):
             weights = behind_views(product.inputs[1 - place])
             is_read = product.primitive is not lax.mul_p or count(weights) <= count(behind_views(scaled))
             if self._rounded.get(scaled) and count(weights) > 1 and is_read:
-                yield self._sizes.outweighs_underflow(product, weights, scaled)
+                yield Weighting(product, weights, behind_views(scaled))
 
     def _survives_differences(self, product: Node) -> Iterator[Any]:
         """Tests that a product with differences, or with an inverse, does not cancel a sum that is now rounded first.

@@ -5,24 +5,21 @@ value share one check. A region ends at the first values that the stage began wi
 `checked(test, fast value, *operands)`, whose fallback computes it as the stage found it.
 """
 
-import functools
-import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-
-import jax.numpy as jnp
 
 from jaxshape.backends.cost import is_fused
 from jaxshape.ir.checked import Fallback, checked_p, provided_p
 from jaxshape.ir.export import to_jaxpr
 from jaxshape.ir.graph import Check, Graph, Node, ancestors, constant_p, input_p
-from jaxshape.ir.properties import VIEWS
+from jaxshape.ir.properties import VIEWS, named
 from jaxshape.rewrite.accuracy import tests_of
 from jaxshape.rewrite.context import Context
 from jaxshape.rewrite.editor import Editor
 from jaxshape.rewrite.lineage import Lineage, has_checks, lineage
-from jaxshape.rewrite.magnitudes import Magnitudes
+from jaxshape.rewrite.magnitudes import Magnitudes, all_of
 
+_SUMS = named("add sub")
 _SMALL = 4096  # elements. To store so few for a fallback costs less than to compile their recipe again
 
 
@@ -33,6 +30,7 @@ def with_checks(versions: Sequence[Graph], context: Context) -> Graph | None:
         return graph if graph.edit is None else replace(graph, edit=None)
     found = lineage(versions)
     checks = _spread(graph, found)
+    found = _with_sums_joined(graph, found, checks)
     if any(not node.is_pure for node in checks):
         return None
     editor, places = Editor(graph, context), {node: place for place, node in enumerate(graph.nodes)}
@@ -52,7 +50,7 @@ def with_checks(versions: Sequence[Graph], context: Context) -> Graph | None:
             return None
         with editor.tracing(node.origin):
             operands = [editor.view(_at_hand(x, found, editor)) for x in written.inputs]
-            passed = functools.reduce(operator.and_, map(jnp.asarray, tests))
+            passed = all_of(tests)
             fallback = Fallback(to_jaxpr(written, "as_written"))
             editor.replace(node, checked_p.bind(passed, editor.value(node), *operands, fallback=fallback))
     return replace(editor.finish(), edit=None)
@@ -66,6 +64,18 @@ def _spread(graph: Graph, found: Lineage) -> dict[Node, set[Check]]:
         if own := set(found.checks.get(node, ())).union(*passed_on):
             checks[node] = own
     return checks
+
+
+def _with_sums_joined(graph: Graph, found: Lineage, checks: dict[Node, set[Check]]) -> Lineage:
+    """Lets a sum of checked values stand for them in `checks`. One fallback then computes what they share."""
+    terms: set[Node] = set()
+    for node in graph.nodes:
+        is_sum = node.primitive in _SUMS and node in found.originals
+        if is_sum and all(x in checks and graph.uses[x] == node.inputs.count(x) for x in node.inputs):
+            checks[node] = checks.get(node, set()).union(*map(checks.__getitem__, node.inputs))
+            terms.update(node.inputs)
+    originals = {new: old for new, old in found.originals.items() if new not in terms}
+    return Lineage(originals, {old: new for old, new in found.successors.items() if new not in terms}, found.checks)
 
 
 def _region(root: Node, checks: Mapping[Node, set[Check]], found: Lineage) -> list[Node]:

@@ -14,10 +14,10 @@ from jaxshape.rewrite.checks import with_checks
 from jaxshape.rewrite.context import Context
 from jaxshape.rewrite.editor import Change, Editor
 from jaxshape.rewrite.errors import OptimizationError, Refusal
+from jaxshape.rewrite.gate import Proposal, passes
 from jaxshape.rewrite.lineage import has_checks
 from jaxshape.rewrite.rule import Rule
 from jaxshape.rewrite.values import Checked
-from jaxshape.system.units import format_seconds
 
 MAX_SWEEPS = 64
 MAX_TURNS = 6  # in which one graph rule changes a graph. More would make the time grow with the square of the depth
@@ -172,18 +172,13 @@ class Engine:
         return editor.weigh(node, results)
 
     def _accept(self, rule: Rule, editor: Editor, change: Change, is_checked: bool) -> bool:
-        model, node = self.context.model, change.replaced
-        stored = (
-            [node],
-            [result for result in change.results if result is not None and result in change.added],
-        )
-        before, after = model.total(change.removed, stored[0]), model.total(change.added, stored[1])
-        if rule.gain == "estimated" and not model.prefers(change.removed, change.added, stored, is_checked):
+        node, results = change.replaced, list(filter(None, change.results))
+        proposal = Proposal(change.removed, change.added, [node], results, node.origin, is_checked)
+        if rule.gain != "estimated":
+            self.context.record(node.origin, *proposal.costs(self.context.model), is_checked=is_checked)
+        elif not passes(proposal, self.context):
             self._unprofitable[rule, node] = _use_counts(editor, node)
-            times = f"{format_seconds(after.seconds)} against {format_seconds(before.seconds)} as written"
-            self.context.decline(node.origin, f"no clear gain: an estimated {times}")
             return False
-        self.context.record(node.origin, before, after, is_checked=is_checked)
         return True
 
     def _rewrite_body(self, body: Any) -> Any:

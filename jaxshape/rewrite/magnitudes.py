@@ -5,10 +5,12 @@ Each test is a boolean scalar that is False on a NaN. `accuracy.py` decides whic
 
 import functools
 import math
+import operator
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jaxshape.analysis.sizes import is_static
@@ -35,11 +37,19 @@ _ROWS = 4  # of each factor, from which the size of the terms of a matrix produc
 _KEEP_SIZE = (VIEWS - {lax.slice_p}) | named("neg conj convert_element_type")
 
 
+class Weighting(NamedTuple):
+    """A product of a new intermediate value with weights."""
+
+    product: Node
+    weights: Node
+    scaled: Node
+
+
 def _once(test: Callable[..., Any]) -> Callable[..., Any]:
     """Caches a test for its nodes, since regions overlap."""
 
     @functools.wraps(test)
-    def cached(self: "Magnitudes", *nodes: Node) -> Any:
+    def cached(self: "Magnitudes", *nodes: Any) -> Any:
         if (test, nodes) not in self.made:
             self.made[test, nodes] = test(self, *nodes)
         return self.made[test, nodes]
@@ -59,8 +69,9 @@ class Magnitudes:
         return self.editor.context.model.count(node.shape)
 
     def is_finite(self, node: Node, power: int = 1) -> Any:
+        """Tests all entries. Those of a large array are summed, which XLA's library does on all cores."""
         x = self._value(node) if power == 1 else self._value(node) ** power
-        return jnp.isfinite(jnp.sum(x))  # a sum is quicker than a maximum, which may drop a NaN
+        return jnp.isfinite(jnp.sum(x) if self.count(node) > 16 * _SMALL else _largest(x))
 
     @_once
     def is_normal(self, product: Node) -> Any:
@@ -72,26 +83,28 @@ class Magnitudes:
         return (left * right >= _least(product)) | (jnp.minimum(left, right) == 0)
 
     @_once
-    def outweighs_underflow(self, product: Node, weights: Node, scaled: Node) -> Any:
-        """Tests that entries of `scaled` which underflowed stay negligible when the largest weight multiplies them.
+    def outweighs_underflow(self, *weightings: Weighting) -> Any:
+        """Tests that entries which underflowed stay negligible when the largest weight multiplies them.
 
-        Large weights are read only if `scaled` has an entry near zero.
+        Large weights are read only if what they multiply has an entry near zero. On several devices it must have none.
         """
+        is_small = lambda x: x.product.primitive is lax.mul_p or self.count(x.weights) < self.count(x.scaled)
+        is_clear = lambda x: _smallest(self._value(x.scaled)) >= jnp.finfo(x.scaled.dtype).tiny
+        large = [x for x in weightings if not is_small(x)]
+        if large and not self._is_partitioned:
+            weights = map(self._value, dict.fromkeys(x.weights for x in large))
+            largest = lambda *xs: functools.reduce(jnp.maximum, map(_largest, xs))
+            zero = lambda *xs: jnp.zeros_like(largest(*xs))
+            bound = lax.cond(all_of(map(is_clear, large)), zero, largest, *weights)
 
-        def is_outweighed(weights: Any, size: Any, is_zero: Any) -> Any:
-            largest = _largest(weights)
-            is_modest = largest <= _HEADROOM if self._is_magnified else True
-            return (is_modest & (_least(product) * largest <= size)) | is_zero
+        def passes(x: Weighting) -> Any:
+            if self._is_partitioned and x in large:
+                return is_clear(x)
+            weight = bound if x in large else _largest(self._value(x.weights))
+            is_outweighed = _least(x.product) * weight <= self._sampled(x.product)
+            return is_outweighed & (weight <= _HEADROOM) if self._is_magnified else is_outweighed
 
-        x, sizes = self._value(behind_views(scaled)), lambda: (self._sampled(product), self._sampled(scaled) == 0)
-        is_cheaper = product.primitive is lax.mul_p or self.count(weights) < self.count(behind_views(scaled))
-        if is_cheaper and not self._is_partitioned:
-            return is_outweighed(self._value(weights), *sizes())
-        is_clear = _smallest(x) >= jnp.finfo(x.dtype).tiny
-        if self._is_partitioned:
-            return is_clear | (self._sampled(scaled) == 0)
-        otherwise = lambda weights, x, product: is_outweighed(weights, _largest(product), _largest(x) == 0)
-        return _or_else(is_clear, otherwise, self._value(weights), x, self._value(product))
+        return all_of(passes(x) | (self._sampled(x.scaled) == 0) for x in weightings)
 
     @_once
     def keeps_its_terms(self, product: Node) -> Any:
@@ -179,6 +192,10 @@ class Magnitudes:
         return jnp.sqrt(_largest(bind(product, squares)))
 
 
+def all_of(tests: Iterable[Any]) -> Any:
+    return functools.reduce(operator.and_, map(jnp.asarray, tests))
+
+
 def behind_views(node: Node) -> Node:
     """The array whose magnitudes `node` only moves or copies."""
     while node.primitive in _KEEP_SIZE and is_inexact(node.inputs[0]):
@@ -209,15 +226,40 @@ def _strided(x: Any, counts: dict[int, int]) -> Any:
     return lax.slice(x, (0,) * x.ndim, x.shape, strides)
 
 
-def _extreme(reduce: Callable[..., Any], x: Any) -> Any:
-    """Reduces the magnitudes. Those of a small array are compared as integers, which is several times faster."""
+def _largest(x: Any) -> Any:
+    """Returns the largest magnitude, or NaN if there is one."""
+    is_fused = is_static(x.shape) and x.size and max(x.shape, default=0) <= _WIDTH
+    return _from_bits(lax.reduce_max(_bits(x), range(x.ndim)) if is_fused else _extremes(_bits(x))[1])
+
+
+def _smallest(x: Any) -> Any:
+    return _from_bits(_extremes(_bits(x))[0])
+
+
+def _extremes(bits: Any) -> tuple[Any, Any]:
+    """Returns the least and the greatest of some integers that are not negative.
+
+    XLA makes one kernel of a reduction with two results, and three of one with a single result. So each of these
+    depends on both.
+    """
+    starts = lax.full_like(bits, jnp.iinfo(bits.dtype).max, shape=()), lax.full_like(bits, 0, shape=())
+    low, high = lax.reduce((bits, bits), starts, _both, range(bits.ndim))
+    return lax.min(low, high), lax.max(high, lax.min(low, starts[1]))
+
+
+def _both(a: Any, b: Any) -> tuple[Any, Any]:
+    return lax.min(a[0], b[0]), lax.max(a[1], b[1])
+
+
+def _bits(x: Any) -> Any:
+    """Returns the magnitudes as integers of the same order, which are compared several times faster."""
     sizes = jnp.abs(x if jnp.issubdtype(x.dtype, jnp.inexact) else x.astype(jnp.float32))
-    if sizes.dtype != jnp.float32 or not is_static(x.shape) or not 1 < x.size < _SMALL:
-        return reduce(sizes, range(x.ndim))
-    return lax.bitcast_convert_type(reduce(lax.bitcast_convert_type(sizes, jnp.int32), range(x.ndim)), jnp.float32)
+    sizes = sizes.astype(jnp.float32) if sizes.dtype.itemsize < 4 else sizes
+    return lax.bitcast_convert_type(sizes, np.dtype(f"i{sizes.dtype.itemsize}"))
 
 
-_largest, _smallest = functools.partial(_extreme, lax.reduce_max), functools.partial(_extreme, lax.reduce_min)
+def _from_bits(bits: Any) -> Any:
+    return lax.bitcast_convert_type(bits, np.dtype(f"f{bits.dtype.itemsize}"))
 
 
 def _least(node: Node) -> Any:

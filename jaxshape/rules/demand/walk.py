@@ -23,6 +23,7 @@ from jaxshape.ir.indexing import indexing
 from jaxshape.ir.properties import named
 from jaxshape.rewrite.context import Context
 from jaxshape.rewrite.editor import Editor
+from jaxshape.rewrite.gate import Proposal, passes
 
 _MAX_SHARE = 0.75  # of a value, over all demands on it
 _SAME_AT_ANY_SHAPE = FUSED | named("gather reduce_max reduce_min")
@@ -152,9 +153,9 @@ def meet_demands(
             results = {root: sketch.typed(x, root.aval) for root, x in build(region, sketch).items()}
         new = ancestors(results.values(), lambda node: node in graph.uses)
         own = {root: x.check for root, x in region.roots.items() if x.check and not context.options.allows("fast")}
-        after, stored = model.total(new), (list(results), list(results.values()))
-        if before.seconds - after.seconds > NOTICEABLE and model.prefers(old, new, stored, bool(own)):
-            context.record(origin, before, after, f"{len(region.work)} operations {detail}", bool(own))
+        detail = f"{len(region.work)} operations {detail}"
+        proposal = Proposal(old, new, list(results), list(results.values()), origin, bool(own), detail)
+        if before.seconds - model.total(new).seconds > NOTICEABLE and passes(proposal, context):
             replacements.update(results)
             checks.update(own)
             context.reordered.update(x.origin.source for x in new if x.primitive is lax.dot_general_p)

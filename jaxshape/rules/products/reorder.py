@@ -14,16 +14,15 @@ from jaxshape.analysis.structure.terms import Selector, Sum, Term, unsummed_leav
 from jaxshape.backends.cost import CLEAR_GAIN, NOTICEABLE, Cost, CostModel, is_fused
 from jaxshape.ir.graph import Check, Graph, Node, ancestors
 from jaxshape.ir.indexing import indexing
-from jaxshape.ir.origin import Origin
 from jaxshape.ir.properties import VIEWS
 from jaxshape.rewrite.context import Context
 from jaxshape.rewrite.editor import Editor
+from jaxshape.rewrite.gate import Proposal, objection, passes
 from jaxshape.rewrite.rule import graph_rule
 from jaxshape.rules.products.cancellation import sums_by_place
 from jaxshape.rules.products.novelty import has_new_products
 from jaxshape.rules.products.planner import Planner
 from jaxshape.rules.products.regions import Regions, is_outer_product
-from jaxshape.system.units import format_seconds
 
 _WORTHWHILE = 0.01  # of the graph's time; for less, the program is better left as `jax.jit` has it
 _DECISIVE = 4  # an estimated speed-up of this size is trusted even if it is not structural
@@ -55,12 +54,10 @@ def reordered_on_trial(graph: Graph, context: Context) -> Graph | None:
 
 
 class _Offer(NamedTuple):
-    """A replacement for a group of nodes, with its estimated costs."""
-    results: Mapping[Node, Node]
-    origin: Origin
-    before: Cost
-    after: Cost
-    text: str
+    """A replacement for a group of nodes, with the seconds that it is estimated to save."""
+
+    proposal: Proposal
+    saving: float
     check: Check | None
 
 
@@ -81,13 +78,13 @@ class _Reordering:
         self._choose_roots(self._roots, weighs=True)
         groups = {id(group): group for group in self._groups.values()}.values()
         offers = [offer for group in groups if (offer := self._offer(group))]
-        saving = sum(offer.before.seconds - offer.after.seconds for offer in offers)
-        if not offers or saving < _WORTHWHILE * self._model.of_graph(self._graph).seconds:
+        if not offers or sum(x.saving for x in offers) < _WORTHWHILE * self._model.of_graph(self._graph).seconds:
             return None
-        for offer in offers:
-            self._context.record(offer.origin, offer.before, offer.after, offer.text, bool(offer.check))
-        results = {root: result for offer in offers for root, result in offer.results.items()}
-        checks = {root: offer.check for offer in offers for root in offer.results if offer.check}
+        taken = [x for x in sorted(offers, key=lambda x: -x.saving) if passes(x.proposal, self._context)]
+        if not taken:
+            return None
+        results = dict(pair for x, *_ in taken for pair in zip(x.old_results, x.new_results, strict=True))
+        checks = {root: x.check for x in taken for root in x.proposal.old_results if x.check}
         self._context.reordered.update(root.origin.source for root in results)
         return Editor(self._graph, self._context).spliced(results, checks)
 
@@ -195,22 +192,20 @@ class _Reordering:
             with self._sketch.tracing(root.origin):
                 results.append(self._sketch.typed(lax.reshape(plan.value(), root.shape).astype(root.dtype), root.aval))
         new = ancestors(results, lambda node: node in self._graph.uses)
-        after = model.total(new, [node for node in results if node not in self._graph.uses])
         heaviest = max(range(len(group)), key=lambda place: model.of(group[place]).seconds)
-        check = self._check(group, old, new, read)
-        if not model.prefers(old, new, (group, results), bool(check)):
+        check, text = self._check(group, old, new, read), shorten(plans[heaviest].text, 160)
+        proposal = Proposal(old, new, group, results, group[heaviest].origin, bool(check), text)
+        _, after = proposal.costs(model)
+        if reason := objection(proposal, model):
             if after.seconds < before.seconds:
-                times = f"{format_seconds(after.seconds)} against {format_seconds(before.seconds)} as written"
-                reason = "it depends on sizes that are not known" if model.is_clear_gain(before, after) else times
-                self._context.decline(group[heaviest].origin, f"no clear gain from another order: {reason}")
+                self._context.decline(proposal.origin, reason)
             return None
         if not _is_structural(model, old, new, read) and _DECISIVE * after.seconds > before.seconds:
             return None
         has_product = any(node.primitive is lax.dot_general_p and _summands(model, node) for node in old)
         if not has_product and before.seconds - after.seconds < NOTICEABLE:
             return None
-        text = shorten(plans[heaviest].text, 160)
-        return _Offer(dict(zip(group, results, strict=True)), group[heaviest].origin, before, after, text, check)
+        return _Offer(proposal, before.seconds - after.seconds, check)
 
     def _check(self, group: Sequence[Node], old: Sequence[Node], new: Sequence[Node], read: set[Node]) -> Check | None:
         """What must be tested at run time, or None if the new order is as accurate as the old on all data."""

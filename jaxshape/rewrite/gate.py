@@ -1,0 +1,81 @@
+"""The gate: decides whether a rewrite that may lose time is made. In doubt, the program stays as it is written.
+
+A rewrite must save a clear share of its region's time, and do no more work whatever the unknown sizes are. Once
+the rewrites have used up the time by which the first result may be later, only those that cost none are made.
+"""
+
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, replace
+
+from jaxshape import compat
+from jaxshape.backends.cost import Cost, CostModel, compile_seconds
+from jaxshape.compat.sizes import size_variables
+from jaxshape.ir.graph import Node
+from jaxshape.ir.origin import Origin
+from jaxshape.rewrite.context import Context
+from jaxshape.system.units import format_seconds
+
+_COMPILING_A_CHECK = 0.1  # seconds, for its tests and its conditional
+_REPEATED = 0.3  # of the time to compile a rewrite, if an equal one was made before. XLA shares their kernels
+_FEW = 4096  # operations, as on scalars, which do not count as more work
+
+
+@dataclass(frozen=True)
+class Proposal:
+    """The nodes that a rewrite would remove and add, and those of each side that give its results."""
+
+    old: Collection[Node]
+    new: Collection[Node]
+    old_results: Sequence[Node]
+    new_results: Sequence[Node]
+    origin: Origin
+    is_checked: bool = False
+    detail: str = ""
+
+    def costs(self, model: CostModel) -> tuple[Cost, Cost]:
+        """The estimates before and after. Results are written to memory, unless they are there already."""
+        return model.total(self.old, self.old_results), model.total(self.new, set(self.new_results) & set(self.new))
+
+
+def passes(proposal: Proposal, context: Context) -> bool:
+    """Whether the rewrite is made. It is then recorded, and otherwise the reason against it is."""
+    before, after = proposal.costs(context.model)
+    likeness = context.rule, before, after
+    delay = _delay(proposal) * (_REPEATED if likeness in context.compiled else 1)
+    delay -= context.runs * (before.seconds - after.seconds)
+    if not (reason := objection(proposal, context.model)) and context.spare_seconds < 0 < delay:
+        reason = f"with the other rewrites, it would delay the first result too much: by {format_seconds(delay)} more"
+    if reason:
+        context.decline(proposal.origin, reason)
+        return False
+    context.compiled, context.spare_seconds = context.compiled | {likeness}, context.spare_seconds - delay
+    context.record(proposal.origin, before, after, proposal.detail, proposal.is_checked)
+    return True
+
+
+def objection(proposal: Proposal, model: CostModel) -> str | None:
+    """Why the rewritten program might not run faster, or None."""
+    before, after = proposal.costs(model)
+    after += model.check(proposal.new_results) if proposal.is_checked else Cost()
+    if not model.is_clear_gain(before, after):
+        times = f"{format_seconds(after.seconds)} against {format_seconds(before.seconds)} as written"
+        return f"no clear gain: an estimated {times}"
+    for corner in _corners(model, [*proposal.old, *proposal.new]):
+        if corner.total(proposal.new).flops > corner.total(proposal.old).flops + _FEW:
+            return "no clear gain: it depends on sizes that are not known"
+
+
+def _delay(proposal: Proposal) -> float:
+    """The seconds that the rewrite adds to compilation. Each checked result has the old nodes as its fallback."""
+    checks = len(proposal.new_results) * proposal.is_checked
+    old, new = compile_seconds(proposal.old), compile_seconds(proposal.new)
+    return new - old + checks * (old + _COMPILING_A_CHECK)
+
+
+def _corners(model: CostModel, nodes: Iterable[Node]) -> list[CostModel]:
+    """Copies of the model in which one symbolic size is 1, or all but one are, or all are."""
+    avals = (aval for node in nodes for x in (node, *node.inputs) for aval in x.avals if compat.is_array(aval))
+    sizes = {size for aval in avals for size in aval.shape if type(size) is not int}
+    names = frozenset().union(*map(size_variables, sizes))
+    choices = {small for name in names for small in (frozenset([name]), names - {name}, names)}
+    return [replace(model, sizes=dict.fromkeys(small, 1)) for small in choices if small]
