@@ -24,7 +24,6 @@ NOTICEABLE = 2e-6  # seconds. A smaller saving is lost in what XLA does by itsel
 _LARGE = 4096  # stands for an unknown size
 _UNKNOWN_TRIPS = 16
 CHECK_KERNELS = 8
-_CHECK_SECONDS = 6e-6  # for the conditional, and for tests that leave the cache
 _LOWERING, _GENERATING_FUSED, _GENERATING_KERNEL = 5e-4, 5e-3, 2e-2  # seconds of compilation, for one operation
 
 _MOVES = VIEWS | named("iota concatenate pad dynamic_slice split stack unstack bitcast_convert_type")
@@ -103,8 +102,7 @@ class CostModel:
 
     def check(self, results: Iterable[Node]) -> Cost:
         """Returns the cost of testing these results of a checked rewrite: a few tiny kernels, and reading each once."""
-        reads = (self.kernel(0, self.bytes_of(node), kernels=CHECK_KERNELS) for node in results)
-        return sum((read + Cost(seconds=_CHECK_SECONDS) for read in reads), Cost())
+        return sum((self.kernel(0, self.bytes_of(node), kernels=CHECK_KERNELS) for node in results), Cost())
 
     def of(self, node: Node) -> Cost:
         """Returns the cost of one node.
