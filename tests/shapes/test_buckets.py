@@ -11,6 +11,9 @@ from jax import lax
 from sized_programs import DIFFERENTIABLE, PROGRAMS, arguments, assert_same, gradient
 
 import jaxshape
+from jaxshape.ir.builder import from_jaxpr
+from jaxshape.ir.export import to_jaxpr
+from jaxshape.shapes.padding.softmax import Softmaxes
 
 pytestmark = pytest.mark.filterwarnings("error::jaxshape.OptimizationWarning")
 bucketed = functools.partial(jaxshape.optimize, strict=True, shapes=("n, 4", None), buckets={"n": (8, 16)})
@@ -171,7 +174,7 @@ def test_bad_buckets_are_refused_at_once(options, error, message):
         bucketed(jnp.add, **options)
 
 
-def test_a_softmax_keeps_its_nans():
+def test_a_softmax_is_masked_once_and_keeps_its_nans():
     def fun(x, w):
         weights = jax.nn.softmax(x.T)
         return weights, weights.sum(1), weights @ jnp.ones_like(x)
@@ -179,6 +182,10 @@ def test_a_softmax_keeps_its_nans():
     x, w = map(np.array, arguments(3))
     x[:, 0], x[1, 1], x[2, 2] = -np.inf, np.inf, np.nan
     assert_same(bucketed(fun)(x, w), jax.jit(fun)(x, w))
+
+    types = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n, 4"), np.float32), w
+    after = to_jaxpr(from_jaxpr(jax.make_jaxpr(lambda x, w: jax.nn.softmax(x.T))(*types))).jaxpr
+    assert Softmaxes(after).zero_padded[after.outvars[0]] == 1
 
 
 def test_a_reshape_that_fits_some_sizes_is_checked_for_each():

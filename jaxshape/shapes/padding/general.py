@@ -34,7 +34,7 @@ def _harmless(site: Site, operand: int) -> Array:
     for axis in set(site.varying(operand=operand)) - kept:
         # Both factors of a product are masked, because 0 * NaN is NaN.
         if reductions.get(axis) in ("sum", "or") and any(operand in group for group in found.zeros):
-            x = site.padding.mask(x, site.shape(operand), [axis], 0)
+            x = x if site.is_zero_in_padding(operand, axis) else site.padding.mask(x, site.shape(operand), [axis], 0)
         elif reductions.get(axis) and site.eqn.primitive in REDUCTIONS:  # in a tie, a true element comes first
             x = site.padding.mask(x, site.shape(operand), [axis], neutral(site.eqn.primitive.name, x.dtype))
         else:

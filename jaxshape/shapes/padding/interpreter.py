@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.extend.core import JaxprEqn
+from jax.extend.core import JaxprEqn, Var
 
 from jaxshape.analysis.sizes import Shape, Size
 from jaxshape.compat import specialize
@@ -16,6 +16,7 @@ from jaxshape.compat.sources import user_frame
 from jaxshape.ir.builder import node_of
 from jaxshape.ir.graph import Node
 from jaxshape.ir.indexing import TABLE
+from jaxshape.shapes.padding.softmax import Softmaxes
 
 ANY_IN_TABLE = "*"  # in `padded`, stands for each primitive of the index table that has no rule of its own
 
@@ -25,9 +26,8 @@ class UnmaskableError(Exception):
 
 
 class Padding:
-    """Runs programs on the padded arrays of one bucket.
-
-    A variable's capacity is the size of its bucket. Its extent is its true size, which is a traced scalar.
+    """Holds each size variable's capacity, which is the size of its bucket, and the traced true size of the padded
+    ones.
     """
 
     def __init__(self, capacities: Mapping[str, int], extents: Mapping[str, Array]) -> None:
@@ -37,7 +37,8 @@ class Padding:
         self._extents = {**capacities, **extents}
 
     def run(self, program: specialize.Program, args: Sequence[Any]) -> list[Any]:
-        return specialize.interpret(program, args, self._step)
+        softmaxes = Softmaxes(specialize.open_jaxpr(program))
+        return specialize.interpret(program, args, functools.partial(self._step, softmaxes))
 
     def varies(self, size: Size) -> bool:
         """Whether a size differs among the calls that share a bucket."""
@@ -58,10 +59,10 @@ class Padding:
                 x = select_along(axis, positions(x.shape[axis]) < self.extent(shape[axis]), x, fill)
         return x
 
-    def _step(self, eqn: JaxprEqn, operands: list[Any]) -> Sequence[Any]:
+    def _step(self, softmaxes: Softmaxes, eqn: JaxprEqn, operands: list[Any]) -> Sequence[Any]:
         if not any(map(self.varies, specialize.symbolic_sizes(eqn))):
             return specialize.run_equation_at(self.capacities, eqn, operands)
-        site = Site(self, eqn, operands)
+        site = Site(self, eqn, operands, softmaxes)
         rule = _RULES.get(eqn.primitive.name, _RULES[ANY_IN_TABLE] if eqn.primitive in TABLE else None)
         if rule is None:
             site.refuse("has no rule for padded arrays")
@@ -78,6 +79,7 @@ class Site:
     padding: Padding
     eqn: JaxprEqn
     operands: list[Any]
+    softmaxes: Softmaxes
 
     def __getitem__(self, parameter: str) -> Any:
         return self.eqn.params[parameter]
@@ -99,6 +101,11 @@ class Site:
 
     def masked(self, axes: Iterable[int], fill: Any, operand: int = 0) -> Array:
         return self.padding.mask(self.operands[operand], self.shape(operand), axes, fill)
+
+    def is_zero_in_padding(self, operand: int, axis: int) -> bool:
+        """Whether the mask of an earlier softmax has left zeros in an operand's padding along `axis`."""
+        atom = self.eqn.invars[operand]
+        return isinstance(atom, Var) and self.softmaxes.zero_padded.get(atom) == axis
 
     def bind(self, *operands: Any, **changes: Any) -> list[Any]:
         """Runs the operation at the padded sizes, on these operands or else on its own."""

@@ -1,4 +1,5 @@
-"""Runs running sums, sorts and `top_k` on padded arrays, whose padding is set to a value that changes nothing."""
+"""Runs softmax, running sums, sorts and `top_k` on padded arrays, whose padding is set to a value that changes nothing.
+"""
 
 from typing import Any
 
@@ -8,6 +9,13 @@ from jax import lax
 
 from jaxshape.backends.kernels.reductions import neutral
 from jaxshape.shapes.padding.interpreter import Site, padded
+
+
+@padded("sub")
+def subtract(site: Site) -> Any:
+    """Subtracts. In the `x - max(x)` of a softmax, it first sets the padding of `x` to -inf (see `softmax.py`)."""
+    axis = site.softmaxes.shifted.get(site.eqn.outvars[0])
+    return site.bind() if axis is None else site.bind(site.masked([axis], -np.inf), site.operands[1])
 
 
 @padded("cumsum", "cumprod", "cummax", "cummin", "cumlogsumexp")
