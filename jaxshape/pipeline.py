@@ -24,9 +24,8 @@ from jaxshape.system.collector import collecting_rarely
 from jaxshape.tools.tuning.choice import Choice
 from jaxshape.tools.tuning.tuner import Tuner
 
-# The first result may take twice as long as under `jax.jit`, and 0.5 s more. Loading the rules takes some of that,
-# and so does the rewrite that overdraws it.
-_SPARE_SECONDS = 0.15
+# The first result may take twice as long as under `jax.jit`, and 0.5 s more. Loading the rules takes some of that.
+_SPARE_SECONDS = 0.2
 
 
 @dataclass(frozen=True)
@@ -113,6 +112,7 @@ def run_stages(jaxpr: ClosedJaxpr, graph: Graph, context: Context, stages: tuple
     """`graph`, which was imported from `jaxpr`, after the rules of these stages."""
     with compat.standard_tracing(x64=has_wide_types(jaxpr)):
         context.spare_seconds = _SPARE_SECONDS + compile_seconds(graph.nodes)
+        context.program_seconds = context.model.of_graph(graph).seconds
         context.magnifies_entries = magnifies_entries(graph)
         for stage in stages:
             context.stage = stage

@@ -59,6 +59,7 @@ class Context:
     declined: dict[tuple[str, Origin], Declined] = field(default_factory=dict)
     reordered: set[Source] = field(default_factory=set)  # the lines whose products may be others than were written
     magnifies_entries: bool = False  # whether the error of a small row or column may show in the results
+    program_seconds: float = 0  # the estimate for the whole program as written
     spare_seconds: float = math.inf  # by which rewrites may yet delay the first result
     compiled: frozenset[object] = frozenset()  # the kinds of rewrite that the gate has let through
     enclosing: tuple[Node, ...] = ()  # the loops, branches and calls around the graph at hand, outermost first

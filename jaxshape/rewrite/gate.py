@@ -1,7 +1,7 @@
 """The gate: decides whether a rewrite that may lose time is made. In doubt, the program stays as it is written.
 
-A rewrite must save a clear share of its region's time, and do no more work whatever the unknown sizes are. Once
-the rewrites have used up the time by which the first result may be later, only those that cost none are made.
+A rewrite must save a clear share of its region's time, and do no more work whatever the unknown sizes are. Unless
+it saves a large share of the whole program's time, it must also fit in the time by which the first result may be later.
 """
 
 from collections.abc import Collection, Iterable, Sequence
@@ -17,6 +17,7 @@ from jaxshape.system.units import format_seconds
 
 _COMPILING_A_CHECK = 0.1  # seconds, for its tests and its conditional
 _REPEATED = 0.3  # of the time to compile a rewrite, if an equal one was made before. XLA shares their kernels
+_LARGE_SHARE = 0.1  # at most ten rewrites can each save so much
 _FEW = 4096  # operations, as on scalars, which do not count as more work
 
 
@@ -41,10 +42,11 @@ def passes(proposal: Proposal, context: Context) -> bool:
     """Whether the rewrite is made. It is then recorded, and otherwise the reason against it is."""
     before, after = proposal.costs(context.model)
     likeness = context.rule, before, after
-    delay = _delay(proposal) * (_REPEATED if likeness in context.compiled else 1)
-    delay -= context.runs * (before.seconds - after.seconds)
-    if not (reason := objection(proposal, context.model)) and context.spare_seconds < 0 < delay:
-        reason = f"with the other rewrites, it would delay the first result too much: by {format_seconds(delay)} more"
+    saving = context.runs * (before.seconds - after.seconds)
+    delay = _delay(proposal) * (_REPEATED if likeness in context.compiled else 1) - saving
+    is_late = delay > max(context.spare_seconds, 0) and saving < _LARGE_SHARE * context.program_seconds
+    if not (reason := objection(proposal, context.model)) and is_late:
+        reason = f"it gains little, and would delay the first result by an estimated {format_seconds(delay)}"
     if reason:
         context.decline(proposal.origin, reason)
         return False

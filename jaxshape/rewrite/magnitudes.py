@@ -93,7 +93,7 @@ class Magnitudes:
         large = [x for x in weightings if not is_small(x)]
         if large and not self._is_partitioned:
             weights = map(self._value, dict.fromkeys(x.weights for x in large))
-            largest = lambda *xs: functools.reduce(jnp.maximum, map(_largest, xs))
+            largest = lambda *xs: functools.reduce(jnp.maximum, map(_largest_stored, xs))
             zero = lambda *xs: jnp.zeros_like(largest(*xs))
             bound = lax.cond(all_of(map(is_clear, large)), zero, largest, *weights)
 
@@ -230,6 +230,11 @@ def _largest(x: Any) -> Any:
     """Returns the largest magnitude, or NaN if there is one."""
     is_fused = is_static(x.shape) and x.size and max(x.shape, default=0) <= _WIDTH
     return _from_bits(lax.reduce_max(_bits(x), range(x.ndim)) if is_fused else _extremes(_bits(x))[1])
+
+
+def _largest_stored(x: Any) -> Any:
+    """Returns the largest magnitude of an array in memory. XLA's library reduces that, so nothing is compiled."""
+    return jnp.maximum(x.max(initial=0), -x.min(initial=0)) if x.dtype.kind == "f" else _largest(x)
 
 
 def _smallest(x: Any) -> Any:
