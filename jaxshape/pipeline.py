@@ -11,7 +11,6 @@ from jaxshape.compat.jaxprs import has_wide_types, operation_count
 from jaxshape.ir.builder import MAX_OPERATIONS, from_jaxpr, is_too_large
 from jaxshape.ir.graph import Graph
 from jaxshape.memory.limit import enforce
-from jaxshape.rewrite.accuracy import magnifies_entries
 from jaxshape.rewrite.context import Context, Declined, Rewrite
 from jaxshape.rewrite.engine import Engine
 from jaxshape.rewrite.errors import OptimizationError
@@ -113,7 +112,6 @@ def run_stages(jaxpr: ClosedJaxpr, graph: Graph, context: Context, stages: tuple
     with compat.standard_tracing(x64=has_wide_types(jaxpr)):
         context.spare_seconds = _SPARE_SECONDS + compile_seconds(graph.nodes)
         context.program_seconds = context.model.of_graph(graph).seconds
-        context.magnifies_entries = magnifies_entries(graph)
         for stage in stages:
             context.stage = stage
             if stage == "last":

@@ -106,6 +106,8 @@ def _windowed(node: Node, whole: Progression) -> Progression | None:
 
 def _is_never_negative_test(test: Node) -> bool:
     """Whether it is `index < 0` for an index that is never negative. `jax.numpy` adds that test to all indexing."""
+    if test.primitive is constant_p:  # for NumPy indices, the test is made while tracing
+        return not np.asarray(test.value).any()
     if test.primitive is not lax.lt_p or uniform_value(test.inputs[1]) != 0:
         return False
     index = progression(test.inputs[0])

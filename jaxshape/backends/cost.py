@@ -22,6 +22,7 @@ from jaxshape.ir.properties import BODIES, ELEMENTWISE, REDUCTIONS, SCATTERS, VI
 CLEAR_GAIN = 0.15  # the share of the time that a rewrite must save, to be above the model's own error
 NOTICEABLE = 2e-6  # seconds. A smaller saving is lost in what XLA does by itself
 _LARGE = 4096  # stands for an unknown size
+_SMALL = 4096  # elements
 _UNKNOWN_TRIPS = 16
 CHECK_KERNELS = 8
 _LOWERING, _GENERATING_FUSED, _GENERATING_KERNEL = 5e-4, 5e-3, 2e-2  # seconds of compilation, for one operation
@@ -150,6 +151,18 @@ def _generating(node: Node) -> float:
 def is_fused(node: Node) -> bool:
     """Whether XLA computes the value inside the loop that reads it."""
     return node.primitive in FUSED
+
+
+def is_stored(node: Node, graph: Graph) -> bool:
+    """Whether a value is in memory in any case, or is so small that storing it costs less than compiling it again."""
+    if node.primitive in VIEWS:
+        return False
+    if not is_fused(node) or (type(node.size) is int and node.size <= _SMALL) or node in graph.outputs:
+        return True
+    readers = list(graph.users[node])
+    for reader in readers:
+        readers += graph.users[reader] if reader.primitive in VIEWS else ()
+    return any(not is_fused(x) and x.primitive not in REDUCTIONS for x in readers)
 
 
 @functools.cache

@@ -147,7 +147,10 @@ def from_signature(node: Node, signature: str) -> Iterable[Index]:
         names = [[*range(count), *spec.lstrip(".")] for count, spec in zip(leading, specs, strict=True)]
         return [{name: axis for axis, name in enumerate(each) if name != "*"} for each in names]
 
-    given, made = (side.split(",") for side in signature.split("->"))
+    given, made = (side.split(",") for side in signature.replace(" ", "").split("->"))
+    if len(given) != len(node.inputs) or len(made) not in (1, len(node.avals)):
+        counts = f"{len(node.inputs)} operands and {len(node.avals)} results"
+        raise ValueError(f"the signature {signature!r} that is declared for {node.primitive} does not fit its {counts}")
     operands = axes(given, [x.aval for x in node.inputs])
     results = axes(made * len(node.avals) if len(made) == 1 else made, node.avals)
     for name in dict.fromkeys(name for each in (*results, *operands) for name in each):

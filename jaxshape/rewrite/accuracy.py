@@ -5,19 +5,16 @@ They follow from its operations, so a rule needs to write none. `magnitudes.py` 
 
 import itertools
 from collections.abc import Collection, Iterator, Sequence
-from typing import Any
 
 from jax import lax
 
 from jaxshape.analysis.cached import analysis
 from jaxshape.analysis.solves import SOLVES, read_solve
-from jaxshape.compat.jaxprs import bodies
-from jaxshape.ir.builder import body_graph
 from jaxshape.ir.checked import provided_p
-from jaxshape.ir.graph import Check, Graph, Node, input_p
+from jaxshape.ir.graph import Check, Node, input_p
 from jaxshape.ir.linalg import solve_p
-from jaxshape.ir.properties import BODIES, VIEWS, named
-from jaxshape.rewrite.magnitudes import PRODUCTS, Magnitudes, Weighting, behind_views, is_inexact
+from jaxshape.ir.properties import VIEWS, named
+from jaxshape.rewrite.magnitudes import PRODUCTS, Magnitudes, Test, behind_views, is_inexact
 
 _SUMS = named("add sub")
 _CONTRACTIONS = named("dot_general conv_general_dilated")
@@ -27,12 +24,11 @@ _SCALINGS = PRODUCTS | _SOLVES | named("div")
 _ROUNDING = _SCALINGS | _SUMS | named("reduce_sum cumsum reduce_window_sum scatter-add")
 _MAKE_DIFFERENCES = _SUMS | named("sign round floor ceil")
 _KEEP_DIFFERENCES = VIEWS | named("neg conj convert_element_type mul div select_n concatenate pad")
-_MAGNIFYING = {"log": 0, "rsqrt": 0, "pow": 0, "div": 1}  # the operand whose small entries give large results
 
 
-def tests_of(region: Sequence[Node], checks: Collection[Check], sizes: Magnitudes) -> Iterator[Any]:
+def tests_of(region: Sequence[Node], checks: Collection[Check], sizes: Magnitudes) -> Iterator[Test]:
     """Yields the tests for a region of old nodes, whose last is its result. Call it inside `tracing`."""
-    yield from (sizes.editor.value(node.inputs[1]) for node in region if node.primitive is provided_p)
+    yield from (Test(sizes.editor.value(node.inputs[1])) for node in region if node.primitive is provided_p)
     if sizes.editor.context.options.allows("fast"):
         return
     tests = _Tests(inexact := list(filter(is_inexact, region)), region[-1], sizes)
@@ -46,24 +42,10 @@ def tests_of(region: Sequence[Node], checks: Collection[Check], sizes: Magnitude
         yield sizes.is_finite(inexact[-1], power)
 
 
-def magnifies_entries(graph: Graph) -> bool:
-    """Whether the program takes logarithms or reciprocals of an array, as when it normalises each row.
-
-    The error of a small row or column then matters, however large the others are.
-    """
-    for node in graph.nodes:
-        is_reciprocal = node.primitive is lax.integer_pow_p and node.y < 0
-        place = 0 if is_reciprocal else _MAGNIFYING.get(node.primitive.name)
-        if place is not None and depends_on_floats(x := behind_views(node.inputs[place])) and x.size != 1:
-            return True
-        if node.primitive.name in BODIES and any(magnifies_entries(body_graph(x)) for x in bodies(node.params)):
-            return True
-    return False
-
-
 class _Tests:
     def __init__(self, region: Sequence[Node], result: Node, sizes: Magnitudes) -> None:
         self._region, self._result, self._sizes, self._users = region, result, sizes, sizes.editor.graph.users
+        self._is_read = bool(self._users[result] or sizes.editor.context.enclosing)  # and not just returned
         self._rounded: dict[Node, bool] = {}  # for each value, whether an operation of the region rounded it
         self._summed: set[Node] = set()  # the values that hold the errors of a new long sum, and no solve's after it
         for node in region:
@@ -72,7 +54,7 @@ class _Tests:
             if (is_sum or not self._summed.isdisjoint(node.inputs)) and not any(map(_is_inverse, node.inputs)):
                 self._summed.update([] if node.primitive in _SOLVES else [node])
 
-    def of_range(self) -> Iterator[Any]:
+    def of_range(self) -> Iterator[Test]:
         """Yields the tests that no new intermediate value overflows, or underflows and is then scaled up."""
         sizes, scalings = self._sizes, [node for node in self._region if node.primitive in _SCALINGS]
         scaled = dict.fromkeys(behind_views(x) for node in scalings for x in _operands(node) if self._rounded.get(x))
@@ -88,23 +70,22 @@ class _Tests:
                 feeding.update(_operands(node))
             if node in feeding and node.primitive in _SCALINGS:
                 yield sizes.is_normal(node)
-        if weightings := [x for node in scalings for x in self._weightings(node)]:
-            yield sizes.outweighs_underflow(*weightings)
         for node in scalings:
+            yield from self._survives_weights(node)
             yield from self._survives_differences(node)
             if node.primitive in _SOLVES and node.inputs[-1] in self._summed:  # as in least squares
                 yield sizes.damps_errors(node)
 
-    def _weightings(self, product: Node) -> Iterator[Weighting]:
-        """Yields the operands of a product that may have underflowed, each with the weights that scale it."""
+    def _survives_weights(self, product: Node) -> Iterator[Test]:
+        """Tests that entries which underflowed to zero stay negligible when weights multiply them."""
         count = self._sizes.count
         for place, scaled in enumerate(product.inputs if product.primitive in _WEIGHTINGS else ()):
             weights = behind_views(product.inputs[1 - place])
-            is_read = product.primitive is not lax.mul_p or count(weights) <= count(behind_views(scaled))
-            if self._rounded.get(scaled) and count(weights) > 1 and is_read:
-                yield Weighting(product, weights, behind_views(scaled))
+            is_cheap = product.primitive is not lax.mul_p or count(weights) <= count(behind_views(scaled))
+            if self._rounded.get(scaled) and count(weights) > 1 and is_cheap:
+                yield self._sizes.outweighs_underflow(product, weights, behind_views(scaled), self._is_read)
 
-    def _survives_differences(self, product: Node) -> Iterator[Any]:
+    def _survives_differences(self, product: Node) -> Iterator[Test]:
         """Tests that a product with differences, or with an inverse, does not cancel a sum that is now rounded first.
 
         Other weights need no test: their own last bits change the result as much as that rounding does.
@@ -120,7 +101,7 @@ class _Tests:
             if self._rounded.get(summed) and sizes.count(behind_views(weights)) > 1 and _may_be_differences(weights):
                 yield from (sizes.reaches(total, sizes.bound(product)) for total in sums)
 
-    def of_sums(self) -> Iterator[Any]:
+    def of_sums(self) -> Iterator[Test]:
         """Yields the tests that no sum which now comes later has terms much larger than its result."""
         for product in (node for node in self._region if node.primitive is lax.dot_general_p):
             if any(x in self._rounded and x.primitive in _SOLVES for x in map(behind_views, product.inputs)):
@@ -134,9 +115,9 @@ class _Tests:
                 terms += term.inputs if term in inner else ()
             terms = [x for x in terms if x not in inner]
             products = [x for x in map(behind_views, terms) if x.primitive is lax.dot_general_p and x in self._rounded]
-            yield self._sizes.keeps_terms(total, terms, products)
+            yield from self._sizes.keeps_terms(total, terms, products, self._is_read)
 
-    def of_updates(self) -> Iterator[Any]:
+    def of_updates(self) -> Iterator[Test]:
         """Yields the tests that no product or reduction cancels, as it may if it has taken in the sums of a scatter."""
         for node in self._region:
             if node.primitive in (lax.dot_general_p, lax.reduce_sum_p):

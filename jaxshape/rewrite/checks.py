@@ -8,19 +8,18 @@ value share one check. A region ends at the first values that the stage began wi
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from jaxshape.backends.cost import is_fused
+from jaxshape.backends.cost import is_stored
 from jaxshape.ir.checked import Fallback, checked_p, provided_p
 from jaxshape.ir.export import to_jaxpr
 from jaxshape.ir.graph import Check, Graph, Node, ancestors, constant_p, input_p
-from jaxshape.ir.properties import VIEWS, named
+from jaxshape.ir.properties import named
 from jaxshape.rewrite.accuracy import tests_of
 from jaxshape.rewrite.context import Context
 from jaxshape.rewrite.editor import Editor
 from jaxshape.rewrite.lineage import Lineage, has_checks, lineage
-from jaxshape.rewrite.magnitudes import Magnitudes, all_of
+from jaxshape.rewrite.magnitudes import Magnitudes, all_pass
 
 _SUMS = named("add sub")
-_SMALL = 4096  # elements. To store so few for a fallback costs less than to compile their recipe again
 
 
 def with_checks(versions: Sequence[Graph], context: Context) -> Graph | None:
@@ -50,7 +49,7 @@ def with_checks(versions: Sequence[Graph], context: Context) -> Graph | None:
             return None
         with editor.tracing(node.origin):
             operands = [editor.view(_at_hand(x, found, editor)) for x in written.inputs]
-            passed = all_of(tests)
+            passed = all_pass(tests)
             fallback = Fallback(to_jaxpr(written, "as_written"))
             editor.replace(node, checked_p.bind(passed, editor.value(node), *operands, fallback=fallback))
     return replace(editor.finish(), edit=None)
@@ -92,7 +91,7 @@ def _as_written(root: Node, graph: Graph, found: Lineage, places: Mapping[Node, 
         new = found.successors.get(old)
         if new is None or not old.inputs or places.get(new, -1) >= places[root]:
             return False
-        return not old.is_pure or _is_stored(new, graph)
+        return not old.is_pure or is_stored(new, graph)
 
     nodes = ancestors([found.originals[root]], is_given)
     if not nodes or not all(node.is_pure for node in nodes):
@@ -103,15 +102,3 @@ def _as_written(root: Node, graph: Graph, found: Lineage, places: Mapping[Node, 
 
 def _at_hand(old: Node, found: Lineage, editor: Editor) -> Node:
     return editor.builder.add(old) if old.primitive is constant_p else editor.new(found.successors[old])
-
-
-def _is_stored(node: Node, graph: Graph) -> bool:
-    """Whether a value is in memory in any case, or is small. The fallback computes any other for itself."""
-    if node.primitive in VIEWS:
-        return False
-    if not is_fused(node) or (type(node.size) is int and node.size <= _SMALL) or node in graph.outputs:
-        return True
-    readers = list(graph.users[node])
-    for reader in readers:
-        readers += graph.users[reader] if reader.primitive in VIEWS else ()
-    return any(not is_fused(x) and not x.primitive.name.startswith("reduce_") for x in readers)

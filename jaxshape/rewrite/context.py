@@ -58,8 +58,7 @@ class Context:
     rewrites: list[Rewrite] = field(default_factory=list)
     declined: dict[tuple[str, Origin], Declined] = field(default_factory=dict)
     reordered: set[Source] = field(default_factory=set)  # the lines whose products may be others than were written
-    magnifies_entries: bool = False  # whether the error of a small row or column may show in the results
-    program_seconds: float = 0  # the estimate for the whole program as written
+    program_seconds: float = 0  # the estimate for the whole program, as it is by now
     spare_seconds: float = math.inf  # by which rewrites may yet delay the first result
     compiled: frozenset[object] = frozenset()  # the kinds of rewrite that the gate has let through
     enclosing: tuple[Node, ...] = ()  # the loops, branches and calls around the graph at hand, outermost first
@@ -105,8 +104,14 @@ class Context:
     ) -> None:
         rule, costs = self.rule, (before or Cost(), after or Cost())
         marks = rule.gain == "none", not self.is_partitioned, is_checked
+        self.program_seconds -= self.runs * (costs[0].seconds - costs[1].seconds)
         self.declined.pop((rule.name, origin), None)
         self.rewrites.append(Rewrite(rule.name, rule.family, origin, *costs, detail, *marks, runs=self.runs))
+
+    def note_new(self, node: Node) -> None:
+        """Notes an operation that a rewrite made. If it is a long sum, a later rule keeps it accurate."""
+        if node.primitive.name in ("dot_general", "scatter-add", "cond"):
+            self.reordered.add(node.origin.source)
 
     def decline(self, origin: Origin, reason: str) -> None:
         self.declined[self.rule.name, origin] = Declined(self.rule.name, origin, reason)

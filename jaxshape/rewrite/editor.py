@@ -197,6 +197,7 @@ class Editor:
                 continue
             for node in ancestors([sketches[old]], lambda node: node in self.graph.uses or node in made):
                 made[node] = self.builder.add(node, map(new, node.inputs))
+                self.context.note_new(node)
             if checks and old in checks:
                 self.mark(map(new, ancestors([sketches[old]], lambda node: node in self.graph.uses)), checks[old])
             self._stand_for(old, new(sketches[old]))

@@ -153,6 +153,8 @@ class Engine:
             if change and (self._may_check or not check) and self._accept(rule, editor, change, bool(check)):
                 if check:
                     editor.mark(change.added, check)
+                for node in change.added if rule.gain != "none" else ():
+                    self.context.note_new(node)
                 editor.commit(old, change)
                 self._by_users[self.context.enclosing] += rule in self.context.options.rules
                 return True

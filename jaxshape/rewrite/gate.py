@@ -17,7 +17,7 @@ from jaxshape.system.units import format_seconds
 
 _COMPILING_A_CHECK = 0.1  # seconds, for its tests and its conditional
 _REPEATED = 0.3  # of the time to compile a rewrite, if an equal one was made before. XLA shares their kernels
-_LARGE_SHARE = 0.1  # at most ten rewrites can each save so much
+_LARGE_SHARE = 0.1  # of what is left of the time. Few rewrites in a row can each save so much
 _FEW = 4096  # operations, as on scalars, which do not count as more work
 
 

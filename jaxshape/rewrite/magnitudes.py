@@ -1,12 +1,13 @@
 """Run-time tests of single operations, which compare the magnitudes of their operands and results.
 
-Each test is a boolean scalar that is False on a NaN. `accuracy.py` decides which of them a region needs.
+Each fails on a NaN. `accuracy.py` decides which of them a region needs. A sample can show that an array is large, but
+not that it is small or zero. So most tests have a quick part, which ordinary data passes, and a thorough one.
 """
 
 import functools
 import math
 import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -17,6 +18,7 @@ from jaxshape.analysis.sizes import is_static
 from jaxshape.analysis.solves import SOLVES, read_solve
 from jaxshape.analysis.structure import is_numeric
 from jaxshape.analysis.views import long_axes
+from jaxshape.backends.cost import is_stored
 from jaxshape.ir.export import bind
 from jaxshape.ir.graph import Node
 from jaxshape.ir.indexing import indexing
@@ -27,22 +29,31 @@ PRODUCTS = named("dot_general conv_general_dilated mul square integer_pow")
 
 MAX_LOSS = 5  # by which a term may exceed the largest entry of its sum. The error grows by about as much
 _MAX_LOSS_OF_FEW = 16  # for a sum of up to 3 entries, which are often small by chance
-_ODDS = 1000  # against a row or column of random terms that cancels as far as is allowed
+_ODDS = 10_000  # against a row or column of random terms that cancels as far as is allowed
 _MAX_AMPLIFICATION = 8  # of the rounding errors in a right-hand side, by a solve
 _HEADROOM = 2.0**30  # above the smallest normal number, so that what is flushed to zero is below the last bit
 _SMALL = 4096  # elements, up to which a vector is read whole
 _SAMPLE = 256  # elements of a matrix
 _WIDTH = 32  # of the longest axis that XLA reduces inside another kernel
-_ROWS = 4  # of each factor, from which the size of the terms of a matrix product is estimated
+_ROWS = 8  # of each factor or sum, from which the size of its terms is estimated
 _KEEP_SIZE = (VIEWS - {lax.slice_p}) | named("neg conj convert_element_type")
 
 
-class Weighting(NamedTuple):
-    """A product of a new intermediate value with weights."""
+class Test(NamedTuple):
+    """Passes if `quick` is true, or else if `thorough()` is. Both are boolean scalars."""
 
-    product: Node
-    weights: Node
-    scaled: Node
+    quick: Any
+    thorough: Callable[[], Any] | None = None
+
+
+def all_pass(tests: Sequence[Test]) -> Any:
+    """Returns whether all the tests pass. The thorough parts share one conditional, which is seldom taken."""
+    every = lambda values: functools.reduce(operator.and_, map(jnp.asarray, values))
+    passed, staged = [x.quick for x in tests if not x.thorough], [(x.quick, x.thorough) for x in tests if x.thorough]
+    if staged:
+        quick = every(quick for quick, _ in staged)
+        passed.append(lax.cond(quick, lambda: quick, lambda: every(quick | thorough() for quick, thorough in staged)))
+    return every(passed)
 
 
 def _once(test: Callable[..., Any]) -> Callable[..., Any]:
@@ -61,80 +72,84 @@ class Magnitudes:
     """Makes tests of an editor's old nodes. Call its methods inside `tracing`."""
 
     def __init__(self, editor: Editor) -> None:
-        self.editor, self.made, self._value = editor, dict[Any, Any](), editor.value
-        self._is_partitioned = editor.context.is_partitioned  # if so, a test of a sharded value costs a transfer
-        self._is_magnified = editor.context.magnifies_entries
+        self.editor, self.made, self._value = editor, dict[Any, Test](), editor.value
+        # On several devices a sample would move data, and so would a test of any sharded value.
+        self._is_partitioned = editor.context.is_partitioned
 
     def count(self, node: Node) -> float:
         return self.editor.context.model.count(node.shape)
 
-    def is_finite(self, node: Node, power: int = 1) -> Any:
+    def is_finite(self, node: Node, power: int = 1) -> Test:
         """Tests all entries. Those of a large array are summed, which XLA's library does on all cores."""
         x = self._value(node) if power == 1 else self._value(node) ** power
-        return jnp.isfinite(jnp.sum(x) if self.count(node) > 16 * _SMALL else _largest(x))
+        return Test(jnp.isfinite(jnp.sum(x) if self.count(node) > 16 * _SMALL else _largest(x)))
 
     @_once
-    def is_normal(self, product: Node) -> Any:
+    def is_normal(self, product: Node) -> Test:
         """Tests that a product or quotient is far above the smallest normal number, or is zero because a factor is."""
         if product.primitive not in PRODUCTS:
-            linear = product.inputs[0 if product.primitive is lax.div_p else -1]
-            return (self._sampled(product) >= _least(product)) | (self._sampled(linear) == 0)
-        left, right = self._sampled(product.inputs[0]), self._sampled(product.inputs[-1])
-        return (left * right >= _least(product)) | (jnp.minimum(left, right) == 0)
+            size, linear = map(self._size, (product, product.inputs[0 if product.primitive is lax.div_p else -1]))
+            thorough = lambda: (size() >= _least(product)) | (linear() == 0)
+        else:
+            left, right = self._size(product.inputs[0]), self._size(product.inputs[-1])
+            thorough = lambda: (left() * right() >= _least(product)) | (jnp.minimum(left(), right()) == 0)
+        return self._staged(lambda: self._sampled(product) >= _least(product), thorough)
 
     @_once
-    def outweighs_underflow(self, *weightings: Weighting) -> Any:
-        """Tests that entries which underflowed stay negligible when the largest weight multiplies them.
+    def outweighs_underflow(self, product: Node, weights: Node, scaled: Node, is_read: bool) -> Test:
+        """Tests that entries of `scaled` which underflowed stay negligible when the largest weight multiplies them.
 
-        Large weights are read only if what they multiply has an entry near zero. On several devices it must have none.
+        If the result `is_read`, they must stay tiny too, since the reader may be a logarithm.
         """
-        is_small = lambda x: x.product.primitive is lax.mul_p or self.count(x.weights) < self.count(x.scaled)
-        is_clear = lambda x: _smallest(self._value(x.scaled)) >= jnp.finfo(x.scaled.dtype).tiny
-        large = [x for x in weightings if not is_small(x)]
-        if large and not self._is_partitioned:
-            weights = map(self._value, dict.fromkeys(x.weights for x in large))
-            largest = lambda *xs: functools.reduce(jnp.maximum, map(_largest_stored, xs))
-            zero = lambda *xs: jnp.zeros_like(largest(*xs))
-            bound = lax.cond(all_of(map(is_clear, large)), zero, largest, *weights)
+        weight, size, own = map(self._size, (weights, product, scaled))
+        is_clear = lambda: _smallest(self._value(scaled)) >= jnp.finfo(scaled.dtype).tiny
 
-        def passes(x: Weighting) -> Any:
-            if self._is_partitioned and x in large:
-                return is_clear(x)
-            weight = bound if x in large else _largest(self._value(x.weights))
-            is_outweighed = _least(x.product) * weight <= self._sampled(x.product)
-            return is_outweighed & (weight <= _HEADROOM) if self._is_magnified else is_outweighed
+        def is_outweighed(weight: Any, size: Any) -> Any:
+            return (_least(product) * weight <= size) & (weight <= _HEADROOM if is_read else True)
 
-        return all_of(passes(x) | (self._sampled(x.scaled) == 0) for x in weightings)
+        thorough = lambda: is_outweighed(weight(), size()) | (own() == 0)
+        if product.primitive is lax.mul_p or (self.count(weights) < self.count(scaled) and not self._is_partitioned):
+            return self._staged(lambda: is_outweighed(_largest(self._value(weights)), self._sampled(product)), thorough)
+        return Test(is_clear() | (own() == 0)) if self._is_partitioned else Test(is_clear(), thorough)
 
     @_once
-    def keeps_its_terms(self, product: Node) -> Any:
+    def keeps_its_terms(self, product: Node) -> Test:
         """Tests that the terms of a contraction or a reduction do not cancel."""
-        return self.reaches(product, self._size_of_terms(product))
+        return self.reaches(product, 0, [product])
 
     @_once
-    def keeps_its_updates(self, scatter: Node) -> Any:
+    def keeps_its_updates(self, scatter: Node) -> Test:
         """Tests that the updates which a scatter adds up do not cancel."""
         return self.reaches(scatter, self.bound(scatter.producer.inputs[-1]))
 
-    def keeps_terms(self, total: Node, terms: Sequence[Node], products: Iterable[Node]) -> Any:
-        """Tests that the `terms` of a sum do not cancel, nor those that the `products` among them add up."""
-        terms = sorted(terms, key=lambda x: sum(map(self.count, self._factors(x))))[:-1]  # one cannot be large alone
-        largest = sum([*map(self.bound, terms), *map(self._size_of_terms, products)])
-        passed = jnp.isfinite(largest) & self.reaches(total, largest)
-        return passed & self._keeps_slices(total, terms) if self._is_magnified else passed
+    def keeps_terms(self, total: Node, terms: list[Node], products: list[Node], is_read: bool) -> Iterator[Test]:
+        """Yields tests that the `terms` of a sum do not cancel, nor those that the `products` among them add up.
 
-    def _keeps_slices(self, total: Node, terms: Sequence[Node]) -> Any:
-        """Tests each row and each column of a sum by itself. Short ones may lose more, as they do by chance."""
-        x, passed = self._value(total), jnp.asarray(True)
-        sizes = jnp.broadcast_to(sum(jnp.abs(self._value(term)) for term in terms), x.shape)
-        for axis, size in enumerate(x.shape):
-            slices, others = self.editor.context.model.count([size]), other_axes(x.ndim, [axis])
-            if slices > 1 and self.count(total):
-                loss = max(MAX_LOSS, (_ODDS * slices) ** (slices / self.count(total)))
-                passed &= jnp.all(lax.reduce_max(jnp.abs(x), others) >= lax.reduce_max(sizes, others) / loss)
+        If the result `is_read`, a reader may magnify any row or column, so each is tested by itself too.
+        """
+        *others, dense = sorted(terms, key=lambda x: sum(map(self.count, self._factors(x))))
+        yield self.reaches(total, sum(map(self.bound, others)), products)  # one term cannot be large alone
+        if is_read and self.count(total) > 1:
+            x, term = self._value(total), self._value(dense)
+            slices = functools.partial(self._keeps_slices, x, term)
+            yield self._staged(lambda: slices(_ROWS if self._is_large(x) else None), lambda: slices(None))
+
+    def _keeps_slices(self, total: Any, term: Any, sample: int | None) -> Any:
+        """Whether each row and column of a sum is about as large as that of one term, in a sample of its entries.
+
+        Short ones get a looser bound, since they often cancel by chance.
+        """
+        count, passed = self.editor.context.model.count, jnp.asarray(True)
+        for axis in long_axes(total):
+            others, pair = other_axes(total.ndim, [axis]), jnp.broadcast_arrays(total, term)
+            pair = [_first(x, sample, others) if sample else x for x in pair]
+            slices = count([total.shape[axis]])
+            loss = max(MAX_LOSS, (_ODDS * slices) ** (slices / max(count(pair[0].shape), slices)))
+            sums, terms = _greatest(*map(_bits, pair), others)
+            passed &= jnp.all(_from_bits(sums) >= _from_bits(terms) / loss)
         return passed
 
-    def damps_errors(self, solution: Node) -> Any:
+    def damps_errors(self, solution: Node) -> Test:
         """Tests that a solve does not amplify the errors of its right-hand side.
 
         One more right-hand side stands for those errors. It is as large as the others, with irregular signs.
@@ -146,13 +161,25 @@ class Magnitudes:
             errors = solve.on(_noise_like(rhs, solve.axis, solve.free_axes), solve.axes).emit()
         else:
             errors = bind(solution, [*factors, _noise_like(rhs, rhs.ndim - 2, [rhs.ndim - 1])])
-        return _largest(errors) / _MAX_AMPLIFICATION <= _largest(value)
+        return Test(_largest(errors) / _MAX_AMPLIFICATION <= _largest(value))
 
-    def reaches(self, node: Node, size: Any) -> Any:
-        """Tests that some entry is within the allowed loss of `size`. All are read only if none in the sample is."""
-        x, level = self._value(node), size / (MAX_LOSS if self.count(node) > 3 else _MAX_LOSS_OF_FEW)
-        in_sample = self._sampled(node) >= level
-        return _or_else(in_sample, lambda x, level: _largest(x) >= level, x, level) if self._is_large(x) else in_sample
+    def reaches(self, node: Node, size: Any, products: Sequence[Node] = ()) -> Test:
+        """Tests that some entry is within the allowed loss of `size` plus the size of the terms of the `products`."""
+        loss = MAX_LOSS if self.count(node) > 3 else _MAX_LOSS_OF_FEW
+        is_within = lambda largest, terms: jnp.isfinite(total := sum(terms, size)) & (largest >= total / loss)
+
+        def quick() -> Any:
+            squares = [self._sampled_squares(x) for x in products]
+            are_in_range = (x >= _least(x) for x in squares)
+            return functools.reduce(operator.and_, are_in_range, is_within(self._sampled(node), map(jnp.sqrt, squares)))
+
+        x = self._value(node)
+        largest = functools.partial(_largest, x) if self._is_large(x) else self._size(node)
+        thorough = lambda: is_within(largest(), map(self._size_of_terms, products))
+        return self._staged(quick, thorough) if products or self._is_large(x) else Test(thorough())
+
+    def _staged(self, quick: Callable[[], Any], thorough: Callable[[], Any]) -> Test:
+        return Test(thorough()) if self._is_partitioned else Test(quick(), thorough)
 
     def bound(self, node: Node) -> Any:
         """Returns the largest magnitude. That of an outer product is read from its factors."""
@@ -166,6 +193,17 @@ class Magnitudes:
                 return factors
         return [node]
 
+    def _size(self, node: Node) -> Callable[[], Any]:
+        """Returns a function for a thorough test, which gives the largest magnitude.
+
+        A large array that XLA does not store is only sampled, or it would have to be stored for that test.
+        """
+        x = self._value(node := behind_views(node))
+        if not self._is_large(x) or (x.size > _SMALL and not is_stored(node, self.editor.graph)):
+            sampled = self._sampled(node)
+            return lambda: sampled
+        return lambda: _largest(_largest_along(x, range(x.ndim)) if x.size >= _SMALL else x)
+
     def _sampled(self, node: Node) -> Any:
         """Returns the largest magnitude in a sample of the entries."""
         x = self._value(behind_views(node))
@@ -176,24 +214,25 @@ class Magnitudes:
         return _largest(x)
 
     def _is_large(self, x: Any) -> bool:
-        """Whether it is worth sampling. A strided slice of a sharded axis would move data."""
+        """Whether it is worth sampling."""
         is_local = is_static(x.shape) and not self._is_partitioned
         return is_local and x.size > (_SAMPLE if len(long_axes(x)) > 1 else _SMALL)
 
     def _size_of_terms(self, product: Node) -> Any:
-        """Returns the 2-norm of the terms that a product sums. Its rounding error is in proportion to that."""
-        squares = []
-        for side, x in enumerate(map(self._value, product.inputs)):
-            free = indexing(product).free(side) if product.primitive is lax.dot_general_p else []
-            if self._is_large(x):
-                x = _strided(x, dict.fromkeys(free, _ROWS))
-            square = jnp.square(jnp.abs(x)).astype(product.dtype)
-            squares.append(square.mean(free, keepdims=True) if self._is_partitioned else square)
-        return jnp.sqrt(_largest(bind(product, squares)))
+        """Returns a bound on the 2-norm of the terms that a product sums. Its rounding error is in proportion to that.
 
+        The operands are scaled first, so that their squares are in range.
+        """
+        sizes = [_largest_along(x, _free_axes(product, at)) for at, x in enumerate(map(self._value, product.inputs))]
+        scales = list(map(_largest, sizes))
+        squares = [jnp.square(x / jnp.where(scale > 0, scale, 1)) for x, scale in zip(sizes, scales, strict=True)]
+        return math.prod(scales, start=jnp.sqrt(_largest(bind(product, [x.astype(product.dtype) for x in squares]))))
 
-def all_of(tests: Iterable[Any]) -> Any:
-    return functools.reduce(operator.and_, map(jnp.asarray, tests))
+    def _sampled_squares(self, product: Node) -> Any:
+        """Returns the largest sum of squared terms, over a few rows and columns of a product."""
+        sample = lambda x, side: _strided(x, dict.fromkeys(_free_axes(product, side), _ROWS // 2))
+        operands = [sample(x, at) if self._is_large(x) else x for at, x in enumerate(map(self._value, product.inputs))]
+        return _largest(bind(product, [jnp.square(jnp.abs(x)).astype(product.dtype) for x in operands]))
 
 
 def behind_views(node: Node) -> Node:
@@ -207,9 +246,12 @@ def is_inexact(node: Node) -> bool:
     return not node.has_results and is_numeric(node) and bool(jnp.issubdtype(node.dtype, jnp.inexact))
 
 
-def _or_else(quick: Any, thorough: Callable[..., Any], *operands: Any) -> Any:
-    """Returns `quick | thorough(*operands)`, and runs the second test only if the first fails."""
-    return lax.cond(quick, lambda *_: quick, thorough, *operands)
+def _free_axes(product: Node, side: int) -> list[int]:
+    return indexing(product).free(side) if product.primitive is lax.dot_general_p else []
+
+
+def _first(x: Any, count: int, axes: Sequence[int]) -> Any:
+    return lax.slice(x, (0,) * x.ndim, [min(size, count) if at in axes else size for at, size in enumerate(x.shape)])
 
 
 def _noise_like(x: Any, axis: int, others: Sequence[int]) -> Any:
@@ -228,13 +270,16 @@ def _strided(x: Any, counts: dict[int, int]) -> Any:
 
 def _largest(x: Any) -> Any:
     """Returns the largest magnitude, or NaN if there is one."""
-    is_fused = is_static(x.shape) and x.size and max(x.shape, default=0) <= _WIDTH
-    return _from_bits(lax.reduce_max(_bits(x), range(x.ndim)) if is_fused else _extremes(_bits(x))[1])
+    is_narrow = is_static(x.shape) and x.size and max(x.shape, default=0) <= _WIDTH
+    return _from_bits(lax.reduce_max(_bits(x), range(x.ndim)) if is_narrow else _extremes(_bits(x))[1])
 
 
-def _largest_stored(x: Any) -> Any:
-    """Returns the largest magnitude of an array in memory. XLA's library reduces that, so nothing is compiled."""
-    return jnp.maximum(x.max(initial=0), -x.min(initial=0)) if x.dtype.kind == "f" else _largest(x)
+def _largest_along(x: Any, axes: Sequence[int]) -> Any:
+    """Returns the largest magnitudes, with those axes kept. XLA's library reduces a real array where it lies."""
+    reduced = lambda reduce, x: reduce(x, tuple(axes), keepdims=True, initial=0)
+    if x.dtype.kind == "f" and axes:
+        return jnp.maximum(reduced(jnp.max, x), -reduced(jnp.min, x))
+    return reduced(jnp.max, _from_bits(_bits(x)))
 
 
 def _smallest(x: Any) -> Any:
@@ -248,11 +293,20 @@ def _extremes(bits: Any) -> tuple[Any, Any]:
     depends on both.
     """
     starts = lax.full_like(bits, jnp.iinfo(bits.dtype).max, shape=()), lax.full_like(bits, 0, shape=())
-    low, high = lax.reduce((bits, bits), starts, _both, range(bits.ndim))
+    low, high = lax.reduce((bits, bits), starts, _least_and_greatest, range(bits.ndim))
     return lax.min(low, high), lax.max(high, lax.min(low, starts[1]))
 
 
-def _both(a: Any, b: Any) -> tuple[Any, Any]:
+def _greatest(a: Any, b: Any, axes: Sequence[int]) -> tuple[Any, Any]:
+    """Returns the maxima of two arrays of such integers along some axes, from one kernel."""
+    return lax.reduce((a, b), (lax.full_like(a, 0, shape=()), lax.full_like(b, 0, shape=())), _both_greatest, axes)
+
+
+def _both_greatest(a: Any, b: Any) -> tuple[Any, Any]:
+    return lax.max(a[0], b[0]), lax.max(a[1], b[1])
+
+
+def _least_and_greatest(a: Any, b: Any) -> tuple[Any, Any]:
     return lax.min(a[0], b[0]), lax.max(a[1], b[1])
 
 
@@ -267,5 +321,5 @@ def _from_bits(bits: Any) -> Any:
     return lax.bitcast_convert_type(bits, np.dtype(f"f{bits.dtype.itemsize}"))
 
 
-def _least(node: Node) -> Any:
+def _least(node: Any) -> Any:
     return jnp.finfo(node.dtype).tiny * jnp.finfo(node.dtype).dtype.type(_HEADROOM)

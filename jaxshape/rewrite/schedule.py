@@ -42,7 +42,7 @@ _ORDER: dict[Stage, str] = {
         sum_before_linear_map reorder_contractions
         mask_finished_examples select_written_entry write_marked_row write_single_window read_single_window
         carry_live_rows stack_written_rows add_written_entry multiply_before_scatter
-        solve_for_inverse factor_once solve_batch_at_once solve_by_structure cholesky_of_diagonal
+        solve_for_inverse solve_batch_at_once solve_by_structure cholesky_of_diagonal
         determinant_by_structure solve_for_thin_factor read_diagonal_for_sums
         drop_settled_select batch_before_loop split_joined_product batch_after_loop drop_unused_branches
         drop_unused_carries drop_unchanged_carries inline_single_step settle_counters hoist_invariant_work sink_patterns

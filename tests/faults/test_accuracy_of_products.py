@@ -203,10 +203,32 @@ def test_one_row_that_underflows_under_a_logarithm():
     assert_as_accurate(lambda a, b, v: jnp.log(a @ b @ v), a, b, np.full(256, 1e-8, np.float32))
 
 
-@pytest.mark.parametrize("after", [lambda y: jnp.log((y**2).mean(0)), lambda y: y / jnp.linalg.norm(y, axis=0)])
+@pytest.mark.parametrize("after", [lambda y: jnp.log((y**2).mean(0)), lambda y: jnp.tanh(100 * y)])
 def test_one_fitted_column_that_is_magnified(after):
     u, v = np.round(2 * normal(256, 4)), np.round(2 * normal(4, 256))
     w = u @ v + normal(256, 256) * f32(np.where(np.arange(256) == 7, 1e-4, 10))
     residuals = lambda w, u, v, x: after(x @ (w - u @ v))
     assert "reorder_contractions" in fired(residuals, w, u, v, normal(8, 256))
     assert_as_accurate(residuals, w, u, v, normal(8, 256))
+
+
+@pytest.mark.parametrize(("rows", "padding", "scale"), [(256, 0, 1), (255, 0, 1e-28), (255, 200, 1)])
+def test_integer_differences_of_any_shape_and_scale(rows, padding, scale):
+    d = (np.eye(rows, 256, k=1) - np.eye(rows, 256)).astype(np.int32)
+    d[:padding] = d[255:] = 0
+    assert_as_accurate(lambda d, p, v: d @ p @ v, d, f32(scale * (1e6 + normal(256, 256).cumsum(0))), normal(256))
+
+
+def test_a_square_mask_hides_rows_that_would_overflow():
+    x = normal(256, 256) * f32(np.where(np.arange(256) < 9, 1, 1e30))[:, None]
+    assert_as_accurate(lambda m, x, v: m @ x @ v, np.diag(np.arange(256) < 9), x, 1e10 * normal(256))
+
+
+def test_a_factor_with_one_tiny_row():
+    e = np.zeros((256, 8), np.float32)
+    e[3] = 1e-25
+    assert_as_accurate(lambda a, b, e: a @ b @ e, 1e25 * normal(256, 256), 1e-20 * normal(256, 256, seed=1), e)
+
+
+def test_a_transposed_matrix_of_many_equal_rows_times_a_vector():
+    assert_as_accurate(lambda a, v: a.T @ v, _equal(32768, 256), np.full(32768, 2.0**-15, np.float32))

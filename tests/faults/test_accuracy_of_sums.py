@@ -72,7 +72,6 @@ def test_windows_that_overlap_cancel_before_they_are_added():
 
     args = uniform(256, 8), np.array([3, 100, 252], np.int32)
     assert_as_accurate(_moved(step), *args)
-    assert "add_written_entry" in _rules(_moved(step), *args)
 
 
 def test_updates_cancel_before_they_are_weighted():

@@ -12,7 +12,7 @@ from support import assert_close, assert_same_results, draw, equations, report
 import jaxshape
 from jaxshape.analysis.structure import is_diagonal, varying_axes
 from jaxshape.ir.builder import from_jaxpr
-from jaxshape.ir.indexing import TABLE, declare
+from jaxshape.ir.indexing import TABLE, declare, indexing
 
 
 def _sum_of_products(a, b):
@@ -67,6 +67,21 @@ def test_the_result_is_the_same_along_an_axis_where_the_operands_are(primitive):
     fun = lambda a, b: primitive.bind(lax.broadcast(a, (5,)), lax.broadcast(b, (5,)))
     varying = varying_axes(result_of(fun, "f32[2, 3, 4]", "f32[2, 3, 4]"))
     assert varying == ({1, 2} if primitive is stack_dot_p else {0, 1, 2})
+
+
+def test_equal_columns_are_solved_once():
+    solve = lambda d, b: lax.linalg.tridiagonal_solve(d, d + 9, d, jnp.broadcast_to(b, (512, 512)))
+    args = draw("f32[512]", "f32[512, 1]")
+    (eqn,) = (x for x in equations(report(solve, *args).after) if x.primitive is lax.linalg.tridiagonal_solve_p)
+    assert eqn.invars[-1].aval.shape == (512, 1)
+    assert_same_results(solve, *args)
+
+
+def test_a_signature_must_fit_its_primitive():
+    declare(primitive := _primitive("misdeclared"), "...kij -> ...ij")
+    with pytest.raises(ValueError, match="does not fit its 2 operands"):
+        indexing(result_of(primitive.bind, "f32[2, 3, 4]", "f32[2, 3, 4]"))
+    del TABLE[primitive]
 
 
 @both

@@ -80,8 +80,8 @@ test_solve_for_inverse = near_misses(
     the_inverse_is_a_divisor=Case(lambda a, s, v: (s / inv(a)) @ v, A, "f32[]", V),
 )
 
-test_factor_once = near_misses(
-    "factor_once",
+test_equal_matrices_are_factored_once = near_misses(
+    "work_once_on_copies",
     there_may_be_no_copy=Case(lambda a, y: lax.linalg.lu(lax.broadcast(a, (y.shape[0] - 1,))), A, "f32[n]"),
 )
 

@@ -10,7 +10,7 @@ from jax import lax
 
 from jaxshape.analysis.cached import analysis
 from jaxshape.analysis.constants import uniform_value
-from jaxshape.analysis.progressions import run_of
+from jaxshape.analysis.progressions import progression, run_of
 from jaxshape.analysis.sizes import is_static
 from jaxshape.analysis.structure.masks import Mask, mask_of
 from jaxshape.analysis.structure.products import matrix_factors
@@ -127,9 +127,12 @@ def envelope(node: Node) -> Envelope | None:
         return Envelope.band(0, columns, rows, columns)
     if primitive in SCATTERS and (operand := envelope(node.inputs[0])):
         return _union([operand, _written(node)])
-    if primitive is lax.select_n_p and len(node.inputs) == 3 and (mask := mask_of(node.inputs[0])):
-        sides = enumerate((mask.opposite(), mask), 1)
-        return _union([_intersection([_mask_envelope(side, node), _moved(node, at)]) for at, side in sides])
+    if primitive is lax.select_n_p and len(node.inputs) == 3 and node.inputs[0].dtype == bool:
+        mask = mask_of(node.inputs[0])
+        sides = mask and _mask_envelope(mask.opposite(), node), _moved(node, 0)
+        return _union([_intersection([side, _moved(node, at)]) for at, side in enumerate(sides, 1)])
+    if primitive.name in ("lt", "le", "eq") and node.inputs[0].primitive is lax.abs_p:
+        return _within_distance(node)
     if primitive is lax.dot_general_p and (factors := matrix_factors(node)):
         left, right = (zeros.T if (zeros := envelope(x)) and flips else zeros for x, flips in factors)
         return left and right and left @ right
@@ -176,6 +179,16 @@ def _written(scatter: Node) -> Envelope | None:
     if down[1] is across[1] is None:
         return Envelope.full(*sizes).placed(top, left, *shape)
     return Envelope.band(left - top, left - top, *shape) if down == across and sizes == (1, 1) else None
+
+
+def _within_distance(test: Node) -> Envelope | None:
+    """The band in which a test such as `abs(i - j) <= k` can hold."""
+    (difference,), reach = test.inputs[0].inputs, uniform_value(test.inputs[1])
+    counted, across = progression(difference), (0,) * (test.ndim - 2)
+    if reach is None or not counted or counted.start or counted.steps not in ((*across, 1, -1), (*across, -1, 1)):
+        return None
+    reach = min(int(reach) - (test.primitive is lax.lt_p), sum(test.shape[-2:]))
+    return Envelope.band(-reach, reach, *test.shape[-2:])
 
 
 def _mask_envelope(mask: Mask, node: Node) -> Envelope | None:

@@ -158,7 +158,6 @@ def meet_demands(
         if before.seconds - model.total(new).seconds > NOTICEABLE and passes(proposal, context):
             replacements.update(results)
             checks.update(own)
-            context.reordered.update(x.origin.source for x in new if x.primitive is lax.dot_general_p)
             taken.update(old)
     return Editor(graph, context).spliced(replacements, checks) if replacements else None
 

@@ -7,14 +7,11 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.scipy.linalg import solve_triangular
 
-from jaxshape import compat
 from jaxshape.analysis.sizes import known_positive
 from jaxshape.analysis.solves import SOLVES, read_solve
 from jaxshape.analysis.structure import varying_axes
-from jaxshape.ir.linalg import slogdet_p
-from jaxshape.ir.properties import other_axes
 from jaxshape.rewrite.rule import rule
-from jaxshape.rewrite.values import Operation, Value
+from jaxshape.rewrite.values import Value
 
 
 def _repeating_axes(stacks: Any, rank: int) -> list[int]:
@@ -26,29 +23,6 @@ def _repeating_axes(stacks: Any, rank: int) -> list[int]:
 def _one_copy(x: Array, axes: list[int]) -> Array:
     limits = [1 if axis in axes else size for axis, size in enumerate(x.shape)]
     return lax.squeeze(lax.slice(x, [0] * x.ndim, limits), axes)
-
-
-@rule(
-    lax.linalg.lu_p,
-    lax.linalg.cholesky_p,
-    lax.linalg.eigh_p,
-    lax.linalg.qr_p,
-    lax.linalg.svd_p,
-    slogdet_p,
-    family="linalg",
-    fires=(lambda a: jnp.linalg.cholesky(jnp.broadcast_to(a + 9 * jnp.eye(4), (6, 4, 4))), "f32[4, 4]"),
-    skips=(jnp.linalg.cholesky, "f32[6, 4, 4]"),
-)
-def factor_once(operation: Value | Operation) -> Any:
-    """Factors a matrix once where a batch holds copies of it, and broadcasts the factors."""
-    operands, node = operation.inputs, operation.node
-    if axes := _repeating_axes(operands, operands[0].ndim - 2):
-        factors = compat.bind(node.primitive, [_one_copy(x, axes) for x in operands], node.params)
-        copies = [
-            lax.broadcast_in_dim(x, aval.shape, other_axes(aval.ndim, axes))
-            for x, aval in zip(factors if node.has_results else [factors], node.avals, strict=True)
-        ]
-        return copies if node.has_results else copies[0]
 
 
 @rule(

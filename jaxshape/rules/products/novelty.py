@@ -10,11 +10,12 @@ from jax import lax
 
 from jaxshape.analysis.constants import uniform_value
 from jaxshape.ir.graph import Node
-from jaxshape.ir.properties import named
+from jaxshape.ir.properties import VIEWS, named
 
 _SQUARES = named("square integer_pow")
 _PRODUCTS = _SQUARES | named("mul div dot_general conv_general_dilated")
 _SUMS = named("dot_general conv_general_dilated reduce_sum scatter-add")
+_KEEP_VALUES = VIEWS | named("convert_element_type")
 
 
 class _Product(NamedTuple):
@@ -43,8 +44,13 @@ def _multiplied(nodes: Sequence[Node]) -> Iterator[Node]:
             yield from node.inputs
 
 
-def _has_a_scale(node: Node) -> bool:
-    return node.dtype.kind not in "biu" and not _is_sign(node)
+def _is_integer(node: Node) -> bool:
+    return node.dtype.kind in "biu"
+
+
+def _multiplies_in(node: Node, operand: Node) -> bool:
+    """Whether the operand's values go into the node's. Integers that only choose entries do not."""
+    return not _is_integer(operand) or node.primitive in _PRODUCTS | _KEEP_VALUES
 
 
 def _is_sign(node: Node) -> bool:
@@ -53,17 +59,19 @@ def _is_sign(node: Node) -> bool:
 
 def _products(nodes: Sequence[Node], operands: set[Node]) -> dict[Node, _Product]:
     """For each node, which of the `operands` it is a product of."""
-    found = {x: _Product(frozenset([(x, 1)] if _has_a_scale(x) else [])) for x in operands}
+    found = {x: _Product(frozenset([] if _is_sign(x) else [(x, 1)])) for x in operands}
     for node in nodes:
         if node in found or node.has_results:
             continue
-        parts = [found[x] for x in node.inputs if x in found]
+        parts = [found[x] for x in node.inputs if x in found and _multiplies_in(node, x)]
         join = operator.add if node.primitive in _PRODUCTS else operator.or_
         counts = [Counter(dict(part.factors)) for part in parts * (2 if node.primitive in _SQUARES else 1)]
         factors: frozenset[tuple[Node, int]] = frozenset(functools.reduce(join, counts, Counter()).items())
         is_product = node.primitive in _PRODUCTS and all(x in found and found[x].factors for x in node.inputs)
+        is_masked = any(x in found and all(_is_integer(y) for y, _ in found[x].factors) for x in node.inputs)
         is_sum = node.primitive in _SUMS and (node.primitive is not lax.dot_general_p or is_product)
         sizes = [node.size] if is_sum else [part.size for part in parts if part.size is not None]
-        is_rounded = is_product or is_sum or any(part.is_rounded for part in parts)
-        found[node] = _Product(factors, sizes[0] if sizes else None, is_rounded and bool(factors))
+        is_rounded = (is_product and not is_masked) or is_sum or any(part.is_rounded for part in parts)
+        has_a_scale = not all(_is_integer(x) for x, _ in factors)
+        found[node] = _Product(factors, sizes[0] if sizes else None, is_rounded and has_a_scale)
     return found

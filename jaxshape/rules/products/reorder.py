@@ -85,7 +85,6 @@ class _Reordering:
             return None
         results = dict(pair for x, *_ in taken for pair in zip(x.old_results, x.new_results, strict=True))
         checks = {root: x.check for x in taken for root in x.proposal.old_results if x.check}
-        self._context.reordered.update(root.origin.source for root in results)
         return Editor(self._graph, self._context).spliced(results, checks)
 
     def _choose_roots(self, terms: Mapping[Node, Term], weighs: bool) -> None:

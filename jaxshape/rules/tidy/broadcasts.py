@@ -6,12 +6,17 @@ from typing import Any
 import jax.numpy as jnp
 from jax import lax
 
+from jaxshape.analysis.parts import bind
 from jaxshape.analysis.sizes import known_equal, known_nonempty, same_count, same_shape, size_as
-from jaxshape.ir.indexing import indexing
-from jaxshape.ir.properties import ELEMENTWISE, REDUCTIONS, is_broadcast, named
+from jaxshape.backends.cost import FUSED
+from jaxshape.ir.indexing import TABLE, indexing
+from jaxshape.ir.properties import ELEMENTWISE, UPDATES, is_broadcast, named
 from jaxshape.rewrite.rule import rule
-from jaxshape.rewrite.values import Value
+from jaxshape.rewrite.values import Operation, Value
 from jaxshape.rules.tidy import tidying_rule
+
+# Their parameters hold sizes, or their results depend on more than their operands.
+_KEEP_THEIR_COPIES = named("gather random_bits random_fold_in random_seed random_split random_wrap random_unwrap")
 
 
 def _is_copying(x: Any) -> bool:
@@ -72,19 +77,20 @@ def compute_before_broadcast(x: Value) -> Any:
 
 
 @rule(
-    REDUCTIONS | named("dot_general conv_general_dilated fft cumsum cumprod cummax cummin cumlogsumexp"),
+    TABLE.keys() - FUSED - UPDATES - _KEEP_THEIR_COPIES,
     family="broadcasts",
     numerics="real",
     gain="estimated",
     fires=(lambda x, w: jnp.broadcast_to(x, (64, 32)) @ w, "f32[32]", "f32[32, 32]"),
     skips=(lambda x, w: jnp.broadcast_to(x[:, None], (64, 32)) @ w, "f32[64]", "f32[32, 32]"),
 )
-def work_once_on_copies(x: Value) -> Any:
+def work_once_on_copies(x: Value | Operation) -> Any:
     """Along a parallel index on which every operand is copies, computes one row and broadcasts it.
 
-    For example, equal rows of a left factor give equal rows of the product. The maximum of copies is any one.
+    For example, equal rows of a left factor give equal rows of the product, and a batch of equal matrices is factored
+    once. The maximum of copies is any one.
     """
-    operands = x.inputs
+    operands, node = x.inputs, x.node
     if not any(map(_is_copying, operands)) or not all(known_nonempty(y.shape) for y in operands):
         return None
     shapes = [list(y.shape) for y in operands]
@@ -99,7 +105,8 @@ def work_once_on_copies(x: Value) -> Any:
         for y, shape in zip(operands, shapes, strict=True)
     ]
     if any(new is not old for new, old in zip(small, operands, strict=True)):
-        return jnp.broadcast_to(x.primitive.bind(*small, **x.params), x.shape)
+        copies = [jnp.broadcast_to(y, aval.shape) for y, aval in zip(bind(node, small), node.avals, strict=True)]
+        return copies if node.has_results else copies[0]
 
 
 @rule(
