@@ -182,6 +182,7 @@ FORMULAS = {
         lambda x, w: tanh(x @ w)[-4:][::-1],
         lambda x, w: tanh(x @ w)[::-1][:4],
         lambda x, w: jnp.flip(tanh(x @ w), 0)[arange(4)],
+        lambda x, w: jnp.flip(tanh(x @ w), 0)[np.ix_(np.arange(4), np.arange(N))],
         lambda x, w: jnp.flip(jnp.split(tanh(x @ w), [N - 4])[1], 0)]),
     "one row": ((M, M, PLACE), lambda x, w, i: tanh(x[i] @ w), [
         lambda x, w, i: tanh(x @ w)[i],

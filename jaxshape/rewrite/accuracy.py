@@ -60,7 +60,7 @@ class _Tests:
         scaled = dict.fromkeys(behind_views(x) for node in scalings for x in _operands(node) if self._rounded.get(x))
         if not scaled:
             return
-        is_result_smaller = is_inexact(self._result) and sizes.count(self._result) <= sum(map(sizes.count, scaled))
+        is_result_smaller = is_inexact(self._result) and sizes.count(self._result) < sum(map(sizes.count, scaled))
         is_local = not sizes.editor.context.is_partitioned
         yield from map(sizes.is_finite, [self._result] if is_result_smaller and is_local else scaled)
 

@@ -14,11 +14,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxshape import compat
 from jaxshape.analysis.sizes import is_static
 from jaxshape.analysis.solves import SOLVES, read_solve
 from jaxshape.analysis.structure import is_numeric
 from jaxshape.analysis.views import long_axes
 from jaxshape.backends.cost import is_stored
+from jaxshape.ir.checked import Fallback, checked_p
 from jaxshape.ir.export import bind
 from jaxshape.ir.graph import Node
 from jaxshape.ir.indexing import indexing
@@ -47,12 +49,13 @@ class Test(NamedTuple):
 
 
 def all_pass(tests: Sequence[Test]) -> Any:
-    """Returns whether all the tests pass. The thorough parts share one conditional, which is seldom taken."""
+    """Returns whether all the tests pass. The thorough parts are themselves the fallback of the quick ones."""
     every = lambda values: functools.reduce(operator.and_, map(jnp.asarray, values))
     passed, staged = [x.quick for x in tests if not x.thorough], [(x.quick, x.thorough) for x in tests if x.thorough]
     if staged:
         quick = every(quick for quick, _ in staged)
-        passed.append(lax.cond(quick, lambda: quick, lambda: every(quick | thorough() for quick, thorough in staged)))
+        jaxpr, read = compat.trace(lambda: [every(quick | thorough() for quick, thorough in staged)], [])
+        passed.append(checked_p.bind(quick, quick, *read, fallback=Fallback(jaxpr)))
     return every(passed)
 
 
@@ -109,7 +112,9 @@ class Magnitudes:
 
         thorough = lambda: is_outweighed(weight(), size()) | (own() == 0)
         if product.primitive is lax.mul_p or (self.count(weights) < self.count(scaled) and not self._is_partitioned):
-            return self._staged(lambda: is_outweighed(_largest(self._value(weights)), self._sampled(product)), thorough)
+            is_costly = self.count(weights) == self.count(product) and not is_stored(weights, self.editor.graph)
+            largest = weight if is_costly else lambda: _largest(self._value(weights))
+            return self._staged(lambda: is_outweighed(largest(), self._sampled(product)), thorough)
         return Test(is_clear() | (own() == 0)) if self._is_partitioned else Test(is_clear(), thorough)
 
     @_once
@@ -174,8 +179,7 @@ class Magnitudes:
             return functools.reduce(operator.and_, are_in_range, is_within(self._sampled(node), map(jnp.sqrt, squares)))
 
         x = self._value(node)
-        largest = functools.partial(_largest, x) if self._is_large(x) else self._size(node)
-        thorough = lambda: is_within(largest(), map(self._size_of_terms, products))
+        thorough = lambda: is_within(_largest(x), map(self._size_of_terms, products))
         return self._staged(quick, thorough) if products or self._is_large(x) else Test(thorough())
 
     def _staged(self, quick: Callable[[], Any], thorough: Callable[[], Any]) -> Test:
@@ -199,10 +203,11 @@ class Magnitudes:
         A large array that XLA does not store is only sampled, or it would have to be stored for that test.
         """
         x = self._value(node := behind_views(node))
-        if not self._is_large(x) or (x.size > _SMALL and not is_stored(node, self.editor.graph)):
+        if self._is_large(x) and not is_stored(node, self.editor.graph):
             sampled = self._sampled(node)
             return lambda: sampled
-        return lambda: _largest(_largest_along(x, range(x.ndim)) if x.size >= _SMALL else x)
+        is_for_library = self._is_large(x) and x.size >= _SMALL
+        return lambda: _largest(_largest_along(x, range(x.ndim)) if is_for_library else x)
 
     def _sampled(self, node: Node) -> Any:
         """Returns the largest magnitude in a sample of the entries."""

@@ -21,7 +21,7 @@ _ORDER: dict[Stage, str] = {
     "first": "absorb_inner_optimize choose_platform_branch add_written_entry join_rows_at_once",
     # Must see the program as it was written, or makes it smaller for all that follows.
     "early": """
-        expand_squared_distances search_without_bisection name_pool update_rows_for_rotation
+        expand_squared_distances column_sums_from_row_sums search_without_bisection name_pool update_rows_for_rotation
         solve_by_structure determinant_by_structure drop_settled_select
         mask_factors select_after_product drop_unused_branches hoist_from_branches drop_unused_carries
         drop_unchanged_carries inline_single_step settle_counters count_trips hoist_invariant_work sink_patterns

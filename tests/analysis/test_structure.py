@@ -12,6 +12,7 @@ from jax.scipy.linalg import block_diag
 from support import assert_same_results, draw, fired
 
 from jaxshape.analysis.structure import Envelope, envelope, identity_axes, is_diagonal, kronecker_factors, varying_axes
+from jaxshape.analysis.symmetry import symmetry_of
 from jaxshape.ir.builder import from_jaxpr
 from jaxshape.ir.indexing import TABLE, declare
 
@@ -107,6 +108,33 @@ def test_envelope_algebra_covers_random_patterns():
 
 
 @pytest.mark.parametrize(
+    "fun",
+    [
+        lambda a: a + a.T,
+        lambda a: jnp.exp(-jnp.abs(a[0][:, None] - a[0])),
+        lambda a: jnp.sum(((a[:, None] - a) / a[0]) ** 2, -1),
+        lambda a: jnp.where(jnp.eye(6, dtype=bool), 0, jnp.tanh(a - a.T) * (a[0][:, None] - a[0])),
+        lambda a: jnp.exp(-((jnp.arange(6)[:, None] - jnp.arange(6)) ** 2) / 2) + (ROWS != COLUMNS),
+        lambda a: (((u := jnp.arange(6, dtype="uint8"))[:, None] - u) // 2) ** 2,
+        lambda a: lax.square(lax.div((u := jnp.arange(6, dtype="uint8"))[:, None] - u, np.uint8(3))),
+        lambda a: a @ a,
+        lambda a: a - a.T,
+        lambda a: a.T @ jnp.sin(a) @ a,
+        lambda a: (a * a[0]).T @ a,
+        lambda a: (a + a.T) * a[0],
+        lambda a: jnp.exp(a[0][:, None] - a[0]),
+        lambda a: (a[0][:, None] - a[0]) ** 3,
+        lambda a: a[0][:, None] + a[1],
+        lambda a: jnp.arctan2(((x := jnp.abs(a[0]) * 0)[:, None] - x) * (a[1][:, None] - a[1]), -1),
+    ],
+)
+def test_symmetry(fun):
+    node, value = built(fun)
+    symmetry = symmetry_of(node)
+    assert (symmetry is not None and symmetry.sign == 1) == np.allclose(value, value.T, atol=1e-4)
+
+
+@pytest.mark.parametrize(
     ("fun", "axes"),
     [
         (lambda a: jnp.eye(6).T, {0, 1}),
@@ -190,3 +218,9 @@ def test_solves_see_more_factors_and_scales_among_them(kron):
     assert {"solve_by_structure", "determinant_by_structure"} <= fired(fun, *args)
     assert_same_results(fun, *args)
     assert_same_results(jax.grad(lambda *xs: jnp.sin(fun(*xs)[1][1] / 60).sum(), (0, 1)), *args)
+
+
+@pytest.mark.parametrize(("test", "width"), [(lambda d: d == 1, 1), (lambda d: d <= 2, 2), (lambda d: d < 2, 1)])
+def test_a_distance_between_positions_marks_a_band(test, width):
+    band = lambda a: jnp.where(test(abs(jnp.arange(6)[:, None] - jnp.arange(6))), a, 0)
+    assert envelope(from_jaxpr(jax.make_jaxpr(band)(jnp.ones((6, 6)))).outputs[0]).bandwidths == (width, width)

@@ -150,3 +150,29 @@ def test_few_rows_on_several_axes():
     (x,) = draw("f32[128, 48, 32]")
     assert not {"reduce_sum", "reduce_min"} & set(primitives(report(fun, x).after))
     assert_same_results(fun, x.at[:2, :3].set(0))
+
+
+@pytest.mark.parametrize(
+    ("entry", "is_symmetric"),
+    [
+        (lambda d, s: jnp.where(jnp.eye(128, dtype=bool), 0, (d - jnp.round(d)) / (d**2 + s**2)), True),
+        (lambda d, s: jnp.cos(d) * s + abs(d), True),
+        (lambda d, s: d + s, False),
+        (lambda d, s: jnp.where(d > 0, d, 0), False),
+        (lambda d, s: jnp.where(s > 0, d, 1), False),
+        (lambda d, s: jnp.floor(d), False),
+    ],
+)
+def test_column_sums_come_from_row_sums_only_by_symmetry(entry, is_symmetric):
+    fun, args = lambda x: entry(x[:, None] - x, x[:, None] * x).sum(0), draw("f32[128]")
+    assert ("column_sums_from_row_sums" in fired(fun, *args)) == is_symmetric
+    assert_close(jaxshape.optimize(fun, strict=True)(*args), fun(*args))
+
+
+def test_column_sums_of_angles_on_a_grid_keep_the_sign_of_zero():
+    def fun(x, y):
+        dx, dy = x[:, None] - x, y[:, None] - y
+        return jnp.arctan2(2 * dx * dy, dx**2 - dy**2).sum(0)
+
+    grid = jnp.divmod(jnp.arange(128.0), 8)
+    assert_close(jaxshape.optimize(fun, strict=True)(*grid), fun(*grid))

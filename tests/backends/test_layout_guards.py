@@ -195,3 +195,64 @@ test_multiply_thin_untransposed = near_misses(
         lambda a, b: jnp.einsum("nij,nij->ij", a, b), *["f32[512, 256, 4]"] * 2, disable=["contractions"]
     ),
 )
+
+
+def _column_sums(matrix, *types):
+    return Case(lambda *xs: matrix(*xs).sum(0), *types)
+
+
+def _by_two_coordinates(entry):
+    return _column_sums(lambda x, y: entry(_gaps(x), _gaps(y)), POINTS, POINTS)
+
+
+def _counts(*axes):
+    return [lax.broadcasted_iota("float32", (128, 128, 128), axis) for axis in axes]
+
+
+test_column_sums_from_row_sums = near_misses(
+    "column_sums_from_row_sums",
+    it_sums_rows_already=Case(lambda x: _gaps(x).sum(1), POINTS),
+    it_sums_a_vector=_column_sums(lambda x: x, "f32[16384]"),
+    it_is_one_row=_column_sums(lambda x: jnp.sin(x), "f32[1, 1, 16384]"),
+    it_is_small=_column_sums(lambda x: jnp.tanh(_gaps(x)), "f32[16]"),
+    rows_are_slower_with_a_third_axis=_column_sums(lambda x: jnp.tanh(_gaps(x)), "f32[128, 32]"),
+    it_is_not_square=_column_sums(lambda x: jnp.sin(jnp.broadcast_to(x, (128, 256))), "f32[]"),
+    the_points_differ=_column_sums(lambda x, y: jnp.tanh(x[:, None] - y), POINTS, POINTS),
+    a_branch_cut_breaks_the_symmetry=_column_sums(lambda z: jnp.sqrt(z[:, None] * z), "c64[128]"),
+    integers_wrap=_column_sums(lambda x: jnp.sign(_gaps(x)), "i32[128]"),
+    the_diagonal_divides_by_zero=_column_sums(lambda x: 1 / _gaps(x), POINTS),
+    nothing_is_known_of_an_argument=_column_sums(jnp.sin, SQUARE),
+    a_running_sum_is_not_elementwise=_column_sums(lambda x: jnp.cumsum(jnp.abs(_gaps(x)), 1), POINTS),
+    one_operand_has_no_parity=_column_sums(lambda x, a: jnp.abs(_gaps(x)) * a, POINTS, SQUARE),
+    the_choice_is_not_odd=_column_sums(lambda x: jnp.where(jnp.abs(_gaps(x)) > 1, _gaps(x), 1), POINTS),
+    it_counts_along_a_third_axis=_column_sums(lambda: jnp.cos(lax.sub(*_counts(0, 2))).sum(2)),
+    a_scalar_lists_no_points=_column_sums(lambda a, s: a * jnp.full_like(a, s), SQUARE, "f32[]"),
+    an_angle_depends_on_the_sign_of_zero=_by_two_coordinates(lambda dx, dy: jnp.arctan2(dx * dy, dx**2 - dy**2)),
+    a_quotient_depends_on_the_sign_of_zero=_by_two_coordinates(lambda dx, dy: jnp.tanh(1 / (dx * dy))),
+    a_reciprocal_depends_on_the_sign_of_zero=_by_two_coordinates(lambda dx, dy: jnp.tanh((dx * dy) ** -1)),
+    a_zero_of_the_identity_may_meet_nan=_column_sums(lambda x: jnp.eye(128) * x, POINTS),
+    the_other_two_axes_are_mirrored=_column_sums(lambda x, v: x[:, None, None] * _gaps(v), "f32[8192]", "f32[4]"),
+    a_triangle_is_no_mirror=_column_sums(lambda x: jnp.tril(jnp.abs(_gaps(x))), POINTS),
+    a_sum_of_squares_has_one_zero=Case(lambda x: ((d := _gaps(x)) / (d * d + 1)).sum(0), POINTS, fires=1),
+    the_points_themselves_have_one_zero=Case(
+        lambda x: jnp.tanh(1 / ((x := jnp.tanh(_gaps(x)).sum(1))[:, None] * x)).sum(0), POINTS, fires=1
+    ),
+)
+
+test_integer_product_in_fast_type = near_misses(
+    "integer_product_in_fast_type",
+    the_left_is_a_float=Case(_dot("int32"), "f32[64, 64]", "i8[64, 64]"),
+    the_right_is_a_float=Case(_dot("int32"), "i8[64, 64]", "f32[64, 64]"),
+    the_sums_are_floats=Case(_dot("bfloat16"), "i8[64, 64]", "i8[64, 64]"),
+    it_is_in_the_fast_type=Case(_dot("int32"), "i8[64, 64]", "i8[64, 64]"),
+    an_operand_changes_its_value_on_the_way_in=Case(_dot("int8"), "u8[64, 64]", "i8[64, 64]"),
+    four_bits_are_small_integers_too=Case(_dot("int32"), "i4[64, 64]", "u4[64, 64]", fires=1),
+    it_is_small=Case(jnp.matmul, "i8[8, 8]", "i8[8, 8]"),
+)
+
+test_complex_product_as_real = near_misses(
+    "complex_product_as_real",
+    it_is_real=Case(jnp.matmul, SQUARE, SQUARE, idle=True),
+)
+
+WIDE = "f32[40, 20000]"

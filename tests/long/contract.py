@@ -28,7 +28,7 @@ class _CountingInterpreter(Interpreter):
     failed_checks = 0
 
     def _run_checked(self, operands, params):
-        self.failed_checks += not operands[0]
+        self.failed_checks += not operands[0] and operands[1].dtype != bool  # a thorough test is no fallback
         return super()._run_checked(operands, params)
 
 

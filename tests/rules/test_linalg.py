@@ -425,3 +425,8 @@ def test_nodes_run_in_a_shard_map_and_in_64_bits():
         for spec in jax.P(), jax.P("i"):
             fun = jax.shard_map(body, mesh=mesh, in_specs=(spec, jax.P("i")), out_specs=jax.P("i"))
             rewritten(fun, np.float64(regular(N)), np.float64(normal(3, N)))
+
+
+def test_a_diagonal_that_is_written_at_numpy_indices():
+    fun = lambda d, v: solve(jnp.zeros((128, 128)).at[np.diag_indices(128)].set(d), v)
+    assert "lu" not in primitives(rewritten(fun, normal(128), normal(128)))

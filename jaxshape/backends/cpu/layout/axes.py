@@ -97,7 +97,7 @@ def _is_read_in_order(node: Node) -> bool:
     return node.primitive is not lax.transpose_p and node.primitive not in _REDUCTIONS
 
 
-def _is_worth_splitting(reduction: Value, x: Value, limits: Limits) -> bool:
+def is_worth_splitting(reduction: Value, x: Value, limits: Limits) -> bool:
     """Whether it reduces pairs of points, or the short rows of an array that nothing else reads.
 
     Other readers of a stored array would lose the kernel that XLA makes of them together with the reduction.
@@ -126,7 +126,7 @@ def _distances(x: Array) -> Array:
 def split_short_axis(reduction: Value, limits: Limits) -> Any:
     """Replaces a reduction of an array with a short last axis by work on one array for each component."""
     (x,) = reduction.inputs
-    if not _is_worth_splitting(reduction, x, limits):
+    if not is_worth_splitting(reduction, x, limits):
         return None
     others = tuple(axis for axis in reduction.axes if axis != x.ndim - 1)
     reduce = lambda part: compat.bind(reduction.primitive, [part], {**reduction.params, "axes": others})
