@@ -1,7 +1,7 @@
 """The gate: decides whether a rewrite that may lose time is made. In doubt, the program stays as it is written.
 
 A rewrite must save a clear share of its region's time, and do no more work whatever the unknown sizes are. Unless
-it saves a large share of the whole program's time, it must also fit in the time by which the first result may be later.
+its gain is large, it must also fit in the time by which the first result may be later.
 """
 
 from collections.abc import Collection, Iterable, Sequence
@@ -13,11 +13,15 @@ from jaxshape.compat.sizes import size_variables
 from jaxshape.ir.graph import Node
 from jaxshape.ir.origin import Origin
 from jaxshape.rewrite.context import Context
+from jaxshape.rewrite.magnitudes import PRODUCTS
 from jaxshape.system.units import format_seconds
 
-_COMPILING_A_CHECK = 0.1  # seconds, for its tests and its conditional
+DECISIVE = 4  # an estimated speed-up of this size is beyond doubt
+_CALLS = 2000  # in which such a speed-up must repay its compilation
+_COMPILING_A_CHECK, _COMPILING_A_TEST = 0.2, 0.04  # seconds
+_KERNELS_OF_A_TEST = 4  # of the smallest kind
 _REPEATED = 0.3  # of the time to compile a rewrite, if an equal one was made before. XLA shares their kernels
-_LARGE_SHARE = 0.1  # of what is left of the time. Few rewrites in a row can each save so much
+_LARGE_SHARE = 0.25  # of what is left of the time. Few rewrites in a row can each save so much
 _FEW = 4096  # operations, as on scalars, which do not count as more work
 
 
@@ -33,6 +37,11 @@ class Proposal:
     is_checked: bool = False
     detail: str = ""
 
+    @property
+    def tests(self) -> int:
+        """About how many tests its check has: one for each new product."""
+        return sum(node.primitive in PRODUCTS for node in self.new) * self.is_checked
+
     def costs(self, model: CostModel) -> tuple[Cost, Cost]:
         """The estimates before and after. Results are written to memory, unless they are there already."""
         return model.total(self.old, self.old_results), model.total(self.new, set(self.new_results) & set(self.new))
@@ -44,8 +53,9 @@ def passes(proposal: Proposal, context: Context) -> bool:
     likeness = context.rule, before, after
     saving = context.runs * (before.seconds - after.seconds)
     delay = _delay(proposal) * (_REPEATED if likeness in context.compiled else 1) - saving
-    is_late = delay > max(context.spare_seconds, 0) and saving < _LARGE_SHARE * context.program_seconds
-    if not (reason := objection(proposal, context.model)) and is_late:
+    is_decisive = before.seconds > DECISIVE * after.seconds and _CALLS * saving > delay
+    is_large = is_decisive or saving > _LARGE_SHARE * context.program_seconds
+    if not (reason := objection(proposal, context.model)) and not is_large and delay > max(context.spare_seconds, 0):
         reason = f"it gains little, and would delay the first result by an estimated {format_seconds(delay)}"
     if reason:
         context.decline(proposal.origin, reason)
@@ -58,7 +68,8 @@ def passes(proposal: Proposal, context: Context) -> bool:
 def objection(proposal: Proposal, model: CostModel) -> str | None:
     """Why the rewritten program might not run faster, or None."""
     before, after = proposal.costs(model)
-    after += model.check(proposal.new_results) if proposal.is_checked else Cost()
+    if proposal.is_checked:
+        after += model.check(proposal.new_results) + model.kernel(0, 0, kernels=_KERNELS_OF_A_TEST * proposal.tests)
     if not model.is_clear_gain(before, after):
         times = f"{format_seconds(after.seconds)} against {format_seconds(before.seconds)} as written"
         return f"no clear gain: an estimated {times}"
@@ -71,7 +82,7 @@ def _delay(proposal: Proposal) -> float:
     """The seconds that the rewrite adds to compilation. Each checked result has the old nodes as its fallback."""
     checks = len(proposal.new_results) * proposal.is_checked
     old, new = compile_seconds(proposal.old), compile_seconds(proposal.new)
-    return new - old + checks * (old + _COMPILING_A_CHECK)
+    return new - old + checks * (old + _COMPILING_A_CHECK) + proposal.tests * _COMPILING_A_TEST
 
 
 def _corners(model: CostModel, nodes: Iterable[Node]) -> list[CostModel]:

@@ -172,15 +172,14 @@ class Magnitudes:
         """Tests that some entry is within the allowed loss of `size` plus the size of the terms of the `products`."""
         loss = MAX_LOSS if self.count(node) > 3 else _MAX_LOSS_OF_FEW
         is_within = lambda largest, terms: jnp.isfinite(total := sum(terms, size)) & (largest >= total / loss)
-
-        def quick() -> Any:
-            squares = [self._sampled_squares(x) for x in products]
-            are_in_range = (x >= _least(x) for x in squares)
-            return functools.reduce(operator.and_, are_in_range, is_within(self._sampled(node), map(jnp.sqrt, squares)))
-
-        x = self._value(node)
-        thorough = lambda: is_within(_largest(x), map(self._size_of_terms, products))
-        return self._staged(quick, thorough) if products or self._is_large(x) else Test(thorough())
+        x, squares = self._value(node), list(map(self._sampled_squares, products))
+        if not products and not self._is_large(x):
+            return Test(is_within(_largest(x), ()))
+        are_in_range = [(square >= _least(square)) & jnp.isfinite(square) for square in squares]
+        norms, bounds = list(map(jnp.sqrt, squares)), list(map(self._bound_on_terms, products))
+        quick = lambda: functools.reduce(operator.and_, are_in_range, is_within(self._sampled(node), norms))
+        terms = lambda: map(jnp.where, are_in_range, norms, (bound() for bound in bounds))
+        return self._staged(quick, lambda: is_within(_largest(x), terms()))
 
     def _staged(self, quick: Callable[[], Any], thorough: Callable[[], Any]) -> Test:
         return Test(thorough()) if self._is_partitioned else Test(quick(), thorough)
@@ -206,8 +205,8 @@ class Magnitudes:
         if self._is_large(x) and not is_stored(node, self.editor.graph):
             sampled = self._sampled(node)
             return lambda: sampled
-        is_for_library = self._is_large(x) and x.size >= _SMALL
-        return lambda: _largest(_largest_along(x, range(x.ndim)) if is_for_library else x)
+        is_for_library = self._is_large(x) and x.size >= _SMALL and x.dtype.kind == "f"  # which compiles nothing
+        return lambda: jnp.maximum(x.max(), -x.min()) if is_for_library else _largest(x)
 
     def _sampled(self, node: Node) -> Any:
         """Returns the largest magnitude in a sample of the entries."""
@@ -223,21 +222,23 @@ class Magnitudes:
         is_local = is_static(x.shape) and not self._is_partitioned
         return is_local and x.size > (_SAMPLE if len(long_axes(x)) > 1 else _SMALL)
 
-    def _size_of_terms(self, product: Node) -> Any:
-        """Returns a bound on the 2-norm of the terms that a product sums. Its rounding error is in proportion to that.
-
-        The operands are scaled first, so that their squares are in range.
-        """
-        sizes = [_largest_along(x, _free_axes(product, at)) for at, x in enumerate(map(self._value, product.inputs))]
-        scales = list(map(_largest, sizes))
-        squares = [jnp.square(x / jnp.where(scale > 0, scale, 1)) for x, scale in zip(sizes, scales, strict=True)]
-        return math.prod(scales, start=jnp.sqrt(_largest(bind(product, [x.astype(product.dtype) for x in squares]))))
+    def _bound_on_terms(self, product: Node) -> Callable[[], Any]:
+        """Returns a function that bounds the 2-norm of the terms that a product sums. It takes no squares."""
+        sizes, first = list(map(self._size, product.inputs)), product.inputs[0]
+        terms = self.editor.context.model.count(first.shape[axis] for axis in indexing(product).reduced())
+        return lambda: math.prod(size() for size in sizes) * math.sqrt(terms)
 
     def _sampled_squares(self, product: Node) -> Any:
-        """Returns the largest sum of squared terms, over a few rows and columns of a product."""
+        """Returns the largest sum of squared terms, over a few rows and columns of a product.
+
+        Its rounding error is in proportion to the root of that.
+        """
         sample = lambda x, side: _strided(x, dict.fromkeys(_free_axes(product, side), _ROWS // 2))
         operands = [sample(x, at) if self._is_large(x) else x for at, x in enumerate(map(self._value, product.inputs))]
-        return _largest(bind(product, [jnp.square(jnp.abs(x)).astype(product.dtype) for x in operands]))
+        squares = [jnp.square(jnp.abs(x)).astype(product.dtype) for x in operands]
+        if self._is_partitioned:
+            squares = [x.mean(_free_axes(product, side), keepdims=True) for side, x in enumerate(squares)]
+        return _largest(bind(product, squares))
 
 
 def behind_views(node: Node) -> Node:
@@ -277,14 +278,6 @@ def _largest(x: Any) -> Any:
     """Returns the largest magnitude, or NaN if there is one."""
     is_narrow = is_static(x.shape) and x.size and max(x.shape, default=0) <= _WIDTH
     return _from_bits(lax.reduce_max(_bits(x), range(x.ndim)) if is_narrow else _extremes(_bits(x))[1])
-
-
-def _largest_along(x: Any, axes: Sequence[int]) -> Any:
-    """Returns the largest magnitudes, with those axes kept. XLA's library reduces a real array where it lies."""
-    reduced = lambda reduce, x: reduce(x, tuple(axes), keepdims=True, initial=0)
-    if x.dtype.kind == "f" and axes:
-        return jnp.maximum(reduced(jnp.max, x), -reduced(jnp.min, x))
-    return reduced(jnp.max, _from_bits(_bits(x)))
 
 
 def _smallest(x: Any) -> Any:

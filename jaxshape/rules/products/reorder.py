@@ -17,7 +17,7 @@ from jaxshape.ir.indexing import indexing
 from jaxshape.ir.properties import VIEWS
 from jaxshape.rewrite.context import Context
 from jaxshape.rewrite.editor import Editor
-from jaxshape.rewrite.gate import Proposal, objection, passes
+from jaxshape.rewrite.gate import DECISIVE, Proposal, objection, passes
 from jaxshape.rewrite.rule import graph_rule
 from jaxshape.rules.products.cancellation import sums_by_place
 from jaxshape.rules.products.novelty import has_new_products
@@ -25,7 +25,6 @@ from jaxshape.rules.products.planner import Planner
 from jaxshape.rules.products.regions import Regions, is_outer_product
 
 _WORTHWHILE = 0.01  # of the graph's time; for less, the program is better left as `jax.jit` has it
-_DECISIVE = 4  # an estimated speed-up of this size is trusted even if it is not structural
 
 
 @graph_rule(
@@ -199,7 +198,7 @@ class _Reordering:
             if after.seconds < before.seconds:
                 self._context.decline(proposal.origin, reason)
             return None
-        if not _is_structural(model, old, new, read) and _DECISIVE * after.seconds > before.seconds:
+        if not _is_structural(model, old, new, read) and DECISIVE * after.seconds > before.seconds:
             return None
         has_product = any(node.primitive is lax.dot_general_p and _summands(model, node) for node in old)
         if not has_product and before.seconds - after.seconds < NOTICEABLE:

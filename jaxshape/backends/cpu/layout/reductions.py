@@ -26,10 +26,11 @@ _COSTLY = named("sin cos tan asin acos atan atan2 sinh cosh asinh acosh atanh lo
 
 
 @analysis
-def _is_costly(node: Node) -> bool:
-    """Whether the elementwise work that makes the value holds a slow function."""
-    operands = (x for x in node.inputs if x.shape == node.shape)
-    return node.primitive in _COSTLY or (node.primitive in ELEMENTWISE and any(map(_is_costly, operands)))
+def _functions(node: Node) -> frozenset[Any]:
+    """The primitives of the elementwise work that makes the value."""
+    if node.primitive not in ELEMENTWISE:
+        return frozenset()
+    return frozenset([node.primitive]).union(*(_functions(x) for x in node.inputs if x.shape == node.shape))
 
 
 def _is_spread_again(reduction: Value) -> bool:
@@ -51,7 +52,7 @@ def reduce_wide_rows(reduction: Value, limits: Limits) -> Any:
         return None
     before, after = x.shape[: axes[0]], x.shape[axes[-1] + 1 :]
     width, count = math.prod(after), math.prod(x.shape[axis] for axis in axes)
-    if count > 1 and width > limits["slow_reduction_width"] and not (x.uses > 1 and _is_costly(x.node)):
+    if count > 1 and width > limits["slow_reduction_width"] and not (x.uses > 1 and _COSTLY & _functions(x.node)):
         rows = jnp.moveaxis(x.reshape(*before, count, *after), len(before), 0)
         folded = reductions.fold_rows(rows, combiner(reduction.primitive.name))
         return isolated(folded) if _is_spread_again(reduction) else folded  # or XLA computes it again for each row
@@ -69,11 +70,13 @@ def combine_few_rows(reduction: Value, limits: Limits) -> Any:
     (x,), axes = reduction.inputs, [axis for axis in reduction.axes if reduction.inputs[0].shape[axis] > 1]
     if not axes or x.dtype != np.float32 or x.primitive not in (*ELEMENTWISE, lax.reshape_p):
         return None
-    if _is_costly(x.node) or (x.primitive in ELEMENTWISE and x.uses > 1):  # computed twice, or stored anyway
+    if _COSTLY & _functions(x.node) or (x.primitive in ELEMENTWISE and x.uses > 1):  # computed twice, or stored anyway
         return None
     count, width = x.size // reduction.size, math.prod(x.shape[max(axes) + 1 :])
-    if width < _MIN_VECTOR_WIDTH and (x.primitive in SLOW or _is_spread_again(reduction)):
+    if width < _MIN_VECTOR_WIDTH and (SLOW & _functions(x.node) or _is_spread_again(reduction)):
         return None
+    if any(user.primitive is lax.transpose_p for user in reduction.users_within(FUSED)):
+        return None  # the fused loop would read all the rows across their layout
     if count <= limits["few_rows"] < width <= limits["few_rows_max_width"] and x.size >= limits["few_rows_min_size"]:
         rows = [x]
         for axis in axes:

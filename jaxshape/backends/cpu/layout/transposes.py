@@ -7,7 +7,7 @@ from jax import lax
 
 from jaxshape.analysis.sizes import is_static
 from jaxshape.backends.cpu.lowering import Limits, cpu_lowering
-from jaxshape.ir.properties import other_axes
+from jaxshape.ir.properties import ELEMENTWISE, other_axes
 from jaxshape.rewrite.rule import rule
 from jaxshape.rewrite.values import Value
 
@@ -35,7 +35,8 @@ def multiply_vector_untransposed(product: Value) -> Any:
         other, axis = product.inputs[1 - side], inner[side][0]
         is_transposed = matrix.primitive is lax.transpose_p and tuple(matrix.permutation) == (1, 0)
         is_large = matrix.size >= _MIN_ELEMENTS and min(matrix.shape) >= _MIN_COLUMNS
-        if is_transposed and is_large and other.size == matrix.shape[axis]:
+        is_made_transposed = is_transposed and matrix.inputs[0].primitive in ELEMENTWISE and matrix.inputs[0].uses == 1
+        if is_transposed and is_large and other.size == matrix.shape[axis] and not is_made_transposed:
             order = 1 - 2 * side
             numbers = ((1 - axis,), inner[1 - side])[::order], batch
             operands = (matrix.inputs[0], other)[::order]
