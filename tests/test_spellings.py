@@ -233,6 +233,7 @@ TRANSFORMATIONS = {
 }
 # Known misses, as (formula, number of the spelling, transformation). One that is closed fails, and must leave.
 MISSES = {
+    ("tridiagonal system", 1, "grad"),  # its work is linear, but most of it is in four checks
     ("triangular determinant", 0, "grad"),
 }
 

@@ -14,6 +14,7 @@ from jaxshape.backends.rates import SHIPPED, own_file, read_rates, version_of
 from jaxshape.compat.jaxprs import bodies
 from jaxshape.compat.sizes import evaluate_size, size_variables
 from jaxshape.ir.builder import body_graph
+from jaxshape.ir.checked import checked_p
 from jaxshape.ir.graph import Graph, Node, constant_p, input_p, opaque_p, result_p
 from jaxshape.ir.index_table import convolution_axes
 from jaxshape.ir.indexing import indexing
@@ -23,6 +24,7 @@ CLEAR_GAIN = 0.15  # the share of the time that a rewrite must save, to be above
 NOTICEABLE = 2e-6  # seconds. A smaller saving is lost in what XLA does by itself
 _LARGE = 4096  # stands for an unknown size
 _SMALL = 4096  # elements
+_SUBSTITUTING = 1.5  # times as long as a product of the same shapes
 _UNKNOWN_TRIPS = 16
 CHECK_KERNELS = 8
 _LOWERING, _GENERATING_FUSED, _GENERATING_KERNEL = 5e-4, 5e-3, 2e-2  # seconds of compilation, for one operation
@@ -196,6 +198,8 @@ def _cost(model: CostModel, node: Node) -> Cost:
         return model.kernel(model.count(node.shape) * (1 if primitive in SIMPLE else 6), _read(model, node), 0)
     if primitive in REDUCTIONS:
         return model.kernel(model.count(node.inputs[0].shape), _read(model, node) + model.bytes_of(node))
+    if primitive is checked_p:  # its fallback reads only what is stored in any case
+        return model.total((), node.inputs[1:2]) + model.kernel(0, 0)
     stores = model.total((), node.inputs)
     return stores + _ESTIMATES.get(primitive.name, _generic)(model, node)
 
@@ -254,7 +258,8 @@ def _factorization(model: CostModel, node: Node) -> Cost:
 
 def _triangular_solve(model: CostModel, node: Node) -> Cost:
     *batch, rows, columns = (model.count([size]) for size in node.shape)
-    return model.product(math.prod(batch), rows, model.count(node.inputs[0].shape[-1:]), columns, node.dtype)
+    cost = model.product(math.prod(batch), rows, model.count(node.inputs[0].shape[-1:]), columns, node.dtype)
+    return cost._replace(seconds=_SUBSTITUTING * cost.seconds)
 
 
 def _solve(model: CostModel, node: Node) -> Cost:
@@ -292,7 +297,6 @@ _ESTIMATES: dict[str, Callable[[CostModel, Node], Cost]] = {
     "conv_general_dilated": _convolution,
     "gather": _gather,
     "dynamic_update_slice": lambda model, node: model.kernel(0, 2 * model.bytes_of(node.inputs[1])),
-    "checked": lambda model, node: model.kernel(0, 0),
     "sort": _sort,
     "triangular_solve": _triangular_solve,
     "solve": _solve,

@@ -12,7 +12,7 @@ from jaxshape.memory.search import fit
 from jaxshape.rewrite.rule import rule
 from jaxshape.rewrite.values import Value
 
-_NEGLIGIBLE = 2**21  # bytes, which are not worth the time to compile a loop
+_NEGLIGIBLE = 2**19  # bytes. Fewer are not worth the time to compile a loop
 _LEAST = 2**18  # bytes that a fallback in chunks may take
 _ENOUGH = 2**23  # bytes, in which products run at nearly their full speed
 _SHARE = 32  # the fallback may take this fraction of its peak as written
@@ -22,7 +22,7 @@ _SHARE = 32  # the fallback may take this fraction of its peak as written
     checked_p,
     family="fallbacks",
     gain="none",
-    fires=(lambda a, v: a @ a @ v, "f32[1024, 1024]", "f32[1024]"),
+    fires=(lambda a, v: a @ a @ v, "f32[512, 512]", "f32[512]"),
     skips=(lambda a, v: a @ a @ v, "f32[128, 128]", "f32[128]"),
 )
 def chunk_fallback(checked: Value) -> Any:
@@ -36,5 +36,5 @@ def chunk_fallback(checked: Value) -> Any:
         return None
     start, result = Candidate(graph, (), context.model), nbytes(checked.node)
     room = max(min((start.peak - result) // _SHARE, _ENOUGH), _LEAST, result // 4)
-    if start.peak - result > _NEGLIGIBLE and (best := fit(start, result + room, context)) is not start:
+    if start.peak - result >= _NEGLIGIBLE and (best := fit(start, result + room, context)) is not start:
         return checked_p.bind(*checked.inputs, fallback=Fallback(to_jaxpr(best.graph, "as_written"), is_chunked=True))

@@ -150,7 +150,7 @@ class Magnitudes:
             pair = [_first(x, sample, others) if sample else x for x in pair]
             slices = count([total.shape[axis]])
             loss = max(MAX_LOSS, (_ODDS * slices) ** (slices / max(count(pair[0].shape), slices)))
-            sums, terms = _greatest(*map(_bits, pair), others)
+            sums, terms = _greatest(_bits(pair[0]), _bits(pair[1]), others)
             passed &= jnp.all(_from_bits(sums) >= _from_bits(terms) / loss)
         return passed
 

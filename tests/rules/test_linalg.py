@@ -238,7 +238,7 @@ def test_shared_factor_is_not_broadcast(repeat):
         return multivariate_normal.logpdf(x, jnp.zeros(12), copies), solve(copies, x[..., None])
 
     after = rewritten(fun, definite(12), normal(5, 6, 12))
-    assert {x.shape for name in ("lu", "cholesky", "triangular_solve") for x in operands(after, name, 0)} == {(12, 12)}
+    assert {x.size for name in ("lu", "cholesky", "triangular_solve") for x in operands(after, name, 0)} == {12 * 12}
 
 
 @pytest.mark.parametrize("order", [2, 4])

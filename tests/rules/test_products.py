@@ -12,7 +12,7 @@ from support import assert_close, assert_lowers_as_jit, draw, equations, fired, 
 
 import jaxshape
 
-N = 96
+N = 128
 M, V, TALL, WIDE, I = f"f32[{N}, {N}]", f"f32[{N}]", f"f32[{N}, 4]", f"f32[4, {N}]", f"i32[{N}]"  # noqa: E741
 
 

@@ -129,7 +129,7 @@ def envelope(node: Node) -> Envelope | None:
         return _union([operand, _written(node)])
     if primitive is lax.select_n_p and len(node.inputs) == 3 and node.inputs[0].dtype == bool:
         mask = mask_of(node.inputs[0])
-        sides = mask and _mask_envelope(mask.opposite(), node), _moved(node, 0)
+        sides = _mask_envelope(mask.opposite(), node) if mask else None, _moved(node, 0)
         return _union([_intersection([side, _moved(node, at)]) for at, side in enumerate(sides, 1)])
     if primitive.name in ("lt", "le", "eq") and node.inputs[0].primitive is lax.abs_p:
         return _within_distance(node)

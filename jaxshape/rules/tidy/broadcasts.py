@@ -8,6 +8,7 @@ from jax import lax
 
 from jaxshape.analysis.parts import bind
 from jaxshape.analysis.sizes import known_equal, known_nonempty, same_count, same_shape, size_as
+from jaxshape.analysis.views import long_axes, varying_axes
 from jaxshape.backends.cost import FUSED
 from jaxshape.ir.indexing import TABLE, indexing
 from jaxshape.ir.properties import ELEMENTWISE, UPDATES, is_broadcast, named
@@ -24,8 +25,8 @@ def _is_copying(x: Any) -> bool:
     return is_broadcast(x) and not known_equal(x.size, x.inputs[0].size)
 
 
-def _varying_axes(x: Any) -> list[int]:
-    """Returns the axes along which `x` is not known to repeat one slice."""
+def _source_axes(x: Any) -> list[int]:
+    """Returns the long axes of `x` that are not made by a broadcast right before it."""
     axes, source = (x.broadcast_dimensions, x.inputs[0]) if is_broadcast(x) else (range(x.ndim), x)
     return [axis for axis, size in zip(axes, source.shape, strict=True) if not known_equal(size, 1)]
 
@@ -60,12 +61,12 @@ def merge_broadcasts(outer: Value) -> Any:
 )
 def compute_before_broadcast(x: Value) -> Any:
     """Does elementwise work before a broadcast, along the axes where every operand is copies."""
-    kept = sorted({axis for operand in x.node.inputs for axis in _varying_axes(operand)})
+    kept = sorted({axis for operand in x.node.inputs for axis in _source_axes(operand)})
     if all(axis in kept or known_equal(size, 1) for axis, size in enumerate(x.shape)):
         return None
 
     def shrunk(operand: Value) -> Any:
-        axes = _varying_axes(operand)
+        axes = _source_axes(operand)
         shape = [x.shape[axis] if axis in axes else 1 for axis in kept]
         source = _one_copy(operand)
         return lax.broadcast_in_dim(source, shape, [kept.index(axis) for axis in axes]) if axes else source
@@ -91,20 +92,18 @@ def work_once_on_copies(x: Value | Operation) -> Any:
     once. The maximum of copies is any one.
     """
     operands, node = x.inputs, x.node
-    if not any(map(_is_copying, operands)) or not all(known_nonempty(y.shape) for y in operands):
+    varying = [varying_axes(y) for y in node.inputs]
+    if varying == [set(long_axes(y)) for y in node.inputs] or not all(known_nonempty(y.shape) for y in operands):
         return None
     shapes = [list(y.shape) for y in operands]
     for index in indexing(x).indices:
         cut = [(at, axis) for at, axis in enumerate(index.operands) if axis is not None]
         is_one_enough = index.is_parallel or index.reduction in ("max", "min", "and", "or")
-        if is_one_enough and not any(axis in _varying_axes(operands[at]) for at, axis in cut):
+        if is_one_enough and not any(axis in varying[at] for at, axis in cut):
             for at, axis in cut:
                 shapes[at][axis] = 1
-    small = [
-        y if same_shape(y.shape, shape) else lax.broadcast_in_dim(_one_copy(y), shape, _varying_axes(y))
-        for y, shape in zip(operands, shapes, strict=True)
-    ]
-    if any(new is not old for new, old in zip(small, operands, strict=True)):
+    if not all(map(same_shape, shapes, (y.shape for y in operands))):
+        small = [lax.slice(y, [0] * y.ndim, shape) for y, shape in zip(operands, shapes, strict=True)]
         copies = [jnp.broadcast_to(y, aval.shape) for y, aval in zip(bind(node, small), node.avals, strict=True)]
         return copies if node.has_results else copies[0]
 
@@ -118,7 +117,7 @@ def work_once_on_copies(x: Value | Operation) -> Any:
 )
 def multiply_for_sum_of_copies(x: Value) -> Any:
     """Replaces a sum of n copies by a product with n. Not if n may be 0, since an empty sum of NaNs is 0."""
-    (operand,), varying = x.inputs, _varying_axes(x.inputs[0])
+    (operand,), varying = x.inputs, _source_axes(x.inputs[0])
     copies = [operand.shape[axis] for axis in x.axes if axis not in varying]
     if not _is_copying(operand) or not known_nonempty(copies):
         return None
@@ -140,7 +139,7 @@ def move_before_broadcast(x: Value) -> Any:
     (operand,) = x.inputs
     if not (_is_copying(operand) or (is_broadcast(operand) and x.primitive is lax.transpose_p)):
         return None
-    axes, places = _varying_axes(operand), indexing(x).places()
+    axes, places = _source_axes(operand), indexing(x).places()
     if x.primitive is lax.slice_p:
         bounds = (x.start_indices, x.limit_indices, x.strides or (1,) * x.ndim)
         part = lax.slice(_one_copy(operand), *([each[axis] for axis in axes] for each in bounds))
