@@ -309,10 +309,14 @@ def _least_and_greatest(a: Any, b: Any) -> tuple[Any, Any]:
 
 
 def _bits(x: Any) -> Any:
-    """Returns the magnitudes as integers of the same order, which are compared several times faster."""
-    sizes = jnp.abs(x if jnp.issubdtype(x.dtype, jnp.inexact) else x.astype(jnp.float32))
-    sizes = sizes.astype(jnp.float32) if sizes.dtype.itemsize < 4 else sizes
-    return lax.bitcast_convert_type(sizes, np.dtype(f"i{sizes.dtype.itemsize}"))
+    """Returns the magnitudes as integers of the same order, which are compared several times faster.
+
+    The sign is masked, since XLA drops the `abs` of a square, and a NaN may then keep its sign.
+    """
+    x = jnp.abs(x) if x.dtype.kind == "c" else x
+    x = x if x.dtype.kind == "f" and x.dtype.itemsize >= 4 else x.astype(jnp.float32)
+    integers = np.dtype(f"i{x.dtype.itemsize}")
+    return lax.bitcast_convert_type(x, integers) & integers.type(np.iinfo(integers).max)
 
 
 def _from_bits(bits: Any) -> Any:

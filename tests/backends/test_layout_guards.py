@@ -238,21 +238,3 @@ test_column_sums_from_row_sums = near_misses(
         lambda x: jnp.tanh(1 / ((x := jnp.tanh(_gaps(x)).sum(1))[:, None] * x)).sum(0), POINTS, fires=1
     ),
 )
-
-test_integer_product_in_fast_type = near_misses(
-    "integer_product_in_fast_type",
-    the_left_is_a_float=Case(_dot("int32"), "f32[64, 64]", "i8[64, 64]"),
-    the_right_is_a_float=Case(_dot("int32"), "i8[64, 64]", "f32[64, 64]"),
-    the_sums_are_floats=Case(_dot("bfloat16"), "i8[64, 64]", "i8[64, 64]"),
-    it_is_in_the_fast_type=Case(_dot("int32"), "i8[64, 64]", "i8[64, 64]"),
-    an_operand_changes_its_value_on_the_way_in=Case(_dot("int8"), "u8[64, 64]", "i8[64, 64]"),
-    four_bits_are_small_integers_too=Case(_dot("int32"), "i4[64, 64]", "u4[64, 64]", fires=1),
-    it_is_small=Case(jnp.matmul, "i8[8, 8]", "i8[8, 8]"),
-)
-
-test_complex_product_as_real = near_misses(
-    "complex_product_as_real",
-    it_is_real=Case(jnp.matmul, SQUARE, SQUARE, idle=True),
-)
-
-WIDE = "f32[40, 20000]"

@@ -202,3 +202,10 @@ def test_a_solve_whose_steps_overflow_gives_way_to_the_inverse():
 def test_a_large_kronecker_solve_reserves_no_dense_matrix():
     fun = jaxshape.optimize(lambda a, b, y: (inv(m := jnp.kron(a, b)) @ y, slogdet(m)))
     assert fun.lower(regular(40), regular(50), normal(2000)).compile().memory_analysis().temp_size_in_bytes < 2**20
+
+
+def test_a_kronecker_factor_with_a_zero_pivot_gives_way_to_lu():
+    a = f32(np.outer([3, 1], [1, 1 / 3]))  # singular in its own rounding, though not in that of the product
+    fun = lambda a, b, y: solve(jnp.kron(a, b), y)
+    plain, ours = both(fun, a, regular(32), normal(64, 4))
+    np.testing.assert_array_equal(ours, plain)
