@@ -199,7 +199,7 @@ def _cost(model: CostModel, node: Node) -> Cost:
     if primitive in REDUCTIONS:
         return model.kernel(model.count(node.inputs[0].shape), _read(model, node) + model.bytes_of(node))
     if primitive is checked_p:  # its fallback reads only what is stored in any case
-        return model.total((), node.inputs[1:2]) + model.kernel(0, 0)
+        return model.total((), node.fallback.split(node.inputs[1:])[0]) + model.kernel(0, 0)
     stores = model.total((), node.inputs)
     return stores + _ESTIMATES.get(primitive.name, _generic)(model, node)
 

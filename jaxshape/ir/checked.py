@@ -38,10 +38,15 @@ class Fallback:
     def __repr__(self) -> str:
         return f"<{len(self.jaxpr.eqns)} operations as written>"
 
+    def split(self, values: Sequence[Any]) -> tuple[Sequence[Any], Sequence[Any]]:
+        """Returns the fast results and the fallback's operands, from the operands of `checked` after the first."""
+        return values[: len(self.jaxpr.out_avals)], values[len(self.jaxpr.out_avals) :]
 
-# `checked(passed, fast, *operands, fallback=)` is `fast` if the test has passed, and otherwise `fallback(*operands)`.
+
+# `checked(passed, *fast, *operands, fallback=)` is `fast` if the test has passed, and otherwise `fallback(*operands)`.
 checked_p = Primitive("checked")
-checked_p.def_abstract_eval(lambda passed, fast, *operands, fallback: fast)
+checked_p.multiple_results = True
+checked_p.def_abstract_eval(lambda passed, *values, fallback: fallback.split(values)[0])
 
 # `provided(value, condition)` is `value`. It hands a rule's own test to the check, which then removes it.
 provided_p = Primitive("provided")
@@ -59,8 +64,9 @@ def without_checks(jaxpr: ClosedJaxpr) -> ClosedJaxpr:
 
 def _as_cond(eqn: Any) -> Any:
     if eqn.primitive is checked_p:
-        written = without_checks(eqn.params["fallback"].jaxpr)
-        choose = lambda passed, fast, *xs: lax.cond(passed, lambda: [fast], lambda: compat.call_jaxpr(written, *xs))
+        written, split = without_checks(eqn.params["fallback"].jaxpr), eqn.params["fallback"].split
+        branches = lambda fast, xs: list(fast), lambda fast, xs: compat.call_jaxpr(written, *xs)
+        choose = lambda passed, *values: lax.cond(passed, *branches, *split(values))
         with with_types_of(written):
             body, _ = compat.trace(choose, [x.aval for x in eqn.invars])
         return eqn.replace(primitive=closed_call_p, params={"call_jaxpr": body})
@@ -74,35 +80,37 @@ def _as_cond(eqn: Any) -> Any:
 
 
 @checked_p.def_impl
-def _run(passed: Any, fast: Any, *operands: Any, fallback: Fallback) -> Any:
+def _run(passed: Any, *values: Any, fallback: Fallback) -> Any:
+    fast, operands = fallback.split(values)
     with with_types_of(fallback.jaxpr):
-        return fast if passed else compat.call_jaxpr(fallback.jaxpr, *operands)[0]
+        return fast if passed else compat.call_jaxpr(fallback.jaxpr, *operands)
 
 
-def _lower(ctx: Any, passed: Any, fast: Any, *operands: Any, fallback: Fallback) -> Any:
-    """A conditional, which copies what it hands on. So a large value is kept in place by a loop of no trip or one.
+def _lower(ctx: Any, passed: Any, *values: Any, fallback: Fallback) -> Any:
+    """A conditional, which copies what it hands on. So large values are kept in place by a loop of no trip or one.
 
     The conditional inside that loop keeps XLA from hoisting the fallback.
     """
+    fast, operands = fallback.split(values)
+    types = [x.type for x in fast]
 
     def choose(passed: Any, otherwise: Callable[[], Any]) -> Any:
         index = stablehlo.convert(ir.RankedTensorType.get((), ir.IntegerType.get_signless(32)), passed)
-        case = stablehlo.CaseOp([fast.type], index, num_branches=2)
+        case = stablehlo.CaseOp(types, index, num_branches=2)
         with ir.InsertionPoint(case.regions[0].blocks.append()), with_types_of(fallback.jaxpr):
             stablehlo.return_(lower_in_place(ctx, fallback.jaxpr, operands, is_rewritten=False))
         with ir.InsertionPoint(case.regions[1].blocks.append()):
-            stablehlo.return_([otherwise()])
+            stablehlo.return_(otherwise())
         return case.results
 
-    if not fast.type.has_static_shape or math.prod(fast.type.shape) <= _COPIED:
+    if not all(x.has_static_shape for x in types) or max(math.prod(x.shape) for x in types) <= _COPIED:
         return choose(passed, lambda: fast)
-    types = [passed.type, fast.type]
-    loop = stablehlo.WhileOp(types, [passed, fast])
-    with ir.InsertionPoint(test := loop.regions[0].blocks.append(*types)):
+    loop = stablehlo.WhileOp([passed.type, *types], [passed, *fast])
+    with ir.InsertionPoint(test := loop.regions[0].blocks.append(passed.type, *types)):
         stablehlo.return_([stablehlo.not_(test.arguments[0])])
-    with ir.InsertionPoint(body := loop.regions[1].blocks.append(*types)):
+    with ir.InsertionPoint(body := loop.regions[1].blocks.append(passed.type, *types)):
         is_done = body.arguments[0]
-        unused = lambda: stablehlo.convert(fast.type, _filled(is_done, fast.type.shape))
+        unused = lambda: [stablehlo.convert(x, _filled(is_done, x.shape)) for x in types]
         stablehlo.return_([stablehlo.not_(is_done), *choose(is_done, unused)])
     return loop.results[1:]
 
@@ -111,14 +119,15 @@ def _filled(scalar: Any, shape: Sequence[int]) -> Any:
     return stablehlo.broadcast_in_dim(ir.RankedTensorType.get(shape, scalar.type.element_type), scalar, [])
 
 
-def _batch(data: Any, values: Any, axes: Any, *, fallback: Fallback) -> tuple[Any, int]:
+def _batch(data: Any, values: Any, axes: Any, *, fallback: Fallback) -> tuple[Any, list[int]]:
     """The rule for `vmap`, which keeps one test for the whole batch. A batched `cond` would always run the fallback."""
-    passed, fast, *operands = values
-    fast = jnp.broadcast_to(fast, (data.size, *fast.shape)) if axes[1] is None else jnp.moveaxis(fast, axes[1], 0)
-    each = jax.vmap(lambda *xs: compat.call_jaxpr(fallback.jaxpr, *xs), tuple(axes[2:]), axis_size=data.size)
+    (fast, operands), (fast_axes, operand_axes) = fallback.split(values[1:]), fallback.split(axes[1:])
+    leading = lambda x, at: jnp.broadcast_to(x, (data.size, *x.shape)) if at is None else jnp.moveaxis(x, at, 0)
+    each = jax.vmap(lambda *xs: compat.call_jaxpr(fallback.jaxpr, *xs), tuple(operand_axes), axis_size=data.size)
     with jax.core.eval_context():
         jaxpr, _ = compat.trace(each, list(map(jax.typeof, operands)))
-    return checked_p.bind(jnp.all(passed), fast, *operands, fallback=Fallback(jaxpr)), 0
+    results = checked_p.bind(jnp.all(values[0]), *map(leading, fast, fast_axes), *operands, fallback=Fallback(jaxpr))
+    return results, [0] * len(fast)
 
 
 register_lowering(checked_p, _lower, cacheable=False)

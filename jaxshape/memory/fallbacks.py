@@ -10,9 +10,9 @@ from jaxshape.ir.export import to_jaxpr
 from jaxshape.memory.candidate import Candidate
 from jaxshape.memory.search import fit
 from jaxshape.rewrite.rule import rule
-from jaxshape.rewrite.values import Value
+from jaxshape.rewrite.values import Operation
 
-_NEGLIGIBLE = 2**19  # bytes. Fewer are not worth the time to compile a loop
+_LARGE = 2**19  # bytes. Smaller values are not worth the time to compile a loop
 _LEAST = 2**18  # bytes that a fallback in chunks may take
 _ENOUGH = 2**23  # bytes, in which products run at nearly their full speed
 _SHARE = 32  # the fallback may take this fraction of its peak as written
@@ -25,16 +25,16 @@ _SHARE = 32  # the fallback may take this fraction of its peak as written
     fires=(lambda a, v: a @ a @ v, "f32[512, 512]", "f32[512]"),
     skips=(lambda a, v: a @ a @ v, "f32[128, 128]", "f32[128]"),
 )
-def chunk_fallback(checked: Value) -> Any:
+def chunk_fallback(checked: Operation) -> Any:
     """Runs the fallback of a checked rewrite in chunks.
 
     XLA reserves its memory in every call, even if it never runs.
     """
     context, graph = checked.context, from_jaxpr(checked.fallback.jaxpr)
     is_known = all(is_static(aval.shape) for node in (*graph.inputs, *graph.nodes) for aval in node.avals)
-    if checked.fallback.is_chunked or not is_known:
+    if checked.fallback.is_chunked or not is_known or max(map(nbytes, graph.nodes), default=0) < _LARGE:
         return None
     start, result = Candidate(graph, (), context.model), nbytes(checked.node)
     room = max(min((start.peak - result) // _SHARE, _ENOUGH), _LEAST, result // 4)
-    if start.peak - result >= _NEGLIGIBLE and (best := fit(start, result + room, context)) is not start:
+    if 2 * ((best := fit(start, result + room, context)).peak - result) < start.peak - result:
         return checked_p.bind(*checked.inputs, fallback=Fallback(to_jaxpr(best.graph, "as_written"), is_chunked=True))

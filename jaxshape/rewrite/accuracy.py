@@ -9,9 +9,11 @@ from collections.abc import Collection, Iterator, Sequence
 from jax import lax
 
 from jaxshape.analysis.cached import analysis
+from jaxshape.analysis.constants import uniform_value
 from jaxshape.analysis.solves import SOLVES, read_solve
+from jaxshape.analysis.views import is_numeric
 from jaxshape.ir.checked import provided_p
-from jaxshape.ir.graph import Check, Node, input_p
+from jaxshape.ir.graph import Check, Node, constant_p, input_p
 from jaxshape.ir.linalg import solve_p
 from jaxshape.ir.properties import VIEWS, named
 from jaxshape.rewrite.magnitudes import PRODUCTS, Magnitudes, Test, behind_views, is_inexact
@@ -48,7 +50,13 @@ class _Tests:
         self._is_read = bool(self._users[result] or sizes.editor.context.enclosing)  # and not just returned
         self._rounded: dict[Node, bool] = {}  # for each value, whether an operation of the region rounded it
         self._summed: set[Node] = set()  # the values that hold the errors of a new long sum, and no solve's after it
+        self._differences: set[Node] = set()  # new values whose entries may add up to zero, as in `v @ diff`
         for node in region:
+            is_weighted = node.primitive in _CONTRACTIONS and any(map(_may_be_differences, node.inputs))
+            is_weighted |= node.primitive is lax.reduce_sum_p and _may_be_differences(node.inputs[0])
+            is_passed_on = node.primitive in _KEEP_DIFFERENCES and not self._differences.isdisjoint(node.inputs)
+            if is_weighted or is_passed_on or node.primitive in _SUMS or node.primitive is lax.scatter_add_p:
+                self._differences.add(node)
             self._rounded[node] = node.primitive in _ROUNDING or any(map(self._rounded.get, node.inputs))
             is_sum = node.primitive in _CONTRACTIONS | {lax.reduce_sum_p} and depends_on_floats(node)
             if (is_sum or not self._summed.isdisjoint(node.inputs)) and not any(map(_is_inverse, node.inputs)):
@@ -86,20 +94,23 @@ class _Tests:
                 yield self._sizes.outweighs_underflow(product, weights, behind_views(scaled), self._is_read)
 
     def _survives_differences(self, product: Node) -> Iterator[Test]:
-        """Tests that a product with differences, or with an inverse, does not cancel a sum that is now rounded first.
+        """Tests that a product with differences, or with an inverse, does not cancel what is now rounded first.
 
         Other weights need no test: their own last bits change the result as much as that rounding does.
         """
         sizes = self._sizes
         for place, summed in enumerate(product.inputs if product.primitive in _CONTRACTIONS else ()):
             weights = product.inputs[1 - place]
-            takes_differences = self._rounded.get(summed) and _may_be_differences(weights)
-            if takes_differences or (summed in self._summed and _is_inverse(weights)):
+            if self._takes_differences(weights, summed) or (summed in self._summed and _is_inverse(weights)):
                 yield sizes.keeps_its_terms(product)
         sums = [x for x in self._users[product] if x.primitive is lax.reduce_sum_p and x in self._rounded]
         for weights, summed in itertools.permutations(product.inputs if product.primitive is lax.mul_p else (), 2):
-            if self._rounded.get(summed) and sizes.count(behind_views(weights)) > 1 and _may_be_differences(weights):
+            if sizes.count(behind_views(weights)) > 1 and self._takes_differences(weights, summed):
                 yield from (sizes.reaches(total, sizes.bound(product)) for total in sums)
+
+    def _takes_differences(self, weights: Node, summed: Node) -> bool:
+        """Whether the weights may cancel, and they or what they multiply now have a rounding error."""
+        return weights in self._differences or (bool(self._rounded.get(summed)) and _may_be_differences(weights))
 
     def of_sums(self) -> Iterator[Test]:
         """Yields the tests that no sum which now comes later has terms much larger than its result."""
@@ -142,9 +153,12 @@ def _may_be_differences(weights: Node) -> bool:
 
 @analysis
 def _holds_differences(node: Node) -> bool:
+    """Whether it is scaled or moved from a difference, from signed integers or from a table of constants."""
+    if not is_inexact(node):
+        return is_numeric(node) and node.dtype.kind == "i" and uniform_value(node) is None
     if node.primitive in _KEEP_DIFFERENCES:
-        return any(_holds_differences(x) for x in node.inputs if is_inexact(x) and x.ndim)
-    return node.primitive in _MAKE_DIFFERENCES
+        return any(_holds_differences(x) for x in node.inputs if x.ndim)
+    return node.primitive in _MAKE_DIFFERENCES or (node.primitive is constant_p and node.size > 1)
 
 
 @analysis

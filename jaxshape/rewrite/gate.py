@@ -79,10 +79,11 @@ def objection(proposal: Proposal, model: CostModel) -> str | None:
 
 
 def _delay(proposal: Proposal) -> float:
-    """The seconds that the rewrite adds to compilation. Each checked result has the old nodes as its fallback."""
-    checks = len(proposal.new_results) * proposal.is_checked
-    old, new = compile_seconds(proposal.old), compile_seconds(proposal.new)
-    return new - old + checks * (old + _COMPILING_A_CHECK) + proposal.tests * _COMPILING_A_TEST
+    """The seconds that the rewrite adds to compilation. A check keeps the old nodes, as its fallback."""
+    if not proposal.is_checked:
+        return compile_seconds(proposal.new) - compile_seconds(proposal.old)
+    tests = proposal.tests + len(proposal.new_results)
+    return compile_seconds(proposal.new) + _COMPILING_A_CHECK + tests * _COMPILING_A_TEST
 
 
 def _corners(model: CostModel, nodes: Iterable[Node]) -> list[CostModel]:

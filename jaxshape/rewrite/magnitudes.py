@@ -55,7 +55,7 @@ def all_pass(tests: Sequence[Test]) -> Any:
     if staged:
         quick = every(quick for quick, _ in staged)
         jaxpr, read = compat.trace(lambda: [every(quick | thorough() for quick, thorough in staged)], [])
-        passed.append(checked_p.bind(quick, quick, *read, fallback=Fallback(jaxpr)))
+        passed += checked_p.bind(quick, quick, *read, fallback=Fallback(jaxpr))
     return every(passed)
 
 

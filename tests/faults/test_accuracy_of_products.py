@@ -232,3 +232,32 @@ def test_a_factor_with_one_tiny_row():
 
 def test_a_transposed_matrix_of_many_equal_rows_times_a_vector():
     assert_as_accurate(lambda a, v: a.T @ v, _equal(32768, 256), np.full(32768, 2.0**-15, np.float32))
+
+
+def test_the_results_of_one_rewrite_share_a_check():
+    def fun(a, b, v, w):
+        m = a @ b
+        return m @ v, w @ m
+
+    args = 1e25 * normal(256, 256), 1e-20 * normal(256, 256, seed=1), 1e-25 * normal(256), 1e20 * normal(256, seed=1)
+    checks = [x for x in jaxshape.explain(fun, *args).after.eqns if x.primitive.name == "checked"]
+    assert [len(x.outvars) for x in checks if x.outvars[0].aval.ndim] == [2]
+    for place in range(2):
+        assert_as_accurate(lambda *xs, place=place: (both := fun(*xs))[place] + 0 * both[1 - place], *args)
+
+
+@pytest.mark.parametrize(
+    "differences",
+    [
+        lambda i, j: one_hot(i, 256) - one_hot(j, 256),
+        lambda i, j: _eye() - jnp.roll(_eye(), 1, 1),
+        lambda i, j: (i[:, None] == jnp.arange(256)).astype(int) - (j[:, None] == jnp.arange(256)),
+    ],
+)
+@pytest.mark.parametrize("columns", [(), (3,)])
+def test_differences_do_not_move_to_the_other_side_of_an_offset(differences, columns):
+    def fun(i, j, x, p):
+        d = differences(i, j)
+        return jax.grad(lambda p: ((x.T @ (d @ p)) ** 2).sum())(p)
+
+    assert_as_accurate(fun, _places(256, 256), _places(256, 256, 1), normal(256, *columns), 1e5 + normal(256, 256))

@@ -121,7 +121,8 @@ class Interpreter:
         return self(params["branches"][int(np.clip(operands[0], 0, len(params["branches"]) - 1))], *operands[1:])
 
     def _run_checked(self, operands, params):
-        return operands[1] if operands[0] else self(params["fallback"].jaxpr, *operands[2:])[0]
+        fast, given = params["fallback"].split(operands[1:])
+        return fast if operands[0] else self(params["fallback"].jaxpr, *given)
 
     def _run_shard_map(self, operands, params):
         """Over one mesh axis."""

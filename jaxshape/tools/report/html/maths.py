@@ -11,6 +11,7 @@ from markupsafe import Markup
 
 from jaxshape.analysis.solves import SOLVES, read_solve
 from jaxshape.analysis.structure import identity_axes
+from jaxshape.ir.checked import checked_p
 from jaxshape.ir.graph import Node, ancestors, constant_p, input_p
 from jaxshape.ir.origin import Origin, Source
 from jaxshape.tools.report.html.listing import Diff, Listing, type_of
@@ -91,6 +92,8 @@ class _Writer:
         if node.producer in self.twins and node.origin.source != self.source:
             value = self.twins[node.producer], node.params.get("index")
             return Formula(self.letters.setdefault(value, (self._free_name(node), type_of(node)))[0])
+        if node.producer.primitive is checked_p:  # it shows as its fast form
+            return self.all([node.producer.inputs[1 + node.params.get("index", 0)]])[0]
         if node.producer is not node:
             return self.all([node.producer])[0]
         if call := self.calls.get(node):

@@ -56,16 +56,15 @@ def called(name: str, operands: Sequence[Formula]) -> Formula:
 
 
 def shown_operands(node: Node) -> Sequence[Node]:
-    """Returns the operands that a formula shows. Indices and run-time checks are left out."""
-    name = node.operation[0].name
-    return node.inputs[1:2] if name == "checked" else node.inputs[:1] if name in _PICKS else node.inputs
+    """Returns the operands that a formula shows. Indices are left out."""
+    return node.inputs[:1] if node.operation[0].name in _PICKS else node.inputs
 
 
 def applied(node: Node, operands: Sequence[Formula]) -> Formula:
     """Returns the formula of an operation on these operands. Raises `NoFormulaError` if it has none."""
     primitive, params = node.operation
     name = primitive.name
-    if name in ("convert_element_type", "checked"):
+    if name == "convert_element_type":
         return operands[0]
     if name in _REGROUPINGS and (regrouped := _regrouped(node, operands[0])):
         return regrouped
