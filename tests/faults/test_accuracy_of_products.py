@@ -261,3 +261,24 @@ def test_differences_do_not_move_to_the_other_side_of_an_offset(differences, col
         return jax.grad(lambda p: ((x.T @ (d @ p)) ** 2).sum())(p)
 
     assert_as_accurate(fun, _places(256, 256), _places(256, 256, 1), normal(256, *columns), 1e5 + normal(256, 256))
+
+
+@pytest.mark.parametrize(
+    "differences",
+    [
+        lambda: f32(np.eye(256) - np.roll(np.eye(256), 1, 1)),
+        lambda: jnp.diff(_eye(), 2, 0),
+        lambda: jnp.kron(jnp.diff(jnp.eye(16), axis=0), jnp.eye(16)),
+    ],
+)
+@pytest.mark.parametrize(
+    "program",
+    [
+        lambda d, p, v: v[: len(d)] @ (d @ p) @ v,
+        lambda d, p, v: (v[: len(d), None] * (d @ p)).sum(0),
+        lambda d, p, v: jax.grad(lambda p: ((d @ p @ v) ** 2).sum())(p),
+        lambda d, p, v: d.T @ d @ p @ v,
+    ],
+)
+def test_differences_of_an_offset_in_longer_products(program, differences):
+    assert_as_accurate(lambda p, v: program(differences(), p, v), 1e5 + normal(256, 256), normal(256))

@@ -1,4 +1,4 @@
-"""Finds out whether a new order makes partial products that the program does not. Those may overflow or underflow."""
+"""Tells whether a new order makes partial results that the program does not. Those may overflow or cancel."""
 
 import functools
 import operator
@@ -15,6 +15,7 @@ from jaxshape.ir.properties import VIEWS, named
 _SQUARES = named("square integer_pow")
 _PRODUCTS = _SQUARES | named("mul div dot_general conv_general_dilated")
 _SUMS = named("dot_general conv_general_dilated reduce_sum scatter-add")
+_ADDITIONS = named("add sub")
 _KEEP_VALUES = VIEWS | named("convert_element_type")
 
 
@@ -35,6 +36,17 @@ def has_new_products(old: Sequence[Node], new: Sequence[Node], operands: set[Nod
     known |= {product._replace(size=None) for product in known}
     made = _products(new, operands)
     return any(made[x].is_rounded and made[x] not in known for x in _multiplied(new) if x in made)
+
+
+def combines_entries_of_a_sum(new: Sequence[Node]) -> bool:
+    """Whether the nodes add or subtract entries of one sum that they have made, as `diff(p @ v)` does."""
+    sums: dict[Node, frozenset[Node]] = {}  # for each node, the last sums behind it
+    for node in new:
+        behind = [sums.get(x, frozenset()) for x in node.inputs]
+        if node.primitive in _ADDITIONS and behind[0] & behind[1] and not _is_integer(node):
+            return True
+        sums[node] = frozenset([node]) if node.primitive in _SUMS else frozenset().union(*behind)
+    return False
 
 
 def _multiplied(nodes: Sequence[Node]) -> Iterator[Node]:
@@ -71,7 +83,8 @@ def _products(nodes: Sequence[Node], operands: set[Node]) -> dict[Node, _Product
         is_masked = any(x in found and all(_is_integer(y) for y, _ in found[x].factors) for x in node.inputs)
         is_sum = node.primitive in _SUMS and (node.primitive is not lax.dot_general_p or is_product)
         sizes = [node.size] if is_sum else [part.size for part in parts if part.size is not None]
-        is_rounded = (is_product and not is_masked) or is_sum or any(part.is_rounded for part in parts)
+        rounds = (is_product and not is_masked) or is_sum or node.primitive in _ADDITIONS
+        is_rounded = rounds or any(part.is_rounded for part in parts)
         has_a_scale = not all(_is_integer(x) for x, _ in factors)
         found[node] = _Product(factors, sizes[0] if sizes else None, is_rounded and has_a_scale)
     return found

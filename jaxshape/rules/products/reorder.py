@@ -20,7 +20,7 @@ from jaxshape.rewrite.editor import Editor
 from jaxshape.rewrite.gate import DECISIVE, Proposal, objection, passes
 from jaxshape.rewrite.rule import graph_rule
 from jaxshape.rules.products.cancellation import sums_by_place
-from jaxshape.rules.products.novelty import has_new_products
+from jaxshape.rules.products.novelty import combines_entries_of_a_sum, has_new_products
 from jaxshape.rules.products.planner import Planner
 from jaxshape.rules.products.regions import Regions, is_outer_product
 
@@ -212,7 +212,7 @@ class _Reordering:
         terms = self._regions.terms
         merged = ancestors((x for root in group for x in root.inputs), lambda x: x in read or x not in terms)
         has_updates = any(sums_by_place(x, terms[x]) for x in merged)
-        has_late_sums = has_updates or not self._planner.late_sums.isdisjoint(new)
+        has_late_sums = has_updates or not self._planner.late_sums.isdisjoint(new) or combines_entries_of_a_sum(new)
         check = Check(has_new_products(old, new, read), has_late_sums, has_updates)
         return check if check.of_range or check.of_sums else None
 
