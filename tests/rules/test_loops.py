@@ -374,3 +374,9 @@ def test_a_choice_of_shared_weights_times_a_transposed_input():
     args = draw("bool[64]", "f32[64, 256, 2]", "f32[256, 64]", "f32[256, 64]")
     assert "select_after_product" in fired(fun, *args)
     assert_same_results(fun, *args)
+
+
+def test_a_test_that_is_uniform_only_by_its_constants_settles_in_a_loop():
+    places = np.arange(8)
+    fun = lambda xs: lax.map(lambda x: jnp.where(jnp.asarray(places) == jnp.arange(8), x, 0), xs)
+    assert_same_results(fun, np.ones((3, 8), np.float32))

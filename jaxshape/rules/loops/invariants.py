@@ -42,6 +42,11 @@ def _is_structured(node: Node) -> bool:
     return node.primitive is lax.broadcast_in_dim_p or uniform_value(node) is not None or _is_pattern(node)
 
 
+def _is_folded(node: Node) -> bool:
+    """Whether it is uniform by the values of its operands. Inside a loop those would be unknown."""
+    return uniform_value(node) is not None and any(uniform_value(x) is None for x in node.inputs)
+
+
 def _product_operands(loop: Loop) -> list[Node]:
     """Returns the arrays that the loop's products and solves read, perhaps through a transpose."""
     return [viewed(x)[0] for node in loop.nodes if node.primitive in _NEED_STORED_OPERANDS for x in node.inputs]
@@ -125,9 +130,10 @@ def sink_patterns(loop: Loop) -> Any:
     factored = {node for x in operands if x in loop.consts for node in _from_factors(loop.consts[x].node)}
     is_sunk = lambda node: _is_structured(node) or node in factored
     sunk = {const: value.node for const, value in loop.consts.items() if is_sunk(value.node)}
-    nodes = ancestors(sunk.values(), lambda node: not is_sunk(node))
-    leaves = dict.fromkeys(operand for node in nodes for operand in node.inputs if not is_sunk(operand))
-    inside = loop.evaluate(nodes, {x: loop.constant(loop.view(x)) for x in leaves})
+    nodes = ancestors(sunk.values(), lambda node: not is_sunk(node) or _is_folded(node))
+    leaves = dict.fromkeys(x for x in (*sunk.values(), *(x for node in nodes for x in node.inputs)) if x not in nodes)
+    passed_in = lambda x: lax.full_like(x, uniform_value(x.node)) if _is_folded(x.node) else loop.constant(x)
+    inside = loop.evaluate(nodes, {x: passed_in(loop.view(x)) for x in leaves})
     for const, node in sunk.items():
         loop.replace(const, inside[node])
     return loop.rebuilt() if sunk else None
