@@ -8,7 +8,7 @@ from jaxshape import compat
 from jaxshape.analysis.cached import analysis
 from jaxshape.ir.graph import Node
 from jaxshape.ir.indexing import indexing
-from jaxshape.ir.properties import SCATTERS, VIEWS, named
+from jaxshape.ir.properties import ELEMENTWISE, SCATTERS, VIEWS, named
 
 # Along a parallel index, these give different entries even where their operands are the same.
 _READ_THEIR_POSITION = SCATTERS | named("iota random_bits random_fold_in random_split")
@@ -66,6 +66,13 @@ def _reads_copies(node: Node, axis: int) -> bool:
     sources = [(x, at) for x, at in zip(operation.inputs, index.operands, strict=True) if at is not None]
     # A reshape that merges axes has an index for the first of them only.
     return all(at not in varying_axes(x) and (index.windows or x.shape[at] == node.shape[axis]) for x, at in sources)
+
+
+@analysis
+def reads_transposed(node: Node) -> bool:
+    """Whether it is a transpose, or is made from one by elementwise work."""
+    operands = (x for x in node.inputs if x.shape == node.shape) if node.primitive in ELEMENTWISE else ()
+    return node.primitive is lax.transpose_p or any(map(reads_transposed, operands))
 
 
 def squared_operand(node: Node) -> Node | None:

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jaxshape.analysis.sizes import known_less
 from jaxshape.analysis.structure.definitions import computing_type
 from jaxshape.analysis.structure.terms import Derived, Factor, Indices, Selector, Sum, Term, View, substitute
+from jaxshape.analysis.views import reads_transposed
 from jaxshape.backends.cost import CHECK_KERNELS, Cost, CostModel, is_fused
 from jaxshape.ir.graph import Node
 from jaxshape.rules.products.cancellation import alternating, is_residual, takes_differences_last
@@ -72,7 +73,8 @@ class Planner:
     def _tensor(self, steps: StepMaker, factor: Factor) -> Tensor:
         source, text = factor.source, f"[{','.join(map(str, steps.shape(factor.indices)))}]"
         if type(source) is Node:
-            source = Tensor((), functools.partial(self._view, source), text, is_fused=is_fused(source))
+            value, is_transposed = functools.partial(self._view, source), reads_transposed(source)
+            source = Tensor((), value, text, is_fused=is_fused(source), is_transposed=is_transposed)
         elif type(source) is Derived:
             compute, node = source.compute, source.node
             cost = self._model.kernel(6 * steps.count(factor.indices), 0, kernels=0)

@@ -26,8 +26,8 @@ class Tensor:
     text: str
     cost: Cost = Cost()  # noqa: RUF009
     is_fused: bool = False  # XLA computes it inside its reader, so it costs no memory traffic yet
-
     taken_from: Any = None  # the array from which it was sliced or gathered
+    is_transposed: bool = False  # it is fused, and reads its entries across their layout
 
     def paid(self) -> "Tensor":
         """The same array at no cost, for further readers once one has counted it."""
@@ -68,7 +68,7 @@ class StepMaker:
     def given(self, x: Tensor, indices: Indices) -> Tensor:
         """`x` reshaped to these indices and converted to this dtype. An index that occurs twice takes a diagonal."""
         shaped = lambda value: lax.reshape(jnp.asarray(value), self.shape(indices)).astype(self.dtype)
-        return self._diagonal(Tensor(indices, _later(shaped, [x]), x.text, x.cost, x.is_fused, x.taken_from))
+        return self._diagonal(replace(x, indices=indices, value=_later(shaped, [x])))
 
     def _diagonal(self, x: Tensor) -> Tensor:
         if len(set(x.indices)) == len(x.indices):
@@ -154,7 +154,7 @@ class StepMaker:
         )
 
     def _multiplied(self, a: Tensor, b: Tensor, kept: Sequence[int]) -> Tensor:
-        large, small = sorted((a, b), key=lambda x: -self.count(x.indices))
+        large, small = sorted((a, b), key=lambda x: (-self.count(x.indices), x.is_transposed))
         indices = distinct(large.indices, small.indices)
         if indices != large.indices:
             indices = distinct([index for index in kept if index in indices], indices)
