@@ -193,7 +193,7 @@ def _through_bodies(node: Node, index: Index, operands: Sequence[Any], part: Par
 
 
 def _run_parts(graph: Graph, values: dict[ValueAxis, Any], wanted: Sequence[Any], part: Part) -> list[Array]:
-    """Returns the wanted parts of a graph's values. `values` holds those of its inputs, and is filled up."""
+    """Computes one part of each wanted value. `values` starts with the parts of the inputs, and caches the rest."""
     order = {node: place for place, node in enumerate(graph.nodes)}
     needed: list[Any] = ancestors(wanted, values.__contains__, cast(Any, lambda key: sources_of(*key)))
     for value, axis in sorted(needed, key=lambda key: order[key[0]]):

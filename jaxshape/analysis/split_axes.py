@@ -15,7 +15,7 @@ def mark_split_axes(inputs: Sequence[Node], placements: Sequence[Placement | Non
 
 @analysis
 def split_axes(value: Node) -> frozenset[int]:
-    """The axes that stem from one along which a marked input is split, and so are likely to be split too."""
+    """Returns the axes that are probably sharded, because they come from a sharded axis of an input."""
     if value.primitive is input_p:
         return value.facts.get(Placement, frozenset())
     if value.has_results:

@@ -140,7 +140,7 @@ class Magnitudes:
             yield self._staged(lambda: slices(_ROWS if self._is_large(x) else None), lambda: slices(None))
 
     def _keeps_slices(self, total: Any, term: Any, sample: int | None) -> Any:
-        """Whether each row and column of a sum is about as large as that of one term, in a sample of its entries.
+        """Tests that no row or column of a sum is much smaller than that of one term. `sample` limits their length.
 
         Short ones get a looser bound, since they often cancel by chance.
         """

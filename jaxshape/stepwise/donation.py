@@ -59,7 +59,7 @@ def worth_donating(program: Program, owners: Sequence[Owner | None], peak: int) 
 
 
 def _with_matching_results(program: Program, leaves: dict[Owner, list[str]]) -> list[Owner]:
-    """Returns the arguments in which each leaf has a result of its type. `jax.jit` warns if another is donated."""
+    """Returns the arguments whose every array can be reused for a result. `jax.jit` warns if another is donated."""
     values = program.values
     free = Counter(values[name].type for name in program.outputs)
     free -= Counter(value.type for value in values.values() if value.role == "donated")

@@ -94,7 +94,7 @@ def pool_steps(window: Slide) -> int:
 
 
 def _radix_split(size: int) -> list[int]:
-    """Returns how many slices are combined at each level, if blocks of four are pooled first."""
+    """Returns how many slices each level combines, when a wide window is pooled in blocks of four."""
     return [size] if size < 8 else [4 + size % 4, *_radix_split(size // 4)]
 
 

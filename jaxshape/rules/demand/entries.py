@@ -132,9 +132,9 @@ class _GatheredEntries(Demand):
 
 
 def _positions(gather: Value) -> tuple[dict[int, Any], Any]:
-    """Returns the clamped positions along each picked axis, and which entries were in bounds if the gather fills any.
+    """Returns a gather's clamped indices for each axis, and a mask of those in bounds if it fills the others.
 
-    Positions that count up stay iotas in the shape of the indices, so other rules still see a diagonal or a batch.
+    Evenly spaced indices stay iotas, so that other rules still see a diagonal or a batch.
     """
     (table, indices), found = gather.inputs, lookup(gather.node)
     counted = lambda axis: lax.broadcasted_iota(np.int32, indices.shape[:-1], axis)

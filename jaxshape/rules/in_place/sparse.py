@@ -16,9 +16,9 @@ from jaxshape.ir.indexing import indexing
 from jaxshape.ir.properties import ELEMENTWISE
 from jaxshape.rewrite.rule import rule
 from jaxshape.rewrite.values import Value
+from jaxshape.rules.demand.skipping import take_block
 from jaxshape.rules.in_place import writes
 from jaxshape.rules.in_place.merging import can_merge, has_distinct_places, merged
-from jaxshape.rules.in_place.skipping import take_block
 from jaxshape.rules.in_place.sparse_products import MAX_DEPTH
 from jaxshape.rules.in_place.writes import is_worth_indexing, is_write_into_zeros, read, stepping, write
 from jaxshape.rules.loops.loop import is_in_loop

@@ -84,7 +84,7 @@ class Regions:
         return not term.summed and len(whole) > 1 and all(type(x) is Node for x in whole)
 
     def scales_product(self, term: Term) -> bool:
-        """Whether it only scales the rows or columns of a product, perhaps through other such terms."""
+        """Whether the term is a product whose rows or columns are scaled, once or several times."""
         whole = [x.source for x in term.factors if set(x.indices) >= set(term.out)]
         inner = self.terms.get(whole[0]) if not term.summed and len(whole) == 1 and len(term.out) > 1 else None
         return inner is not None and (is_product(inner) or self.scales_product(inner))

@@ -71,9 +71,9 @@ def _by_construction(conv: Value) -> Profiles | None:
 
 
 def _by_value(conv: Value) -> Profiles | None:
-    """Returns the profiles of a constant kernel that is an outer product up to rounding, or None.
+    """Splits a constant kernel into a 1-D filter for each axis. Returns None unless it is their outer product.
 
-    They are read through its largest entry.
+    The filters are the slices of the kernel that go through its largest entry.
     """
     kernel, spatial = conv.inputs[1], convolution_axes(conv)[1].spatial
     table = known_array(kernel.node) if kernel.dtype == np.float32 else None

@@ -1,7 +1,7 @@
 """Skips the work on those parts of an array that are known to be zero.
 
-These rules only slice or gather the operands at their support, and put the result among zeros. The rules in
-`rules/demand` then carry that back, so that the forward pass of a gradient also computes only what matters.
+These rules only slice or gather the operands at their support, and put the result among zeros. The demand
+pass then carries that back, so that the forward pass of a gradient also computes only what matters.
 """
 
 from collections.abc import Iterator, Sequence
