@@ -151,7 +151,8 @@ def are_apart(left: Sequence[Addend], right: Sequence[Addend]) -> bool:
     """
     for (a, first), (b, second) in itertools.product(left, right):
         x, y = first * _entry(a), second * _entry(b)
-        if not (abs(x) + abs(y) <= _MAX_LOSS * abs(x + y) or are_on_different_diagonals(a, b)):
+        # Python's own `abs` of a complex NaN raises if some earlier call of the C library has overflowed.
+        if not (np.abs([x, y]).sum() <= _MAX_LOSS * np.abs(x + y) or are_on_different_diagonals(a, b)):
             return False
     return True
 
