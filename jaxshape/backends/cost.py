@@ -144,9 +144,10 @@ def compile_seconds(nodes: Iterable[Node]) -> float:
 
 
 def _generating(node: Node) -> float:
-    """Returns the seconds to generate an operation's code. A product of two matrices calls a library."""
-    if node.primitive is lax.dot_general_p and all(math.prod(shape) != 1 for shape in product_shapes(node)[1:]):
-        return 0
+    """Returns the seconds to generate an operation's code. A product of two matrices needs none: it calls a library."""
+    if node.primitive is lax.dot_general_p:
+        has_a_vector = any(math.prod(shape) == 1 for shape in product_shapes(node)[1:])
+        return 2 * _GENERATING_KERNEL if has_a_vector else 0
     return 0 if node.primitive in VIEWS else _GENERATING_FUSED if is_fused(node) else _GENERATING_KERNEL
 
 

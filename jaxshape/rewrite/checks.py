@@ -5,7 +5,7 @@ value share one check. A region ends at the first values that the stage began wi
 `checked(test, *fast values, *operands)`, whose fallback computes them as the stage found them.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import replace
 
 from jaxshape.backends.cost import is_stored
@@ -32,7 +32,9 @@ def with_checks(versions: Sequence[Graph], context: Context) -> Graph | None:
     if any(not node.is_pure for node in checks):
         return None
     found = _without_inner_values(graph, found, checks)
-    bundles = _bundles(graph, {node: own for node, own in checks.items() if node in found.originals})
+    ends = {node: own for node, own in checks.items() if node in found.originals}
+    orders = ((x, _bundles(x, ends)) for x in (graph, _with_late_readers(graph, ends)))
+    graph, bundles = min(orders, key=lambda pair: len(pair[1]))
     places = {node: place for place, node in enumerate(graph.nodes)}
     places |= {root: places[last] for last, roots in bundles.items() for root in roots}  # where each is checked
     editor = Editor(graph, context)
@@ -82,6 +84,16 @@ def _without_inner_values(graph: Graph, found: Lineage, checks: dict[Node, set[C
     inner = {node for node in checks.keys() - set(graph.outputs) if is_covered(node)}
     originals = {new: old for new, old in found.originals.items() if new not in inner}
     return Lineage(originals, {old: new for old, new in found.successors.items() if new not in inner}, found.checks)
+
+
+def _with_late_readers(graph: Graph, roots: Container[Node]) -> Graph:
+    """The graph in an order in which all `roots` that do not depend on each other come before any of their readers."""
+    if not all(node.is_pure for node in graph.nodes):
+        return graph
+    depths: dict[Node, int] = {}
+    for node in graph.nodes:
+        depths[node] = max((depths.get(x, 0) + (x in roots) for x in node.inputs), default=0)
+    return replace(graph, nodes=tuple(sorted(graph.nodes, key=depths.__getitem__)))
 
 
 def _bundles(graph: Graph, roots: Mapping[Node, set[Check]]) -> dict[Node, list[Node]]:

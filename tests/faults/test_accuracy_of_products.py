@@ -237,7 +237,7 @@ def test_a_transposed_matrix_of_many_equal_rows_times_a_vector():
 def test_the_results_of_one_rewrite_share_a_check():
     def fun(a, b, v, w):
         m = a @ b
-        return m @ v, w @ m
+        return -jnp.abs(m @ v), w @ m
 
     args = 1e25 * normal(256, 256), 1e-20 * normal(256, 256, seed=1), 1e-25 * normal(256), 1e20 * normal(256, seed=1)
     checks = [x for x in jaxshape.explain(fun, *args).after.eqns if x.primitive.name == "checked"]
