@@ -110,7 +110,8 @@ def _objection_on_devices(outcome: Outcome) -> str | None:
 def run_stages(jaxpr: ClosedJaxpr, graph: Graph, context: Context, stages: tuple[Stage, ...]) -> Graph:
     """`graph`, which was imported from `jaxpr`, after the rules of these stages."""
     with compat.standard_tracing(x64=has_wide_types(jaxpr)):
-        context.spare_seconds = _SPARE_SECONDS + compile_seconds(graph.nodes)
+        if not context.options.tune:  # which makes the first result late in any case
+            context.spare_seconds = _SPARE_SECONDS + compile_seconds(graph.nodes)
         context.program_seconds = context.model.of_graph(graph).seconds
         for stage in stages:
             context.stage = stage

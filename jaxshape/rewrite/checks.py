@@ -81,7 +81,7 @@ def _without_inner_values(graph: Graph, found: Lineage, checks: dict[Node, set[C
         if is_sum and all(x in checks and graph.uses[x] == node.inputs.count(x) for x in node.inputs):
             checks[node] = checks.get(node, set()).union(*map(checks.__getitem__, node.inputs))
     is_covered = lambda node: all(checks[node] <= checks.get(user, set()) for user in graph.users[node])
-    inner = {node for node in checks.keys() - set(graph.outputs) if is_covered(node)}
+    inner = {node for node in checks.keys() - set(graph.outputs) if node.producer.is_pure and is_covered(node)}
     originals = {new: old for new, old in found.originals.items() if new not in inner}
     return Lineage(originals, {old: new for old, new in found.successors.items() if new not in inner}, found.checks)
 

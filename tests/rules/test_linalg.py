@@ -70,10 +70,8 @@ def cases(table):
         "block": lambda a, v, m: inv(a)[3:5, 20:40:2],
         "entry of a solution": lambda a, v, m: solve(a, jnp.sin(a))[4, 2],
         "gathered": lambda a, v, m: (inv(a)[:, jnp.argsort(v)[:2]], jnp.take(inv(-a), jnp.array([3, N]), 0)),
-        "at a computed index": lambda a, v, m: (
-            inv(a)[v.argmax()],
-            jax.lax.dynamic_slice(inv(-a), (v.argmax(), N), (2, 5)),
-        ),
+        "at a computed index": lambda a, v, m: inv(a)[v.argmax()],
+        "at a computed corner": lambda a, v, m: jax.lax.dynamic_slice(inv(-a), (v.argmax(), N), (2, 5)),
         "column of each": lambda a, v, m: jax.vmap(lambda a, v: inv(a)[:, v.argsort()[:2]])(
             jnp.stack([a, a.T]), m.T[:2]
         ),
