@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from jax import lax
+
 from jaxshape.analysis.nbytes import nbytes
 from jaxshape.analysis.sizes import is_static
 from jaxshape.ir.builder import from_jaxpr
@@ -34,6 +36,8 @@ def chunk_fallback(checked: Operation) -> Any:
     is_known = all(is_static(aval.shape) for node in (*graph.inputs, *graph.nodes) for aval in node.avals)
     if checked.fallback.is_chunked or not is_known or max(map(nbytes, graph.nodes), default=0) < _LARGE:
         return None
+    if any(node.primitive in (lax.scan_p, lax.while_p) for node in graph.nodes):
+        return "to search its loops for chunks would delay the first result too much"
     start, result = Candidate(graph, (), context.model), nbytes(checked.node)
     room = max(min((start.peak - result) // _SHARE, _ENOUGH), _LEAST, result // 4)
     if 2 * ((best := fit(start, result + room, context)).peak - result) < start.peak - result:

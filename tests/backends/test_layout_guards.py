@@ -94,6 +94,8 @@ test_combine_few_rows = near_misses(
     "combine_few_rows",
     a_newer_xla_is_as_fast_on_wide_rows=Case(lambda x: (x * x).sum(0), "f32[9, 16384]", calibration=(0, 12)),
     narrow_rows_read_their_own_norm=Case(lambda x: x / jnp.linalg.norm(x, axis=1, keepdims=True), "f32[4096, 3, 16]"),
+    the_rows_are_transposed=Case(lambda x, y: (x.T * y).sum(1), "f32[64, 3, 1024]", "f32[1024, 3, 64]"),
+    the_sums_are_transposed=Case(lambda x: (x * x).sum(1).T, "f32[1024, 3, 64]"),
     narrow_rows_go_through_exp=Case(lambda x: jnp.exp(x).sum(1), "f32[4096, 3, 16]"),
     the_rows_are_slow_to_compute=Case(lambda x: (jnp.sin(x) + 1).sum(1), "f32[1024, 3, 64]"),
     the_rows_have_another_reader=Case(lambda x: ((y := x * x), y.sum(1)), "f32[1024, 3, 64]"),
@@ -163,6 +165,9 @@ test_store_stencil_steps = near_misses(
     "store_stencil_steps",
     nothing_is_joined=Case(jnp.sin, POINTS, spares="jaxshape.backends.cpu.layout.stencils._fused_steps"),
     each_step_reads_one_neighbour=Case(lambda u: _diffuse(u, [1]), "f32[4096]"),
+    each_step_reads_two_entries=Case(
+        lambda u: functools.reduce(lambda u, _: jnp.roll(u, 1) * jnp.roll(u, -1), range(6), u), "f32[4096]"
+    ),
     it_is_small=Case(_diffuse, "f32[64]"),
 )
 
@@ -175,6 +180,7 @@ test_multiply_vector_untransposed = near_misses(
     ),
     the_size_is_unknown=Case(lambda a, v: a.T @ v, "f32[n, 64]", "f32[n]"),
     nothing_is_transposed=Case(jnp.matmul, TALL, "f32[64]"),
+    the_matrix_is_made_transposed=Case(lambda a, v: jnp.tanh(a).T @ v, TALL, "f32[80]"),
     the_transpose_is_small=Case(lambda a, v: a.T @ v, "f32[8, 6]", "f32[8]"),
 )
 

@@ -9,6 +9,7 @@ import numpy as np
 from jax import lax
 
 from jaxshape.analysis.cached import analysis
+from jaxshape.analysis.views import reads_transposed
 from jaxshape.backends.cost import FUSED, SLOW
 from jaxshape.backends.cpu.lowering import Limits, cpu_lowering
 from jaxshape.backends.kernels import reductions
@@ -75,7 +76,7 @@ def combine_few_rows(reduction: Value, limits: Limits) -> Any:
     count, width = x.size // reduction.size, math.prod(x.shape[max(axes) + 1 :])
     if width < _MIN_VECTOR_WIDTH and (SLOW & _functions(x.node) or _is_spread_again(reduction)):
         return None
-    if any(user.primitive is lax.transpose_p for user in reduction.users_within(FUSED)):
+    if reads_transposed(x.node) or any(user.primitive is lax.transpose_p for user in reduction.users_within(FUSED)):
         return None  # the fused loop would read all the rows across their layout
     if count <= limits["few_rows"] < width <= limits["few_rows_max_width"] and x.size >= limits["few_rows_min_size"]:
         rows = [x]

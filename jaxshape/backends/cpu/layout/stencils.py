@@ -18,7 +18,7 @@ _FUSED = ELEMENTWISE | VIEWS | {lax.concatenate_p}
 
 def _diffuse(u: Array, steps: int) -> Array:
     for _ in range(steps):
-        u = (jnp.roll(u, 1) + jnp.roll(u, -1)) / 2
+        u = sum(jnp.roll(u, shift) for shift in (-2, -1, 1, 2)) / 4
     return u
 
 
@@ -48,11 +48,15 @@ def store_stencil_steps(graph: Graph, context: Context) -> Graph | None:
 def _fused_steps(graph: Graph) -> list[Node]:
     """Returns the values that are made from rolled copies and are rolled again, in chains that are long enough.
 
-    A roll is two slices. A value with only one roll is no step: to compute it twice may cost less than to store it.
+    A roll is two slices. A value that is read at only two places is no step: storing it would gain nothing.
     """
     joins: dict[Node, set[bool]] = {}  # for the concatenations since the last step, whether XLA stores them
     lengths: dict[Node, int] = {}  # how many steps XLA would fuse into each value
-    is_step = lambda x: x.primitive in ELEMENTWISE and sum(y.primitive is lax.slice_p for y in graph.users[x]) > 2
+
+    def is_step(node: Node) -> bool:
+        slices = sum(user.primitive is lax.slice_p for user in graph.users[node])
+        return node.primitive in ELEMENTWISE and slices / 2 + (slices < len(graph.users[node])) > 2
+
     for node in (node for node in graph.nodes if node.primitive in _FUSED):
         joins[node] = set().union(*(joins.get(x, ()) for x in node.inputs))
         lengths[node] = max(lengths.get(x, 0) for x in node.inputs)
