@@ -205,8 +205,7 @@ class Magnitudes:
         if self._is_large(x) and not is_stored(node, self.editor.graph):
             sampled = self._sampled(node)
             return lambda: sampled
-        is_for_library = self._is_large(x) and x.size >= _SMALL and x.dtype.kind == "f"  # which compiles nothing
-        return lambda: jnp.maximum(x.max(), -x.min()) if is_for_library else _largest(x)
+        return lambda: _largest(x)
 
     def _sampled(self, node: Node) -> Any:
         """Returns the largest magnitude in a sample of the entries."""

@@ -13,6 +13,7 @@ RANDOM = named("random_bits random_split random_fold_in random_seed threefry2x32
 MAX_STACKED_BYTES = 64 * 2**20  # or as much as the loop's operands and results hold already
 _LAUNCHES_OF_A_DRAW = 4  # XLA runs the rounds of Threefry as a loop of their own
 _SECONDS_OF_A_SOLVE = 1e-6  # to reach LAPACK
+_TINY = 64  # bytes of weights, up to which XLA may compile a product into one kernel with its whole loop
 _PRODUCTS = named("dot_general conv_general_dilated")
 _SOLVES = named("solve triangular_solve custom_linear_solve")
 
@@ -31,7 +32,7 @@ class BatchingCost:
         shared = [operand for operand in node.inputs if operand not in self._loop.varying]
         if node.primitive in RANDOM:
             return _LAUNCHES_OF_A_DRAW * launch
-        if node.primitive in _PRODUCTS and shared:
+        if node.primitive in _PRODUCTS and sum(map(self._model.bytes_of, shared)) > _TINY:
             return launch + self.traffic(shared)
         if node.primitive in _SOLVES and node.inputs[-1] in self._loop.varying and len(shared) == len(node.inputs) - 1:
             return _SECONDS_OF_A_SOLVE + self.traffic(shared)
