@@ -18,7 +18,7 @@ _FUSED = ELEMENTWISE | VIEWS | {lax.concatenate_p}
 
 def _diffuse(u: Array, steps: int) -> Array:
     for _ in range(steps):
-        u = sum(jnp.roll(u, shift) for shift in (-2, -1, 1, 2)) / 4
+        u = (jnp.roll(u, 1) + u + jnp.roll(u, -1)) / 3
     return u
 
 
