@@ -15,6 +15,7 @@ import pytest
 
 import jaxshape
 from jaxshape.backends.cost import model_for
+from jaxshape.backends.crossovers import crossovers_for
 from jaxshape.compat.jaxprs import bodies
 from jaxshape.ir.builder import from_jaxpr
 from jaxshape.ir.composites import expansion
@@ -152,3 +153,9 @@ def lowered(jitted, *args, platform=None):
 def assert_lowers_as_jit(fun, *args, platform=None, **options):
     ours = lowered(jaxshape.optimize(fun, strict=True, **options), *args, platform=platform)
     assert ours == lowered(jax.jit(fun), *args, platform=platform)
+
+
+def skip_if_turned_off(rule):
+    """A crossover of `null` turns a rule off for the JAX versions on which it gains nothing."""
+    if rule.name == "reduce_wide_rows" and crossovers_for("cpu")["slow_reduction_width"] == np.inf:
+        pytest.skip("XLA reduces wide rows quickly on this version")

@@ -8,6 +8,7 @@ import jax
 import pytest
 from generator import Program, all_pieces
 from oracle import check_gradients, check_results, shrunk
+from support import skip_if_turned_off
 
 from jaxshape.rewrite.schedule import builtin_rules
 
@@ -47,6 +48,7 @@ def test_random_programs(piece):
 
 @pytest.mark.parametrize("rule", builtin_rules(), ids=lambda rule: rule.name)
 def test_every_rule_fires_in_a_random_program(rule):
+    skip_if_turned_off(rule)
     seed = zlib.crc32(rule.name.encode())
     others = ((PIECES[at % len(PIECES)], seed, True) for at in itertools.count(seed))
     program = Program(seed, (next(filter(_is_plain, others)), (_example_piece(rule), seed, True)), rule.numerics)

@@ -1,7 +1,7 @@
 """Each built-in rule is held to what it declares. The property test runs the examples on which they fire."""
 
 import pytest
-from support import fired
+from support import fired, skip_if_turned_off
 
 from jaxshape.rewrite.rule import LEVELS
 from jaxshape.rewrite.schedule import builtin_rules
@@ -23,6 +23,7 @@ def test_names_are_unique_and_differ_from_other_families():
 @each_rule
 def test_rule_fires_only_where_it_says(rule):
     assert rule.reason
+    skip_if_turned_off(rule)
     assert _fires(rule, rule.fires)
     assert not _fires(rule, rule.skips)
     assert not _fires(rule, rule.fires, disable=[rule.family])

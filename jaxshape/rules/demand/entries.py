@@ -33,8 +33,8 @@ _WORTHWHILE = 0.05  # of the graph's time
     family="points",
     numerics="real",
     gain="estimated",
-    fires=(lambda a, b: jnp.diag(jnp.exp(a @ b)), "f32[64, 8]", "f32[8, 64]"),
-    skips=(lambda a, b: jnp.diag(jnp.cumsum(a @ b, 0)), "f32[64, 8]", "f32[8, 64]"),
+    fires=(lambda a, b: jnp.diag(jnp.exp(a @ b)), "f32[256, 8]", "f32[8, 256]"),
+    skips=(lambda a, b: jnp.diag(jnp.cumsum(a @ b, 0)), "f32[256, 8]", "f32[8, 256]"),
 )
 def compute_used_entries(graph: Graph, context: Context) -> Graph | None:
     """f(x, y)[i, j] = f(x[i, j], y[i, j]), as far back as the work is entry by entry and has no other reader."""
